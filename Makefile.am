@@ -1,0 +1,27 @@
+# SPDX-License-Identifier: Apache-2.0
+ACLOCAL_AMFLAGS = -I m4
+AM_CPPFLAGS = -include config.h -I$(top_srcdir) -DPKGLIBDIR='"$(pkglibdir)"'
+AM_CFLAGS = -std=gnu11 -pthread $(WARN_CFLAGS)
+
+bin_PROGRAMS =
+noinst_PROGRAMS =
+check_PROGRAMS =
+lib_LTLIBRARIES =
+pkglib_LTLIBRARIES =
+noinst_LTLIBRARIES =
+noinst_LIBRARIES =
+include_HEADERS =
+dist_man_MANS =
+TESTS =
+CLEANFILES =
+EXTRA_DIST = LICENSE
+
+include core/Makemodule.am
+include core/plan/Makemodule.am
+include cuda/Makemodule.am
+include cuda/emu/Makemodule.am
+include fs/Makemodule.am
+include lib/Makemodule.am
+include tools/Makemodule.am
+include man/Makemodule.am
+include tests/Makemodule.am

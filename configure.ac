@@ -1,0 +1,31 @@
+# SPDX-License-Identifier: Apache-2.0
+AC_PREREQ([2.69])
+AC_INIT([gpumemfs], [0.1.0])
+AC_CONFIG_SRCDIR([core/core.h])
+AC_CONFIG_AUX_DIR([build-aux])
+AC_CONFIG_MACRO_DIRS([m4])
+AC_CONFIG_HEADERS([config.h])
+AM_INIT_AUTOMAKE([1.14 foreign subdir-objects tar-ustar -Wall])
+AM_SILENT_RULES([yes])
+
+AC_PROG_CC
+AC_USE_SYSTEM_EXTENSIONS
+AC_SYS_LARGEFILE
+AM_PROG_AR
+LT_INIT([disable-static])
+PKG_PROG_PKG_CONFIG
+
+AC_SEARCH_LIBS([dlopen], [dl])
+PKG_CHECK_MODULES([FUSE], [fuse3 >= 3.14], [],
+	[AC_MSG_ERROR([libfuse 3.14 or newer is needed (Debian: libfuse3-dev)])])
+AC_CHECK_HEADER([bsd/sys/tree.h], [],
+	[AC_MSG_ERROR([libbsd's headers are needed (Debian: libbsd-dev)])])
+
+AC_ARG_ENABLE([werror],
+	[AS_HELP_STRING([--enable-werror], [treat compiler warnings as errors])])
+WARN_CFLAGS="-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wformat=2"
+AS_IF([test "x$enable_werror" = xyes], [WARN_CFLAGS="$WARN_CFLAGS -Werror"])
+AC_SUBST([WARN_CFLAGS])
+
+AC_CONFIG_FILES([Makefile])
+AC_OUTPUT

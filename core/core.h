@@ -1,0 +1,343 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The core allocator: every decision about device memory and staging.
+ *
+ * Every function is thread-safe and returns a negative errno on failure. Those that take a
+ * struct gm_op may call the driver and sleep, so call them with no lock that others need. The rest
+ * take one short lock, and may be called under any of the caller's.
+ */
+#ifndef GM_CORE_CORE_H
+#define GM_CORE_CORE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+#include <sys/uio.h>
+
+#include "core/backend.h"
+
+#define GM_MAX_DEVICES 4096u /* a handle has 12 bits for the device */
+#define GM_IO_MAX (1u << 20) /* the longest read */
+#define GM_BUFFER_SIZE (GM_IO_MAX + 8192u) /* room for a request's header too */
+#define GM_DATA_ALIGN 256u /* of every allocation's first piece on the device */
+#define GM_SIZE_CLASSES 21 /* 256 bytes to 256 MiB, by powers of two */
+#define GM_APPEND UINT64_MAX /* as an offset: the end of the allocation */
+
+struct gm_core;
+struct gm_device;
+struct gm_alloc;
+struct gm_buffer;
+
+/**
+ * struct gm_op - one request. Zero it, then fill in what applies.
+ * @park: if set, called at most once, with no lock held, before the request first sleeps for
+ *	room, a swap or another request. A server starts another worker here. If it returns false
+ *	the request will not wait for room.
+ * @wait_ms: how long to wait for room, if @own_wait; otherwise the core's setting holds
+ */
+struct gm_op {
+	bool (*park)(struct gm_op *op);
+	uint64_t wait_ms;
+	bool own_wait;
+	bool parked, impatient, cancelled; /* the core's */
+};
+
+/** gm_op_cancel() - from another thread: end the request with -EINTR at its next safe point. */
+void gm_op_cancel(struct gm_core *core, struct gm_op *op);
+
+/* The core and its devices */
+
+enum gm_event_kind {
+	GM_EVENT_RESIZE, /* bytes: the new size */
+	GM_EVENT_PIN, /* the first pin or hold */
+	GM_EVENT_UNPIN, /* the last has gone */
+	GM_EVENT_SWAP_IN, /* bytes: the size of one extent or block */
+	GM_EVENT_SWAP_OUT,
+	GM_EVENT_DISCARD, /* a finalized allocation lost its memory: remove its names */
+	GM_EVENT_FREE, /* the last reference has gone */
+	GM_EVENT_COMPACT, /* no allocation; bytes: moved */
+	GM_EVENT_NO_ROOM, /* no allocation; bytes: asked for */
+	GM_EVENT_LOST, /* no allocation; the GPU has failed for good */
+};
+
+struct gm_event {
+	enum gm_event_kind kind;
+	unsigned int device;
+	uint64_t handle, generation; /* 0 where there is no allocation */
+	uint64_t bytes;
+	void *owner;
+	uid_t uid;
+};
+
+struct gm_device_config {
+	struct gm_gpu *gpu;
+	uint64_t granularity; /* a power of two */
+	uint64_t limit;
+	uint64_t headroom;
+};
+
+/**
+ * struct gm_config - how to make a core.
+ * @swap_dir: a directory to keep staging files in, or -1; it stays the caller's
+ * @notify: if set, called under the core's lock: it must neither sleep nor call the core
+ */
+struct gm_config {
+	const struct gm_backend *backend;
+	const struct gm_device_config *devices;
+	unsigned int device_count;
+	uint64_t swap_limit;
+	int swap_dir;
+	uint64_t wait_ms;
+	void (*notify)(void *context, const struct gm_event *event);
+	void *context;
+};
+
+int gm_core_new(const struct gm_config *config, struct gm_core **core);
+
+/** gm_core_stop() - fail every request that waits for room, now or later, with -ESHUTDOWN. */
+void gm_core_stop(struct gm_core *core);
+
+/**
+ * gm_core_free() - drain the copies and free everything, once no request runs.
+ *
+ * Return: NULL, or what was leaked or miscounted.
+ */
+const char *gm_core_free(struct gm_core *core);
+
+/** gm_core_audit() - recompute every counter and list. Return: NULL, or what is wrong. */
+const char *gm_core_audit(struct gm_core *core);
+
+struct gm_device *gm_core_device(struct gm_core *core, unsigned int index);
+
+struct gm_stats {
+	uint64_t limit_bytes;
+	uint64_t device_bytes; /* held from the driver, spare memory included */
+	uint64_t used_bytes; /* granted to allocations, on the device */
+	uint64_t spare_bytes; /* the difference */
+	uint64_t requested_bytes; /* the allocations' sizes, wherever they are */
+	uint64_t pinned_bytes;
+	uint64_t swapped_bytes; /* only on the host */
+	uint64_t staging_bytes; /* clean copies too */
+	uint64_t deleted_bytes;
+	uint64_t excess_bytes; /* device_bytes above the limit */
+	uint64_t headroom_bytes;
+	uint64_t swap_limit_bytes; /* of the whole core */
+	uint64_t files, extents, regions;
+	uint64_t swap_in_bytes, swap_out_bytes; /* really copied */
+	uint64_t compactions, compacted_bytes;
+	uint64_t alloc_failures, copy_failures;
+	uint64_t waiters; /* requests that wait for room */
+	bool lost;
+};
+
+void gm_device_stats(struct gm_device *device, struct gm_stats *stats);
+
+/** gm_device_available() - what could be granted with no eviction. It asks the driver. */
+uint64_t gm_device_available(struct gm_op *op, struct gm_device *device);
+
+/** gm_device_set_limit() - change the limit, and swap out as much of any excess as can be. */
+void gm_device_set_limit(struct gm_op *op, struct gm_device *device, uint64_t limit);
+
+/** gm_device_compact() - pack the regions and give all spare memory back to the driver. */
+int gm_device_compact(struct gm_op *op, struct gm_device *device);
+
+/** gm_device_evict() - swap out everything that is not pinned and that staging has room for. */
+int gm_device_evict(struct gm_op *op, struct gm_device *device);
+
+/** struct gm_size_class - blocks and extents of more than half of @size, up to @size. */
+struct gm_size_class {
+	uint64_t size;
+	uint64_t in_use, free, allocated, freed;
+};
+
+/** struct gm_report - why there is no room. Unused @largest entries have a handle of 0. */
+struct gm_report {
+	struct gm_stats stats;
+	uint64_t free_bytes; /* not yet taken from the driver, within the limit and the headroom */
+	struct {
+		uint64_t handle, resident_bytes;
+		unsigned int pins;
+		bool deleted;
+	} largest[5];
+	struct gm_size_class classes[GM_SIZE_CLASSES];
+};
+
+/** gm_device_report() - it visits every allocation, so do not call it for every failure. */
+void gm_device_report(struct gm_device *device, struct gm_report *report);
+
+/* Allocations */
+
+enum gm_state {
+	GM_RESIDENT, /* an empty allocation too */
+	GM_PARTIAL,
+	GM_SWAPPED,
+};
+
+struct gm_alloc_stat {
+	uint64_t handle, generation;
+	uint64_t size; /* requested */
+	uint64_t granted; /* start + size, rounded up to a block or a granule */
+	uint64_t resident_bytes; /* of @size */
+	uint64_t version; /* rises whenever the contents may have changed */
+	uint64_t idle_ms; /* since the last read, write or hold */
+	uint32_t start; /* where the first byte lies in the first piece */
+	unsigned int device;
+	unsigned int pins; /* the pin, holds and attaches */
+	unsigned int attaches, writers;
+	uid_t uid;
+	enum gm_state state;
+	bool pin, deleted, finalized, discarded;
+};
+
+/** gm_alloc_new() - an empty allocation with one reference. @owner and @uid come back in events. */
+int gm_alloc_new(struct gm_device *device, void *owner, uid_t uid, struct gm_alloc **alloc);
+
+void gm_alloc_get(struct gm_alloc *alloc);
+
+/** gm_alloc_put() - drop a reference; the last one frees the memory. */
+void gm_alloc_put(struct gm_alloc *alloc);
+
+/** gm_alloc_find() - a new reference to the allocation with this handle, or NULL. */
+struct gm_alloc *gm_alloc_find(struct gm_core *core, uint64_t handle);
+
+/** gm_alloc_next() - a new reference to the device's lowest handle above @after, or NULL. */
+struct gm_alloc *gm_alloc_next(struct gm_device *device, uint64_t after);
+
+/** gm_alloc_owner() - what gm_alloc_new() or gm_alloc_set_owner() was given. */
+void *gm_alloc_owner(struct gm_alloc *alloc);
+void gm_alloc_set_owner(struct gm_alloc *alloc, void *owner, uid_t uid);
+
+/** gm_alloc_size() - the size alone, in constant time. */
+uint64_t gm_alloc_size(struct gm_alloc *alloc);
+void gm_alloc_stat(struct gm_alloc *alloc, struct gm_alloc_stat *stat);
+
+/** gm_alloc_set_deleted() - without a name it loses its pin, and is the first to be swapped. */
+void gm_alloc_set_deleted(struct gm_alloc *alloc, bool deleted);
+
+/**
+ * gm_alloc_resize() - set the size, all or nothing. New bytes read as zeros.
+ * @grow_only: leave a larger allocation as it is
+ *
+ * Return: 0, -EFBIG past the device's limit, -ENOSPC, -EBUSY while attached, or -EINTR.
+ */
+int gm_alloc_resize(struct gm_op *op, struct gm_alloc *alloc, uint64_t size, bool grow_only);
+
+/**
+ * gm_alloc_set_start() - put the first byte @start bytes into the first piece. Shrinking to
+ * nothing sets it back to 0.
+ *
+ * Return: 0, -EINVAL from one granule on, -EBUSY once a byte is stored, or -ENOSPC.
+ */
+int gm_alloc_set_start(struct gm_op *op, struct gm_alloc *alloc, uint32_t start);
+
+/* Residency */
+
+/** gm_alloc_pin() - make it resident and set its own pin, or fail (-ENOSPC) and do neither. */
+int gm_alloc_pin(struct gm_op *op, struct gm_alloc *alloc);
+void gm_alloc_unpin(struct gm_alloc *alloc);
+
+/** gm_alloc_prefetch() - make it resident, for now. */
+int gm_alloc_prefetch(struct gm_op *op, struct gm_alloc *alloc);
+
+/** gm_alloc_evict() - swap it out. Return: 0, -EBUSY if pinned, -ENOSPC if staging is short. */
+int gm_alloc_evict(struct gm_op *op, struct gm_alloc *alloc);
+
+/**
+ * gm_alloc_hold() - pin a working set, all or none. Each entry gains a hold and a reference.
+ * @generations: NULL, or for each entry the generation expected (0 for any), else -ESTALE
+ */
+int gm_alloc_hold(struct gm_op *op, struct gm_alloc *const *set, const uint64_t *generations,
+		  size_t count);
+
+/** gm_alloc_unhold() - drop one hold and its reference. */
+void gm_alloc_unhold(struct gm_alloc *alloc);
+
+/* Reading and writing */
+
+/** gm_buffer_new() - GM_BUFFER_SIZE page-aligned bytes that the GPU can copy from, or NULL. */
+struct gm_buffer *gm_buffer_new(struct gm_core *core);
+char *gm_buffer_data(struct gm_buffer *buffer);
+
+/** gm_buffer_busy() - whether a write still needs it. If so, put it and take a new one. */
+bool gm_buffer_busy(struct gm_buffer *buffer);
+void gm_buffer_put(struct gm_buffer *buffer);
+
+/** struct gm_cursor - what the core remembers for each open file, under its own lock. */
+struct gm_cursor {
+	uint64_t next; /* where a read in sequence would begin */
+	uint32_t run; /* reads in sequence so far */
+	uint32_t errors; /* failed copies that it has been told of */
+};
+
+void gm_cursor_init(struct gm_cursor *cursor, struct gm_alloc *alloc);
+
+/** struct gm_view - bytes that were read, lent until gm_view_release(). */
+struct gm_view {
+	struct iovec iov[2];
+	int count;
+	struct gm_core *core; /* this and the rest are the core's */
+	struct gm_buffer *buffers[2];
+	struct gm_stage *stages[2];
+};
+
+/**
+ * gm_alloc_read() - read up to GM_IO_MAX bytes. It never needs room. @cursor may be NULL.
+ *
+ * Return: the bytes in @view, fewer than @size only at the end; or -EIO or -ENOMEM, and no view.
+ */
+ssize_t gm_alloc_read(struct gm_op *op, struct gm_alloc *alloc, struct gm_cursor *cursor,
+		      uint64_t offset, size_t size, struct gm_view *view);
+void gm_view_release(struct gm_view *view);
+
+/**
+ * gm_alloc_write() - write at @offset or GM_APPEND, growing as needed, and return once staged.
+ * @buffer: the buffer that @data lies in, which the upload then reads in place; or NULL, and up
+ *	to GM_IO_MAX bytes are copied into one
+ *
+ * Return: the bytes written; -ENOSPC, -EBUSY, -EINTR; or -EIO, also once for each @cursor after
+ * an earlier write's upload has failed.
+ */
+ssize_t gm_alloc_write(struct gm_op *op, struct gm_alloc *alloc, struct gm_cursor *cursor,
+		       uint64_t offset, const void *data, size_t size, struct gm_buffer *buffer);
+
+/** gm_alloc_sync() - wait for the uploads. Return: 0, or -EIO as gm_alloc_write() would. */
+int gm_alloc_sync(struct gm_op *op, struct gm_alloc *alloc, struct gm_cursor *cursor);
+
+/**
+ * gm_alloc_copy() - copy between allocations, on the GPUs where possible. An empty target
+ * inherits the source's start. Return: the bytes copied, which may be fewer than @size.
+ */
+ssize_t gm_alloc_copy(struct gm_op *op, struct gm_alloc *target, uint64_t target_offset,
+		      struct gm_alloc *source, uint64_t source_offset, size_t size);
+
+/* Sharing with other processes */
+
+/**
+ * gm_alloc_attach() - hold it, in extents of its own that contain nothing but its bytes and zeros.
+ * Until gm_alloc_detach() they do not move, and the size cannot change. It gains a reference.
+ *
+ * Return: the number of extents (0 if it is empty), -ESTALE unless @generation is 0 or current,
+ * or an error of gm_alloc_pin().
+ */
+int gm_alloc_attach(struct gm_op *op, struct gm_alloc *alloc, uint64_t generation, bool writable);
+
+/** gm_alloc_export() - a descriptor, the caller's to close, for one extent of an attached one. */
+int gm_alloc_export(struct gm_op *op, struct gm_alloc *alloc, unsigned int index, int *fd,
+		    uint64_t *size);
+
+/** gm_alloc_detach() - end one attach and drop its reference. Return: the version it leaves. */
+uint64_t gm_alloc_detach(struct gm_alloc *alloc, bool writable);
+
+/**
+ * gm_alloc_finalize() - say that the contents are no longer needed, or take that back. A sweep or
+ * a shortage then discards it unless it is pinned: it becomes empty, and can no longer be read,
+ * written or held (-ESTALE).
+ *
+ * Return: 0, or -ESTALE, with no change, unless @generation is 0 or current.
+ */
+int gm_alloc_finalize(struct gm_alloc *alloc, uint64_t generation, bool finalized);
+
+/** gm_device_sweep() - discard what is finalized and not pinned. Return: how many. */
+size_t gm_device_sweep(struct gm_device *device);
+
+#endif
