@@ -14,10 +14,15 @@ AC_SYS_LARGEFILE
 AM_PROG_AR
 LT_INIT([disable-static])
 PKG_PROG_PKG_CONFIG
+PKG_INSTALLDIR
 
 AC_SEARCH_LIBS([dlopen], [dl])
 PKG_CHECK_MODULES([FUSE], [fuse3 >= 3.14], [],
 	[AC_MSG_ERROR([libfuse 3.14 or newer is needed (Debian: libfuse3-dev)])])
+AC_CHECK_LIB([csv], [csv_init], [AC_SUBST([CSV_LIBS], [-lcsv])],
+	[AC_MSG_ERROR([libcsv is needed (Debian: libcsv-dev)])])
+PKG_CHECK_MODULES([JANSSON], [jansson >= 2.11], [],
+	[AC_MSG_ERROR([Jansson is needed (Debian: libjansson-dev)])])
 AC_CHECK_HEADER([bsd/sys/tree.h], [],
 	[AC_MSG_ERROR([libbsd's headers are needed (Debian: libbsd-dev)])])
 
@@ -27,5 +32,5 @@ WARN_CFLAGS="-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wf
 AS_IF([test "x$enable_werror" = xyes], [WARN_CFLAGS="$WARN_CFLAGS -Werror"])
 AC_SUBST([WARN_CFLAGS])
 
-AC_CONFIG_FILES([Makefile])
+AC_CONFIG_FILES([Makefile lib/gpumem.pc])
 AC_OUTPUT
