@@ -2,6 +2,7 @@
 ACLOCAL_AMFLAGS = -I m4
 AM_CPPFLAGS = -include config.h -I$(top_srcdir) -DPKGLIBDIR='"$(pkglibdir)"'
 AM_CFLAGS = -std=gnu11 -pthread $(WARN_CFLAGS)
+ARFLAGS = cr
 
 bin_PROGRAMS =
 noinst_PROGRAMS =

@@ -11,6 +11,7 @@ AM_SILENT_RULES([yes])
 AC_PROG_CC
 AC_USE_SYSTEM_EXTENSIONS
 AC_SYS_LARGEFILE
+: "${AR_FLAGS:=cr}"
 AM_PROG_AR
 LT_INIT([disable-static])
 PKG_PROG_PKG_CONFIG
@@ -31,6 +32,21 @@ AC_ARG_ENABLE([werror],
 WARN_CFLAGS="-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wformat=2"
 AS_IF([test "x$enable_werror" = xyes], [WARN_CFLAGS="$WARN_CFLAGS -Werror"])
 AC_SUBST([WARN_CFLAGS])
+
+AC_REQUIRE_AUX_FILE([tap-driver.sh])
+AC_ARG_VAR([PYTHON], [the interpreter for tests written in Python])
+: "${PYTHON:=python3}"
+
+AC_ARG_ENABLE([sanitizer],
+	[AS_HELP_STRING([--enable-sanitizer=address|thread],
+		[build with AddressSanitizer and UBSan, or with ThreadSanitizer])])
+AS_CASE([$enable_sanitizer],
+	[address], [CFLAGS="$CFLAGS -fsanitize=address,undefined -fno-sanitize-recover=all"],
+	[thread], [CFLAGS="$CFLAGS -fsanitize=thread"],
+	[no|""], [enable_sanitizer=],
+	[AC_MSG_ERROR([--enable-sanitizer takes address or thread])])
+AC_SUBST([SANITIZER], [$enable_sanitizer])
+AC_DEFINE_UNQUOTED([SANITIZER], ["$SANITIZER"], [The sanitizer that is built in, or "".])
 
 AC_CONFIG_FILES([Makefile lib/gpumem.pc])
 AC_OUTPUT
