@@ -1,0 +1,130 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * Pinning host mappings.
+ *
+ * A mapping is registered by the first GPU that copies with it, and every GPU then uses that
+ * registration. But it ends with the context that made it. So a GPU that closes first stops new
+ * copies, waits for the other GPUs' and unregisters; the next copy registers the mapping again.
+ */
+#include <stdlib.h>
+
+#include "cuda/internal.h"
+
+/* Registering is slow even when it fails, so a refusal is believed for a while. */
+#define RETRY_NS (10 * GM_NS_PER_S)
+
+struct gm_pin {
+	void *base;
+	struct gm_gpu *_Atomic owner; /* whose context holds the registration, or NULL */
+	LIST_ENTRY(gm_pin) link; /* owner->pins_lock */
+	pthread_mutex_t lock; /* held while registering */
+	uint64_t retry_at; /* lock */
+};
+
+static struct gm_pin *pin_of(struct gm_host *host)
+{
+	void *first = __atomic_load_n(&host->pin, __ATOMIC_ACQUIRE);
+	struct gm_pin *pin;
+
+	if (first)
+		return first;
+	pin = malloc(sizeof(*pin));
+	if (!pin)
+		return NULL;
+	*pin = (struct gm_pin){ .base = host->base, .lock = PTHREAD_MUTEX_INITIALIZER };
+	if (__atomic_compare_exchange_n(&host->pin, &first, pin, false, __ATOMIC_ACQ_REL,
+					__ATOMIC_ACQUIRE))
+		return pin;
+	free(pin);
+	return first;
+}
+
+static void register_pin(struct gm_gpu *gpu, struct gm_pin *pin, size_t size)
+{
+	if (gm_call(gpu, cuMemHostRegister_v2, pin->base, size, CU_MEMHOSTREGISTER_PORTABLE)) {
+		pin->retry_at = gm_cuda_now() + RETRY_NS;
+		return;
+	}
+	pthread_mutex_lock(&gpu->pins_lock);
+	LIST_INSERT_HEAD(&gpu->pins, pin, link);
+	pthread_mutex_unlock(&gpu->pins_lock);
+	pin->owner = gpu;
+}
+
+static void unregister_pin(struct gm_gpu *owner, struct gm_pin *pin)
+{
+	gm_gpu_enter_to_undo(owner);
+	gm_undo(owner, cuMemHostUnregister, pin->base);
+	pthread_mutex_lock(&owner->pins_lock);
+	LIST_REMOVE(pin, link);
+	pthread_mutex_unlock(&owner->pins_lock);
+	pin->owner = NULL;
+}
+
+bool gm_host_enter(struct gm_gpu *gpu, struct gm_host *host)
+{
+	struct gm_pin *pin = host->file_backed ? NULL : pin_of(host);
+
+	pthread_rwlock_rdlock(&gpu->cuda->pin_lock);
+	if (!pin)
+		return false;
+	if (pin->owner)
+		return true;
+
+	pthread_mutex_lock(&pin->lock);
+	if (!pin->owner && gm_cuda_now() >= pin->retry_at)
+		register_pin(gpu, pin, host->size);
+	pthread_mutex_unlock(&pin->lock);
+	return pin->owner;
+}
+
+void gm_host_leave(struct gm_gpu *gpu)
+{
+	pthread_rwlock_unlock(&gpu->cuda->pin_lock);
+}
+
+void gm_host_prepare(struct gm_gpu *gpu, struct gm_host *host)
+{
+	if (host->file_backed || gm_gpu_enter(gpu))
+		return;
+	gm_numa_place(gpu, host->base, host->size);
+	gm_host_enter(gpu, host);
+	gm_host_leave(gpu);
+}
+
+void gm_host_forget(struct gm_gpu *any, struct gm_host *host)
+{
+	struct gm_pin *pin = host->pin;
+
+	if (!pin)
+		return;
+	pthread_rwlock_rdlock(&any->cuda->pin_lock);
+	if (pin->owner)
+		unregister_pin(pin->owner, pin);
+	pthread_rwlock_unlock(&any->cuda->pin_lock);
+	free(pin);
+	host->pin = NULL;
+}
+
+static void drain_open_gpus(struct gm_cuda *cuda)
+{
+	for (unsigned int i = 0; i < cuda->info.gpu_count; i++) {
+		struct gm_gpu *gpu = &cuda->gpus[i];
+
+		if (!gpu->ready)
+			continue;
+		for (int s = GM_STREAM_SWAP; s < GM_MAX_STREAMS && gpu->streams[s]; s++)
+			gm_gpu_drain(gpu, gpu->streams[s]);
+	}
+}
+
+void gm_host_withdraw(struct gm_gpu *gpu)
+{
+	pthread_rwlock_wrlock(&gpu->cuda->pin_lock);
+	if (!LIST_EMPTY(&gpu->pins))
+		drain_open_gpus(gpu->cuda);
+	while (!LIST_EMPTY(&gpu->pins))
+		unregister_pin(gpu, LIST_FIRST(&gpu->pins));
+	gpu->ready = false;
+	pthread_rwlock_unlock(&gpu->cuda->pin_lock);
+}

@@ -1,0 +1,237 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * What the files of the CUDA back end share.
+ *
+ * Locks, in the order they are taken: gm_gpu.lock, gm_cuda.pin_lock, gm_pin.lock, then any one of
+ * the others.
+ */
+#ifndef GM_CUDA_INTERNAL_H
+#define GM_CUDA_INTERNAL_H
+
+#include <errno.h>
+#include <pthread.h>
+#include <sched.h>
+#include <semaphore.h>
+#include <stdatomic.h>
+#include <sys/queue.h>
+#include <time.h>
+
+#include "cuda/driver.h"
+#include "cuda/gpus.h"
+
+#define GM_MAX_COPY_STREAMS 4
+#define GM_NS_PER_S 1000000000ull
+
+enum gm_direction {
+	GM_TO_DEVICE,
+	GM_TO_HOST,
+	GM_DIRECTIONS,
+};
+
+/* Indices of gm_gpu.streams */
+enum {
+	GM_STREAM_DEVICE, /* moves and zeroing */
+	GM_STREAM_SWAP, /* + direction */
+	GM_STREAM_IO = GM_STREAM_SWAP + GM_DIRECTIONS, /* + GM_DIRECTIONS * lane + direction */
+	GM_MAX_STREAMS = GM_STREAM_IO + GM_DIRECTIONS * GM_MAX_COPY_STREAMS,
+};
+
+struct gm_nvml;
+struct gm_pump;
+
+struct gm_cuda {
+	struct gm_driver driver;
+	struct gm_cuda_info info;
+	struct gm_nvml *nvml; /* NULL where there is none */
+	struct gm_gpu *gpus;
+	unsigned int copy_streams;
+	bool sync_copies;
+	char fallback[256];
+
+	/* Shared from finding a mapping pinned until its copy is queued; exclusive in a close. */
+	pthread_rwlock_t pin_lock;
+};
+
+struct gm_ticket {
+	TAILQ_ENTRY(gm_ticket) link; /* in the pool, or in a pump's queue */
+	enum {
+		GM_ROUTE_DONE,
+		GM_ROUTE_STREAM,
+		GM_ROUTE_PUMP,
+	} route;
+
+	/* GM_ROUTE_STREAM */
+	CUevent event; /* made at first use, and pooled with the ticket */
+	CUstream stream;
+
+	/* GM_ROUTE_PUMP: the pump's thread owns these until it posts @finished. */
+	struct gm_transfer transfer; /* what is left to issue */
+	unsigned int chunks; /* in flight */
+	int error;
+	sem_t finished;
+};
+
+TAILQ_HEAD(gm_tickets, gm_ticket);
+
+struct gm_gpu {
+	struct gm_cuda *cuda;
+	const struct gm_driver *driver;
+	struct gm_gpu_info info;
+	unsigned int *peers;
+	CUdevice device;
+	CUmemAllocationProp allocation;
+	cpu_set_t cpus; /* the nearest; empty if unknown */
+
+	pthread_mutex_t lock;
+	unsigned int opens; /* lock */
+	uint64_t last_free; /* lock */
+
+	/* Constant while the GPU is open. */
+	CUcontext context;
+	uint64_t epoch; /* tells this context from every other that the process has had */
+	CUstream streams[GM_MAX_STREAMS];
+	struct gm_pump *pumps[GM_DIRECTIONS];
+
+	atomic_bool ready; /* the streams exist; cleared with pin_lock held exclusively */
+	atomic_bool lost;
+	atomic_uint next_lane[GM_DIRECTIONS];
+	_Atomic uint64_t granted; /* the address of the peer's memory that it last got access to */
+	double link_rate[GM_DIRECTIONS]; /* bytes a second; each pump's own, kept across a close */
+
+	pthread_mutex_t pool_lock;
+	struct gm_tickets pool;
+
+	pthread_mutex_t pins_lock;
+	LIST_HEAD(, gm_pin) pins; /* registered in this context */
+
+	pthread_mutex_t error_lock;
+	char error[128];
+};
+
+static inline uint64_t gm_cuda_now(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * GM_NS_PER_S + now.tv_nsec;
+}
+
+/* context.c */
+
+/** gm_gpu_fail() - note a failed call. Return: -ENODEV, -ENOMEM for any shortage, or -EIO. */
+int gm_gpu_fail(struct gm_gpu *gpu, const char *call, CUresult code);
+
+static inline int gm_gpu_check(struct gm_gpu *gpu, const char *call, CUresult code)
+{
+	return code == CUDA_SUCCESS ? 0 : gm_gpu_fail(gpu, call, code);
+}
+
+/** gm_call() - call the driver for @gpu. Return: 0, or as gm_gpu_fail(). */
+#define gm_call(gpu, name, ...) gm_gpu_check(gpu, #name, (gpu)->driver->name(__VA_ARGS__))
+
+/**
+ * gm_undo() - like gm_call(), where the caller has nobody to hand a failure to. It tries twice,
+ * because a call may fail only to deliver an earlier one's error.
+ */
+#define gm_undo(gpu, name, ...) \
+	(gm_call(gpu, name, __VA_ARGS__) ? gm_call(gpu, name, __VA_ARGS__) : 0)
+
+/** gm_on_device() - @error, of a call that can be short only of device memory. */
+static inline int gm_on_device(int error)
+{
+	return error == -ENOMEM ? -ENOSPC : error;
+}
+
+/** gm_gpu_enter() - make an open GPU's context this thread's. Return: -ENODEV if it is lost. */
+int gm_gpu_enter(struct gm_gpu *gpu);
+
+/** gm_gpu_enter_to_undo() - the same for tidying up, which goes on whatever happens. */
+void gm_gpu_enter_to_undo(struct gm_gpu *gpu);
+
+/** gm_gpu_drain() - return once nothing that was queued on @stream can touch memory. */
+void gm_gpu_drain(struct gm_gpu *gpu, CUstream stream);
+
+int gm_gpu_open(struct gm_gpu *gpu);
+void gm_gpu_close(struct gm_gpu *gpu);
+int gm_gpu_free_bytes(struct gm_gpu *gpu, uint64_t *bytes);
+
+/* discover.c */
+
+/** gm_gpus_discover() - fill in cuda->gpus. Call gm_gpus_free() whatever it returns. */
+int gm_gpus_discover(struct gm_cuda *cuda, unsigned int count, char *why, size_t why_size);
+void gm_gpus_free(struct gm_cuda *cuda);
+bool gm_gpu_reaches(struct gm_gpu *gpu, struct gm_gpu *source);
+
+/* memory.c */
+
+int gm_memory_create(struct gm_gpu *gpu, uint64_t size, struct gm_memory *memory);
+int gm_memory_release(struct gm_gpu *gpu, struct gm_memory *memory);
+int gm_memory_export(struct gm_gpu *gpu, const struct gm_memory *memory, int *fd);
+
+/** gm_memory_grant() - let @reader read a peer's memory, until that is released. */
+int gm_memory_grant(struct gm_gpu *reader, const struct gm_memory *memory);
+
+/* host.c */
+
+/**
+ * gm_host_enter() - pin @host if it can be, in the current context, and keep it so until
+ * gm_host_leave(), which must follow whatever the result.
+ *
+ * Return: whether the GPU may copy to and from @host directly.
+ */
+bool gm_host_enter(struct gm_gpu *gpu, struct gm_host *host);
+void gm_host_leave(struct gm_gpu *gpu);
+
+void gm_host_prepare(struct gm_gpu *gpu, struct gm_host *host);
+void gm_host_forget(struct gm_gpu *any, struct gm_host *host);
+
+/** gm_host_withdraw() - end the registrations of a GPU that is closing, and clear gpu->ready. */
+void gm_host_withdraw(struct gm_gpu *gpu);
+
+/* copy.c */
+
+int gm_copy_submit(struct gm_gpu *gpu, const struct gm_transfer *transfer,
+		   struct gm_ticket **ticket);
+int gm_copy_finish(struct gm_gpu *gpu, struct gm_ticket *ticket, bool wait);
+void gm_copy_free_pool(struct gm_gpu *gpu);
+
+/** gm_copy_queue() - queue a copy between pinned memory and the device. */
+int gm_copy_queue(struct gm_gpu *gpu, enum gm_direction direction, uint64_t address, char *data,
+		  size_t size, CUstream stream);
+
+/** gm_copy_mark() - record *@event, made if NULL, on @stream. On failure @stream is drained. */
+int gm_copy_mark(struct gm_gpu *gpu, CUevent *event, CUstream stream);
+
+/** gm_copy_await() - wait for a mark, or return -EAGAIN. On failure @stream is drained. */
+int gm_copy_await(struct gm_gpu *gpu, CUevent event, CUstream stream, bool wait);
+
+/* pump.c */
+
+int gm_pump_start(struct gm_gpu *gpu, enum gm_direction direction, struct gm_pump **pump);
+
+/** gm_pump_stop() - finish what is queued, and free @pump. NULL is fine. */
+void gm_pump_stop(struct gm_pump *pump);
+
+/** gm_pump_add() - queue ticket->transfer: last, or if @urgent, ahead of every swap. */
+void gm_pump_add(struct gm_pump *pump, struct gm_ticket *ticket, bool urgent);
+
+/* numa.c */
+
+/** gm_numa_discover() - set the GPU's node and CPUs from what sysfs says of its PCI address. */
+void gm_numa_discover(struct gm_gpu *gpu);
+void gm_numa_bind_thread(struct gm_gpu *gpu);
+void gm_numa_place(struct gm_gpu *gpu, void *base, size_t size);
+
+/* nvml.c */
+
+/** gm_nvml_open() - Return: NULL if NVML is absent or does not start. The rest accept that. */
+struct gm_nvml *gm_nvml_open(const struct gm_driver *driver);
+void gm_nvml_close(struct gm_nvml *nvml);
+bool gm_nvml_free_bytes(struct gm_nvml *nvml, const char *uuid, uint64_t *bytes);
+
+/* locate.c */
+
+/** gm_emu_locate() - the emulator that belongs with this program; it may not exist. */
+void gm_emu_locate(char *path, size_t size);
+
+#endif

@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: Apache-2.0
+/* Device memory: one exportable handle, mapped in an address range of its own. */
+#include <fcntl.h>
+
+#include "cuda/internal.h"
+
+/* gm_memory.progress */
+enum {
+	MAPPED,
+	UNMAPPED,
+	HANDLE_RELEASED,
+	GONE,
+};
+
+static int set_access(struct gm_gpu *gpu, CUdeviceptr address, size_t size, CUmemAccess_flags flags)
+{
+	const CUmemAccessDesc grant = { gpu->allocation.location, flags };
+
+	return gm_on_device(gm_call(gpu, cuMemSetAccess, address, size, &grant, 1));
+}
+
+int gm_memory_create(struct gm_gpu *gpu, uint64_t size, struct gm_memory *memory)
+{
+	CUmemGenericAllocationHandle handle;
+	CUdeviceptr address;
+	int ret;
+
+	ret = gm_gpu_enter(gpu);
+	if (ret)
+		return ret;
+	ret = gm_on_device(gm_call(gpu, cuMemCreate, &handle, size, &gpu->allocation, 0));
+	if (ret)
+		return ret;
+	ret = gm_call(gpu, cuMemAddressReserve, &address, size, gpu->info.granularity, 0, 0);
+	if (ret)
+		goto release;
+	ret = gm_on_device(gm_call(gpu, cuMemMap, address, size, 0, handle, 0));
+	if (ret)
+		goto unreserve;
+	ret = set_access(gpu, address, size, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+	if (ret)
+		goto unmap;
+
+	*memory = (struct gm_memory){ .address = address, .size = size, .handle = handle };
+	return 0;
+
+unmap:
+	gm_undo(gpu, cuMemUnmap, address, size);
+unreserve:
+	gm_undo(gpu, cuMemAddressFree, address, size);
+release:
+	gm_undo(gpu, cuMemRelease, handle);
+	return ret;
+}
+
+static int release_step(struct gm_gpu *gpu, const struct gm_memory *memory)
+{
+	switch (memory->progress) {
+	case MAPPED:
+		return gm_call(gpu, cuMemUnmap, memory->address, memory->size);
+	case UNMAPPED:
+		return gm_call(gpu, cuMemRelease, memory->handle);
+	default:
+		return gm_call(gpu, cuMemAddressFree, memory->address, memory->size);
+	}
+}
+
+/* Other memory may get the same address, and will need a grant of its own. */
+static void forget_grants(struct gm_cuda *cuda, uint64_t address)
+{
+	for (unsigned int i = 0; i < cuda->info.gpu_count; i++) {
+		uint64_t expected = address;
+
+		atomic_compare_exchange_strong(&cuda->gpus[i].granted, &expected, 0);
+	}
+}
+
+int gm_memory_release(struct gm_gpu *gpu, struct gm_memory *memory)
+{
+	gm_gpu_enter_to_undo(gpu);
+	if (memory->progress == MAPPED)
+		forget_grants(gpu->cuda, memory->address);
+
+	/* Nobody calls again for a lost GPU, so there every step gets its one chance. */
+	for (; memory->progress < GONE; memory->progress++) {
+		int ret = release_step(gpu, memory);
+
+		if (ret && ret != -ENODEV)
+			return ret;
+	}
+	return gpu->lost ? -ENODEV : 0;
+}
+
+int gm_memory_export(struct gm_gpu *gpu, const struct gm_memory *memory, int *fd)
+{
+	int exported, ret;
+
+	ret = gm_gpu_enter(gpu);
+	if (ret)
+		return ret;
+	ret = gm_call(gpu, cuMemExportToShareableHandle, &exported, memory->handle,
+		      CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+	if (ret)
+		return ret;
+	fcntl(exported, F_SETFD, FD_CLOEXEC);
+	*fd = exported;
+	return 0;
+}
+
+/* A file is copied in many moves from each extent, and a grant costs more than a small move. */
+int gm_memory_grant(struct gm_gpu *reader, const struct gm_memory *memory)
+{
+	int ret;
+
+	if (reader->granted == memory->address)
+		return 0;
+	ret = set_access(reader, memory->address, memory->size, CU_MEM_ACCESS_FLAGS_PROT_READ);
+	if (!ret)
+		reader->granted = memory->address;
+	return ret;
+}

@@ -1,0 +1,313 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * The pumps: one thread for each direction, which feeds swaps to the link.
+ *
+ * The link serves copies in the order they were queued and never interrupts one. A whole extent
+ * queued at once would hold up every read behind it, and one small piece at a time would leave the
+ * link idle whenever the thread slept. So a pump keeps a fixed time's worth of work queued, in a
+ * few chunks, and adds one as each finishes, from the next transfer if the last has run out. How
+ * many bytes that is follows from the rate at which chunks have been finishing.
+ *
+ * Memory that cannot be pinned is copied through a ring, which has a slot for each chunk.
+ */
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "cuda/internal.h"
+
+#define QUEUE_SECONDS 0.002
+#define QUEUE_CHUNKS 4 /* when transfers are large */
+#define SLOTS 16u /* the most chunks in flight, when they are small */
+#define MIN_CHUNK ((size_t)4 << 10)
+#define MAX_CHUNK ((size_t)64 << 20)
+#define BOUNCE_CHUNK ((size_t)1 << 20)
+
+#define FIRST_RATE 64e6 /* low, since a guess that is too high delays reads */
+#define SAMPLE_QUEUES 3 /* the length of one measurement */
+
+struct chunk {
+	struct gm_ticket *ticket;
+	CUevent event;
+	size_t size;
+	char *deliver_to; /* where its slot of the ring goes afterwards, or NULL */
+};
+
+struct sample {
+	uint64_t since; /* when the time before was last accounted for */
+	uint64_t busy_ns, bytes;
+	bool starved; /* the link ran out of work meanwhile */
+};
+
+struct gm_pump {
+	struct gm_gpu *gpu;
+	enum gm_direction direction;
+	CUstream stream;
+	pthread_t thread;
+
+	pthread_mutex_t lock;
+	pthread_cond_t wake;
+	struct gm_tickets queue; /* lock: transfers with bytes left to issue */
+	bool stopping; /* lock */
+
+	/* The thread's own. */
+	struct chunk chunks[SLOTS];
+	unsigned int issued, retired; /* counts of chunks; they wrap */
+	size_t bytes_in_flight;
+	char *ring;
+	double *rate;
+	struct sample sample;
+};
+
+static bool is_idle(const struct gm_pump *pump)
+{
+	return pump->issued == pump->retired;
+}
+
+static size_t chunk_size(const struct gm_pump *pump)
+{
+	size_t size = (size_t)(*pump->rate * QUEUE_SECONDS / QUEUE_CHUNKS);
+
+	return MIN(MAX(size / MIN_CHUNK * MIN_CHUNK, MIN_CHUNK), MAX_CHUNK);
+}
+
+static bool has_room(const struct gm_pump *pump)
+{
+	size_t size = chunk_size(pump);
+
+	/* Rounded to the nearest chunk, so that a slight change of rate does not cost one. */
+	return pump->issued - pump->retired < SLOTS &&
+	       pump->bytes_in_flight + size / 2 < QUEUE_CHUNKS * size;
+}
+
+/*
+ * A sample in which the link ran dry shows only that it is at least that fast. Believing it
+ * would shorten the queue just when this thread is being scheduled late.
+ */
+static void measure(struct gm_pump *pump)
+{
+	const double length = SAMPLE_QUEUES * QUEUE_SECONDS;
+	struct sample *sample = &pump->sample;
+	uint64_t now = gm_cuda_now();
+	double seconds, bytes = (double)sample->bytes;
+
+	sample->busy_ns += now - sample->since;
+	sample->since = now;
+	sample->starved |= is_idle(pump);
+	seconds = (double)MAX(sample->busy_ns, 1) / GM_NS_PER_S;
+	if (seconds < length && bytes < *pump->rate * length)
+		return;
+
+	if (!sample->starved || bytes / seconds > *pump->rate)
+		*pump->rate = bytes / seconds;
+	*sample = (struct sample){ .since = now };
+}
+
+/* Issue no more of a transfer that still has bytes left. */
+static void dequeue(struct gm_pump *pump, struct gm_ticket *ticket)
+{
+	ticket->transfer.size = 0;
+	pthread_mutex_lock(&pump->lock);
+	TAILQ_REMOVE(&pump->queue, ticket, link);
+	pthread_mutex_unlock(&pump->lock);
+}
+
+/* One chunk has stopped, or never started. After the last, the ticket is its owner's again. */
+static void settle(struct gm_pump *pump, struct gm_ticket *ticket, int error)
+{
+	if (error && ticket->transfer.size)
+		dequeue(pump, ticket);
+	if (!ticket->error || error == -ENODEV)
+		ticket->error = error;
+	if (!--ticket->chunks && !ticket->transfer.size)
+		sem_post(&ticket->finished);
+}
+
+static char *ring_slot(const struct gm_pump *pump, const struct chunk *chunk)
+{
+	return pump->ring + (chunk - pump->chunks) * BOUNCE_CHUNK;
+}
+
+static int queue_bounced(struct gm_pump *pump, struct chunk *chunk, const struct gm_transfer *rest)
+{
+	if (!pump->ring) {
+		void *ring;
+		int ret = gm_call(pump->gpu, cuMemHostAlloc, &ring, SLOTS * BOUNCE_CHUNK, 0);
+
+		if (ret)
+			return ret;
+		pump->ring = ring;
+	}
+
+	chunk->size = MIN(chunk->size, BOUNCE_CHUNK);
+	if (pump->direction == GM_TO_DEVICE)
+		memcpy(ring_slot(pump, chunk), rest->data, chunk->size);
+	else
+		chunk->deliver_to = rest->data;
+	return gm_copy_queue(pump->gpu, pump->direction, rest->address, ring_slot(pump, chunk),
+			     chunk->size, pump->stream);
+}
+
+static int queue_chunk(struct gm_pump *pump, struct chunk *chunk, const struct gm_transfer *rest)
+{
+	struct gm_gpu *gpu = pump->gpu;
+	int ret = gm_gpu_enter(gpu);
+	bool pinned;
+
+	if (ret)
+		return ret;
+	pinned = gm_host_enter(gpu, rest->host);
+	if (pinned)
+		ret = gm_copy_queue(gpu, pump->direction, rest->address, rest->data, chunk->size,
+				    pump->stream);
+	gm_host_leave(gpu);
+	if (!pinned)
+		ret = queue_bounced(pump, chunk, rest);
+	return ret ?: gm_copy_mark(gpu, &chunk->event, pump->stream);
+}
+
+static void issue(struct gm_pump *pump, struct gm_ticket *ticket)
+{
+	struct chunk *chunk = &pump->chunks[pump->issued % SLOTS];
+	struct gm_transfer *rest = &ticket->transfer;
+	int ret;
+
+	if (is_idle(pump))
+		pump->sample.since = gm_cuda_now();
+	chunk->ticket = ticket;
+	chunk->size = MIN(rest->size, chunk_size(pump));
+	chunk->deliver_to = NULL;
+	ticket->chunks++;
+
+	ret = queue_chunk(pump, chunk, rest);
+	if (ret) {
+		settle(pump, ticket, ret);
+		return;
+	}
+	pump->issued++;
+	pump->bytes_in_flight += chunk->size;
+	rest->address += chunk->size;
+	rest->data += chunk->size;
+	rest->size -= chunk->size;
+	if (!rest->size)
+		dequeue(pump, ticket);
+}
+
+/* Return: false if the oldest chunk still runs. */
+static bool retire(struct gm_pump *pump, bool wait)
+{
+	struct chunk *chunk = &pump->chunks[pump->retired % SLOTS];
+	int ret = gm_copy_await(pump->gpu, chunk->event, pump->stream, wait);
+
+	if (ret == -EAGAIN)
+		return false;
+	if (!ret && chunk->deliver_to)
+		memcpy(chunk->deliver_to, ring_slot(pump, chunk), chunk->size);
+	if (!ret)
+		pump->sample.bytes += chunk->size;
+	pump->retired++;
+	pump->bytes_in_flight -= chunk->size;
+	settle(pump, chunk->ticket, ret);
+	return true;
+}
+
+/* Return: the transfer to take a chunk from, or NULL. It sleeps only if nothing is in flight. */
+static struct gm_ticket *next_transfer(struct gm_pump *pump)
+{
+	struct gm_ticket *ticket;
+
+	pthread_mutex_lock(&pump->lock);
+	while (TAILQ_EMPTY(&pump->queue) && is_idle(pump) && !pump->stopping)
+		pthread_cond_wait(&pump->wake, &pump->lock);
+	ticket = TAILQ_FIRST(&pump->queue);
+	pthread_mutex_unlock(&pump->lock);
+	return ticket;
+}
+
+static void *run(void *argument)
+{
+	struct gm_pump *pump = argument;
+
+	pthread_setname_np(pthread_self(),
+			   pump->direction == GM_TO_DEVICE ? "gm-swap-in" : "gm-swap-out");
+	gm_numa_bind_thread(pump->gpu);
+
+	for (;;) {
+		struct gm_ticket *ticket = has_room(pump) ? next_transfer(pump) : NULL;
+
+		if (ticket) {
+			issue(pump, ticket);
+			continue;
+		}
+		if (is_idle(pump))
+			return NULL;
+
+		/* Take every chunk that has finished, or the measurement would miss their bytes. */
+		retire(pump, true);
+		while (!is_idle(pump) && retire(pump, false))
+			;
+		measure(pump);
+	}
+}
+
+int gm_pump_start(struct gm_gpu *gpu, enum gm_direction direction, struct gm_pump **started)
+{
+	struct gm_pump *pump = malloc(sizeof(*pump));
+	sigset_t all, before;
+	int ret;
+
+	if (!pump)
+		return -ENOMEM;
+	*pump = (struct gm_pump){
+		.gpu = gpu,
+		.direction = direction,
+		.stream = gpu->streams[GM_STREAM_SWAP + direction],
+		.lock = PTHREAD_MUTEX_INITIALIZER,
+		.wake = PTHREAD_COND_INITIALIZER,
+		.queue = TAILQ_HEAD_INITIALIZER(pump->queue),
+		.rate = &gpu->link_rate[direction],
+	};
+	*pump->rate = *pump->rate ?: FIRST_RATE;
+
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &before);
+	ret = pthread_create(&pump->thread, NULL, run, pump);
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	if (ret) {
+		free(pump);
+		return -ENOMEM;
+	}
+	*started = pump;
+	return 0;
+}
+
+void gm_pump_stop(struct gm_pump *pump)
+{
+	if (!pump)
+		return;
+	pthread_mutex_lock(&pump->lock);
+	pump->stopping = true;
+	pthread_cond_signal(&pump->wake);
+	pthread_mutex_unlock(&pump->lock);
+	pthread_join(pump->thread, NULL);
+
+	for (unsigned int i = 0; i < SLOTS; i++)
+		if (pump->chunks[i].event)
+			gm_undo(pump->gpu, cuEventDestroy_v2, pump->chunks[i].event);
+	if (pump->ring)
+		gm_undo(pump->gpu, cuMemFreeHost, pump->ring);
+	free(pump);
+}
+
+void gm_pump_add(struct gm_pump *pump, struct gm_ticket *ticket, bool urgent)
+{
+	ticket->error = 0;
+	pthread_mutex_lock(&pump->lock);
+	if (urgent)
+		TAILQ_INSERT_HEAD(&pump->queue, ticket, link);
+	else
+		TAILQ_INSERT_TAIL(&pump->queue, ticket, link);
+	pthread_mutex_unlock(&pump->lock);
+	pthread_cond_signal(&pump->wake);
+}
