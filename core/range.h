@@ -18,6 +18,7 @@ struct gm_ranges;
 /** struct gm_span - a stretch to allocate from. The caller embeds it, and only reads it. */
 struct gm_span {
 	struct gm_range *first; /* the range at offset 0 */
+	struct gm_range *last;
 	uint64_t size;
 	uint64_t used;
 	bool closed;
@@ -61,6 +62,9 @@ bool gm_range_fits(const struct gm_ranges *ranges, uint64_t size);
 
 /**
  * gm_range_alloc() - take @size > 0 bytes from the low end of a hole that fits well.
+ *
+ * A hole that is larger by 1/64 or more is always found, and so is any that fits a request of up
+ * to 32 KiB. A tighter one is found if it is among the 32 newest of about its size.
  *
  * Return: 0, -ENOSPC if no hole was found, or -ENOMEM. An error changes nothing.
  */
