@@ -93,7 +93,7 @@ tap_main() {
 		trap 'echo "# line $LINENO: status $? from: $BASH_COMMAND" >&2' ERR
 		cd "$SCRATCH"
 		"test_$name"
-		exit
+		return
 	fi
 
 	set +e
@@ -104,7 +104,7 @@ tap_main() {
 	((${#names[@]})) || fail "no case matches; -l lists them"
 	if [[ ${1-} == -l ]]; then
 		printf '%s\n' "${names[@]}"
-		exit
+		return
 	fi
 
 	printf 'TAP version 13\n1..%d\n' ${#names[@]}
@@ -113,5 +113,5 @@ tap_main() {
 		((totals[$?]++))
 	done
 	echo "# Totals: pass:${totals[0]} fail:${totals[1]} xfail:0 xpass:0 skip:${totals[4]} error:0"
-	exit $((totals[1] ? 1 : totals[0] ? 0 : 4))
+	return $((totals[1] ? 1 : totals[0] ? 0 : 4))
 }

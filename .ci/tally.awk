@@ -1,0 +1,36 @@
+# SPDX-License-Identifier: Apache-2.0
+# Sums up the result lines of Automake's test logs, over all runs. Variables: broken is how many
+# stages failed; strict makes it a failure for a case that needs no GPU to have run nowhere.
+
+/^(PASS|XFAIL): / {
+	passed++
+	ran[$2]
+	ran[$2 " " $4]
+}
+
+/^(FAIL|XPASS|ERROR): / {
+	failed++
+	ran[$2]
+	ran[$2 " " $4]
+	print
+}
+
+/^SKIP: / {
+	skipped++
+	# A suite that is skipped as a whole has no case number.
+	if (!/no GPU/)
+		idle[$3 ~ /^[0-9]+$/ ? $2 " " $4 : $2] = $0
+}
+
+END {
+	for (name in idle) {
+		if (strict && !(name in ran)) {
+			print "Ran nowhere: " idle[name]
+			failed++
+		}
+	}
+	if (!failed)
+		failed = broken
+	printf "%d passed, %d failed, %d skipped\n", passed, failed, skipped
+	exit failed > 0
+}
