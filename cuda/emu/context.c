@@ -1,0 +1,233 @@
+// SPDX-License-Identifier: Apache-2.0
+/* Primary contexts, which are the only kind here, and each thread's stack of them. */
+#include "cuda/emu/emu.h"
+
+#define MAX_DEPTH 64
+
+static __thread struct {
+	unsigned int depth;
+	CUcontext contexts[MAX_DEPTH];
+} stack;
+
+static CUcontext top(void)
+{
+	return stack.depth ? stack.contexts[stack.depth - 1] : NULL;
+}
+
+static CUresult check_handle(CUcontext context)
+{
+	uintptr_t offset = (uintptr_t)context - (uintptr_t)emu.devices;
+
+	if (offset >= emu.device_count * sizeof(emu.devices[0]) || offset % sizeof(emu.devices[0]))
+		return emu_refuse(CUDA_ERROR_INVALID_CONTEXT, "the call has no context");
+	return CUDA_SUCCESS;
+}
+
+CUresult emu_context_find(CUcontext context, struct emu_device **device)
+{
+	CUresult err = check_handle(context);
+
+	if (err)
+		return err;
+	*device = (struct emu_device *)context;
+	if (!(*device)->retains)
+		return emu_refuse(CUDA_ERROR_CONTEXT_IS_DESTROYED, "the context was released");
+	return emu_device_check(*device);
+}
+
+CUresult emu_context_current(struct emu_device **device)
+{
+	return emu_context_find(top(), device);
+}
+
+static CUresult open_context(struct emu_device *device)
+{
+	if (device->compute_mode == CU_COMPUTEMODE_PROHIBITED ||
+	    (device->compute_mode && device->control->foreign_pid))
+		return CUDA_ERROR_DEVICE_UNAVAILABLE;
+	if (!emu_device_charge(device, device->context_memory))
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	device->legacy = emu_queue_create(device, false);
+	if (!device->legacy) {
+		emu_device_refund(device, device->context_memory);
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	}
+	device->control->contexts++;
+	return CUDA_SUCCESS;
+}
+
+/* Everything made in the context goes with it. Handles and their mappings belong to the process. */
+static void close_context(struct emu_device *device)
+{
+	struct emu_stream *stream, *next;
+
+	device->closing = true;
+	emu_queue_drain(device);
+	while (!LIST_EMPTY(&device->events))
+		emu_event_destroy(LIST_FIRST(&device->events));
+	for (stream = LIST_FIRST(&emu.streams); stream; stream = next) {
+		next = LIST_NEXT(stream, link);
+		if (stream->device == device && !stream->closed)
+			emu_queue_close(stream);
+	}
+	device->legacy = NULL;
+	while (!LIST_EMPTY(&device->registrations))
+		emu_host_forget(LIST_FIRST(&device->registrations));
+	while (!LIST_EMPTY(&device->allocations))
+		emu_alloc_free(LIST_FIRST(&device->allocations));
+	emu_memory_reap();
+	emu_device_refund(device, device->context_memory);
+	device->control->contexts--;
+	device->closing = false;
+	pthread_cond_broadcast(&emu.quiet);
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
+{
+	EMU_ENTER(cuDevicePrimaryCtxRetain);
+	struct emu_device *found;
+	CUresult err = emu_device_find(device, &found);
+
+	if (err)
+		return err;
+	if (!context)
+		return emu_invalid("a result pointer is NULL");
+	while (found->closing)
+		pthread_cond_wait(&emu.quiet, &emu.lock);
+	err = emu_device_check(found);
+	if (!err && !found->retains)
+		err = open_context(found);
+	if (err)
+		return err;
+	found->retains++;
+	*context = (CUcontext)found;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device)
+{
+	EMU_ENTER(cuDevicePrimaryCtxRelease_v2);
+	struct emu_device *found;
+	CUresult err = emu_device_find(device, &found);
+
+	if (err)
+		return err;
+	if (!found->retains)
+		return emu_refuse(CUDA_ERROR_INVALID_CONTEXT, "the context is not retained");
+	if (!--found->retains)
+		close_context(found);
+	return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned int *flags, int *active)
+{
+	EMU_ENTER(cuDevicePrimaryCtxGetState);
+	struct emu_device *found;
+	CUresult err = emu_device_find(device, &found);
+
+	if (err)
+		return err;
+	if (!flags || !active)
+		return emu_invalid("a result pointer is NULL");
+	*flags = 0;
+	*active = found->retains > 0;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *context)
+{
+	EMU_ENTER(cuCtxGetCurrent);
+
+	if (!context)
+		return emu_invalid("a result pointer is NULL");
+	*context = top();
+	return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context)
+{
+	EMU_ENTER(cuCtxSetCurrent);
+	CUresult err = context ? check_handle(context) : CUDA_SUCCESS;
+
+	if (err)
+		return err;
+	if (stack.depth)
+		stack.depth--;
+	if (context)
+		stack.contexts[stack.depth++] = context;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent_v2(CUcontext context)
+{
+	EMU_ENTER(cuCtxPushCurrent_v2);
+	CUresult err = check_handle(context);
+
+	if (err)
+		return err;
+	if (stack.depth == MAX_DEPTH)
+		return emu_refuse(CUDA_ERROR_OUT_OF_MEMORY, "64 contexts are pushed already");
+	stack.contexts[stack.depth++] = context;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent_v2(CUcontext *context)
+{
+	EMU_ENTER(cuCtxPopCurrent_v2);
+
+	if (!stack.depth)
+		return emu_refuse(CUDA_ERROR_INVALID_CONTEXT, "there is no context to pop");
+	if (context)
+		*context = top();
+	stack.depth--;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *device)
+{
+	EMU_ENTER(cuCtxGetDevice);
+	struct emu_device *found;
+	/* Programs ask this to learn whether they have a context, which breaks no rule. */
+	CUresult err = top() ? emu_context_current(&found) : CUDA_ERROR_INVALID_CONTEXT;
+
+	if (err)
+		return err;
+	if (!device)
+		return emu_invalid("a result pointer is NULL");
+	*device = found->ordinal;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize(void)
+{
+	EMU_ENTER(cuCtxSynchronize);
+	struct emu_device *device;
+	struct emu_stream *stream;
+	CUresult err = emu_context_current(&device);
+
+	if (err)
+		return err;
+	LIST_FOREACH(stream, &emu.streams, link) {
+		if (stream->device == device && stream->error) {
+			err = stream->error;
+			stream->error = CUDA_SUCCESS;
+		}
+	}
+	emu_queue_drain(device);
+	return emu_device_check(device) ? device->sticky : err;
+}
+
+CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
+{
+	EMU_ENTER(cuMemGetInfo_v2);
+	struct emu_device *device;
+	CUresult err = emu_context_current(&device);
+
+	if (err)
+		return err;
+	if (free_bytes)
+		*free_bytes = emu_device_free(device);
+	if (total_bytes)
+		*total_bytes = device->memory;
+	return CUDA_SUCCESS;
+}

@@ -1,0 +1,375 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * What the emulator's files share.
+ *
+ * One lock, emu.lock, guards every record. Each entry point takes it through EMU_ENTER(), and the
+ * functions here expect it held unless they say otherwise. It is dropped for all that is slow:
+ * moving bytes, freeing pages, sleeping and calling back. "May unlock" marks who does so.
+ */
+#ifndef GM_CUDA_EMU_EMU_H
+#define GM_CUDA_EMU_EMU_H
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <sys/queue.h>
+
+#include "cuda/emu/control.h"
+
+/* clang-format off */
+#pragma GCC visibility push(default)
+#define EMU_DECLARE_CUDA(name, parameters) CUresult name parameters;
+#define EMU_DECLARE_NVML(name, parameters) nvmlReturn_t name parameters;
+GM_CUDA_FUNCTIONS(EMU_DECLARE_CUDA)
+GM_CUDA_LOOKUP_FUNCTIONS(EMU_DECLARE_CUDA)
+GM_NVML_FUNCTIONS(EMU_DECLARE_NVML)
+int gpumem_emu_host_pointers(void);
+#pragma GCC visibility pop
+/* clang-format on */
+
+#define EMU_VERSION 13000
+#define EMU_HUGE_PAGE ((size_t)2 << 20)
+#define EMU_NS_PER_SECOND 1000000000
+#define EMU_UUID_TEXT 41
+#define EMU_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+
+/* The address space is the process's own, in both modes. */
+static inline char *emu_pointer(uint64_t address)
+{
+	return (char *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr) */
+}
+
+static inline uint64_t emu_round_up(uint64_t value, uint64_t unit)
+{
+	return (value + unit - 1) / unit * unit;
+}
+
+/** struct emu_device - a GPU and its primary context. A CUcontext points to one. */
+struct emu_device {
+	/* Fixed once the settings are read */
+	int index; /* in the machine */
+	int ordinal; /* in this process, or -1 if hidden */
+	int64_t memory, context_memory, sms, compute_mode, vmm, exports, rdma, peer_group;
+	int64_t numa_node, pci_domain, pci_bus;
+	struct gm_emu_device *control;
+
+	uint64_t used; /* by this process */
+	CUresult sticky;
+	unsigned int copying; /* threads that move bytes right now */
+	uint64_t link_free[GM_EMU_DIRECTIONS]; /* when each engine ends what it was given */
+
+	unsigned int retains;
+	bool closing;
+	struct emu_stream *legacy;
+	LIST_HEAD(, emu_event) events;
+	LIST_HEAD(, emu_registration) registrations;
+	LIST_HEAD(, emu_reservation) allocations;
+};
+
+struct emu {
+	pthread_mutex_t lock;
+	pthread_cond_t quiet; /* a piece of a copy has ended, or a context has closed */
+	uint64_t clock; /* orders submissions, mappings and registrations */
+	LIST_HEAD(, emu_stream) streams;
+	unsigned int handles, mappings, registrations; /* for the report at exit */
+	atomic_bool started, forked;
+
+	/* Fixed once the settings are read */
+	bool strict;
+	size_t page, granularity, inline_bytes;
+	struct gm_emu_control *control;
+	int device_count, visible_count;
+	struct emu_device devices[GM_EMU_MAX_DEVICES];
+	struct emu_device *visible[GM_EMU_MAX_DEVICES];
+};
+
+extern struct emu emu;
+extern __thread bool emu_in_callback;
+
+/* driver.c */
+
+/** EMU_ENTER() - count the call, fail it if a test asks, and hold the lock until the scope ends. */
+#define EMU_ENTER(name)                                                                  \
+	CUresult entered __attribute__((cleanup(emu_leave))) = emu_enter(GM_EMU_##name); \
+	if (entered)                                                                     \
+	return entered
+
+CUresult emu_enter(enum gm_emu_call call);
+void emu_leave(const CUresult *entered);
+void emu_lock(void);
+void emu_unlock(void);
+/** emu_count() - count one @call. Return: the failure that a test has ordered for it, if any. */
+CUresult emu_count(enum gm_emu_call call);
+/** emu_violation() - count a broken @rule, and in strict mode print it. Needs no lock. */
+void emu_violation(CUresult code, const char *rule);
+uint64_t emu_now(void);
+/** emu_sleep_until() - call it without the lock. */
+void emu_sleep_until(uint64_t deadline);
+
+static inline CUresult emu_refuse(CUresult code, const char *rule)
+{
+	emu_violation(code, rule);
+	return code;
+}
+
+static inline CUresult emu_invalid(const char *rule)
+{
+	return emu_refuse(CUDA_ERROR_INVALID_VALUE, rule);
+}
+
+/* errors.c */
+
+bool emu_error_is_sticky(CUresult code);
+
+/* settings.c */
+
+/** emu_settings_read() - once, without the lock. It prints errors, and can be tried again. */
+bool emu_settings_read(void);
+
+/* lookup.c: a stale or made-up id finds nothing, and neither does one of another kind. */
+
+enum emu_id_kind {
+	EMU_ID_MEMORY = 1,
+	EMU_ID_STREAM,
+	EMU_ID_EVENT,
+};
+
+/** emu_id_add() - Return: 0 if the host is out of memory. */
+uint64_t emu_id_add(enum emu_id_kind kind, void *object);
+void *emu_id_find(enum emu_id_kind kind, uint64_t id);
+void emu_id_remove(uint64_t id);
+
+/** struct emu_span - the first member of whatever is found by address. */
+struct emu_span {
+	uint64_t start, size;
+};
+
+bool emu_span_add(void **tree, struct emu_span *span);
+/** emu_span_find() - any member that overlaps the range, or NULL. */
+void *emu_span_find(void *const *tree, uint64_t start, uint64_t size);
+void emu_span_remove(void **tree, struct emu_span *span);
+
+static inline bool emu_span_holds(const struct emu_span *span, uint64_t start, uint64_t size)
+{
+	return start >= span->start && size <= span->size &&
+	       start - span->start <= span->size - size;
+}
+
+/* device.c */
+
+CUresult emu_device_find(CUdevice ordinal, struct emu_device **device);
+/** emu_device_lost() - its sticky error, if any. */
+CUresult emu_device_lost(struct emu_device *device);
+/** emu_device_check() - the same, once no copy touches memory. May unlock if it fails. */
+CUresult emu_device_check(struct emu_device *device);
+bool emu_device_reaches(const struct emu_device *device, const struct emu_device *other);
+void emu_device_uuid(const struct emu_device *device, char text[EMU_UUID_TEXT]);
+/** emu_device_free() - what the driver would report. May unlock. */
+uint64_t emu_device_free(struct emu_device *device);
+/** emu_device_charge() - take @bytes of its memory, if it has them. */
+bool emu_device_charge(struct emu_device *device, uint64_t bytes);
+void emu_device_refund(struct emu_device *device, uint64_t bytes);
+
+/* context.c */
+
+/** emu_context_find() - the device of a live and healthy @context. */
+CUresult emu_context_find(CUcontext context, struct emu_device **device);
+/** emu_context_current() - the same for the calling thread's context. */
+CUresult emu_context_current(struct emu_device **device);
+
+/* memory.c */
+
+/** struct emu_memory - physical memory: a memfd, kept by one handle and any mappings. */
+struct emu_memory {
+	struct emu_device *device;
+	size_t size;
+	int fd; /* -1 once the handle is gone, unless it was exported */
+	unsigned int refs;
+	bool exportable, exported, imported;
+	char *view; /* strict mode: the only place where the CPU can reach it */
+	SLIST_ENTRY(emu_memory) link; /* while only other processes hold it */
+	pthread_mutex_t warming; /* taken without emu.lock */
+	atomic_uchar heat[]; /* for each huge page; see pages.c */
+};
+
+/** emu_memory_create() - may unlock. */
+CUresult emu_memory_create(struct emu_device *device, size_t size, struct emu_memory **memory);
+CUresult emu_memory_find(CUmemGenericAllocationHandle handle, struct emu_memory **memory);
+/** emu_memory_release() - drop the first reference, after which it cannot be mapped. May unlock. */
+void emu_memory_release(struct emu_memory *memory);
+/** emu_memory_put() - may unlock. */
+void emu_memory_put(struct emu_memory *memory);
+/** emu_memory_reap() - free what importers have let go of since. May unlock. */
+void emu_memory_reap(void);
+
+/* pages.c: call these without the lock. */
+
+/** struct emu_place - where the CPU finds a byte. @memory is NULL on the host. */
+struct emu_place {
+	struct emu_memory *memory;
+	char *base;
+	size_t offset;
+};
+
+/** emu_pages_reserve() - inaccessible address space, at @hint if that is free; NULL if none. */
+char *emu_pages_reserve(size_t size, size_t alignment, uint64_t hint);
+void emu_pages_warm(const struct emu_place *place, size_t size);
+void emu_pages_copy(const struct emu_place *to, const struct emu_place *from, size_t size);
+void emu_pages_fill(const struct emu_place *to, unsigned char value, size_t size);
+
+/* mapping.c */
+
+struct emu_reservation {
+	struct emu_span span;
+	struct emu_device *owner; /* only for cuMemAlloc(), as are the next two */
+	size_t requested;
+	LIST_ENTRY(emu_reservation) link;
+};
+
+struct emu_mapping {
+	struct emu_span span;
+	struct emu_reservation *reservation;
+	struct emu_memory *memory;
+	uint64_t born; /* by emu.clock */
+	uint64_t readers, writers; /* a bit for each device's index */
+	unsigned int users; /* threads that move its bytes right now */
+};
+
+/** emu_reservation_create() - may unlock, and so may emu_reservation_destroy(). */
+struct emu_reservation *emu_reservation_create(size_t size, size_t alignment, uint64_t hint);
+void emu_reservation_destroy(struct emu_reservation *reservation);
+CUresult emu_mapping_create(struct emu_reservation *reservation, uint64_t address,
+			    struct emu_memory *memory, struct emu_mapping **result);
+/** emu_mapping_destroy() - may unlock. */
+void emu_mapping_destroy(struct emu_mapping *mapping);
+struct emu_mapping *emu_mapping_find(uint64_t address);
+/** emu_mapping_grant() - may unlock if it takes access away. */
+CUresult emu_mapping_grant(struct emu_mapping *mapping, uint64_t readers, uint64_t writers);
+bool emu_mapping_allows(const struct emu_mapping *mapping, const struct emu_device *device,
+			bool write);
+
+/* alloc.c */
+
+/** emu_alloc_free() - may unlock. */
+void emu_alloc_free(struct emu_reservation *allocation);
+
+/* host.c */
+
+struct emu_registration {
+	struct emu_span span;
+	struct emu_device *owner; /* it ends with this context, portable or not */
+	uint64_t born; /* by emu.clock */
+	unsigned int users; /* threads that move its bytes right now */
+	bool portable, allocated;
+	LIST_ENTRY(emu_registration) link;
+};
+
+struct emu_registration *emu_host_find(uint64_t address, size_t size);
+/** emu_host_forget() - may unlock. */
+void emu_host_forget(struct emu_registration *registration);
+
+/* pinnable.c */
+
+/** emu_pinnable_check() - why the kernel would not pin a range, or NULL. Needs no lock. */
+const char *emu_pinnable_check(uint64_t start, size_t size);
+
+/* queue.c */
+
+/** struct emu_point - a position in a stream. It holds a reference; all zeros is long past. */
+struct emu_point {
+	struct emu_stream *stream;
+	uint64_t position;
+	uint64_t deadline; /* when the link will have carried all that came before, or 0 */
+};
+
+struct emu_copy {
+	enum gm_emu_direction direction;
+	uint64_t to, from;
+	size_t size;
+	unsigned char value; /* of a fill */
+	bool pinned; /* the host side is registered */
+	void *staged; /* the driver's own copy of a pageable source; freed with the work */
+	CUresult fault; /* a sticky error to raise instead */
+};
+
+struct emu_work {
+	enum {
+		EMU_WORK_COPY,
+		EMU_WORK_WAIT,
+		EMU_WORK_CALL,
+	} kind;
+	uint64_t born; /* by emu.clock */
+	struct emu_copy copy;
+	struct emu_point after;
+	CUhostFn function;
+	void *data;
+	uint64_t deadline; /* of a call: not before this */
+	STAILQ_ENTRY(emu_work) link;
+};
+
+struct emu_stream {
+	struct emu_device *device;
+	uint64_t id; /* 0 for the legacy stream, and once destroyed */
+	unsigned int refs;
+	bool blocking; /* ordered with the legacy stream */
+	bool running; /* some thread runs the head of the queue */
+	bool has_worker, closed;
+	bool polled; /* strict mode: a query has been told "not ready" */
+	CUresult error; /* of a failed copy, until something reports it */
+	uint64_t submitted, completed;
+	uint64_t due; /* the worker goes this far unasked */
+	uint64_t deadline;
+	STAILQ_HEAD(, emu_work) queue;
+	pthread_cond_t progress, wake;
+	LIST_ENTRY(emu_stream) link;
+};
+
+struct emu_stream *emu_queue_create(struct emu_device *device, bool blocking);
+/** emu_queue_close() - drop the creator's reference. Queued work still runs. */
+void emu_queue_close(struct emu_stream *stream);
+/** emu_queue_add() - queue a copy of @work. May unlock, to do a small copy at once. */
+CUresult emu_queue_add(struct emu_stream *stream, const struct emu_work *work);
+/** emu_queue_drain() - wait for all that the device's streams hold now. May unlock. */
+void emu_queue_drain(struct emu_device *device);
+
+/** emu_point_get() - the end of what @stream holds now. */
+struct emu_point emu_point_get(struct emu_stream *stream);
+struct emu_point emu_point_copy(const struct emu_point *point);
+void emu_point_put(struct emu_point *point);
+/** emu_point_wait() - may unlock, so @point must be the caller's own. */
+void emu_point_wait(const struct emu_point *point);
+/** emu_point_poll() - whether it has passed. May unlock, as above; @first is the first time. */
+bool emu_point_poll(const struct emu_point *point, bool first);
+
+/* stream.c */
+
+/** emu_stream_find() - it needs a current context, which also gives the default stream. */
+CUresult emu_stream_find(CUstream handle, struct emu_stream **stream);
+/** emu_stream_join() - order what comes next as the legacy stream demands. */
+CUresult emu_stream_join(struct emu_stream *stream);
+CUresult emu_stream_follow(struct emu_stream *stream, const struct emu_point *point);
+/** emu_stream_wait() - for @end, which it puts. Return: any error due. May unlock. */
+CUresult emu_stream_wait(struct emu_point *end);
+
+/* event.c */
+
+struct emu_event {
+	struct emu_device *device;
+	uint64_t id;
+	struct emu_point point;
+	CUresult error;
+	bool polled; /* strict mode: a query has been told "not ready" */
+	LIST_ENTRY(emu_event) link;
+};
+
+void emu_event_destroy(struct emu_event *event);
+
+/* engine.c */
+
+/** emu_engine_run() - do a copy whose turn has come. May unlock. */
+void emu_engine_run(struct emu_device *device, const struct emu_work *work);
+/** emu_engine_book() - give a copy its time on the link, and move the stream's deadline. */
+void emu_engine_book(struct emu_stream *stream, const struct emu_copy *copy);
+/** emu_engine_conflict() - whether the order of two copies decides their outcome. */
+bool emu_engine_conflict(const struct emu_copy *a, const struct emu_copy *b);
+
+#endif

@@ -1,0 +1,326 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * Physical memory and its handles. Each is a sealed memfd, so that it crosses to another process
+ * as the driver's descriptors do. The file is a few bytes longer than the memory: they are never
+ * touched, and their number tells an importer which device it is on.
+ *
+ * Each export opens the file anew and takes a shared lock, which the kernel keeps for as long as
+ * any descriptor or mapping made from that export exists, anywhere. The creator's device stays
+ * charged until it can take the lock alone.
+ */
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/file.h>
+#include <sys/resource.h>
+
+#include "cuda/emu/emu.h"
+
+#define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
+
+static SLIST_HEAD(, emu_memory) lingering;
+
+/* The driver's handles cost no descriptor, so programs do not expect to run out. */
+static void raise_descriptor_limit(void)
+{
+	struct rlimit limit;
+
+	if (!getrlimit(RLIMIT_NOFILE, &limit)) {
+		limit.rlim_cur = limit.rlim_max;
+		setrlimit(RLIMIT_NOFILE, &limit);
+	}
+}
+
+static int create_file(const struct emu_device *device, size_t size)
+{
+	int fd = memfd_create("gpumem-emu", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+
+	if (fd < 0)
+		return -1;
+	if (ftruncate(fd, (off_t)size + 1 + device->index) || fcntl(fd, F_ADD_SEALS, SEALS)) {
+		close(fd);
+		return -1;
+	}
+	return fd;
+}
+
+static char *map_view(int fd, size_t size)
+{
+	char *view = emu_pages_reserve(size, EMU_HUGE_PAGE, 0);
+
+	if (!view)
+		return NULL;
+	if (mmap(view, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+		munmap(view, size);
+		return NULL;
+	}
+	madvise(view, size, MADV_DONTFORK);
+	return view;
+}
+
+/* It takes @fd, even when it fails. */
+static struct emu_memory *wrap(struct emu_device *device, size_t size, int fd)
+{
+	struct emu_memory *memory;
+
+	if (fd < 0)
+		return NULL;
+	memory = calloc(1, sizeof(*memory) + size / EMU_HUGE_PAGE + 1);
+	if (!memory)
+		goto close_file;
+	if (emu.strict) {
+		memory->view = map_view(fd, size);
+		if (!memory->view)
+			goto free_memory;
+	}
+	memory->device = device;
+	memory->size = size;
+	memory->fd = fd;
+	memory->refs = 1;
+	pthread_mutex_init(&memory->warming, NULL);
+	return memory;
+
+free_memory:
+	free(memory);
+close_file:
+	close(fd);
+	return NULL;
+}
+
+static void destroy(struct emu_memory *memory)
+{
+	emu_unlock();
+	if (memory->view)
+		munmap(memory->view, memory->size);
+	if (memory->fd >= 0)
+		close(memory->fd);
+	emu_lock();
+	if (!memory->imported)
+		emu_device_refund(memory->device, memory->size);
+	pthread_mutex_destroy(&memory->warming);
+	free(memory);
+}
+
+static bool held_elsewhere(const struct emu_memory *memory)
+{
+	return memory->exported && flock(memory->fd, LOCK_EX | LOCK_NB);
+}
+
+static void retire(struct emu_memory *memory)
+{
+	if (held_elsewhere(memory))
+		SLIST_INSERT_HEAD(&lingering, memory, link);
+	else
+		destroy(memory);
+}
+
+void emu_memory_reap(void)
+{
+	struct emu_memory *memory = SLIST_FIRST(&lingering), *next;
+
+	SLIST_INIT(&lingering);
+	for (; memory; memory = next) {
+		next = SLIST_NEXT(memory, link);
+		retire(memory);
+	}
+}
+
+CUresult emu_memory_create(struct emu_device *device, size_t size, struct emu_memory **memory)
+{
+	emu_memory_reap();
+	if (!emu_device_charge(device, size))
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	emu_unlock();
+	*memory = wrap(device, size, create_file(device, size));
+	emu_lock();
+	if (*memory)
+		return CUDA_SUCCESS;
+	emu_device_refund(device, size);
+	return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+void emu_memory_put(struct emu_memory *memory)
+{
+	if (!--memory->refs)
+		retire(memory);
+}
+
+void emu_memory_release(struct emu_memory *memory)
+{
+	if (memory->refs > 1 && !memory->exported) {
+		close(memory->fd);
+		memory->fd = -1;
+	}
+	emu_memory_put(memory);
+}
+
+CUresult emu_memory_find(CUmemGenericAllocationHandle handle, struct emu_memory **memory)
+{
+	*memory = emu_id_find(EMU_ID_MEMORY, handle);
+	return *memory ? emu_device_check((*memory)->device) : emu_invalid("no such memory handle");
+}
+
+static CUresult publish(struct emu_memory *memory, CUmemGenericAllocationHandle *handle)
+{
+	uint64_t id = emu_id_add(EMU_ID_MEMORY, memory);
+
+	if (!id) {
+		emu_memory_put(memory);
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	}
+	*handle = id;
+	emu.handles++;
+	emu.control->handles++;
+	return CUDA_SUCCESS;
+}
+
+static CUresult check_properties(const CUmemAllocationProp *prop, struct emu_device **device)
+{
+	CUresult err;
+
+	if (!prop || prop->type != CU_MEM_ALLOCATION_TYPE_PINNED ||
+	    prop->location.type != CU_MEM_LOCATION_TYPE_DEVICE || prop->win32HandleMetaData)
+		return emu_invalid("the properties do not describe pinned device memory");
+	err = emu_device_find(prop->location.id, device);
+	if (err)
+		return err;
+	if (!(*device)->vmm)
+		return CUDA_ERROR_NOT_SUPPORTED;
+	if (prop->requestedHandleTypes > (*device)->exports)
+		return CUDA_ERROR_NOT_SUPPORTED;
+	if (prop->allocFlags.gpuDirectRDMACapable && !(*device)->rdma)
+		return emu_refuse(CUDA_ERROR_INVALID_DEVICE, "the device cannot do RDMA");
+	return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetAllocationGranularity(size_t *granularity, const CUmemAllocationProp *prop,
+				       CUmemAllocationGranularity_flags option)
+{
+	EMU_ENTER(cuMemGetAllocationGranularity);
+	struct emu_device *device;
+	CUresult err = check_properties(prop, &device);
+
+	if (err)
+		return err;
+	if (!granularity || option > CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)
+		return emu_invalid("cuMemGetAllocationGranularity has a bad argument");
+	*granularity = emu.granularity;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
+		     const CUmemAllocationProp *prop, unsigned long long flags)
+{
+	EMU_ENTER(cuMemCreate);
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	struct emu_device *device;
+	struct emu_memory *memory;
+	CUresult err = check_properties(prop, &device);
+
+	if (err)
+		return err;
+	if (!handle || flags || !size || size % emu.granularity)
+		return emu_invalid("cuMemCreate needs whole granules, and no flags");
+	pthread_once(&once, raise_descriptor_limit);
+	err = emu_device_check(device);
+	if (!err)
+		err = emu_memory_create(device, size, &memory);
+	if (err)
+		return err;
+	memory->exportable = prop->requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE;
+	return publish(memory, handle);
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
+{
+	EMU_ENTER(cuMemRelease);
+	struct emu_memory *memory;
+	CUresult err = emu_memory_find(handle, &memory);
+
+	if (err)
+		return err;
+	emu_id_remove(handle);
+	emu.handles--;
+	emu.control->handles--;
+	emu_memory_release(memory);
+	return CUDA_SUCCESS;
+}
+
+/* The driver does not promise close-on-exec, so strict mode leaves it off. */
+static int reopen(int fd)
+{
+	char path[32];
+	int copy;
+
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+	copy = open(path, O_RDWR | (emu.strict ? 0 : O_CLOEXEC));
+	if (copy < 0)
+		/* With no /proc, sharing still works, but the device is refunded too early. */
+		return fcntl(fd, emu.strict ? F_DUPFD : F_DUPFD_CLOEXEC, 0);
+	flock(copy, LOCK_SH | LOCK_NB);
+	return copy;
+}
+
+CUresult cuMemExportToShareableHandle(void *fd, CUmemGenericAllocationHandle handle,
+				      CUmemAllocationHandleType type, unsigned long long flags)
+{
+	EMU_ENTER(cuMemExportToShareableHandle);
+	struct emu_memory *memory;
+	CUresult err = emu_memory_find(handle, &memory);
+	int copy;
+
+	if (err)
+		return err;
+	if (!fd || flags || type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR || !memory->exportable)
+		return emu_invalid("the memory was not created for export as a descriptor");
+	memory->exported = true;
+	memory->refs++;
+	emu_unlock();
+	/* An importer cannot tell which pages are still owed their garbage. */
+	if (emu.strict)
+		emu_pages_warm(&(struct emu_place){ memory, memory->view, 0 }, memory->size);
+	copy = reopen(memory->fd);
+	emu_lock();
+	emu_memory_put(memory);
+	if (copy < 0)
+		return CUDA_ERROR_OPERATING_SYSTEM;
+	*(int *)fd = copy;
+	return CUDA_SUCCESS;
+}
+
+static CUresult identify(intptr_t fd, struct emu_device **device, size_t *size)
+{
+	int seals = fd == (int)fd ? fcntl((int)fd, F_GET_SEALS) : -1;
+	struct stat st;
+	size_t index;
+
+	if (seals < 0 || (seals & SEALS) != SEALS || fstat((int)fd, &st) ||
+	    (size_t)st.st_size <= emu.granularity)
+		return emu_invalid("the value is not an exported descriptor");
+	index = (st.st_size - 1) % emu.granularity;
+	if (index >= (size_t)emu.device_count || emu.devices[index].ordinal < 0)
+		return CUDA_ERROR_INVALID_DEVICE;
+	*device = &emu.devices[index];
+	*size = st.st_size - 1 - index;
+	return emu_device_check(*device);
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *fd,
+					CUmemAllocationHandleType type)
+{
+	EMU_ENTER(cuMemImportFromShareableHandle);
+	struct emu_device *device;
+	struct emu_memory *memory;
+	size_t size;
+	CUresult err;
+
+	if (!handle || type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
+		return emu_invalid("only descriptors can be imported");
+	err = identify((intptr_t)fd, &device, &size);
+	if (err)
+		return err;
+	memory = wrap(device, size, fcntl((int)(intptr_t)fd, F_DUPFD_CLOEXEC, 0));
+	if (!memory)
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	memory->imported = true;
+	return publish(memory, handle);
+}

@@ -1,0 +1,101 @@
+// SPDX-License-Identifier: Apache-2.0
+/* NVML. It needs no cuInit() and sees every device, but knows only this process and the knobs. */
+#include <string.h>
+#include <strings.h>
+
+#include "cuda/emu/emu.h"
+
+static atomic_int users;
+
+nvmlReturn_t nvmlInit_v2(void)
+{
+	if (emu.forked || !emu_settings_read() || !emu.device_count)
+		return NVML_ERROR_DRIVER_NOT_LOADED;
+	users++;
+	return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlShutdown(void)
+{
+	int count = users;
+
+	while (count && !atomic_compare_exchange_weak(&users, &count, count - 1))
+		;
+	return count ? NVML_SUCCESS : NVML_ERROR_UNINITIALIZED;
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device)
+{
+	char text[EMU_UUID_TEXT];
+
+	if (!users)
+		return NVML_ERROR_UNINITIALIZED;
+	if (!uuid || !device)
+		return NVML_ERROR_INVALID_ARGUMENT;
+	for (int i = 0; i < emu.device_count; i++) {
+		emu_device_uuid(&emu.devices[i], text);
+		if (!strcasecmp(text, uuid)) {
+			*device = (nvmlDevice_t)&emu.devices[i];
+			return NVML_SUCCESS;
+		}
+	}
+	return NVML_ERROR_NOT_FOUND;
+}
+
+static nvmlReturn_t check(nvmlDevice_t device, const void *result)
+{
+	if (!users || emu.forked)
+		return NVML_ERROR_UNINITIALIZED;
+	for (int i = 0; result && i < emu.device_count; i++)
+		if (device == (nvmlDevice_t)&emu.devices[i])
+			return NVML_SUCCESS;
+	return NVML_ERROR_INVALID_ARGUMENT;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
+{
+	struct emu_device *found = (struct emu_device *)device;
+	nvmlReturn_t err = check(device, memory);
+
+	if (err)
+		return err;
+	emu_lock();
+	memory->total = found->memory;
+	memory->free = emu_device_free(found);
+	memory->used = memory->total - memory->free;
+	emu_unlock();
+	return NVML_SUCCESS;
+}
+
+static nvmlProcessInfo_t process(uint64_t pid, uint64_t bytes)
+{
+	/* All ones says that the GPU is not partitioned. */
+	return (nvmlProcessInfo_t){ (unsigned int)pid, bytes, UINT32_MAX, UINT32_MAX };
+}
+
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t device, unsigned int *count,
+						     nvmlProcessInfo_t *processes)
+{
+	const struct emu_device *found = (struct emu_device *)device;
+	nvmlReturn_t err = check(device, count);
+	nvmlProcessInfo_t list[2];
+	unsigned int length = 0;
+
+	if (err)
+		return err;
+	emu_lock();
+	if (found->retains)
+		list[length++] = process(getpid(), found->used);
+	emu_unlock();
+	if (found->control->foreign_pid)
+		list[length++] =
+			process(found->control->foreign_pid, found->control->foreign_bytes);
+	if (length > *count)
+		err = NVML_ERROR_INSUFFICIENT_SIZE;
+	else if (length && !processes)
+		err = NVML_ERROR_INVALID_ARGUMENT;
+	else if (length)
+		memcpy(processes, list, length * sizeof(list[0]));
+	*count = length;
+	return err;
+}

@@ -1,0 +1,196 @@
+// SPDX-License-Identifier: Apache-2.0
+/* The emulated machine, as the environment describes it. docs/emulator.md lists the variables. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cuda/emu/emu.h"
+
+#define MAX_BYTES ((int64_t)1 << 60)
+#define FIELD(name) offsetof(struct emu_device, name)
+
+struct setting {
+	const char *name;
+	int64_t preset, min, max;
+	size_t field; /* for those that each device has */
+};
+
+enum {
+	DEVICES,
+	STRICT,
+	GRANULARITY,
+	INLINE,
+	BANDWIDTH,
+	MACHINE_SETTINGS
+};
+
+static const struct setting machine_settings[MACHINE_SETTINGS] = {
+	[DEVICES] = { "GPUMEM_EMU_DEVICES", 1, 0, GM_EMU_MAX_DEVICES, 0 },
+	[STRICT] = { "GPUMEM_EMU_STRICT", 0, 0, 1, 0 },
+	[GRANULARITY] = { "GPUMEM_EMU_GRANULARITY", 2 << 20, 64 << 10, 1 << 30, 0 },
+	[INLINE] = { "GPUMEM_EMU_INLINE", 128 << 10, 0, MAX_BYTES, 0 },
+	[BANDWIDTH] = { "GPUMEM_EMU_BANDWIDTH", 0, 0, MAX_BYTES, 0 },
+};
+
+static const struct setting device_settings[] = {
+	{ "GPUMEM_EMU_MEMORY", (int64_t)4 << 30, 1, MAX_BYTES, FIELD(memory) },
+	{ "GPUMEM_EMU_CONTEXT_MEMORY", 0, 0, MAX_BYTES, FIELD(context_memory) },
+	{ "GPUMEM_EMU_SMS", 108, 1, 65535, FIELD(sms) },
+	{ "GPUMEM_EMU_COMPUTE_MODE", 0, 0, CU_COMPUTEMODE_EXCLUSIVE_PROCESS, FIELD(compute_mode) },
+	{ "GPUMEM_EMU_VMM", 1, 0, 1, FIELD(vmm) },
+	{ "GPUMEM_EMU_EXPORT", 1, 0, 1, FIELD(exports) },
+	{ "GPUMEM_EMU_RDMA", 1, 0, 1, FIELD(rdma) },
+	{ "GPUMEM_EMU_PEERS", 1, 0, GM_EMU_MAX_DEVICES, FIELD(peer_group) },
+	{ "GPUMEM_EMU_NUMA", -1, -1, 1023, FIELD(numa_node) },
+	/* A domain that no real device is likely to have, so that sysfs says nothing about ours. */
+	{ "GPUMEM_EMU_PCI_DOMAIN", 0xee00, 0, 0xffff, FIELD(pci_domain) },
+	{ "GPUMEM_EMU_PCI_BUS", -1, 0, 0xff, FIELD(pci_bus) },
+};
+
+/* Fill @values from a list of numbers, whose last one repeats. */
+static bool parse(const struct setting *setting, int64_t *values, int count)
+{
+	const char *text = getenv(setting->name);
+	int64_t value = setting->preset;
+	bool more = text && *text, good = true;
+
+	for (int i = 0; i < count; i++) {
+		if (more) {
+			char *end;
+
+			value = strtoll(text, &end, 10);
+			more = *end == ',';
+			good &= end != text && (more || !*end);
+			good &= value >= setting->min && value <= setting->max;
+			text = end + more;
+		}
+		values[i] = value;
+	}
+	if (good && !more)
+		return true;
+	dprintf(STDERR_FILENO, "gpumem-emu: %s takes a number from %" PRId64 " to %" PRId64 "%s\n",
+		setting->name, setting->min, setting->max,
+		count > 1 ? ", or one for each device with commas between" : "");
+	return false;
+}
+
+static bool read_devices(void)
+{
+	int64_t values[GM_EMU_MAX_DEVICES];
+
+	for (size_t s = 0; s < EMU_COUNT(device_settings); s++) {
+		if (!parse(&device_settings[s], values, GM_EMU_MAX_DEVICES))
+			return false;
+		for (int i = 0; i < GM_EMU_MAX_DEVICES; i++)
+			memcpy((char *)&emu.devices[i] + device_settings[s].field, &values[i],
+			       sizeof(values[i]));
+	}
+	return true;
+}
+
+static bool open_control(void)
+{
+	static struct gm_emu_control private_control;
+	const char *path = secure_getenv("GPUMEM_EMU_CONTROL");
+
+	emu.control = path && *path ? gm_emu_control_open(path) : &private_control;
+	if (!emu.control)
+		dprintf(STDERR_FILENO, "gpumem-emu: cannot map GPUMEM_EMU_CONTROL: %s\n",
+			errno == EINVAL ? "it is not a control file" : strerror(errno));
+	return emu.control != NULL;
+}
+
+/* An index, or the start of exactly one UUID. */
+static struct emu_device *named_device(const char *name, size_t length)
+{
+	struct emu_device *found = NULL;
+	char text[EMU_UUID_TEXT], *end;
+	long index = strtol(name, &end, 10);
+
+	if (length && end == name + length)
+		return index >= 0 && index < emu.device_count ? &emu.devices[index] : NULL;
+	for (int i = 0; i < emu.device_count && length > strlen("GPU-"); i++) {
+		emu_device_uuid(&emu.devices[i], text);
+		if (strncmp(text, name, length) != 0)
+			continue;
+		if (found)
+			return NULL;
+		found = &emu.devices[i];
+	}
+	return found;
+}
+
+static void show(struct emu_device *device)
+{
+	device->ordinal = emu.visible_count;
+	emu.visible[emu.visible_count++] = device;
+}
+
+/* As in the driver, the list ends at the first entry that names no further device. */
+static void show_listed(const char *list)
+{
+	for (;;) {
+		size_t length = strcspn(list, ",");
+		struct emu_device *device = named_device(list, length);
+
+		if (!device || device->ordinal >= 0)
+			return;
+		show(device);
+		list += length + (list[length] == ',');
+	}
+}
+
+static void place_devices(void)
+{
+	/* The variable is about real GPUs, so it does not take a newcomer's emulated ones away. */
+	const char *list = emu.strict ? getenv("CUDA_VISIBLE_DEVICES") : NULL;
+
+	for (int i = 0; i < emu.device_count; i++) {
+		struct emu_device *device = &emu.devices[i];
+
+		device->index = i;
+		device->ordinal = -1;
+		device->control = &emu.control->devices[i];
+		if (device->pci_bus < 0)
+			device->pci_bus = i + 1;
+		if (!list)
+			show(device);
+	}
+	if (list)
+		show_listed(list);
+}
+
+static bool read_all(void)
+{
+	int64_t values[MACHINE_SETTINGS];
+
+	for (int s = 0; s < MACHINE_SETTINGS; s++)
+		if (!parse(&machine_settings[s], &values[s], 1))
+			return false;
+	if (values[GRANULARITY] & (values[GRANULARITY] - 1)) {
+		dprintf(STDERR_FILENO, "gpumem-emu: GPUMEM_EMU_GRANULARITY takes a power of two\n");
+		return false;
+	}
+	if (!read_devices() || !open_control())
+		return false;
+	emu.device_count = (int)values[DEVICES];
+	emu.strict = values[STRICT];
+	emu.page = sysconf(_SC_PAGESIZE);
+	emu.granularity = values[GRANULARITY];
+	emu.inline_bytes = values[INLINE];
+	if (values[BANDWIDTH])
+		gm_emu_set_link(emu.control, values[BANDWIDTH]);
+	place_devices();
+	return true;
+}
+
+bool emu_settings_read(void)
+{
+	bool good;
+
+	emu_lock();
+	good = emu.control || read_all();
+	emu_unlock();
+	return good;
+}
