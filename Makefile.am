@@ -15,7 +15,7 @@ include_HEADERS =
 dist_man_MANS =
 TESTS =
 CLEANFILES =
-EXTRA_DIST = LICENSE quickstart ruff.toml scripts
+EXTRA_DIST = LICENSE docs quickstart ruff.toml scripts
 
 include core/Makemodule.am
 include core/plan/Makemodule.am
