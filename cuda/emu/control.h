@@ -24,7 +24,7 @@ typedef _Atomic uint64_t gm_emu_word;
 
 /* clang-format off */
 enum gm_emu_call {
-	GM_EMU_ANY, /* every driver call but cuGetError*(), cuGetProcAddress*() and cuDriverGetVersion() */
+	GM_EMU_ANY, /* every driver call but those that only look up a name or the version */
 	GM_EMU_COPY, /* copies and fills that were accepted; these fail later, not in the call */
 #define GM_EMU_CALL(name, parameters) GM_EMU_##name,
 	GM_CUDA_FUNCTIONS(GM_EMU_CALL)

@@ -105,7 +105,7 @@ class Abi(unittest.TestCase):
 
     def test_no_name_is_an_outdated_one(self) -> None:
         ours = set(re.findall(r"X\((cu\w+),", self.abi))
-        renamed = set(re.findall(r"#define (cu\w+) +\S*cu\w+_v\d", self.cuda_h()))
+        renamed = set(re.findall(r"#define (cu\w+) +\S*\1_v\d", self.cuda_h()))
         self.assertIn("cuMemAlloc", renamed)
         self.assertEqual(set(), (ours & renamed) - {"cuGetProcAddress"})
 

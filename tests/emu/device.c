@@ -163,8 +163,9 @@ static void check_order(void)
 TEST_F(device, visible_devices)
 {
 	static const char *const lists[][2] = {
-		{ "2,0", "20" }, { "1,7,0", "1" }, { "", "" }, { "-1", "" }, { "1,1", "1" },
-		{ "GPU-a2," FIRST_UUID, "20" }, { "GPU-a", "" },
+		{ "2,0", "20" }, { "1,7,0", "1" }, { "", "" },
+		{ "-1", "" },	 { "1,1", "1" },   { "GPU-a2," FIRST_UUID, "20" },
+		{ "GPU-a", "" },
 	};
 
 	rig_set("DEVICES", "3");

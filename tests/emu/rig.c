@@ -30,7 +30,8 @@ void rig_set(const char *setting, const char *value)
 
 void rig_load(bool strict)
 {
-	void *library = dlopen(th_format("%s/cuda/emu/.libs/libcuda.so.1", th_build_dir()), RTLD_NOW);
+	void *library =
+		dlopen(th_format("%s/cuda/emu/.libs/libcuda.so.1", th_build_dir()), RTLD_NOW);
 	const char *path = th_format("%s/control", th_scratch());
 
 	ASSERT_TRUE(library) TH_LOG("%s", dlerror());

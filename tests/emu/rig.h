@@ -21,23 +21,32 @@
 #define OK(call) ASSERT_EQ(0, call)
 
 /* The call fails with @code, and counts as one broken rule. */
-#define REFUSED(code, call)                         \
-	do {                                        \
-		uint64_t before = ctl->violations;  \
-		EXPECT_EQ(code, call);              \
+#define REFUSED(code, call)                             \
+	do {                                            \
+		uint64_t before = ctl->violations;      \
+		EXPECT_EQ(code, call);                  \
 		EXPECT_EQ(before + 1, ctl->violations); \
-		ctl->violations = before;           \
+		ctl->violations = before;               \
 	} while (0)
 #define INVALID(call) REFUSED(CUDA_ERROR_INVALID_VALUE, call)
 
 /* Cases of this fixture run in both modes, and break no rule but through REFUSED(). */
 #define BOTH_MODES(name)                                     \
 	FIXTURE(name){};                                     \
-	FIXTURE_VARIANT(name) { bool strict; };              \
+	FIXTURE_VARIANT(name)                                \
+	{                                                    \
+		bool strict;                                 \
+	};                                                   \
 	FIXTURE_VARIANT_ADD(name, fast){ .strict = false };  \
 	FIXTURE_VARIANT_ADD(name, strict){ .strict = true }; \
-	FIXTURE_SETUP(name) { rig_load(variant->strict); }   \
-	FIXTURE_TEARDOWN(name) { EXPECT_EQ(0, ctl->violations); }
+	FIXTURE_SETUP(name)                                  \
+	{                                                    \
+		rig_load(variant->strict);                   \
+	}                                                    \
+	FIXTURE_TEARDOWN(name)                               \
+	{                                                    \
+		EXPECT_EQ(0, ctl->violations);               \
+	}
 
 /* clang-format off */
 #define RIG_CUDA(name, parameters) extern CUresult (*name) parameters;
