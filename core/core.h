@@ -104,7 +104,11 @@ void gm_core_stop(struct gm_core *core);
  */
 const char *gm_core_free(struct gm_core *core);
 
-/** gm_core_audit() - recompute every counter and list. Return: NULL, or what is wrong. */
+/**
+ * gm_core_audit() - recompute every counter and list, while no request runs.
+ *
+ * Return: NULL, or the condition that does not hold.
+ */
 const char *gm_core_audit(struct gm_core *core);
 
 struct gm_device *gm_core_device(struct gm_core *core, unsigned int index);
@@ -265,7 +269,8 @@ void gm_buffer_put(struct gm_buffer *buffer);
 /** struct gm_cursor - what the core remembers for each open file, under its own lock. */
 struct gm_cursor {
 	uint64_t next; /* where a read in sequence would begin */
-	uint32_t run; /* reads in sequence so far */
+	uint64_t version; /* of the contents, at the last read */
+	uint32_t run; /* bytes read in sequence so far */
 	uint32_t errors; /* failed copies that it has been told of */
 };
 

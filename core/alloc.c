@@ -1,0 +1,277 @@
+// SPDX-License-Identifier: Apache-2.0
+/* Allocations: handles, generations, references, and the facts that can change without a copy. */
+#include <sys/random.h>
+
+#include "core/internal.h"
+
+static int alloc_compare(const struct gm_alloc *a, const struct gm_alloc *b)
+{
+	return (a->handle > b->handle) - (a->handle < b->handle);
+}
+
+/* NOLINTNEXTLINE */
+RB_GENERATE_INTERNAL(gm_alloc_tree, gm_alloc, node, alloc_compare, __attribute__((unused)) static)
+
+/* The allocation with the lowest handle above @handle, on any device, or NULL. */
+struct gm_alloc *gm_alloc_after(struct gm_core *core, uint64_t handle)
+{
+	struct gm_alloc key = { .handle = handle + 1 };
+
+	return key.handle ? RB_NFIND(gm_alloc_tree, &core->allocs, &key) : NULL;
+}
+
+void gm_alloc_notify(struct gm_alloc *alloc, enum gm_event_kind kind, uint64_t bytes)
+{
+	const struct gm_config *config = &alloc->device->core->config;
+	struct gm_event event = {
+		.kind = kind,
+		.device = alloc->device->index,
+		.handle = alloc->handle,
+		.generation = alloc->generation,
+		.bytes = bytes,
+		.owner = alloc->owner,
+		.uid = alloc->uid,
+	};
+
+	if (config->notify)
+		config->notify(config->context, &event);
+}
+
+static int alloc_name(struct gm_core *core, struct gm_alloc *alloc)
+{
+	uint64_t bits;
+
+	do {
+		if (!core->random_left) {
+			if (getrandom(core->random, sizeof(core->random), 0) < 0)
+				return -errno;
+			core->random_left = sizeof(core->random) / sizeof(core->random[0]);
+		}
+		bits = core->random[--core->random_left] >> (64 - GM_HANDLE_BITS);
+		alloc->handle = (uint64_t)alloc->device->index << GM_HANDLE_BITS | bits;
+	} while (!bits || RB_INSERT(gm_alloc_tree, &core->allocs, alloc));
+	alloc->generation = ++core->generation;
+	alloc->device->totals.files++;
+	return 0;
+}
+
+int gm_alloc_new(struct gm_device *device, void *owner, uid_t uid, struct gm_alloc **result)
+{
+	struct gm_alloc *alloc = calloc(1, sizeof(*alloc));
+	int err;
+
+	if (!alloc)
+		return -ENOMEM;
+	alloc->device = device;
+	alloc->owner = owner;
+	alloc->uid = uid;
+	alloc->refs = 1;
+	alloc->pieces = &alloc->only;
+	alloc->touched = gm_now_ms();
+	gm_lock(device->core);
+	err = alloc_name(device->core, alloc);
+	gm_unlock(device->core);
+	if (err)
+		free(alloc);
+	else
+		*result = alloc;
+	return err;
+}
+
+/* Only the size: the caller sees to the pieces. */
+void gm_alloc_set_size(struct gm_alloc *alloc, uint64_t size)
+{
+	if (size == alloc->size)
+		return;
+	alloc->device->totals.requested_bytes += size - alloc->size;
+	alloc->size = size;
+	alloc->generation = ++alloc->device->core->generation;
+	alloc->version++;
+	if (!size) {
+		alloc->start = 0;
+		alloc->exported = false;
+	}
+	gm_alloc_notify(alloc, GM_EVENT_RESIZE, size);
+}
+
+static void alloc_set_finalized(struct gm_alloc *alloc, bool finalized)
+{
+	if (finalized && !alloc->finalized)
+		TAILQ_INSERT_TAIL(&alloc->device->finalized, alloc, final_link);
+	else if (!finalized && alloc->finalized)
+		TAILQ_REMOVE(&alloc->device->finalized, alloc, final_link);
+	alloc->finalized = finalized;
+}
+
+static void alloc_drop_memory(struct gm_alloc *alloc)
+{
+	gm_windows_drop(alloc->device->core, alloc, 0);
+	while (alloc->count)
+		gm_piece_drop_last(alloc);
+	alloc_set_finalized(alloc, false);
+}
+
+void gm_alloc_unref(struct gm_alloc *alloc)
+{
+	struct gm_device *device = alloc->device;
+
+	if (--alloc->refs)
+		return;
+	alloc_drop_memory(alloc);
+	RB_REMOVE(gm_alloc_tree, &device->core->allocs, alloc);
+	device->totals.files--;
+	device->totals.requested_bytes -= alloc->size;
+	gm_alloc_notify(alloc, GM_EVENT_FREE, alloc->size);
+	free(alloc);
+}
+
+void gm_alloc_get(struct gm_alloc *alloc)
+{
+	gm_lock(alloc->device->core);
+	alloc->refs++;
+	gm_unlock(alloc->device->core);
+}
+
+void gm_alloc_put(struct gm_alloc *alloc)
+{
+	struct gm_core *core = alloc->device->core;
+
+	gm_lock(core);
+	gm_alloc_unref(alloc);
+	gm_unlock(core);
+}
+
+/* A new reference to the lowest handle from @first to @last. */
+static struct gm_alloc *alloc_between(struct gm_core *core, uint64_t first, uint64_t last)
+{
+	struct gm_alloc *alloc;
+
+	gm_lock(core);
+	alloc = gm_alloc_after(core, first ? first - 1 : 0);
+	if (alloc && alloc->handle <= last)
+		alloc->refs++;
+	else
+		alloc = NULL;
+	gm_unlock(core);
+	return alloc;
+}
+
+struct gm_alloc *gm_alloc_find(struct gm_core *core, uint64_t handle)
+{
+	return alloc_between(core, handle, handle);
+}
+
+struct gm_alloc *gm_alloc_next(struct gm_device *device, uint64_t after)
+{
+	uint64_t first = (uint64_t)device->index << GM_HANDLE_BITS;
+	uint64_t last = first | (((uint64_t)1 << GM_HANDLE_BITS) - 1);
+
+	return after < last ? alloc_between(device->core, MAX(first, after + 1), last) : NULL;
+}
+
+void *gm_alloc_owner(struct gm_alloc *alloc)
+{
+	void *owner;
+
+	gm_lock(alloc->device->core);
+	owner = alloc->owner;
+	gm_unlock(alloc->device->core);
+	return owner;
+}
+
+void gm_alloc_set_owner(struct gm_alloc *alloc, void *owner, uid_t uid)
+{
+	gm_lock(alloc->device->core);
+	alloc->owner = owner;
+	alloc->uid = uid;
+	gm_unlock(alloc->device->core);
+}
+
+uint64_t gm_alloc_size(struct gm_alloc *alloc)
+{
+	uint64_t size;
+
+	gm_lock(alloc->device->core);
+	size = alloc->size;
+	gm_unlock(alloc->device->core);
+	return size;
+}
+
+/* The one place where pins change. To gain the first, the allocation must be resident. */
+void gm_alloc_set_pins(struct gm_alloc *alloc, bool pin, uint32_t holds)
+{
+	bool pinned = pin || holds, changes = pinned != gm_alloc_pinned(alloc);
+
+	if (changes)
+		gm_pieces_begin(alloc);
+	alloc->pin = pin;
+	alloc->holds = holds;
+	if (!changes)
+		return;
+	gm_pieces_end(alloc);
+	alloc->touched = gm_now_ms();
+	gm_alloc_notify(alloc, pinned ? GM_EVENT_PIN : GM_EVENT_UNPIN, alloc->size);
+	if (!pinned)
+		pthread_cond_broadcast(&alloc->device->core->room);
+}
+
+void gm_alloc_set_deleted(struct gm_alloc *alloc, bool deleted)
+{
+	gm_lock(alloc->device->core);
+	gm_pieces_begin(alloc);
+	alloc->deleted = deleted;
+	gm_pieces_end(alloc);
+	gm_alloc_set_pins(alloc, alloc->pin && !deleted, alloc->holds);
+	gm_unlock(alloc->device->core);
+}
+
+/* Whether it is still the allocation that the caller knew. */
+int gm_alloc_check(const struct gm_alloc *alloc, uint64_t generation)
+{
+	return alloc->discarded || (generation && generation != alloc->generation) ? -ESTALE : 0;
+}
+
+int gm_alloc_finalize(struct gm_alloc *alloc, uint64_t generation, bool finalized)
+{
+	int err;
+
+	gm_lock(alloc->device->core);
+	err = gm_alloc_check(alloc, generation);
+	if (!err) {
+		alloc_set_finalized(alloc, finalized);
+		pthread_cond_broadcast(&alloc->device->core->room);
+	}
+	gm_unlock(alloc->device->core);
+	return err;
+}
+
+/* Discard the allocation that was finalized first, of those that nobody is using. */
+bool gm_device_discard_one(struct gm_device *device)
+{
+	struct gm_alloc *alloc;
+
+	TAILQ_FOREACH(alloc, &device->finalized, final_link) {
+		uint64_t size = alloc->size;
+
+		if (gm_alloc_pinned(alloc) || alloc->gate || gm_pieces_moving(alloc, 0))
+			continue;
+		alloc_drop_memory(alloc);
+		alloc->discarded = true;
+		gm_alloc_set_size(alloc, 0);
+		gm_alloc_notify(alloc, GM_EVENT_DISCARD, size);
+		return true;
+	}
+	return false;
+}
+
+size_t gm_device_sweep(struct gm_device *device)
+{
+	size_t count = 0;
+
+	for (bool more = true; more; count += more) {
+		gm_lock(device->core);
+		more = gm_device_discard_one(device);
+		gm_unlock(device->core);
+	}
+	return count;
+}

@@ -1,0 +1,179 @@
+// SPDX-License-Identifier: Apache-2.0
+/* The audit: work every counter and list out again from the objects, and compare. */
+#include "core/internal.h"
+
+#define CHECK(condition)                   \
+	do {                               \
+		if (!(condition))          \
+			return #condition; \
+	} while (0)
+
+/** struct sums - what a device's allocations add up to. */
+struct sums {
+	struct gm_tally tally;
+	uint64_t files, requested, finalized, listed, tails, extents;
+	int64_t extent_bytes, block_bytes, staging_bytes, clean_bytes;
+};
+
+static const char *audit_piece(const struct gm_piece *piece, struct sums *sums)
+{
+	const struct gm_alloc *alloc = piece->alloc;
+	bool resident = gm_piece_resident(piece);
+
+	CHECK(resident || piece->stage);
+	CHECK(resident || !gm_alloc_pinned(alloc));
+	CHECK(piece->granted && piece->granted == gm_piece_needs(piece));
+	CHECK(piece->valid <= piece->size);
+	CHECK(piece->lru == gm_piece_lru(piece));
+	CHECK(!piece->small || (alloc->count == 1 && !alloc->attaches));
+	CHECK(!resident || piece->size == gm_place_size(&piece->place));
+	CHECK(!resident || piece->small == (piece->place.block != NULL));
+	CHECK(!piece->place.block || piece->place.block->owner == piece);
+	if (piece->stage) {
+		CHECK(!alloc->writers);
+		CHECK(piece->stage->size >= piece->valid);
+		CHECK(piece->stage->clean == (resident && !alloc->device->lost ? piece : NULL));
+		sums->staging_bytes += piece->stage->size;
+		sums->clean_bytes += piece->stage->clean ? piece->stage->size : 0;
+	}
+	gm_piece_count(piece, &sums->tally, 1);
+	sums->listed += piece->lru != GM_LRU_NONE;
+	sums->tails += piece->has_tail;
+	sums->extents += piece->place.extent != NULL;
+	if (resident)
+		*(piece->small ? &sums->block_bytes : &sums->extent_bytes) += piece->size;
+	return NULL;
+}
+
+static const char *audit_alloc(const struct gm_alloc *alloc, struct sums *sums)
+{
+	struct gm_piece *piece;
+	uint64_t offset = 0;
+
+	CHECK(alloc->refs && alloc->refs >= alloc->holds);
+	CHECK(alloc->holds >= alloc->attaches && alloc->attaches >= alloc->writers);
+	CHECK(!alloc->gate && !alloc->growing && !alloc->shielded);
+	gm_for_each_piece(piece, alloc) {
+		const char *problem = audit_piece(piece, sums);
+
+		if (problem)
+			return problem;
+		CHECK(piece->alloc == alloc && piece->offset == offset);
+		offset += piece->size;
+	}
+	CHECK(offset >= gm_alloc_end(alloc));
+	sums->files++;
+	sums->requested += alloc->size;
+	sums->finalized += alloc->finalized;
+	return NULL;
+}
+
+static const char *audit_lists(struct gm_device *device, const struct sums *sums)
+{
+	uint64_t listed = 0, tails = 0, finalized = 0, uploads = 0;
+	const struct gm_alloc *alloc;
+	const struct gm_copy *copy;
+	struct gm_piece *piece;
+
+	for (piece = gm_lru_next(device, NULL); piece; piece = gm_lru_next(device, piece))
+		listed++;
+	TAILQ_FOREACH(piece, &device->tails, tail_link)
+		tails++;
+	TAILQ_FOREACH(alloc, &device->finalized, final_link)
+		finalized++;
+	TAILQ_FOREACH(copy, &device->copies, order)
+		uploads += !!copy->to;
+	CHECK(listed == sums->listed);
+	CHECK(tails == sums->tails);
+	CHECK(finalized == sums->finalized);
+	CHECK(uploads == device->uploads);
+	return NULL;
+}
+
+static const char *audit_memory(const struct gm_device *device, const struct sums *sums)
+{
+	int64_t region_bytes = 0, block_bytes = 0, retired_bytes = 0, spare_bytes = 0;
+	uint64_t regions = 0, spares = 0;
+	const struct gm_region *region;
+	const struct gm_extent *extent;
+
+	TAILQ_FOREACH(region, &device->regions, link) {
+		CHECK(region->span.used && !region->span.closed);
+		regions++;
+		region_bytes += (int64_t)region->span.size;
+		block_bytes += (int64_t)region->span.used;
+		retired_bytes += (int64_t)region->retired_bytes;
+	}
+	TAILQ_FOREACH(extent, &device->spare, link) {
+		spares++;
+		spare_bytes += (int64_t)extent->memory.size;
+	}
+	CHECK(regions == device->region_count && region_bytes == device->region_bytes);
+	CHECK(block_bytes == device->block_bytes && retired_bytes == device->retired_bytes);
+	CHECK(block_bytes == sums->block_bytes + retired_bytes);
+	CHECK(spare_bytes == device->spare_bytes);
+	CHECK(device->bytes == sums->extent_bytes + region_bytes + spare_bytes);
+	CHECK(device->extents == sums->extents + regions + spares);
+	CHECK(device->users >= device->extents && (device->open || !device->users));
+	return device->blocks ? gm_ranges_audit(device->blocks) : NULL;
+}
+
+static const char *audit_device(struct gm_device *device, struct sums *sums)
+{
+	uint64_t handle = (uint64_t)device->index << GM_HANDLE_BITS;
+	const struct gm_alloc *alloc;
+	const char *problem;
+
+	while ((alloc = gm_alloc_after(device->core, handle)) && alloc->device == device) {
+		problem = audit_alloc(alloc, sums);
+		if (problem)
+			return problem;
+		handle = alloc->handle;
+	}
+	CHECK(!memcmp(&sums->tally, &device->tally, sizeof(sums->tally)));
+	CHECK(sums->files == device->totals.files);
+	CHECK(sums->requested == device->totals.requested_bytes);
+	CHECK(sums->staging_bytes == device->staging_bytes);
+	CHECK(!device->gate && !device->claims && !device->claimed && !device->scratch_bytes);
+	problem = audit_lists(device, sums);
+	return problem ? problem : audit_memory(device, sums);
+}
+
+static const char *audit_core(struct gm_core *core)
+{
+	int64_t staging_bytes = 0, clean_bytes = 0;
+
+	for (unsigned int i = 0; i < core->config.device_count; i++) {
+		struct sums sums = { 0 };
+		const char *problem = audit_device(&core->devices[i], &sums);
+
+		if (problem)
+			return problem;
+		staging_bytes += sums.staging_bytes;
+		clean_bytes += sums.clean_bytes;
+	}
+	CHECK(staging_bytes == core->staging_bytes && clean_bytes == core->clean_bytes);
+	CHECK((uint64_t)staging_bytes <= core->config.swap_limit);
+	CHECK(staging_bytes <= core->mapped_bytes);
+	return NULL;
+}
+
+static bool keepers_busy(const struct gm_core *core)
+{
+	for (unsigned int i = 0; i < core->config.device_count; i++)
+		if (core->devices[i].keeping)
+			return true;
+	return false;
+}
+
+const char *gm_core_audit(struct gm_core *core)
+{
+	const char *problem;
+
+	gm_lock(core);
+	while (keepers_busy(core))
+		pthread_cond_wait(&core->changed, &core->lock);
+	problem = audit_core(core);
+	gm_unlock(core);
+	return problem;
+}

@@ -1,0 +1,298 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * Getting spare memory back without swapping: trimming tails, and emptying regions.
+ *
+ * The driver cannot shrink a handle, so both copy what is in use into a smaller one. When the
+ * device is full, which is when this matters, that handle is borrowed from the headroom until the
+ * larger has been released.
+ */
+#include "core/internal.h"
+
+/* After this many regions that nothing can be done for, the fuller ones will be no better. */
+#define FRUITLESS_MOST 16
+
+static int trim_block(struct gm_op *op, struct gm_piece *piece)
+{
+	struct gm_device *device = piece->alloc->device;
+	int step = gm_writes_step(op, LIST_FIRST(&piece->writes));
+
+	if (!step)
+		step = gm_frontier_step(op, device, piece->last_use);
+	if (step)
+		return step;
+	gm_piece_begin(piece);
+	step = gm_place_resize(device, &piece->place, piece->granted);
+	gm_piece_end(piece);
+	return step ? step : 1;
+}
+
+static int trim_extent(struct gm_op *op, struct gm_piece *piece)
+{
+	struct gm_alloc *alloc = piece->alloc;
+	struct gm_device *device = alloc->device;
+	uint64_t offset = piece->offset, size = piece->granted;
+	struct gm_extent *extent;
+	struct gm_place place;
+	int err;
+
+	alloc->refs++;
+	err = gm_extent_create(op, device, size, true, &extent);
+	if (err)
+		goto unref;
+	gm_place_extent(device, extent, &place);
+	/* The lock was dropped, so it may have grown, moved or gone. */
+	piece = gm_piece_at(alloc, offset);
+	if (piece && piece->has_tail && piece->motion == GM_STILL && !piece->small &&
+	    piece->granted == size)
+		err = gm_move_now(op, piece, &place);
+	else
+		gm_place_free(device, &place, 0);
+	gm_scratch_end(op, device, size);
+unref:
+	gm_alloc_unref(alloc);
+	return err ? err : 1;
+}
+
+/* A step that cuts the tail off a still piece. Return -ENOSPC if the driver has nothing to lend. */
+int gm_piece_trim(struct gm_op *op, struct gm_piece *piece)
+{
+	return piece->small ? trim_block(op, piece) : trim_extent(op, piece);
+}
+
+/* The region with the most room, of those that this pass has not tried. */
+static struct gm_region *emptiest_region(struct gm_device *device, uint64_t pass)
+{
+	struct gm_region *region, *best = NULL;
+	uint64_t most = 0;
+
+	TAILQ_FOREACH(region, &device->regions, link) {
+		uint64_t room = region->span.size - region->span.used + region->retired_bytes;
+
+		if (region->pass != pass && room > most) {
+			best = region;
+			most = room;
+		}
+	}
+	return best;
+}
+
+/* The piece in a range, if it has one. */
+static struct gm_piece *range_piece(const struct gm_range *range)
+{
+	return range->hole || range->owner == range->span ? NULL : range->owner;
+}
+
+/** struct exodus - the blocks that leave a region, and where each goes. */
+struct exodus {
+	struct gm_device *device;
+	struct migrant {
+		struct gm_alloc *alloc; /* referenced */
+		struct gm_place place;
+		uint32_t size;
+	} * migrants;
+	size_t count;
+	uint64_t homeless; /* bytes that no other region's holes can take */
+	bool gainful;
+};
+
+/* List the region's blocks, and find holes for them elsewhere. The region is closed. */
+static int exodus_plan(struct exodus *exodus, const struct gm_region *region)
+{
+	struct gm_device *device = exodus->device;
+	const struct gm_range *range;
+	size_t ranges = 0, holes = 0;
+	uint64_t bytes = 0;
+
+	for (range = region->span.first; range; range = range->next)
+		ranges++;
+	exodus->migrants = calloc(ranges + 1, sizeof(*exodus->migrants));
+	if (!exodus->migrants)
+		return -ENOMEM;
+	for (range = region->span.first; range; range = range->next) {
+		struct migrant *migrant = &exodus->migrants[exodus->count];
+		struct gm_piece *piece = range_piece(range);
+
+		holes += !piece;
+		if (!piece)
+			continue;
+		migrant->alloc = piece->alloc;
+		migrant->alloc->refs++;
+		migrant->size = piece->size;
+		exodus->count++;
+		bytes += piece->size;
+		if (gm_place_block(device, NULL, piece->size, &migrant->place))
+			exodus->homeless += piece->size;
+	}
+	/* Even when no memory comes free, joining holes lets the next region's blocks in. */
+	exodus->gainful = gm_round_up(exodus->homeless, device->granule) < region->span.size ||
+			  exodus->homeless < bytes || holes > 1;
+	return 0;
+}
+
+/* Make a region for the blocks that found no hole. Return its size, or an error. */
+static int64_t exodus_house(struct gm_op *op, struct exodus *exodus, uint64_t pass)
+{
+	struct gm_device *device = exodus->device;
+	uint64_t size = gm_round_up(exodus->homeless, device->granule);
+	struct gm_extent *extent;
+	struct gm_region *region;
+	int err;
+
+	if (!size)
+		return 0;
+	err = gm_extent_create(op, device, size, true, &extent);
+	if (err)
+		return err;
+	err = gm_region_add(device, extent, &region);
+	if (!err) {
+		region->pass = pass;
+		for (size_t i = 0; i < exodus->count && !err; i++)
+			if (!exodus->migrants[i].place.block)
+				err = gm_place_block(device, region, exodus->migrants[i].size,
+						     &exodus->migrants[i].place);
+		gm_region_drop_if_empty(device, region);
+	}
+	if (err)
+		gm_scratch_end(op, device, size);
+	return err ? err : (int64_t)size;
+}
+
+/* The migrant's piece, once it is still, if it is still the block that was planned for. */
+static struct gm_piece *migrant_piece(const struct migrant *migrant, const struct gm_region *region)
+{
+	struct gm_piece *piece = migrant->alloc->count ? migrant->alloc->pieces[0] : NULL;
+
+	if (!piece || !piece->place.block || gm_block_region(piece->place.block) != region)
+		return NULL;
+	return piece->motion == GM_STILL && piece->granted <= migrant->size ? piece : NULL;
+}
+
+static int exodus_move(struct gm_op *op, struct exodus *exodus, const struct gm_region *region)
+{
+	struct gm_device *device = exodus->device;
+	struct gm_moves moves;
+	uint64_t moved = 0;
+	int err = 0, late;
+
+	gm_moves_init(&moves);
+	for (size_t i = 0; i < exodus->count && err >= 0; i++) {
+		struct migrant *migrant = &exodus->migrants[i];
+		struct gm_piece *piece = migrant_piece(migrant, region);
+
+		if (!piece)
+			continue;
+		moved += piece->valid;
+		err = gm_move_start(op, &moves, piece, &migrant->place);
+		migrant->place.block = NULL;
+		if (!err && gm_moves_full(&moves))
+			err = gm_moves_step(op, &moves, true);
+	}
+	late = gm_moves_drain(op, &moves);
+	if (err < 0 || late)
+		return err < 0 ? err : late;
+	device->totals.compactions++;
+	device->totals.compacted_bytes += moved;
+	gm_device_notify(device, GM_EVENT_COMPACT, moved);
+	return 1;
+}
+
+static void exodus_end(struct exodus *exodus)
+{
+	for (size_t i = 0; i < exodus->count; i++) {
+		gm_place_free(exodus->device, &exodus->migrants[i].place, 0);
+		gm_alloc_unref(exodus->migrants[i].alloc);
+	}
+	free(exodus->migrants);
+}
+
+static int empty_region(struct gm_op *op, struct gm_device *device, struct gm_region *region,
+			uint64_t pass)
+{
+	struct exodus exodus = { .device = device };
+	int64_t scratch = 0;
+	int step;
+
+	region->pass = pass;
+	gm_span_set_closed(device->blocks, &region->span, true);
+	step = exodus_plan(&exodus, region);
+	if (!step && exodus.gainful) {
+		scratch = exodus_house(op, &exodus, pass);
+		step = scratch < 0 ? (int)scratch : exodus_move(op, &exodus, region);
+	}
+	exodus_end(&exodus);
+	/* Keep it closed until the old blocks are holes, or new ones would move into it. */
+	while (region->retired_bytes && gm_regions_step(op, device))
+		;
+	gm_span_set_closed(device->blocks, &region->span, false);
+	gm_region_drop_if_empty(device, region);
+	if (scratch > 0)
+		gm_scratch_end(op, device, (uint64_t)scratch);
+	return step == -ENOSPC ? 0 : step;
+}
+
+/*
+ * Empty one more region, with the device's gate. A pass tries each region once. Return 1, 0 when
+ * the pass can do no more, or an error; it may have dropped the lock in every case.
+ */
+int gm_compact_step(struct gm_op *op, struct gm_device *device, uint64_t pass)
+{
+	int step = 0;
+
+	gm_op_park(op, device->core);
+	for (int tries = 0; !step && tries < FRUITLESS_MOST; tries++) {
+		struct gm_region *region = emptiest_region(device, pass);
+
+		if (!region)
+			break;
+		step = empty_region(op, device, region, pass);
+	}
+	return step;
+}
+
+/* One whole pass, with the device's gate. */
+int gm_compact_all(struct gm_op *op, struct gm_device *device)
+{
+	uint64_t pass = ++device->passes;
+	int step = 1;
+
+	while (step > 0 && gm_device_holes(device) >= (int64_t)device->granule)
+		step = op->cancelled ? -EINTR : gm_compact_step(op, device, pass);
+	return MIN(step, 0);
+}
+
+static int trim_all(struct gm_op *op, struct gm_device *device)
+{
+	struct gm_piece *piece;
+	size_t steps = 0;
+	int step = 0;
+
+	/* Writers make new tails all the time, so stop after those that there are now. */
+	TAILQ_FOREACH(piece, &device->tails, tail_link)
+		steps += 4;
+	while (step >= 0 && steps-- && (piece = TAILQ_FIRST(&device->tails))) {
+		if (piece->motion == GM_STILL)
+			step = gm_piece_trim(op, piece);
+		else
+			gm_op_sleep(op, device->core);
+	}
+	return step == -ENOSPC ? 0 : MIN(step, 0);
+}
+
+int gm_device_compact(struct gm_op *op, struct gm_device *device)
+{
+	struct gm_core *core = device->core;
+	int err;
+
+	gm_lock(core);
+	gm_op_park(op, core);
+	err = gm_gate_enter(op, core, &device->gate);
+	if (!err) {
+		err = trim_all(op, device);
+		if (!err)
+			err = gm_compact_all(op, device);
+		gm_keeper_release(op, device, gm_now_ms());
+		gm_gate_leave(core, &device->gate);
+	}
+	gm_unlock(core);
+	return err;
+}

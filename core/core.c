@@ -1,0 +1,172 @@
+// SPDX-License-Identifier: Apache-2.0
+/* Making and ending a core. */
+#include <time.h>
+
+#include "core/internal.h"
+
+static bool config_valid(const struct gm_config *config)
+{
+	if (!config->device_count || config->device_count > GM_MAX_DEVICES)
+		return false;
+	for (unsigned int i = 0; i < config->device_count; i++) {
+		uint64_t granule = config->devices[i].granularity;
+
+		if (granule < 4096 || granule > GM_EXTENT_MAX || !powerof2(granule))
+			return false;
+	}
+	return true;
+}
+
+static void core_init(struct gm_core *core, const struct gm_config *config)
+{
+	pthread_condattr_t monotonic;
+	struct timespec now;
+
+	core->config = *config;
+	core->config.devices = NULL;
+	core->config.swap_limit = MIN(config->swap_limit, GM_BYTES_MAX);
+	pthread_mutex_init(&core->lock, NULL);
+	pthread_mutex_init(&core->buffer_lock, NULL);
+	pthread_condattr_init(&monotonic);
+	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+	pthread_cond_init(&core->changed, &monotonic);
+	pthread_cond_init(&core->room, &monotonic);
+	pthread_cond_init(&core->tick, &monotonic);
+	pthread_condattr_destroy(&monotonic);
+	TAILQ_INIT(&core->clean);
+	TAILQ_INIT(&core->idle_buffers);
+
+	/* Microseconds outrun any earlier daemon's counter, and still fit a JSON number. */
+	clock_gettime(CLOCK_REALTIME, &now);
+	core->generation = (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
+}
+
+static void device_init(struct gm_core *core, unsigned int index,
+			const struct gm_device_config *config)
+{
+	struct gm_device *device = &core->devices[index];
+
+	device->core = core;
+	device->index = index;
+	device->gpu = config->gpu;
+	device->granule = config->granularity;
+	device->headroom = MIN(config->headroom, GM_BYTES_MAX);
+	device->limit = (int64_t)MIN(config->limit, GM_BYTES_MAX);
+	device->ceiling = GM_BYTES_MAX;
+	pthread_mutex_init(&device->driver_lock, NULL);
+	TAILQ_INIT(&device->lru[GM_LRU_DELETED]);
+	TAILQ_INIT(&device->lru[GM_LRU_NAMED]);
+	TAILQ_INIT(&device->tails);
+	TAILQ_INIT(&device->finalized);
+	TAILQ_INIT(&device->spare);
+	TAILQ_INIT(&device->regions);
+	TAILQ_INIT(&device->idle_chunks);
+	TAILQ_INIT(&device->copies);
+}
+
+static int device_start(struct gm_device *device)
+{
+	device->blocks = gm_ranges_new();
+	device->stage_ranges = gm_ranges_new();
+	return device->blocks && device->stage_ranges ? gm_keeper_start(device) : -ENOMEM;
+}
+
+int gm_core_new(const struct gm_config *config, struct gm_core **result)
+{
+	struct gm_core *core;
+	int err = 0;
+
+	if (!config_valid(config))
+		return -EINVAL;
+	core = calloc(1, sizeof(*core) + config->device_count * sizeof(core->devices[0]));
+	if (!core)
+		return -ENOMEM;
+	core_init(core, config);
+	for (unsigned int i = 0; i < config->device_count; i++)
+		device_init(core, i, &config->devices[i]);
+	for (unsigned int i = 0; i < config->device_count && !err; i++)
+		err = device_start(&core->devices[i]);
+	if (err)
+		gm_core_free(core);
+	else
+		*result = core;
+	return err;
+}
+
+struct gm_device *gm_core_device(struct gm_core *core, unsigned int index)
+{
+	return index < core->config.device_count ? &core->devices[index] : NULL;
+}
+
+void gm_core_stop(struct gm_core *core)
+{
+	gm_lock(core);
+	core->stopping = true;
+	pthread_cond_broadcast(&core->room);
+	gm_unlock(core);
+}
+
+static void stop_keepers(struct gm_core *core)
+{
+	gm_lock(core);
+	core->ending = true;
+	pthread_cond_broadcast(&core->tick);
+	gm_unlock(core);
+	for (unsigned int i = 0; i < core->config.device_count; i++)
+		if (core->devices[i].has_keeper)
+			pthread_join(core->devices[i].keeper, NULL);
+}
+
+/* Return whether everything went back. */
+static bool device_empty(struct gm_device *device)
+{
+	struct gm_op op = { 0 };
+
+	while (gm_frontier_step(&op, device, device->issued))
+		;
+	/* A release that fails goes on where it stopped. */
+	for (int tries = 0; tries < 3; tries++)
+		gm_keeper_release(&op, device, UINT64_MAX);
+	gm_device_close(device);
+	return !device->users && !device->bytes && !device->staging_bytes;
+}
+
+static const char *core_empty(struct gm_core *core)
+{
+	const char *problem = NULL;
+	struct gm_alloc *alloc;
+
+	gm_lock(core);
+	while ((alloc = gm_alloc_after(core, 0))) {
+		problem = "an allocation was still referenced";
+		alloc->refs = 1;
+		gm_alloc_unref(alloc);
+	}
+	for (unsigned int i = 0; i < core->config.device_count; i++)
+		if (!device_empty(&core->devices[i]) && !problem)
+			problem = "device memory or staging was not given back";
+	gm_unlock(core);
+	gm_buffers_release(core, UINT64_MAX);
+	return !problem && core->buffers ? "a buffer was still referenced" : problem;
+}
+
+const char *gm_core_free(struct gm_core *core)
+{
+	const char *miscount, *leak;
+
+	stop_keepers(core);
+	miscount = gm_core_audit(core);
+	leak = core_empty(core);
+	for (unsigned int i = 0; i < core->config.device_count; i++) {
+		gm_ranges_free(core->devices[i].blocks);
+		gm_ranges_free(core->devices[i].stage_ranges);
+		pthread_mutex_destroy(&core->devices[i].driver_lock);
+	}
+	pthread_cond_destroy(&core->changed);
+	pthread_cond_destroy(&core->room);
+	pthread_cond_destroy(&core->tick);
+	pthread_mutex_destroy(&core->buffer_lock);
+	pthread_mutex_destroy(&core->lock);
+	free(core);
+	return miscount ? miscount : leak;
+}

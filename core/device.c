@@ -1,0 +1,137 @@
+// SPDX-License-Identifier: Apache-2.0
+/* A device's standing with its GPU: open or closed, lost, and how much the driver could give. */
+#include "core/internal.h"
+
+void gm_device_notify(struct gm_device *device, enum gm_event_kind kind, uint64_t bytes)
+{
+	const struct gm_config *config = &device->core->config;
+	struct gm_event event = { .kind = kind, .device = device->index, .bytes = bytes };
+
+	if (config->notify)
+		config->notify(config->context, &event);
+}
+
+static void device_lose(struct gm_device *device)
+{
+	struct gm_stage *stage, *next;
+
+	device->lost = true;
+	/* Its clean copies are now the only ones, so they leave the list of what may be dropped. */
+	for (stage = TAILQ_FIRST(&device->core->clean); stage; stage = next) {
+		next = TAILQ_NEXT(stage, link);
+		if (stage->chunk->device == device)
+			gm_stage_set_clean(stage, NULL);
+	}
+	pthread_cond_broadcast(&device->core->room);
+	gm_device_notify(device, GM_EVENT_LOST, 0);
+}
+
+/* Every result of the back end passes through here. */
+int gm_device_check(struct gm_device *device, int err)
+{
+	if (err != -ENODEV)
+		return err;
+	if (!device->lost)
+		device_lose(device);
+	return -EIO;
+}
+
+/* Keep the GPU open until gm_device_unuse(). */
+int gm_device_use(struct gm_op *op, struct gm_device *device)
+{
+	struct gm_core *core = device->core;
+	int err = 0;
+
+	if (device->lost)
+		return -EIO;
+	device->users++;
+	if (device->open)
+		return 0;
+
+	gm_op_park(op, core);
+	gm_unlock(core);
+	pthread_mutex_lock(&device->driver_lock);
+	if (!device->open)
+		err = core->config.backend->open(device->gpu);
+	gm_lock(core);
+	device->open = !err;
+	pthread_mutex_unlock(&device->driver_lock);
+	pthread_cond_broadcast(&core->tick);
+	if (err)
+		gm_device_unuse(device);
+	return gm_device_check(device, err);
+}
+
+void gm_device_unuse(struct gm_device *device)
+{
+	if (!--device->users)
+		device->unused_since = gm_now_ms();
+}
+
+/* Close the GPU, unless something uses it. */
+void gm_device_close(struct gm_device *device)
+{
+	struct gm_core *core = device->core;
+	bool close;
+
+	gm_unlock(core);
+	pthread_mutex_lock(&device->driver_lock);
+	gm_lock(core);
+	close = device->open && !device->users && TAILQ_EMPTY(&device->copies);
+	if (close)
+		device->open = false;
+	gm_unlock(core);
+	if (close)
+		core->config.backend->close(device->gpu);
+	pthread_mutex_unlock(&device->driver_lock);
+	gm_lock(core);
+}
+
+/* The sum of what we hold and what is free changes only when other programs act. */
+int gm_device_measure(struct gm_device *device, int64_t *ceiling)
+{
+	uint64_t free_bytes;
+	int err = device->core->config.backend->free_bytes(device->gpu, &free_bytes);
+
+	if (!err)
+		*ceiling = MAX(0, (int64_t)(device->driver_bytes + free_bytes - device->headroom));
+	return err;
+}
+
+/* The figure is a hint, so when the driver gives none the last one stands. */
+void gm_device_refresh(struct gm_device *device)
+{
+	int64_t ceiling = 0;
+	int err;
+
+	gm_unlock(device->core);
+	pthread_mutex_lock(&device->driver_lock);
+	err = gm_device_measure(device, &ceiling);
+	gm_lock(device->core);
+	pthread_mutex_unlock(&device->driver_lock);
+	if (!gm_device_check(device, err))
+		device->ceiling = ceiling;
+}
+
+uint64_t gm_device_available(struct gm_op *op, struct gm_device *device)
+{
+	int64_t available;
+
+	gm_lock(device->core);
+	/* Opening a GPU holds the driver's lock for a good part of a second. */
+	if (device->users && !device->open)
+		gm_op_park(op, device->core);
+	gm_device_refresh(device);
+	available = device->lost ? 0 : gm_device_cap(device) - device->tally.used;
+	gm_unlock(device->core);
+	return (uint64_t)MAX(0, available);
+}
+
+void gm_device_set_limit(struct gm_op *op, struct gm_device *device, uint64_t limit)
+{
+	gm_lock(device->core);
+	device->limit = (int64_t)MIN(limit, GM_BYTES_MAX);
+	pthread_cond_broadcast(&device->core->room);
+	gm_reclaim_shed(op, device);
+	gm_unlock(device->core);
+}

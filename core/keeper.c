@@ -1,0 +1,126 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * The keeper: a thread for each device, which does what no request is waiting for. It gives idle
+ * memory back, keeps the headroom free, and closes a GPU that holds nothing.
+ */
+#include <signal.h>
+
+#include "core/internal.h"
+
+#define TICK_MS 100
+#define CLOSED_TICK_MS 1000
+#define TRIMS_MOST 4096 /* in one tick */
+
+/* Give back the extents and staging that have been unused since @freed_by. */
+void gm_keeper_release(struct gm_op *op, struct gm_device *device, uint64_t freed_by)
+{
+	while (gm_regions_step(op, device))
+		;
+	while (gm_spare_step(op, device, freed_by) > 0)
+		;
+	while (gm_chunks_step(device, freed_by))
+		;
+}
+
+/* A swap is left to the thread that started it. */
+static void finish_copies(struct gm_op *op, struct gm_device *device, uint64_t number)
+{
+	const struct gm_copy *oldest;
+
+	while ((oldest = TAILQ_FIRST(&device->copies)) && oldest->state == GM_COPY_RUNNING &&
+	       oldest->transfer.size <= GM_IO_MAX && gm_frontier_step(op, device, number))
+		;
+}
+
+static void trim_idle(struct gm_op *op, struct gm_device *device, uint64_t idle_by)
+{
+	for (int i = 0; i < TRIMS_MOST; i++) {
+		struct gm_piece *piece;
+
+		TAILQ_FOREACH(piece, &device->tails, tail_link)
+			if (piece->motion == GM_STILL && !piece->alloc->gate &&
+			    piece->alloc->touched <= idle_by)
+				break;
+		if (!piece || gm_piece_trim(op, piece) < 0)
+			return;
+	}
+}
+
+/* Deleting small files frees holes, not handles, so regions that have thinned out are packed. */
+static void compact_idle(struct gm_op *op, struct gm_device *device, uint64_t idle_by)
+{
+	int64_t holes = gm_device_holes(device);
+
+	device->stuck_bytes = MIN(device->stuck_bytes, holes);
+	holes -= device->stuck_bytes;
+	if (device->gate || device->block_freed_at > idle_by || holes < (int64_t)GM_REGION_MAX ||
+	    holes < device->region_bytes / 4)
+		return;
+	device->gate = true;
+	gm_compact_all(op, device);
+	device->stuck_bytes = gm_device_holes(device);
+	gm_gate_leave(device->core, &device->gate);
+	gm_keeper_release(op, device, gm_now_ms());
+}
+
+static void keep(struct gm_device *device, uint64_t idle_by, uint64_t old_copies)
+{
+	struct gm_op op = { 0 };
+
+	finish_copies(&op, device, old_copies);
+	gm_windows_drop(device->core, NULL, idle_by);
+	gm_keeper_release(&op, device, idle_by);
+	if (!device->users) {
+		if (device->unused_since <= idle_by)
+			gm_device_close(device);
+		return;
+	}
+	gm_device_refresh(device);
+	if (device->lost)
+		return;
+	if (!device->gate)
+		gm_reclaim_shed(&op, device);
+	trim_idle(&op, device, idle_by);
+	compact_idle(&op, device, idle_by);
+}
+
+static void *keeper_main(void *argument)
+{
+	struct gm_device *device = argument;
+	struct gm_core *core = device->core;
+
+	pthread_setname_np(pthread_self(), "gpumem-keeper");
+	core->config.backend->bind_thread(device->gpu);
+	gm_lock(core);
+	while (!core->ending) {
+		uint64_t old_copies = device->issued, idle_by;
+
+		gm_wait_ms(core, &core->tick, device->open ? TICK_MS : CLOSED_TICK_MS);
+		idle_by = MAX(gm_now_ms(), GM_IDLE_MS) - GM_IDLE_MS;
+		if (device->open && !core->ending) {
+			device->keeping = true;
+			keep(device, idle_by, old_copies);
+			gm_gate_leave(core, &device->keeping);
+		}
+		if (!device->index) {
+			gm_unlock(core);
+			gm_buffers_release(core, idle_by);
+			gm_lock(core);
+		}
+	}
+	gm_unlock(core);
+	return NULL;
+}
+
+int gm_keeper_start(struct gm_device *device)
+{
+	sigset_t all, old;
+	int err;
+
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &old);
+	err = pthread_create(&device->keeper, NULL, keeper_main, device);
+	pthread_sigmask(SIG_SETMASK, &old, NULL);
+	device->has_keeper = !err;
+	return -err;
+}

@@ -1,0 +1,213 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * Moving a piece: out to staging, in from there, or across the device.
+ *
+ * All three go alike. The piece is marked, which keeps writers off; its writes land; the copy
+ * starts; and when that has succeeded, the piece changes over in one step. Until then readers use
+ * the old bytes, so a move that fails loses nothing.
+ */
+#include "core/internal.h"
+
+/* Two extents in flight keep the link busy while the next is prepared. Blocks need more. */
+#define AHEAD_PIECES 2
+#define AHEAD_BYTES (16 * GM_MIB)
+#define AHEAD_MOST 256
+
+void gm_moves_init(struct gm_moves *moves)
+{
+	*moves = (struct gm_moves){ 0 };
+	STAILQ_INIT(&moves->list);
+}
+
+bool gm_moves_full(const struct gm_moves *moves)
+{
+	return moves->count >= AHEAD_MOST ||
+	       (moves->count >= AHEAD_PIECES && moves->bytes >= AHEAD_BYTES);
+}
+
+/* The order of eviction: the piece after @piece, or the first if that is NULL. */
+struct gm_piece *gm_lru_next(struct gm_device *device, struct gm_piece *piece)
+{
+	struct gm_piece *next =
+		piece ? TAILQ_NEXT(piece, lru_link) : TAILQ_FIRST(&device->lru[GM_LRU_DELETED]);
+
+	if (next || (piece && piece->lru == GM_LRU_NAMED))
+		return next;
+	return TAILQ_FIRST(&device->lru[GM_LRU_NAMED]);
+}
+
+/* The first piece that can be swapped out now, or NULL. */
+struct gm_piece *gm_lru_victim(struct gm_device *device)
+{
+	int64_t room = gm_staging_room(device->core);
+	struct gm_piece *piece = room ? gm_lru_next(device, NULL) : NULL;
+
+	while (piece && (piece->motion != GM_STILL || gm_piece_stage_size(piece) > room))
+		piece = gm_lru_next(device, piece);
+	return piece;
+}
+
+static void move_describe(const struct gm_move *move, struct gm_transfer *transfer)
+{
+	const struct gm_piece *piece = move->piece;
+	const struct gm_stage *stage = move->stage ? move->stage : piece->stage;
+
+	transfer->size = piece->valid;
+	if (piece->motion == GM_SHIFTING) {
+		transfer->kind = GM_MOVE;
+		transfer->address = gm_place_address(&move->place);
+		transfer->source = gm_place_address(&piece->place);
+		transfer->source_gpu = piece->alloc->device->gpu;
+		transfer->source_memory = &gm_place_base(&piece->place)->memory;
+		return;
+	}
+	transfer->kind = move->stage ? GM_SWAP_OUT : GM_SWAP_IN;
+	transfer->address = gm_place_address(move->stage ? &piece->place : &move->place);
+	transfer->host = &stage->chunk->host;
+	transfer->data = stage->data;
+}
+
+static int move_submit(struct gm_op *op, struct gm_move *move)
+{
+	struct gm_piece *piece = move->piece;
+	int err = 0;
+
+	if (piece->motion == GM_LEAVING)
+		err = gm_stage_new(op, piece->alloc->device, piece->granted, &move->stage);
+	if (!err)
+		err = gm_writes_settle(op, piece);
+	if (err || !piece->valid)
+		return err;
+	move->copy = gm_copy_new(piece);
+	if (!move->copy)
+		return -ENOMEM;
+	move_describe(move, &move->copy->transfer);
+	return gm_copy_submit(move->copy);
+}
+
+static void move_commit(struct gm_move *move)
+{
+	struct gm_piece *piece = move->piece;
+	struct gm_stats *totals = &piece->alloc->device->totals;
+
+	if (piece->motion == GM_LEAVING) {
+		piece->stage = move->stage;
+		totals->swap_out_bytes += piece->valid;
+		gm_alloc_notify(piece->alloc, GM_EVENT_SWAP_OUT, piece->granted);
+	} else if (piece->motion == GM_ARRIVING) {
+		totals->swap_in_bytes += piece->valid;
+		gm_alloc_notify(piece->alloc, GM_EVENT_SWAP_IN, piece->granted);
+	}
+	gm_piece_set_place(piece, &move->place);
+}
+
+/* Its copy, if any, has ended. */
+static int move_end(struct gm_move *move, int err)
+{
+	struct gm_piece *piece = move->piece;
+	struct gm_alloc *alloc = piece->alloc;
+
+	gm_piece_begin(piece);
+	if (err) {
+		gm_place_free(alloc->device, &move->place, 0);
+		gm_stage_free(move->stage);
+	} else {
+		move_commit(move);
+	}
+	piece->motion = GM_STILL;
+	gm_piece_end(piece);
+	pthread_cond_broadcast(&alloc->device->core->changed);
+	gm_copy_put(move->copy);
+	free(move);
+	gm_alloc_unref(alloc);
+	return err;
+}
+
+static void evict_clean(struct gm_piece *piece)
+{
+	gm_piece_begin(piece);
+	gm_piece_set_place(piece, &(struct gm_place){ 0 });
+	gm_piece_end(piece);
+	gm_alloc_notify(piece->alloc, GM_EVENT_SWAP_OUT, piece->granted);
+}
+
+static struct gm_move *move_new(struct gm_piece *piece, const struct gm_place *place)
+{
+	struct gm_move *move = calloc(1, sizeof(*move));
+
+	if (!move)
+		return NULL;
+	move->piece = piece;
+	piece->alloc->refs++;
+	gm_piece_begin(piece);
+	if (place) {
+		move->place = *place;
+		piece->motion = gm_piece_resident(piece) ? GM_SHIFTING : GM_ARRIVING;
+	} else {
+		piece->motion = GM_LEAVING;
+	}
+	gm_piece_end(piece);
+	return move;
+}
+
+/* Start a still piece towards @place, which it takes over even on failure; or with NULL, out. */
+int gm_move_start(struct gm_op *op, struct gm_moves *moves, struct gm_piece *piece,
+		  struct gm_place *place)
+{
+	struct gm_move *move;
+	int err;
+
+	if (!place && piece->stage) {
+		evict_clean(piece);
+		return 0;
+	}
+	move = move_new(piece, place);
+	if (!move) {
+		if (place)
+			gm_place_free(piece->alloc->device, place, 0);
+		return -ENOMEM;
+	}
+	err = move_submit(op, move);
+	if (err || !move->copy)
+		return move_end(move, err);
+	STAILQ_INSERT_TAIL(&moves->list, move, link);
+	moves->count++;
+	moves->bytes += move->copy->transfer.size;
+	return 0;
+}
+
+/* A step that finishes the oldest move; without @wait it may drop the lock and still return 0. */
+int gm_moves_step(struct gm_op *op, struct gm_moves *moves, bool wait)
+{
+	struct gm_move *move = STAILQ_FIRST(&moves->list);
+	int err;
+
+	if (!move || (!wait && !gm_copy_poll(move->copy)))
+		return 0;
+	STAILQ_REMOVE_HEAD(&moves->list, link);
+	moves->count--;
+	moves->bytes -= move->copy->transfer.size;
+	err = move_end(move, gm_copy_wait(op, move->copy));
+	return err ? err : 1;
+}
+
+/* Finish them all. Return the first error. */
+int gm_moves_drain(struct gm_op *op, struct gm_moves *moves)
+{
+	int step, err = 0;
+
+	while ((step = gm_moves_step(op, moves, true)))
+		if (step < 0 && !err)
+			err = step;
+	return err;
+}
+
+int gm_move_now(struct gm_op *op, struct gm_piece *piece, struct gm_place *place)
+{
+	struct gm_moves moves;
+	int err;
+
+	gm_moves_init(&moves);
+	err = gm_move_start(op, &moves, piece, place);
+	return err ? err : gm_moves_drain(op, &moves);
+}

@@ -1,0 +1,241 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * Pieces, and the counters and lists that follow from their state.
+ *
+ * Nothing else adds to a tally or puts a piece on a list. To change a piece, or a fact about its
+ * allocation that bears on it, call gm_piece_begin(), change it, and call gm_piece_end(), all
+ * without dropping the lock.
+ */
+#include "core/internal.h"
+
+static uint32_t piece_tail(const struct gm_piece *piece)
+{
+	bool fixed = !gm_piece_resident(piece) || piece->alloc->attaches;
+
+	return fixed || piece->motion == GM_LEAVING ? 0 : piece->size - piece->granted;
+}
+
+void gm_piece_count(const struct gm_piece *piece, struct gm_tally *tally, int sign)
+{
+	int64_t granted = sign * (int64_t)piece->granted;
+
+	if (piece->alloc->deleted)
+		tally->deleted += granted;
+	if (piece->motion != GM_STILL)
+		tally->moving += sign;
+	if (!gm_piece_resident(piece)) {
+		tally->swapped += granted;
+		return;
+	}
+	tally->used += granted;
+	if (gm_alloc_pinned(piece->alloc))
+		tally->pinned += granted;
+	if (piece->motion == GM_LEAVING)
+		tally->leaving[piece->small] += sign * (int64_t)piece->size;
+	tally->tails[piece->small] += sign * (int64_t)piece_tail(piece);
+}
+
+/* How much of the piece its allocation needs. */
+uint32_t gm_piece_needs(const struct gm_piece *piece)
+{
+	uint64_t unit = piece->small ? GM_RANGE_ALIGN : piece->alloc->device->granule;
+	uint64_t end = gm_alloc_end(piece->alloc);
+
+	if (end <= piece->offset)
+		return 0;
+	return (uint32_t)MIN(piece->size, gm_round_up(end - piece->offset, unit));
+}
+
+enum gm_lru gm_piece_lru(const struct gm_piece *piece)
+{
+	const struct gm_alloc *alloc = piece->alloc;
+
+	if (!gm_piece_resident(piece) || piece->motion == GM_LEAVING || gm_alloc_pinned(alloc) ||
+	    alloc->shielded)
+		return GM_LRU_NONE;
+	return alloc->deleted ? GM_LRU_DELETED : GM_LRU_NAMED;
+}
+
+static void piece_list(struct gm_piece *piece, enum gm_lru lru, bool has_tail)
+{
+	struct gm_device *device = piece->alloc->device;
+
+	if (lru != piece->lru) {
+		if (piece->lru != GM_LRU_NONE)
+			TAILQ_REMOVE(&device->lru[piece->lru], piece, lru_link);
+		if (lru != GM_LRU_NONE)
+			TAILQ_INSERT_TAIL(&device->lru[lru], piece, lru_link);
+		piece->lru = lru;
+	}
+	if (has_tail && !piece->has_tail)
+		TAILQ_INSERT_TAIL(&device->tails, piece, tail_link);
+	else if (!has_tail && piece->has_tail)
+		TAILQ_REMOVE(&device->tails, piece, tail_link);
+	piece->has_tail = has_tail;
+}
+
+void gm_piece_begin(struct gm_piece *piece)
+{
+	gm_piece_count(piece, &piece->alloc->device->tally, -1);
+}
+
+void gm_piece_end(struct gm_piece *piece)
+{
+	struct gm_device *device = piece->alloc->device;
+	bool resident = gm_piece_resident(piece);
+
+	if (resident)
+		piece->size = (uint32_t)gm_place_size(&piece->place);
+	piece->granted = gm_piece_needs(piece);
+	if (!resident)
+		piece->size = piece->granted;
+	/* A clean copy must cover whatever the piece may grow into without a write. */
+	if (resident && piece->stage && piece->stage->size != piece->size && !device->lost) {
+		gm_stage_free(piece->stage);
+		piece->stage = NULL;
+	}
+	if (piece->stage)
+		gm_stage_set_clean(piece->stage, resident && !device->lost ? piece : NULL);
+	piece_list(piece, gm_piece_lru(piece), piece_tail(piece));
+	gm_piece_count(piece, &device->tally, 1);
+}
+
+void gm_pieces_begin(struct gm_alloc *alloc)
+{
+	struct gm_piece *piece;
+
+	gm_for_each_piece(piece, alloc)
+		gm_piece_begin(piece);
+}
+
+void gm_pieces_end(struct gm_alloc *alloc)
+{
+	struct gm_piece *piece;
+
+	gm_for_each_piece(piece, alloc)
+		gm_piece_end(piece);
+}
+
+/* Between begin and end: free the piece's place, and give it @place, which may be empty. */
+void gm_piece_set_place(struct gm_piece *piece, const struct gm_place *place)
+{
+	gm_place_free(piece->alloc->device, &piece->place, piece->last_use);
+	piece->place = *place;
+	piece->zeroed = false;
+	if (gm_piece_resident(piece))
+		piece->small = place->block != NULL;
+	if (place->block)
+		place->block->owner = piece;
+}
+
+/* The array doubles when its length reaches a power of two. */
+static int pieces_make_room(struct gm_alloc *alloc)
+{
+	bool inside = alloc->pieces == &alloc->only;
+	struct gm_piece **pieces;
+
+	if (!alloc->count || !powerof2(alloc->count))
+		return 0;
+	pieces = realloc(inside ? NULL : alloc->pieces,
+			 sizeof(struct gm_piece *) * 2 * alloc->count);
+	if (!pieces)
+		return -ENOMEM;
+	if (inside)
+		pieces[0] = alloc->only;
+	alloc->pieces = pieces;
+	return 0;
+}
+
+/* Add a piece that lives in @place or in @stage. It takes them over, even when it fails. */
+int gm_piece_append(struct gm_alloc *alloc, struct gm_place *place, struct gm_stage *stage)
+{
+	const struct gm_piece *last = alloc->count ? alloc->pieces[alloc->count - 1] : NULL;
+	struct gm_piece *piece = calloc(1, sizeof(*piece));
+
+	if (!piece || pieces_make_room(alloc)) {
+		free(piece);
+		gm_place_free(alloc->device, place, 0);
+		gm_stage_free(stage);
+		return -ENOMEM;
+	}
+	piece->alloc = alloc;
+	piece->offset = last ? last->offset + last->size : 0;
+	piece->lru = GM_LRU_NONE;
+	piece->stage = stage;
+	piece->size = stage ? stage->size : 0;
+	gm_piece_set_place(piece, place);
+	alloc->pieces[alloc->count++] = piece;
+	gm_piece_end(piece);
+	return 0;
+}
+
+/* The piece must be still. */
+void gm_piece_drop_last(struct gm_alloc *alloc)
+{
+	struct gm_piece *piece = alloc->pieces[--alloc->count];
+
+	gm_piece_begin(piece);
+	piece_list(piece, GM_LRU_NONE, false);
+	gm_writes_forget(piece);
+	gm_place_free(alloc->device, &piece->place, piece->last_use);
+	gm_stage_free(piece->stage);
+	free(piece);
+	if (!alloc->count && alloc->pieces != &alloc->only) {
+		free(alloc->pieces);
+		alloc->pieces = &alloc->only;
+	}
+	pthread_cond_broadcast(&alloc->device->core->room);
+}
+
+/* Of a resident piece. No tally counts clean copies, so this needs no begin or end. */
+void gm_piece_drop_clean(struct gm_piece *piece)
+{
+	gm_stage_free(piece->stage);
+	piece->stage = NULL;
+}
+
+void gm_piece_touch(struct gm_piece *piece)
+{
+	enum gm_lru lru = piece->lru;
+
+	piece->alloc->touched = gm_now_ms();
+	piece_list(piece, GM_LRU_NONE, piece->has_tail);
+	piece_list(piece, lru, piece->has_tail);
+}
+
+/* The piece that holds @position, counted like a piece's offset, or NULL. */
+struct gm_piece *gm_piece_at(const struct gm_alloc *alloc, uint64_t position)
+{
+	uint32_t low = 0, high = alloc->count;
+
+	while (low < high) {
+		uint32_t middle = low + (high - low) / 2;
+		struct gm_piece *piece = alloc->pieces[middle];
+
+		if (position < piece->offset)
+			high = middle;
+		else if (position - piece->offset >= piece->size)
+			low = middle + 1;
+		else
+			return piece;
+	}
+	return NULL;
+}
+
+/* Whether the last piece moves, or any that reaches past @from. */
+bool gm_pieces_moving(const struct gm_alloc *alloc, uint64_t from)
+{
+	for (uint32_t i = alloc->count; i--;) {
+		if (alloc->pieces[i]->motion != GM_STILL)
+			return true;
+		if (alloc->pieces[i]->offset < from)
+			break;
+	}
+	return false;
+}
+
+void gm_pieces_await(struct gm_op *op, struct gm_alloc *alloc, uint64_t from)
+{
+	while (gm_pieces_moving(alloc, from))
+		gm_op_sleep(op, alloc->device->core);
+}

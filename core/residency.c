@@ -1,0 +1,404 @@
+// SPDX-License-Identifier: Apache-2.0
+/* Requests about where data lives: pin, hold, prefetch and evict. */
+#include "core/internal.h"
+
+void gm_alloc_shield(struct gm_alloc *alloc, bool shielded)
+{
+	if (alloc->shielded == shielded)
+		return;
+	gm_pieces_begin(alloc);
+	alloc->shielded = shielded;
+	gm_pieces_end(alloc);
+	alloc->touched = gm_now_ms();
+}
+
+/** struct survey - what a set of allocations on one device lacks. */
+struct survey {
+	uint64_t extent_bytes, block_bytes; /* swapped out */
+	int64_t unpinned_bytes;
+	bool moving;
+};
+
+static struct survey set_survey(struct gm_alloc *const *set, size_t count)
+{
+	struct survey survey = { 0 };
+	struct gm_piece *piece;
+
+	for (size_t i = 0; i < count; i++) {
+		gm_for_each_piece(piece, set[i]) {
+			if (!gm_piece_resident(piece))
+				*(piece->small ? &survey.block_bytes : &survey.extent_bytes) +=
+					piece->size;
+			if (!gm_alloc_pinned(set[i]))
+				survey.unpinned_bytes += piece->granted;
+			survey.moving |= piece->motion != GM_STILL;
+		}
+	}
+	return survey;
+}
+
+/* Each piece that comes in leaves a clean copy, which makes way for the next victim. */
+static bool set_fits_on_paper(struct gm_claim *claim, struct gm_alloc *const *set, size_t count)
+{
+	struct gm_paper paper;
+	struct gm_piece *piece;
+
+	gm_paper_begin(&paper, claim);
+	for (size_t i = 0; i < count; i++) {
+		gm_for_each_piece(piece, set[i]) {
+			if (gm_piece_resident(piece))
+				continue;
+			if (!gm_paper_take(&paper, piece->size, piece->small))
+				return false;
+			paper.staging += piece->stage->size;
+		}
+	}
+	return true;
+}
+
+/* @extent_bytes is what the set still needs in extents. */
+static int load_piece(struct gm_claim *claim, struct gm_piece *piece, uint64_t *extent_bytes)
+{
+	struct gm_place place;
+	int err;
+
+	if (claim->op->cancelled)
+		return -EINTR;
+	if (piece->small) {
+		gm_claim_set(claim, (int64_t)(*extent_bytes + claim->device->granule));
+		err = gm_claim_block(claim, piece->size, &place);
+	} else {
+		gm_claim_set(claim, (int64_t)*extent_bytes);
+		*extent_bytes -= piece->size;
+		err = gm_claim_extent(claim, piece->size, piece->size, &place);
+	}
+	return err ? err : gm_move_start(claim->op, &claim->in, piece, &place);
+}
+
+static int swap_in(struct gm_claim *claim, struct gm_alloc *const *set, size_t count)
+{
+	struct gm_piece *piece;
+	struct survey survey;
+	int err = 0;
+
+	for (size_t i = 0; i < count; i++)
+		gm_alloc_shield(set[i], true);
+	/* Once shielded, a piece can only finish leaving, or shift. */
+	for (size_t i = 0; i < count; i++)
+		gm_pieces_await(claim->op, set[i], 0);
+	while (!set_fits_on_paper(claim, set, count))
+		if (!gm_reclaim_await_others(claim))
+			return -ENOSPC;
+
+	survey = set_survey(set, count);
+	for (size_t i = 0; i < count; i++)
+		gm_for_each_piece(piece, set[i])
+			if (!err && !gm_piece_resident(piece))
+				err = load_piece(claim, piece, &survey.extent_bytes);
+	return err;
+}
+
+/*
+ * Make a set of allocations on the claim's device resident, with their gates held. They are left
+ * shielded, whatever the outcome, for the caller to pin or to let go.
+ */
+int gm_set_load(struct gm_claim *claim, struct gm_alloc *const *set, size_t count, bool to_pin)
+{
+	struct gm_device *device = claim->device;
+	struct survey survey = set_survey(set, count);
+	uint64_t lacking = survey.extent_bytes + survey.block_bytes;
+	int err;
+
+	claim->asked = lacking ? lacking : (uint64_t)survey.unpinned_bytes;
+	if (device->lost)
+		return -EIO;
+	if (to_pin && survey.unpinned_bytes &&
+	    device->tally.pinned + survey.unpinned_bytes > device->limit)
+		return -ENOSPC;
+	if (!lacking && !survey.moving) {
+		for (size_t i = 0; i < count; i++)
+			gm_alloc_shield(set[i], true);
+		return 0;
+	}
+	/* Shielding only behind the gate keeps two sets from each holding half of the device. */
+	gm_op_park(claim->op, device->core);
+	err = gm_claim_gate(claim, gm_round_up(lacking, device->granule));
+	return gm_claim_close(claim, err ? err : swap_in(claim, set, count));
+}
+
+enum purpose {
+	PREFETCH,
+	PIN,
+	HOLD,
+};
+
+/** struct wish - a request for residency. */
+struct wish {
+	enum purpose purpose;
+	struct gm_alloc *const *given; /* as the caller listed them */
+	const uint64_t *generations;
+	size_t given_count;
+	struct gm_alloc *const *set; /* by handle, and so by device; each once */
+	size_t count;
+};
+
+static int wish_load(struct gm_claim *claim, const struct wish *wish)
+{
+	int err = 0;
+
+	for (size_t i = 0; i < wish->given_count && !err; i++)
+		err = gm_alloc_check(wish->given[i], wish->generations ? wish->generations[i] : 0);
+	for (size_t i = 0, end; i < wish->count && !err; i = end) {
+		struct gm_device *device = wish->set[i]->device;
+
+		for (end = i + 1; end < wish->count && wish->set[end]->device == device;)
+			end++;
+		if (claim->device != device)
+			claim->ceiling = INT64_MAX;
+		claim->device = device;
+		err = gm_set_load(claim, wish->set + i, end - i, wish->purpose != PREFETCH);
+	}
+	return err;
+}
+
+static void wish_grant(const struct wish *wish)
+{
+	for (size_t i = 0; i < wish->given_count; i++) {
+		struct gm_alloc *alloc = wish->given[i];
+
+		if (wish->purpose == PIN) {
+			gm_alloc_set_pins(alloc, true, alloc->holds);
+		} else if (wish->purpose == HOLD) {
+			gm_alloc_set_pins(alloc, alloc->pin, alloc->holds + 1);
+			alloc->refs++;
+		}
+	}
+}
+
+static int wish_try(struct gm_claim *claim, const struct wish *wish)
+{
+	struct gm_core *core = claim->device->core;
+	size_t entered = 0;
+	int err = 0;
+
+	while (!err && entered < wish->count) {
+		err = gm_gate_enter(claim->op, core, &wish->set[entered]->gate);
+		entered += !err;
+	}
+	if (!err)
+		err = wish_load(claim, wish);
+	if (!err)
+		wish_grant(wish);
+	for (size_t i = 0; i < entered; i++) {
+		gm_alloc_shield(wish->set[i], false);
+		gm_gate_leave(core, &wish->set[i]->gate);
+	}
+	return err;
+}
+
+static int wish_make(struct gm_op *op, const struct wish *wish)
+{
+	struct gm_device *device = wish->set[0]->device;
+	struct gm_claim claim;
+	int err;
+
+	gm_lock(device->core);
+	gm_claim_init(&claim, op, device);
+	do
+		err = wish_try(&claim, wish);
+	while (gm_reclaim_retry(&claim, &err));
+	gm_unlock(device->core);
+	return err;
+}
+
+static int wish_one(struct gm_op *op, struct gm_alloc *alloc, enum purpose purpose)
+{
+	return wish_make(op, &(struct wish){ purpose, &alloc, NULL, 1, &alloc, 1 });
+}
+
+int gm_alloc_pin(struct gm_op *op, struct gm_alloc *alloc)
+{
+	return wish_one(op, alloc, PIN);
+}
+
+int gm_alloc_prefetch(struct gm_op *op, struct gm_alloc *alloc)
+{
+	return wish_one(op, alloc, PREFETCH);
+}
+
+static int by_handle(const void *left, const void *right)
+{
+	const struct gm_alloc *const *a = left, *const *b = right;
+
+	return ((*a)->handle > (*b)->handle) - ((*a)->handle < (*b)->handle);
+}
+
+int gm_alloc_hold(struct gm_op *op, struct gm_alloc *const *set, const uint64_t *generations,
+		  size_t count)
+{
+	struct wish wish = { HOLD, set, generations, count, NULL, 0 };
+	struct gm_alloc **sorted;
+	int err;
+
+	if (!count)
+		return 0;
+	sorted = calloc(count, sizeof(struct gm_alloc *));
+	if (!sorted)
+		return -ENOMEM;
+	memcpy(sorted, set, count * sizeof(struct gm_alloc *));
+	qsort(sorted, count, sizeof(struct gm_alloc *), by_handle);
+	for (size_t i = 0; i < count; i++)
+		if (!i || sorted[i] != sorted[wish.count - 1])
+			sorted[wish.count++] = sorted[i];
+	wish.set = sorted;
+	err = wish_make(op, &wish);
+	free(sorted);
+	return err;
+}
+
+void gm_alloc_unpin(struct gm_alloc *alloc)
+{
+	gm_lock(alloc->device->core);
+	gm_alloc_set_pins(alloc, false, alloc->holds);
+	gm_unlock(alloc->device->core);
+}
+
+void gm_alloc_unhold(struct gm_alloc *alloc)
+{
+	struct gm_core *core = alloc->device->core;
+
+	gm_lock(core);
+	gm_alloc_set_pins(alloc, alloc->pin, alloc->holds - 1);
+	gm_alloc_unref(alloc);
+	gm_unlock(core);
+}
+
+/*
+ * Swap out whatever @next names, until it names nothing. This takes no device gate, so it runs
+ * beside a swap-in.
+ */
+static int evict_each(struct gm_op *op, struct gm_piece *(*next)(void *), void *context)
+{
+	struct gm_moves moves;
+	struct gm_piece *piece;
+	int err = 0, late;
+
+	gm_moves_init(&moves);
+	while (err >= 0 && (piece = next(context))) {
+		if (op->cancelled)
+			err = -EINTR;
+		else if (gm_moves_full(&moves) || (piece->motion != GM_STILL && moves.count))
+			err = gm_moves_step(op, &moves, true);
+		else if (piece->motion != GM_STILL)
+			gm_op_sleep(op, piece->alloc->device->core);
+		else
+			err = gm_move_start(op, &moves, piece, NULL);
+	}
+	late = gm_moves_drain(op, &moves);
+	return err < 0 ? err : late;
+}
+
+struct walk {
+	struct gm_alloc *alloc;
+	uint32_t at;
+};
+
+static struct gm_piece *next_resident(void *context)
+{
+	struct walk *walk = context;
+
+	for (; walk->at < walk->alloc->count; walk->at++) {
+		struct gm_piece *piece = walk->alloc->pieces[walk->at];
+
+		if (gm_piece_resident(piece) && piece->motion != GM_LEAVING)
+			return piece;
+	}
+	return NULL;
+}
+
+/* Return the staging that eviction would take, or 0 if it is all swapped out. */
+static int64_t eviction_cost(const struct gm_alloc *alloc)
+{
+	struct gm_piece *piece;
+	int64_t cost = 0;
+
+	gm_for_each_piece(piece, alloc)
+		if (gm_piece_resident(piece))
+			cost += gm_piece_stage_size(piece);
+	return cost;
+}
+
+static int evict(struct gm_op *op, struct gm_alloc *alloc)
+{
+	struct gm_piece *piece;
+	int err = 0;
+
+	if (gm_alloc_pinned(alloc))
+		return -EBUSY;
+	/* Look again afterwards: another thread's eviction of one of its pieces may have failed. */
+	while (!err) {
+		int64_t cost;
+
+		gm_pieces_await(op, alloc, 0);
+		cost = eviction_cost(alloc);
+		if (!cost)
+			break;
+		if (alloc->device->lost)
+			return -EIO;
+		if (cost > gm_staging_room(alloc->device->core))
+			return -ENOSPC;
+		/* Clean pieces first, before staging drops their copies to make way for the rest.
+		 */
+		gm_for_each_piece(piece, alloc)
+			if (gm_piece_resident(piece) && piece->stage)
+				gm_move_now(op, piece, NULL);
+		err = evict_each(op, next_resident, &(struct walk){ .alloc = alloc });
+	}
+	return err;
+}
+
+int gm_alloc_evict(struct gm_op *op, struct gm_alloc *alloc)
+{
+	struct gm_core *core = alloc->device->core;
+	int err;
+
+	gm_lock(core);
+	err = gm_gate_enter(op, core, &alloc->gate);
+	if (!err) {
+		err = evict(op, alloc);
+		gm_gate_leave(core, &alloc->gate);
+	}
+	pthread_cond_broadcast(&core->room);
+	gm_unlock(core);
+	return err;
+}
+
+struct quota {
+	struct gm_device *device;
+	int64_t bytes; /* a bound, or a busy writer would keep it going for ever */
+	struct gm_piece *last;
+};
+
+static struct gm_piece *next_victim(void *context)
+{
+	struct quota *quota = context;
+	struct gm_piece *piece = quota->bytes > 0 ? gm_lru_victim(quota->device) : NULL;
+
+	if (piece && piece != quota->last)
+		quota->bytes -= piece->granted;
+	quota->last = piece;
+	return piece;
+}
+
+int gm_device_evict(struct gm_op *op, struct gm_device *device)
+{
+	int err = -EIO;
+
+	gm_lock(device->core);
+	gm_op_park(op, device->core);
+	if (!device->lost)
+		err = evict_each(op, next_victim,
+				 &(struct quota){ device, 2 * device->tally.used, NULL });
+	gm_unlock(device->core);
+	return err;
+}

@@ -1,0 +1,311 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * Changing an allocation's size.
+ *
+ * Growth has two halves, both under the allocation's gate. gm_alloc_grow() finds the memory, which
+ * no reader can see yet; gm_alloc_commit() sets the size, and drops whatever lies beyond it. So a
+ * write that fails half way leaves a file as long as what was acknowledged.
+ */
+#include "core/internal.h"
+
+static struct gm_piece *last_piece(const struct gm_alloc *alloc)
+{
+	return alloc->count ? alloc->pieces[alloc->count - 1] : NULL;
+}
+
+static uint64_t capacity(const struct gm_alloc *alloc)
+{
+	const struct gm_piece *last = last_piece(alloc);
+
+	return last ? last->offset + last->size : 0;
+}
+
+static bool fits_block(const struct gm_alloc *alloc)
+{
+	return gm_round_up(gm_alloc_end(alloc), GM_RANGE_ALIGN) < alloc->device->granule;
+}
+
+static bool in_block(const struct gm_alloc *alloc)
+{
+	return alloc->count && alloc->pieces[0]->small;
+}
+
+/* The allocation's end has moved. Its last piece must be still, and any that is to go. */
+static void refit(struct gm_alloc *alloc)
+{
+	uint64_t end = gm_alloc_end(alloc);
+	struct gm_piece *last;
+
+	while ((last = last_piece(alloc)) && last->offset >= end)
+		gm_piece_drop_last(alloc);
+	if (!last)
+		return;
+	gm_piece_begin(last);
+	if (last->valid > end - last->offset) {
+		last->valid = (uint32_t)(end - last->offset);
+		last->zeroed = false;
+	}
+	gm_piece_end(last);
+}
+
+/* Make @place the first piece, in exchange for the block, or add it at the end. */
+static int settle_in(struct gm_claim *claim, struct gm_alloc *alloc, struct gm_place *place)
+{
+	int err;
+
+	if (!in_block(alloc))
+		return gm_piece_append(alloc, place, NULL);
+	/* The block itself may be on its way out, to make this very room. */
+	err = gm_claim_drain(claim);
+	if (err) {
+		gm_place_free(alloc->device, place, 0);
+		return err;
+	}
+	gm_pieces_await(claim->op, alloc, 0);
+	return gm_move_now(claim->op, alloc->pieces[0], place);
+}
+
+static bool grow_in_place(struct gm_piece *piece, uint64_t size)
+{
+	struct gm_device *device = piece->alloc->device;
+	int err;
+
+	if (!piece->place.block || gm_device_overfull(device))
+		return false;
+	gm_piece_begin(piece);
+	err = gm_place_resize(device, &piece->place, size);
+	gm_piece_end(piece);
+	return !err;
+}
+
+static int grow_block(struct gm_claim *claim, struct gm_alloc *alloc)
+{
+	struct gm_device *device = alloc->device;
+	uint64_t size = gm_round_up(gm_alloc_end(alloc), GM_RANGE_ALIGN);
+	uint64_t ample = MAX(size, MIN(2 * capacity(alloc), device->granule - GM_RANGE_ALIGN));
+	struct gm_piece *piece = last_piece(alloc);
+	struct gm_place place;
+	int err;
+
+	if (piece && grow_in_place(piece, size))
+		return 0;
+	/* Doubling saves a file that is appended to from a copy each time, but evicts nothing. */
+	if (gm_range_fits(device->blocks, ample) ||
+	    gm_claim_room(claim) >= (int64_t)device->granule)
+		size = ample;
+	err = gm_claim_open_block(claim, size);
+	if (!err)
+		err = gm_claim_block(claim, size, &place);
+	return err ? err : settle_in(claim, alloc, &place);
+}
+
+/* What finds no room on the device starts out in staging, with nothing to copy. */
+static int spill(struct gm_op *op, struct gm_alloc *alloc, uint64_t end)
+{
+	int err = 0;
+
+	while (!err && capacity(alloc) < end) {
+		uint64_t size = MIN(end - capacity(alloc), gm_device_extent_max(alloc->device));
+		struct gm_place nowhere = { 0 };
+		struct gm_stage *stage;
+
+		err = gm_stage_new(op, alloc->device, (uint32_t)size, &stage);
+		if (!err)
+			err = gm_piece_append(alloc, &nowhere, stage);
+	}
+	return err;
+}
+
+static int grow_extents(struct gm_claim *claim, struct gm_alloc *alloc)
+{
+	struct gm_device *device = alloc->device;
+	uint64_t end = gm_round_up(gm_alloc_end(alloc), device->granule);
+	uint64_t had = in_block(alloc) ? 0 : capacity(alloc);
+	int err = gm_claim_open(claim, end - had, !gm_alloc_pinned(alloc));
+	uint64_t resident_end = had + (uint64_t)claim->bytes;
+
+	for (uint64_t at = had; !err && at < resident_end; at = capacity(alloc)) {
+		uint64_t most = gm_device_extent_max(device);
+		uint64_t least = MIN(resident_end - at, most);
+		struct gm_place place;
+
+		/* The driver's cost follows the number of handles, so a growing file doubles. */
+		most = resident_end == end ? MAX(least, MIN(had, most)) : least;
+		err = gm_claim_extent(claim, least, most, &place);
+		if (!err)
+			err = settle_in(claim, alloc, &place);
+	}
+	if (!err)
+		err = gm_claim_drain(claim);
+	return err ? err : spill(claim->op, alloc, end);
+}
+
+/* Find memory for @size bytes, more than it has now. On success, follow with gm_alloc_commit(). */
+int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
+{
+	int err;
+
+	if (alloc->attaches)
+		return -EBUSY;
+	if (alloc->device->lost)
+		return -EIO;
+	gm_pieces_await(claim->op, alloc, UINT64_MAX);
+	alloc->growing = size;
+	refit(alloc);
+	if (gm_alloc_end(alloc) <= capacity(alloc))
+		return 0;
+
+	err = fits_block(alloc) ? grow_block(claim, alloc) : grow_extents(claim, alloc);
+	err = gm_claim_close(claim, err);
+	if (err)
+		gm_alloc_commit(claim->op, alloc, alloc->size);
+	return err;
+}
+
+/* A file that has shrunk to a block's size gives up its extent, if a region has room as it is. */
+static void return_to_region(struct gm_op *op, struct gm_alloc *alloc)
+{
+	struct gm_piece *piece = last_piece(alloc);
+	struct gm_device *device = alloc->device;
+	uint64_t size = gm_round_up(gm_alloc_end(alloc), GM_RANGE_ALIGN);
+	struct gm_claim claim;
+	struct gm_place place;
+	int err;
+
+	if (!piece || !piece->place.extent || !fits_block(alloc))
+		return;
+	gm_claim_init(&claim, op, device);
+	if (!gm_range_fits(device->blocks, size) &&
+	    gm_claim_room(&claim) < (int64_t)device->granule)
+		return;
+	err = gm_claim_open_block(&claim, size);
+	if (!err)
+		err = gm_claim_block(&claim, size, &place);
+	if (!err && piece->place.extent && piece->motion == GM_STILL)
+		gm_move_now(op, piece, &place);
+	else if (!err)
+		gm_place_free(device, &place, 0);
+	gm_claim_close(&claim, 0);
+}
+
+/* Set the size, for which there is memory. */
+void gm_alloc_commit(struct gm_op *op, struct gm_alloc *alloc, uint64_t size)
+{
+	bool shrinks = size < MAX(alloc->size, alloc->growing);
+
+	if (shrinks)
+		gm_pieces_await(op, alloc, size ? alloc->start + size : 0);
+	alloc->growing = 0;
+	gm_alloc_set_size(alloc, size);
+	if (!shrinks)
+		return;
+	refit(alloc);
+	pthread_cond_broadcast(&alloc->device->core->room);
+	return_to_region(op, alloc);
+}
+
+/* Give a small allocation an extent of its own. */
+int gm_alloc_leave_region(struct gm_claim *claim, struct gm_alloc *alloc)
+{
+	uint64_t granule = alloc->device->granule;
+	struct gm_place place;
+	int err;
+
+	if (!in_block(alloc))
+		return 0;
+	err = gm_claim_open(claim, granule, false);
+	if (!err)
+		err = gm_claim_extent(claim, granule, granule, &place);
+	if (!err)
+		err = settle_in(claim, alloc, &place);
+	return gm_claim_close(claim, err);
+}
+
+static int try_resize(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size, bool grow_only)
+{
+	int err = gm_alloc_check(alloc, 0);
+
+	if (err || size == alloc->size || (size < alloc->size && grow_only))
+		return err;
+	if (alloc->attaches)
+		return -EBUSY;
+	if (size > alloc->size)
+		err = size > (uint64_t)alloc->device->limit ? -EFBIG :
+							      gm_alloc_grow(claim, alloc, size);
+	if (!err) {
+		alloc->touched = gm_now_ms();
+		gm_alloc_commit(claim->op, alloc, size);
+	}
+	return err;
+}
+
+int gm_alloc_resize(struct gm_op *op, struct gm_alloc *alloc, uint64_t size, bool grow_only)
+{
+	struct gm_core *core = alloc->device->core;
+	struct gm_claim claim;
+	int err;
+
+	gm_lock(core);
+	gm_claim_init(&claim, op, alloc->device);
+	do {
+		err = gm_gate_enter(op, core, &alloc->gate);
+		if (err)
+			break;
+		err = try_resize(&claim, alloc, size, grow_only);
+		gm_gate_leave(core, &alloc->gate);
+	} while (gm_reclaim_retry(&claim, &err));
+	gm_unlock(core);
+	return err;
+}
+
+static bool is_blank(const struct gm_alloc *alloc)
+{
+	struct gm_piece *piece;
+
+	gm_for_each_piece(piece, alloc)
+		if (piece->valid)
+			return false;
+	return !alloc->exported && !alloc->attaches;
+}
+
+static int move_start(struct gm_op *op, struct gm_alloc *alloc, uint32_t start)
+{
+	struct gm_claim claim;
+	int err = 0;
+
+	if (start == alloc->start)
+		return 0;
+	if (!is_blank(alloc))
+		return -EBUSY;
+	if (alloc->size && start > alloc->start) {
+		if (alloc->size + start > (uint64_t)alloc->device->limit)
+			return -ENOSPC;
+		gm_claim_init(&claim, op, alloc->device);
+		err = gm_alloc_grow(&claim, alloc, alloc->size + start - alloc->start);
+	}
+	if (err)
+		return err == -EAGAIN ? -ENOSPC : err;
+	gm_pieces_await(op, alloc, alloc->size);
+	alloc->growing = 0;
+	alloc->start = start;
+	alloc->version++;
+	refit(alloc);
+	return 0;
+}
+
+int gm_alloc_set_start(struct gm_op *op, struct gm_alloc *alloc, uint32_t start)
+{
+	struct gm_core *core = alloc->device->core;
+	int err;
+
+	if (start >= alloc->device->granule)
+		return -EINVAL;
+	gm_lock(core);
+	err = gm_gate_enter(op, core, &alloc->gate);
+	if (!err) {
+		err = move_start(op, alloc, start);
+		gm_gate_leave(core, &alloc->gate);
+	}
+	gm_unlock(core);
+	return err;
+}

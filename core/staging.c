@@ -1,0 +1,286 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * Staging: host memory for swapped data. An extent's stage is a mapping of its own, and blocks
+ * share mappings. The limit counts stages, and clean copies make way when it is reached. A mapping
+ * that falls empty is kept a moment, since faulting in and pinning a new one takes longer than the
+ * copy into it.
+ */
+#include <fcntl.h>
+#include <linux/fs.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "core/internal.h"
+
+/* What could be staged now, by dropping every clean copy. */
+int64_t gm_staging_room(const struct gm_core *core)
+{
+	return (int64_t)core->config.swap_limit - core->staging_bytes + core->clean_bytes;
+}
+
+/* On a copy-on-write filesystem, reserved blocks would not cover a second write to a page. */
+static void forbid_copy_on_write(int fd)
+{
+	int flags;
+
+	if (ioctl(fd, FS_IOC_GETFLAGS, &flags))
+		return;
+	flags |= FS_NOCOW_FL;
+	ioctl(fd, FS_IOC_SETFLAGS, &flags);
+}
+
+static int map_file(int directory, struct gm_host *host)
+{
+	int fd = openat(directory, ".", O_TMPFILE | O_RDWR | O_CLOEXEC | O_EXCL, 0600);
+	int err;
+
+	if (fd < 0)
+		return -errno;
+	forbid_copy_on_write(fd);
+	/* With its blocks reserved, a full disk is an error here and not SIGBUS later. */
+	err = -posix_fallocate(fd, 0, (off_t)host->size);
+	if (!err) {
+		host->base = mmap(NULL, host->size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+		err = host->base == MAP_FAILED ? -errno : 0;
+	}
+	close(fd);
+	host->file_backed = true;
+	return err;
+}
+
+/* Private, since shared anonymous memory gets no huge pages by default. */
+static int map_memory(struct gm_host *host)
+{
+	host->base =
+		mmap(NULL, host->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	if (host->base == MAP_FAILED)
+		return -errno;
+	madvise(host->base, host->size, MADV_HUGEPAGE);
+	return 0;
+}
+
+static int chunk_map(struct gm_chunk *chunk)
+{
+	const struct gm_config *config = &chunk->device->core->config;
+	struct gm_host *host = &chunk->host;
+	int err = config->swap_dir >= 0 ? map_file(config->swap_dir, host) : map_memory(host);
+
+	if (err == -ENOSPC || err == -EDQUOT || err == -EFBIG)
+		return -ENOSPC;
+	if (err)
+		return err == -ENOMEM ? err : -EIO;
+	madvise(host->base, host->size, MADV_DONTFORK);
+	madvise(host->base, host->size, MADV_DONTDUMP);
+	config->backend->host_prepare(chunk->device->gpu, host);
+	return 0;
+}
+
+static int chunk_create(struct gm_op *op, struct gm_device *device, size_t size,
+			struct gm_chunk **result)
+{
+	struct gm_chunk *chunk = calloc(1, sizeof(*chunk));
+	int err;
+
+	if (!chunk)
+		return -ENOMEM;
+	err = gm_device_use(op, device);
+	if (err)
+		goto free_chunk;
+	chunk->device = device;
+	chunk->host.size = size;
+	gm_op_park(op, device->core);
+	gm_unlock(device->core);
+	err = chunk_map(chunk);
+	gm_lock(device->core);
+	if (err)
+		goto unuse;
+	device->core->mapped_bytes += (int64_t)size;
+	*result = chunk;
+	return 0;
+
+unuse:
+	gm_device_unuse(device);
+free_chunk:
+	free(chunk);
+	return err;
+}
+
+static void chunk_idle(struct gm_chunk *chunk)
+{
+	chunk->freed_at = gm_now_ms();
+	TAILQ_INSERT_TAIL(&chunk->device->idle_chunks, chunk, link);
+}
+
+/* A step that unmaps the oldest idle chunk, if it has been idle since @freed_by. */
+int gm_chunks_step(struct gm_device *device, uint64_t freed_by)
+{
+	struct gm_chunk *chunk = TAILQ_FIRST(&device->idle_chunks);
+	struct gm_core *core = device->core;
+
+	if (!chunk || chunk->freed_at > freed_by)
+		return 0;
+	TAILQ_REMOVE(&device->idle_chunks, chunk, link);
+	gm_unlock(core);
+	core->config.backend->host_forget(device->gpu, &chunk->host);
+	munmap(chunk->host.base, chunk->host.size);
+	gm_lock(core);
+	core->mapped_bytes -= (int64_t)chunk->host.size;
+	gm_device_unuse(device);
+	free(chunk);
+	return 1;
+}
+
+static bool unmap_any_idle(struct gm_core *core)
+{
+	for (unsigned int i = 0; i < core->config.device_count; i++)
+		if (gm_chunks_step(&core->devices[i], UINT64_MAX))
+			return true;
+	return false;
+}
+
+/* The newest goes first: its piece is the least likely to be evicted soon. */
+static bool drop_one_clean(struct gm_core *core)
+{
+	struct gm_stage *stage = TAILQ_LAST(&core->clean, gm_stage_list);
+
+	if (stage)
+		gm_piece_drop_clean(stage->clean);
+	return stage;
+}
+
+static int chunk_get(struct gm_op *op, struct gm_device *device, size_t size,
+		     struct gm_chunk **chunk)
+{
+	struct gm_core *core = device->core;
+
+	for (;;) {
+		int err;
+
+		TAILQ_FOREACH(*chunk, &device->idle_chunks, link) {
+			if ((*chunk)->host.size == size) {
+				TAILQ_REMOVE(&device->idle_chunks, *chunk, link);
+				return 0;
+			}
+		}
+		if ((uint64_t)core->mapped_bytes + size > core->config.swap_limit &&
+		    unmap_any_idle(core))
+			continue;
+		err = chunk_create(op, device, size, chunk);
+		/* A full disk is as good a reason to drop clean copies as the limit. */
+		if (err != -ENOSPC || !(unmap_any_idle(core) || drop_one_clean(core)))
+			return err;
+	}
+}
+
+static void shared_drop_if_empty(struct gm_chunk *chunk)
+{
+	if (chunk->span.used)
+		return;
+	gm_span_remove(chunk->device->stage_ranges, &chunk->span);
+	chunk_idle(chunk);
+}
+
+static int shared_alloc(struct gm_op *op, struct gm_device *device, struct gm_stage *stage)
+{
+	uint64_t size = MIN(GM_REGION_MAX, device->core->config.swap_limit);
+	struct gm_chunk *chunk;
+	int err = gm_range_alloc(device->stage_ranges, stage->size, &stage->range);
+
+	if (err != -ENOSPC)
+		return err;
+	size = gm_round_up(MAX(size, stage->size), device->granule);
+	err = chunk_get(op, device, size, &chunk);
+	if (err == -ENOSPC && size > device->granule)
+		err = chunk_get(op, device, device->granule, &chunk);
+	if (err)
+		return err;
+	err = gm_span_add(device->stage_ranges, &chunk->span, chunk->host.size);
+	if (err) {
+		chunk_idle(chunk);
+		return err;
+	}
+	err = gm_range_alloc_last(device->stage_ranges, &chunk->span, stage->size, &stage->range);
+	shared_drop_if_empty(chunk);
+	return err;
+}
+
+static void staging_count(struct gm_device *device, int64_t bytes)
+{
+	device->staging_bytes += bytes;
+	device->core->staging_bytes += bytes;
+}
+
+/* Return: 0, -ENOSPC if the limit or the disk is reached, -ENOMEM or -EIO. */
+int gm_stage_new(struct gm_op *op, struct gm_device *device, uint32_t size,
+		 struct gm_stage **result)
+{
+	struct gm_core *core = device->core;
+	struct gm_stage *stage;
+	int err;
+
+	if (size > gm_staging_room(core))
+		return -ENOSPC;
+	stage = calloc(1, sizeof(*stage));
+	if (!stage)
+		return -ENOMEM;
+	stage->size = size;
+	stage->refs = 1;
+	staging_count(device, size);
+	while ((uint64_t)core->staging_bytes > core->config.swap_limit)
+		drop_one_clean(core);
+
+	if (size < device->granule)
+		err = shared_alloc(op, device, stage);
+	else
+		err = chunk_get(op, device, size, &stage->chunk);
+	if (err) {
+		staging_count(device, -(int64_t)size);
+		free(stage);
+		return err;
+	}
+	if (stage->range)
+		stage->chunk = (struct gm_chunk *)stage->range->span;
+	stage->data = stage->chunk->host.base + (stage->range ? stage->range->offset : 0);
+	*result = stage;
+	return 0;
+}
+
+/* Say that @stage is a copy of the resident @piece and may be dropped, or with NULL that it isn't.
+ */
+void gm_stage_set_clean(struct gm_stage *stage, struct gm_piece *piece)
+{
+	struct gm_core *core = stage->chunk->device->core;
+
+	if (piece && !stage->clean) {
+		TAILQ_INSERT_TAIL(&core->clean, stage, link);
+		core->clean_bytes += stage->size;
+	} else if (!piece && stage->clean) {
+		TAILQ_REMOVE(&core->clean, stage, link);
+		core->clean_bytes -= stage->size;
+	}
+	stage->clean = piece;
+}
+
+/* Drop the owner's reference. It stops counting at once, though a reader may keep it a moment. */
+void gm_stage_free(struct gm_stage *stage)
+{
+	if (!stage)
+		return;
+	gm_stage_set_clean(stage, NULL);
+	staging_count(stage->chunk->device, -(int64_t)stage->size);
+	gm_stage_put(stage);
+}
+
+void gm_stage_put(struct gm_stage *stage)
+{
+	if (--stage->refs)
+		return;
+	if (stage->range) {
+		gm_range_free(stage->chunk->device->stage_ranges, stage->range);
+		shared_drop_if_empty(stage->chunk);
+	} else {
+		chunk_idle(stage->chunk);
+	}
+	free(stage);
+}

@@ -1,0 +1,302 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The core's objects.
+ *
+ * An allocation is a row of pieces. A piece is the unit of swap: it has a place on the device (an
+ * extent, or a block of a region), a stage on the host, or both, and then the stage is a clean
+ * copy.
+ *
+ * Locks, in the order they are taken:
+ *   gm_alloc.gate          one writer, resizer or pinner of an allocation; several by handle
+ *   gm_device.gate         one thread that reclaims or swaps in
+ *   gm_device.driver_lock  opening, creating, releasing, and asking what is free
+ *   gm_core.lock           every field that names no other; never held across a driver call
+ *   gm_core.buffer_lock
+ * A gate is a flag under gm_core.lock, so that whoever waits for it can be parked and interrupted.
+ */
+#ifndef GM_CORE_TYPES_H
+#define GM_CORE_TYPES_H
+
+#include <bsd/sys/tree.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+#include "core/core.h"
+#include "core/range.h"
+
+#define GM_MIB ((uint64_t)1 << 20)
+#define GM_BYTES_MAX ((uint64_t)1 << 56) /* more than any machine has; sums cannot overflow */
+#define GM_EXTENT_MAX (256 * GM_MIB)
+#define GM_REGION_MAX (8 * GM_MIB)
+#define GM_IDLE_MS 1000 /* how long unused memory is kept for reuse */
+#define GM_WINDOWS 32
+#define GM_HANDLE_BITS 52
+
+/** struct gm_extent - one driver handle: a piece's, a region's, or spare. */
+struct gm_extent {
+	struct gm_memory memory;
+	TAILQ_ENTRY(gm_extent) link; /* while spare */
+	uint64_t last_use, freed_at; /* while spare */
+	bool doomed; /* exported, or half released: it can only go back to the driver */
+};
+
+/** struct gm_region - an extent that small allocations share. */
+struct gm_region {
+	struct gm_span span; /* first, so that a block leads to its region */
+	struct gm_extent *extent;
+	TAILQ_ENTRY(gm_region) link;
+	uint64_t retired_bytes; /* freed blocks, owned by the region until @last_use has passed */
+	uint64_t last_use;
+	uint64_t pass; /* the latest compaction pass that tried it */
+};
+
+/** struct gm_place - device memory for one piece. At most one member is set. */
+struct gm_place {
+	struct gm_extent *extent;
+	struct gm_range *block;
+};
+
+/** struct gm_chunk - a staging mapping: one extent's, or shared by blocks. */
+struct gm_chunk {
+	struct gm_span span; /* first; used only if shared */
+	struct gm_host host;
+	struct gm_device *device;
+	TAILQ_ENTRY(gm_chunk) link; /* while idle */
+	uint64_t freed_at;
+};
+
+/** struct gm_stage - a piece's bytes on the host. Readers hold references of their own. */
+struct gm_stage {
+	struct gm_chunk *chunk;
+	struct gm_range *range; /* if the chunk is shared */
+	char *data;
+	struct gm_piece *clean; /* the piece, while this is a copy that may be dropped */
+	TAILQ_ENTRY(gm_stage) link; /* likewise */
+	uint32_t size;
+	uint32_t refs;
+};
+
+struct gm_buffer {
+	struct gm_host host;
+	struct gm_core *core;
+	TAILQ_ENTRY(gm_buffer) link; /* while idle; buffer_lock */
+	uint64_t freed_at; /* buffer_lock */
+	atomic_uint refs;
+};
+
+enum gm_copy_state {
+	GM_COPY_OWNED, /* a thread is submitting it or asking the driver about it */
+	GM_COPY_RUNNING,
+	GM_COPY_DONE,
+};
+
+/** struct gm_copy - a numbered use of device memory. See fence.c. */
+struct gm_copy {
+	struct gm_device *device;
+	TAILQ_ENTRY(gm_copy) order; /* until done */
+	uint64_t number;
+	struct gm_transfer transfer;
+	struct gm_ticket *ticket;
+	struct gm_buffer *buffer; /* kept alive for the transfer */
+	struct gm_piece *piece; /* while it is a pending write of [from, to) */
+	LIST_ENTRY(gm_copy) pending;
+	uint32_t from, to;
+	unsigned int refs;
+	int error;
+	enum gm_copy_state state;
+	bool promised; /* the writer was told that it succeeded */
+};
+
+enum gm_motion {
+	GM_STILL,
+	GM_LEAVING, /* device to host */
+	GM_ARRIVING, /* host to device */
+	GM_SHIFTING, /* device to device */
+};
+
+enum gm_lru {
+	GM_LRU_DELETED,
+	GM_LRU_NAMED,
+	GM_LRU_NONE,
+};
+
+/** struct gm_piece - change it only between gm_piece_begin() and gm_piece_end(). */
+struct gm_piece {
+	struct gm_alloc *alloc;
+	uint64_t offset; /* counted from before the allocation's start */
+	struct gm_place place;
+	struct gm_stage *stage;
+	uint64_t last_use; /* the last copy that touches the place */
+	LIST_HEAD(, gm_copy) writes; /* unfinished or failed; they never overlap */
+	TAILQ_ENTRY(gm_piece) lru_link;
+	TAILQ_ENTRY(gm_piece) tail_link;
+	uint32_t size;
+	uint32_t granted; /* the rest, of the last piece only, is its spare tail */
+	uint32_t valid; /* bytes past this were never written, and read as zeros */
+	unsigned int motion : 2; /* while it moves it can be read, but not written or freed */
+	unsigned int lru : 2;
+	unsigned int has_tail : 1;
+	unsigned int small : 1; /* its place is, or will be, a block */
+	unsigned int zeroed : 1; /* the place really holds zeros past @valid */
+};
+
+struct gm_alloc {
+	RB_ENTRY(gm_alloc) node;
+	TAILQ_ENTRY(gm_alloc) final_link;
+	struct gm_device *device;
+	void *owner;
+	uint64_t handle, generation, version;
+	uint64_t size;
+	uint64_t growing; /* the size that the gate's holder has made room for, or 0 */
+	uint64_t touched;
+	struct gm_piece **pieces; /* by offset; &only, until there are two */
+	struct gm_piece *only;
+	uint32_t count;
+	uint32_t start;
+	uint32_t refs;
+	uint32_t holds; /* working sets and attaches */
+	uint32_t attaches, writers;
+	uint32_t errors; /* promised uploads that failed */
+	uid_t uid;
+	bool gate;
+	bool pin, deleted, finalized, discarded;
+	bool shielded; /* being swapped in, so not to be swapped out */
+	bool exported; /* someone may know where its first byte lies */
+};
+
+/** struct gm_tally - sums over pieces. Arrays are indexed by gm_piece.small. */
+struct gm_tally {
+	int64_t used, pinned, swapped, deleted;
+	int64_t tails[2]; /* spare that trimming would free */
+	int64_t leaving[2];
+	int64_t moving; /* pieces */
+};
+
+TAILQ_HEAD(gm_piece_list, gm_piece);
+
+struct gm_device {
+	struct gm_core *core;
+	struct gm_gpu *gpu;
+	unsigned int index;
+	uint64_t granule, headroom;
+	int64_t limit;
+	int64_t ceiling; /* what we could hold, by the driver's last word, less the headroom */
+	bool lost;
+
+	pthread_mutex_t driver_lock;
+	uint64_t driver_bytes; /* driver_lock */
+	bool open; /* written under both locks */
+	uint64_t users; /* extents and chunks, which need the GPU open */
+	uint64_t unused_since;
+
+	struct gm_tally tally;
+	struct gm_piece_list lru[GM_LRU_NONE], tails;
+	TAILQ_HEAD(, gm_alloc) finalized;
+
+	int64_t bytes; /* in extents */
+	int64_t spare_bytes; /* in spare extents, those being released included */
+	int64_t scratch_bytes; /* borrowed past the limit, to free more */
+	uint64_t extents;
+	unsigned int releasing;
+	TAILQ_HEAD(, gm_extent) spare;
+
+	struct gm_ranges *blocks;
+	TAILQ_HEAD(, gm_region) regions;
+	int64_t region_bytes, block_bytes, retired_bytes; /* blocks include the retired */
+	uint64_t region_count, passes, block_freed_at;
+	int64_t stuck_bytes; /* holes that the keeper's last compaction could not free */
+
+	struct gm_ranges *stage_ranges;
+	TAILQ_HEAD(, gm_chunk) idle_chunks;
+	int64_t staging_bytes;
+
+	TAILQ_HEAD(, gm_copy) copies;
+	uint64_t issued;
+	unsigned int uploads;
+
+	bool gate;
+	int64_t claimed; /* room promised to open claims */
+	unsigned int claims;
+
+	struct gm_stats totals; /* only the running totals, files, waiters and requested_bytes */
+	struct {
+		uint64_t allocated, freed;
+	} classes[GM_SIZE_CLASSES];
+
+	pthread_t keeper;
+	bool has_keeper, keeping;
+};
+
+/** struct gm_window - bytes fetched ahead of a reader. Free when @alloc is NULL. */
+struct gm_window {
+	struct gm_alloc *alloc; /* no reference */
+	struct gm_buffer *buffer;
+	struct gm_copy *copy; /* or NULL */
+	uint64_t offset, version, made_at;
+	size_t size;
+};
+
+struct gm_core {
+	struct gm_config config; /* constant; without its devices */
+	pthread_mutex_t lock;
+	pthread_cond_t changed; /* a gate, copy, move, claim or release ended */
+	pthread_cond_t room; /* something was freed or unpinned */
+	pthread_cond_t tick; /* for the keepers */
+	bool stopping, ending;
+
+	RB_HEAD(gm_alloc_tree, gm_alloc) allocs;
+	uint64_t generation;
+	uint64_t random[32];
+	unsigned int random_left;
+
+	int64_t staging_bytes, clean_bytes, mapped_bytes;
+	TAILQ_HEAD(gm_stage_list, gm_stage) clean;
+
+	struct gm_window windows[GM_WINDOWS];
+	unsigned int window_count;
+
+	pthread_mutex_t buffer_lock;
+	TAILQ_HEAD(gm_buffer_list, gm_buffer) idle_buffers; /* buffer_lock */
+	atomic_uint buffers;
+
+	struct gm_device devices[];
+};
+
+/** struct gm_move - a piece on its way to another place, or to a stage. */
+struct gm_move {
+	STAILQ_ENTRY(gm_move) link;
+	struct gm_piece *piece;
+	struct gm_place place;
+	struct gm_stage *stage;
+	struct gm_copy *copy; /* or NULL, with nothing to copy */
+};
+
+/** struct gm_moves - the moves that one thread has started, and must finish. */
+struct gm_moves {
+	STAILQ_HEAD(, gm_move) list;
+	size_t count;
+	uint64_t bytes;
+};
+
+/** struct gm_claim - one request's right to room on a device. See claim.c. */
+struct gm_claim {
+	struct gm_op *op;
+	struct gm_device *device;
+	int64_t bytes; /* promised, and not yet taken */
+	uint64_t asked; /* for the report */
+	bool open, gated;
+	struct gm_moves out, in;
+
+	/* What the ladder has learnt */
+	bool cannot_trim;
+	int64_t stuck_bytes; /* holes that compaction could not free */
+	uint64_t pass, patience;
+
+	/* What lasts from one attempt to the next */
+	int64_t ceiling;
+	unsigned int refusals;
+	uint64_t deadline;
+};
+
+#endif
