@@ -13,7 +13,7 @@
 static _Atomic uint64_t last_epoch;
 static _Thread_local uint64_t current_epoch;
 
-static int note_failure(struct gm_gpu *gpu, const char *call, CUresult code, bool fatal)
+static void note_failure(struct gm_gpu *gpu, const char *call, CUresult code, bool fatal)
 {
 	pthread_mutex_lock(&gpu->error_lock);
 	if (!gpu->lost) {
@@ -21,15 +21,19 @@ static int note_failure(struct gm_gpu *gpu, const char *call, CUresult code, boo
 		gpu->lost = fatal;
 	}
 	pthread_mutex_unlock(&gpu->error_lock);
+}
 
+int gm_gpu_fail(struct gm_gpu *gpu, const char *call, CUresult code)
+{
+	note_failure(gpu, call, code, gm_driver_sticky(code));
 	if (gpu->lost)
 		return -ENODEV;
 	return code == CUDA_ERROR_OUT_OF_MEMORY ? -ENOMEM : -EIO;
 }
 
-int gm_gpu_fail(struct gm_gpu *gpu, const char *call, CUresult code)
+void gm_gpu_lose(struct gm_gpu *gpu, const char *call, CUresult code)
 {
-	return note_failure(gpu, call, code, gm_driver_sticky(code));
+	note_failure(gpu, call, code, true);
 }
 
 bool gm_gpu_last_error(struct gm_gpu *gpu, char *text, size_t size)
@@ -65,19 +69,6 @@ void gm_gpu_enter_to_undo(struct gm_gpu *gpu)
 		make_current(gpu);
 }
 
-void gm_gpu_drain(struct gm_gpu *gpu, CUstream stream)
-{
-	CUresult code;
-
-	gm_gpu_enter_to_undo(gpu);
-	if (!gm_undo(gpu, cuStreamSynchronize, stream))
-		return;
-	/* A GPU that cannot say whether it still copies is one whose memory nobody can trust. */
-	code = gpu->driver->cuCtxSynchronize();
-	if (code)
-		note_failure(gpu, "cuCtxSynchronize", code, true);
-}
-
 /* The caller holds gpu->lock and has made the context current. */
 static int ask_free_bytes(struct gm_gpu *gpu)
 {
@@ -99,7 +90,7 @@ static int start_engine(struct gm_gpu *gpu)
 
 		ret = gm_on_device(gm_call(gpu, cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING));
 		if (!ret)
-			gpu->streams[i] = stream;
+			gpu->streams[i] = (struct gm_stream){ stream, PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP };
 	}
 	for (int direction = 0; direction < GM_DIRECTIONS && !ret; direction++)
 		ret = gm_pump_start(gpu, direction, &gpu->pumps[direction]);
@@ -116,9 +107,9 @@ static void stop_engine(struct gm_gpu *gpu)
 	}
 	gm_host_withdraw(gpu);
 	gm_copy_free_pool(gpu);
-	for (int i = 0; i < GM_MAX_STREAMS && gpu->streams[i]; i++) {
-		gm_undo(gpu, cuStreamDestroy_v2, gpu->streams[i]);
-		gpu->streams[i] = NULL;
+	for (int i = 0; i < GM_MAX_STREAMS && gpu->streams[i].handle; i++) {
+		gm_undo(gpu, cuStreamDestroy_v2, gpu->streams[i].handle);
+		gpu->streams[i].handle = NULL;
 	}
 	gpu->granted = 0;
 }

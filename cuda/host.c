@@ -113,8 +113,8 @@ static void drain_open_gpus(struct gm_cuda *cuda)
 
 		if (!gpu->ready)
 			continue;
-		for (int s = GM_STREAM_SWAP; s < GM_MAX_STREAMS && gpu->streams[s]; s++)
-			gm_gpu_drain(gpu, gpu->streams[s]);
+		for (int s = GM_STREAM_SWAP; s < GM_MAX_STREAMS && gpu->streams[s].handle; s++)
+			gm_stream_drain(gpu, &gpu->streams[s]);
 	}
 }
 

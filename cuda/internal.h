@@ -2,8 +2,8 @@
 /*
  * What the files of the CUDA back end share.
  *
- * Locks, in the order they are taken: gm_gpu.lock, gm_cuda.pin_lock, gm_pin.lock, then any one of
- * the others.
+ * Locks, in the order they are taken: gm_gpu.lock, gm_cuda.pin_lock, gm_pin.lock or gm_stream.lock,
+ * then any one of the others.
  */
 #ifndef GM_CUDA_INTERNAL_H
 #define GM_CUDA_INTERNAL_H
@@ -52,6 +52,11 @@ struct gm_cuda {
 	pthread_rwlock_t pin_lock;
 };
 
+struct gm_stream {
+	CUstream handle;
+	pthread_mutex_t lock; /* keeps a copy and its event together */
+};
+
 struct gm_ticket {
 	TAILQ_ENTRY(gm_ticket) link; /* in the pool, or in a pump's queue */
 	enum {
@@ -62,7 +67,7 @@ struct gm_ticket {
 
 	/* GM_ROUTE_STREAM */
 	CUevent event; /* made at first use, and pooled with the ticket */
-	CUstream stream;
+	struct gm_stream *stream;
 
 	/* GM_ROUTE_PUMP: the pump's thread owns these until it posts @finished. */
 	struct gm_transfer transfer; /* what is left to issue */
@@ -89,7 +94,7 @@ struct gm_gpu {
 	/* Constant while the GPU is open. */
 	CUcontext context;
 	uint64_t epoch; /* tells this context from every other that the process has had */
-	CUstream streams[GM_MAX_STREAMS];
+	struct gm_stream streams[GM_MAX_STREAMS];
 	struct gm_pump *pumps[GM_DIRECTIONS];
 
 	atomic_bool ready; /* the streams exist; cleared with pin_lock held exclusively */
@@ -121,6 +126,9 @@ static inline uint64_t gm_cuda_now(void)
 /** gm_gpu_fail() - note a failed call. Return: -ENODEV, -ENOMEM for any shortage, or -EIO. */
 int gm_gpu_fail(struct gm_gpu *gpu, const char *call, CUresult code);
 
+/** gm_gpu_lose() - note a failed call that ends the GPU's use, whatever its code. */
+void gm_gpu_lose(struct gm_gpu *gpu, const char *call, CUresult code);
+
 static inline int gm_gpu_check(struct gm_gpu *gpu, const char *call, CUresult code)
 {
 	return code == CUDA_SUCCESS ? 0 : gm_gpu_fail(gpu, call, code);
@@ -147,9 +155,6 @@ int gm_gpu_enter(struct gm_gpu *gpu);
 
 /** gm_gpu_enter_to_undo() - the same for tidying up, which goes on whatever happens. */
 void gm_gpu_enter_to_undo(struct gm_gpu *gpu);
-
-/** gm_gpu_drain() - return once nothing that was queued on @stream can touch memory. */
-void gm_gpu_drain(struct gm_gpu *gpu, CUstream stream);
 
 int gm_gpu_open(struct gm_gpu *gpu);
 void gm_gpu_close(struct gm_gpu *gpu);
@@ -195,15 +200,17 @@ int gm_copy_submit(struct gm_gpu *gpu, const struct gm_transfer *transfer,
 int gm_copy_finish(struct gm_gpu *gpu, struct gm_ticket *ticket, bool wait);
 void gm_copy_free_pool(struct gm_gpu *gpu);
 
-/** gm_copy_queue() - queue a copy between pinned memory and the device. */
-int gm_copy_queue(struct gm_gpu *gpu, enum gm_direction direction, uint64_t address, char *data,
-		  size_t size, CUstream stream);
+/* stream.c: none of these returns an error while its copy can still touch memory. */
 
-/** gm_copy_mark() - record *@event, made if NULL, on @stream. On failure @stream is drained. */
-int gm_copy_mark(struct gm_gpu *gpu, CUevent *event, CUstream stream);
+/** gm_stream_copy() - queue @copy, whose host side is pinned, and *@event (made if NULL). */
+int gm_stream_copy(struct gm_gpu *gpu, struct gm_stream *stream, const struct gm_transfer *copy,
+		   CUevent *event);
 
-/** gm_copy_await() - wait for a mark, or return -EAGAIN. On failure @stream is drained. */
-int gm_copy_await(struct gm_gpu *gpu, CUevent event, CUstream stream, bool wait);
+/** gm_stream_await() - the outcome of the copy before @event, or without @wait perhaps -EAGAIN. */
+int gm_stream_await(struct gm_gpu *gpu, struct gm_stream *stream, CUevent event, bool wait);
+
+/** gm_stream_drain() - return once nothing that was queued can touch memory. */
+void gm_stream_drain(struct gm_gpu *gpu, struct gm_stream *stream);
 
 /* pump.c */
 

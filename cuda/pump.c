@@ -43,7 +43,7 @@ struct sample {
 struct gm_pump {
 	struct gm_gpu *gpu;
 	enum gm_direction direction;
-	CUstream stream;
+	struct gm_stream *stream;
 	pthread_t thread;
 
 	pthread_mutex_t lock;
@@ -129,7 +129,8 @@ static char *ring_slot(const struct gm_pump *pump, const struct chunk *chunk)
 	return pump->ring + (chunk - pump->chunks) * BOUNCE_CHUNK;
 }
 
-static int queue_bounced(struct gm_pump *pump, struct chunk *chunk, const struct gm_transfer *rest)
+/* Point @piece at the chunk's slot of the ring, shortening it to fit. */
+static int bounce(struct gm_pump *pump, struct chunk *chunk, struct gm_transfer *piece)
 {
 	if (!pump->ring) {
 		void *ring;
@@ -140,31 +141,31 @@ static int queue_bounced(struct gm_pump *pump, struct chunk *chunk, const struct
 		pump->ring = ring;
 	}
 
-	chunk->size = MIN(chunk->size, BOUNCE_CHUNK);
+	piece->size = MIN(piece->size, BOUNCE_CHUNK);
 	if (pump->direction == GM_TO_DEVICE)
-		memcpy(ring_slot(pump, chunk), rest->data, chunk->size);
+		memcpy(ring_slot(pump, chunk), piece->data, piece->size);
 	else
-		chunk->deliver_to = rest->data;
-	return gm_copy_queue(pump->gpu, pump->direction, rest->address, ring_slot(pump, chunk),
-			     chunk->size, pump->stream);
+		chunk->deliver_to = piece->data;
+	piece->data = ring_slot(pump, chunk);
+	return 0;
 }
 
-static int queue_chunk(struct gm_pump *pump, struct chunk *chunk, const struct gm_transfer *rest)
+static int queue_chunk(struct gm_pump *pump, struct chunk *chunk, struct gm_transfer piece)
 {
 	struct gm_gpu *gpu = pump->gpu;
 	int ret = gm_gpu_enter(gpu);
-	bool pinned;
 
 	if (ret)
 		return ret;
-	pinned = gm_host_enter(gpu, rest->host);
-	if (pinned)
-		ret = gm_copy_queue(gpu, pump->direction, rest->address, rest->data, chunk->size,
-				    pump->stream);
+	piece.size = MIN(piece.size, chunk_size(pump));
+	chunk->deliver_to = NULL;
+	if (!gm_host_enter(gpu, piece.host))
+		ret = bounce(pump, chunk, &piece);
+	if (!ret)
+		ret = gm_stream_copy(gpu, pump->stream, &piece, &chunk->event);
 	gm_host_leave(gpu);
-	if (!pinned)
-		ret = queue_bounced(pump, chunk, rest);
-	return ret ?: gm_copy_mark(gpu, &chunk->event, pump->stream);
+	chunk->size = piece.size;
+	return ret;
 }
 
 static void issue(struct gm_pump *pump, struct gm_ticket *ticket)
@@ -176,11 +177,9 @@ static void issue(struct gm_pump *pump, struct gm_ticket *ticket)
 	if (is_idle(pump))
 		pump->sample.since = gm_cuda_now();
 	chunk->ticket = ticket;
-	chunk->size = MIN(rest->size, chunk_size(pump));
-	chunk->deliver_to = NULL;
 	ticket->chunks++;
 
-	ret = queue_chunk(pump, chunk, rest);
+	ret = queue_chunk(pump, chunk, *rest);
 	if (ret) {
 		settle(pump, ticket, ret);
 		return;
@@ -198,7 +197,7 @@ static void issue(struct gm_pump *pump, struct gm_ticket *ticket)
 static bool retire(struct gm_pump *pump, bool wait)
 {
 	struct chunk *chunk = &pump->chunks[pump->retired % SLOTS];
-	int ret = gm_copy_await(pump->gpu, chunk->event, pump->stream, wait);
+	int ret = gm_stream_await(pump->gpu, pump->stream, chunk->event, wait);
 
 	if (ret == -EAGAIN)
 		return false;
@@ -262,7 +261,7 @@ int gm_pump_start(struct gm_gpu *gpu, enum gm_direction direction, struct gm_pum
 	*pump = (struct gm_pump){
 		.gpu = gpu,
 		.direction = direction,
-		.stream = gpu->streams[GM_STREAM_SWAP + direction],
+		.stream = &gpu->streams[GM_STREAM_SWAP + direction],
 		.lock = PTHREAD_MUTEX_INITIALIZER,
 		.wake = PTHREAD_COND_INITIALIZER,
 		.queue = TAILQ_HEAD_INITIALIZER(pump->queue),
