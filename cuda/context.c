@@ -90,7 +90,8 @@ static int start_engine(struct gm_gpu *gpu)
 
 		ret = gm_on_device(gm_call(gpu, cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING));
 		if (!ret)
-			gpu->streams[i] = (struct gm_stream){ stream, PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP };
+			gpu->streams[i] =
+				(struct gm_stream){ stream, PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP };
 	}
 	for (int direction = 0; direction < GM_DIRECTIONS && !ret; direction++)
 		ret = gm_pump_start(gpu, direction, &gpu->pumps[direction]);

@@ -126,8 +126,8 @@ static int await(struct gm_gpu *gpu, struct gm_ticket *ticket, bool wait)
 	}
 }
 
-int gm_copy_submit(struct gm_gpu *gpu, const struct gm_transfer *transfer,
-		   struct gm_ticket **started)
+int gm_gpu_submit(struct gm_gpu *gpu, const struct gm_transfer *transfer,
+		  struct gm_ticket **started)
 {
 	struct gm_ticket *ticket;
 	int ret = gm_gpu_enter(gpu);
@@ -152,7 +152,7 @@ int gm_copy_submit(struct gm_gpu *gpu, const struct gm_transfer *transfer,
 	return ret;
 }
 
-int gm_copy_finish(struct gm_gpu *gpu, struct gm_ticket *ticket, bool wait)
+int gm_gpu_finish(struct gm_gpu *gpu, struct gm_ticket *ticket, bool wait)
 {
 	int ret = await(gpu, ticket, wait);
 

@@ -13,7 +13,6 @@
 struct gm_driver {
 	void *library;
 	int (*emu_host_pointers)(void); /* NULL in any library but the emulator */
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): these are parts of a declarator */
 #define GM_DRIVER_POINTER(name, parameters) CUresult(*name) parameters;
 	GM_CUDA_FUNCTIONS(GM_DRIVER_POINTER)
 #undef GM_DRIVER_POINTER

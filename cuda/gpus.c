@@ -19,8 +19,8 @@ const struct gm_backend gm_cuda_backend = {
 	.create = gm_memory_create,
 	.release = gm_memory_release,
 	.export = gm_memory_export,
-	.submit = gm_copy_submit,
-	.finish = gm_copy_finish,
+	.submit = gm_gpu_submit,
+	.finish = gm_gpu_finish,
 };
 
 static int set_unless_zero(const char *name, uint64_t value)

@@ -195,9 +195,9 @@ void gm_host_withdraw(struct gm_gpu *gpu);
 
 /* copy.c */
 
-int gm_copy_submit(struct gm_gpu *gpu, const struct gm_transfer *transfer,
-		   struct gm_ticket **ticket);
-int gm_copy_finish(struct gm_gpu *gpu, struct gm_ticket *ticket, bool wait);
+int gm_gpu_submit(struct gm_gpu *gpu, const struct gm_transfer *transfer,
+		  struct gm_ticket **ticket);
+int gm_gpu_finish(struct gm_gpu *gpu, struct gm_ticket *ticket, bool wait);
 void gm_copy_free_pool(struct gm_gpu *gpu);
 
 /* stream.c: none of these returns an error while its copy can still touch memory. */
@@ -224,7 +224,7 @@ void gm_pump_add(struct gm_pump *pump, struct gm_ticket *ticket, bool urgent);
 
 /* numa.c */
 
-/** gm_numa_discover() - set the GPU's node and CPUs from what sysfs says of its PCI address. */
+/** gm_numa_discover() - set the GPU's node and CPUs, once its PCI address is known. */
 void gm_numa_discover(struct gm_gpu *gpu);
 void gm_numa_bind_thread(struct gm_gpu *gpu);
 void gm_numa_place(struct gm_gpu *gpu, void *base, size_t size);

@@ -14,14 +14,11 @@
 
 #define MAX_NODES 1024
 
-static bool read_pci_file(const char *address, const char *name, char *text, int size)
+static bool read_line(const char *path, char *text, int size)
 {
-	char path[128];
-	FILE *file;
+	FILE *file = fopen(path, "re");
 	bool ok;
 
-	snprintf(path, sizeof(path), "/sys/bus/pci/devices/%s/%s", address, name);
-	file = fopen(path, "re");
 	if (!file)
 		return false;
 	ok = fgets(text, size, file);
@@ -46,21 +43,32 @@ static void parse_cpus(char *list, cpu_set_t *cpus)
 	} while (*list++ == ',');
 }
 
+/* A container may hide the PCI tree, and an old driver refuses the attribute. */
+static long find_node(struct gm_gpu *gpu)
+{
+	char path[64], text[16];
+	int node;
+
+	snprintf(path, sizeof(path), "/sys/bus/pci/devices/%s/numa_node", gpu->info.pci);
+	if (read_line(path, text, sizeof(text)))
+		return strtol(text, NULL, 10);
+	if (gpu->driver->cuDeviceGetAttribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, gpu->device))
+		return -1;
+	return node;
+}
+
 void gm_numa_discover(struct gm_gpu *gpu)
 {
+	long node = find_node(gpu);
+	char path[64], text[4096];
 	cpu_set_t allowed;
-	char text[4096];
-	long node = -1;
 
-	if (read_pci_file(gpu->info.pci, "numa_node", text, sizeof(text)))
-		node = strtol(text, NULL, 10);
 	gpu->info.numa_node = node >= 0 && node < MAX_NODES ? (int)node : -1;
-
-	/* Stay within the CPUs that the daemon was started on. */
-	if (gpu->info.numa_node < 0 || sched_getaffinity(0, sizeof(allowed), &allowed) ||
-	    !read_pci_file(gpu->info.pci, "local_cpulist", text, sizeof(text)))
+	snprintf(path, sizeof(path), "/sys/devices/system/node/node%ld/cpulist", node);
+	if (!read_line(path, text, sizeof(text)) || sched_getaffinity(0, sizeof(allowed), &allowed))
 		return;
 	parse_cpus(text, &gpu->cpus);
+	/* Stay within the CPUs that the daemon was started on. */
 	CPU_AND(&gpu->cpus, &gpu->cpus, &allowed);
 }
 

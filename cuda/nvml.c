@@ -7,7 +7,6 @@
 
 struct gm_nvml {
 	void *library; /* NULL if the driver's own library has the functions */
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): these are parts of a declarator */
 #define POINTER(name, parameters) nvmlReturn_t(*name) parameters;
 	GM_NVML_FUNCTIONS(POINTER)
 #undef POINTER
