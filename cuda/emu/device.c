@@ -80,7 +80,7 @@ bool emu_device_charge(struct emu_device *device, uint64_t bytes)
 	if (bytes > less(apparent_room(device), control->hidden_bytes))
 		return false;
 	device->used += bytes;
-	total = control->bytes += bytes;
+	total = atomic_fetch_add(&control->bytes, bytes) + bytes;
 	while (peak < total && !atomic_compare_exchange_weak(&control->peak_bytes, &peak, total))
 		;
 	return true;
