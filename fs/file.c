@@ -1,0 +1,277 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "fs/file.h"
+
+#include <endian.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#define HASH_NONFATAL_OOM 1
+#include <uthash.h>
+
+#include "fs/sys.h"
+
+#define MAX_SAFETENSORS_HEADER 100000000u /* the format's own limit */
+#define MAX_COPY (1u << 30) /* in one request, whose reply has 32 bits for the count */
+
+/* A user with open files. Each has a limit of their own, so that none can lock the others out. */
+struct gm_opener {
+	uid_t uid;
+	unsigned int count;
+	LIST_HEAD(, gm_file) files;
+	UT_hash_handle hh;
+};
+
+static struct gm_opener *find_opener(struct gm_fs *fs, uid_t uid)
+{
+	struct gm_opener *opener;
+
+	HASH_FIND(hh, fs->openers, &uid, sizeof(uid), opener);
+	return opener;
+}
+
+static struct gm_opener *add_opener(struct gm_fs *fs, uid_t uid)
+{
+	struct gm_opener *opener = calloc(1, sizeof(*opener));
+
+	if (!opener)
+		return NULL;
+	opener->uid = uid;
+	HASH_ADD(hh, fs->openers, uid, sizeof(uid), opener);
+	if (opener->hh.tbl)
+		return opener;
+	free(opener);
+	return NULL;
+}
+
+static int enlist(struct gm_fs *fs, struct gm_file *file)
+{
+	struct gm_opener *opener = find_opener(fs, file->uid);
+	int err;
+
+	if (opener && opener->count == fs->options->max_open)
+		return -ENFILE;
+	err = gm_node_open(file->node);
+	if (err)
+		return err;
+	if (!opener)
+		opener = add_opener(fs, file->uid);
+	if (!opener) {
+		gm_node_close(&fs->tree, file->node);
+		return -ENOMEM;
+	}
+	file->opener = opener;
+	LIST_INSERT_HEAD(&opener->files, file, link);
+	opener->count++;
+	return 0;
+}
+
+static void delist(struct gm_fs *fs, struct gm_file *file)
+{
+	LIST_REMOVE(file, link);
+	if (!--file->opener->count) {
+		HASH_DEL(fs->openers, file->opener);
+		free(file->opener);
+	}
+	gm_node_close(&fs->tree, file->node);
+}
+
+bool gm_file_may_open(struct gm_fs *fs, uid_t uid)
+{
+	const struct gm_opener *opener;
+	bool may;
+
+	gm_tree_lock(&fs->tree);
+	opener = find_opener(fs, uid);
+	may = !opener || opener->count < fs->options->max_open;
+	gm_tree_unlock(&fs->tree);
+	return may;
+}
+
+int gm_file_open(struct gm_fs *fs, struct gm_node *node, uid_t uid, int flags, struct gm_file **out)
+{
+	struct gm_file *file = malloc(sizeof(*file));
+	int err;
+
+	if (!file)
+		return -ENOMEM;
+	*file = (struct gm_file){ .node = node, .uid = uid, .flags = flags };
+
+	gm_tree_lock(&fs->tree);
+	err = enlist(fs, file);
+	gm_tree_unlock(&fs->tree);
+	if (err) {
+		free(file);
+		return err;
+	}
+
+	if (gm_node_is_file(node))
+		gm_cursor_init(&file->cursor, node->alloc);
+	else
+		err = gm_sys_open(file);
+	if (err)
+		gm_file_close(fs, file);
+	else
+		*out = file;
+	return err;
+}
+
+void gm_file_close(struct gm_fs *fs, struct gm_file *file)
+{
+	if (file->sys)
+		gm_sys_close(file);
+	gm_tree_lock(&fs->tree);
+	delist(fs, file);
+	gm_tree_unlock(&fs->tree);
+	free(file);
+}
+
+void gm_file_close_all(struct gm_fs *fs)
+{
+	while (fs->openers)
+		gm_file_close(fs, LIST_FIRST(&fs->openers->files));
+}
+
+static void touch(struct gm_fs *fs, struct gm_node *node, unsigned int times)
+{
+	gm_tree_lock(&fs->tree);
+	gm_node_touch(node, times);
+	gm_tree_unlock(&fs->tree);
+}
+
+static void note_read(struct gm_fs *fs, const struct gm_file *file)
+{
+	if (!fs->options->noatime && !(file->flags & O_NOATIME))
+		touch(fs, file->node, GM_ACCESSED);
+}
+
+ssize_t gm_file_read(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, uint64_t offset,
+		     size_t size, struct gm_view *view)
+{
+	note_read(fs, file);
+	return gm_alloc_read(op, file->node->alloc, &file->cursor, offset, size, view);
+}
+
+/*
+ * A safetensors file is a 64-bit length, that much JSON, and then the tensors. The length may come
+ * in a write of its own. Mistaking another file for one costs it under GM_DATA_ALIGN bytes.
+ *
+ * Return: the start that aligns the tensors, or 0.
+ */
+static uint32_t safetensors_start(const char *data, size_t size)
+{
+	uint64_t length;
+
+	if (size < sizeof(length) || (size > sizeof(length) && data[sizeof(length)] != '{'))
+		return 0;
+	memcpy(&length, data, sizeof(length));
+	length = le64toh(length);
+	if (length < strlen("{}") || length > MAX_SAFETENSORS_HEADER)
+		return 0;
+	return (uint32_t)(-(sizeof(length) + length) % GM_DATA_ALIGN);
+}
+
+/* Alignment is a courtesy: it is not worth a wait for room, and the write goes on without it. */
+static void align_payload(struct gm_op *op, struct gm_alloc *alloc, uint32_t start)
+{
+	struct gm_alloc_stat stat;
+
+	gm_alloc_stat(alloc, &stat);
+	if (stat.start)
+		return;
+	op->own_wait = true;
+	gm_alloc_set_start(op, alloc, start);
+	op->own_wait = false;
+}
+
+ssize_t gm_file_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, uint64_t offset,
+		      const char *data, size_t size, struct gm_buffer *buffer)
+{
+	uint32_t start = offset ? 0 : safetensors_start(data, size);
+	ssize_t written;
+
+	if (start)
+		align_payload(op, file->node->alloc, start);
+	written = gm_alloc_write(op, file->node->alloc, &file->cursor, offset, data, size, buffer);
+	if (written > 0)
+		touch(fs, file->node, GM_MODIFIED);
+	return written;
+}
+
+static int write_zeros(struct gm_op *op, struct gm_file *file, uint64_t offset, uint64_t end)
+{
+	static char zeros[GM_IO_MAX]; /* not const, which would put a megabyte in the binary */
+
+	while (offset < end) {
+		ssize_t written = gm_alloc_write(op, file->node->alloc, &file->cursor, offset,
+						 zeros, MIN(end - offset, sizeof(zeros)), NULL);
+
+		if (written < 0)
+			return (int)written;
+		offset += (uint64_t)written;
+	}
+	return 0;
+}
+
+int gm_file_allocate(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, int mode,
+		     uint64_t offset, uint64_t length)
+{
+	const int zeroing = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE;
+	uint64_t size = gm_alloc_size(file->node->alloc), end = offset + length;
+	int err = 0;
+
+	/* Memory cannot be set aside beyond the end, and success would promise that it was. */
+	if (mode & ~(zeroing | FALLOC_FL_KEEP_SIZE) || (mode == FALLOC_FL_KEEP_SIZE && end > size))
+		return -EOPNOTSUPP;
+
+	if (!(mode & FALLOC_FL_KEEP_SIZE) && end > size)
+		err = gm_alloc_resize(op, file->node->alloc, end, true);
+	if (!err && mode & zeroing)
+		err = write_zeros(op, file, offset, MIN(end, size));
+	if (!err)
+		touch(fs, file->node, GM_MODIFIED);
+	return err;
+}
+
+ssize_t gm_file_copy(struct gm_op *op, struct gm_fs *fs, struct gm_file *target,
+		     uint64_t target_offset, struct gm_file *source, uint64_t source_offset,
+		     size_t size)
+{
+	ssize_t copied;
+	size_t done = 0;
+
+	size = MIN(size, MAX_COPY);
+	do {
+		copied = gm_alloc_copy(op, target->node->alloc, target_offset + done,
+				       source->node->alloc, source_offset + done, size - done);
+		done += (size_t)MAX(copied, 0);
+	} while (copied > 0 && done < size);
+	if (!done)
+		return copied;
+
+	note_read(fs, source);
+	touch(fs, target->node, GM_MODIFIED);
+	return (ssize_t)done;
+}
+
+int gm_file_truncate(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, uint64_t size)
+{
+	int err;
+
+	gm_tree_lock(&fs->tree);
+	err = gm_node_open(node);
+	gm_tree_unlock(&fs->tree);
+	if (err)
+		return err;
+
+	err = gm_alloc_resize(op, node->alloc, size, false);
+
+	gm_tree_lock(&fs->tree);
+	if (!err)
+		gm_node_touch(node, GM_MODIFIED);
+	gm_node_close(&fs->tree, node);
+	gm_tree_unlock(&fs->tree);
+	return err;
+}

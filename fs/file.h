@@ -1,0 +1,50 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Open files. Call everything here without the tree's lock. */
+#ifndef GM_FS_FILE_H
+#define GM_FS_FILE_H
+
+#include "fs/fs.h"
+
+/** struct gm_file - one open file description, of a user's file or of one in sys/. */
+struct gm_file {
+	struct gm_node *node;
+	uid_t uid; /* who opened it */
+	int flags; /* as given to open() */
+	struct gm_cursor cursor; /* of a user's file */
+	struct gm_sys_handle *sys; /* of one in sys/; NULL otherwise */
+	struct gm_opener *opener;
+	LIST_ENTRY(gm_file) link; /* among the opener's, under the tree's lock */
+};
+
+/** gm_file_open() - Return: 0, -ESTALE if the data has gone, -ENFILE past max_open=, -ENOMEM. */
+int gm_file_open(struct gm_fs *fs, struct gm_node *node, uid_t uid, int flags,
+		 struct gm_file **file);
+void gm_file_close(struct gm_fs *fs, struct gm_file *file);
+
+/** gm_file_may_open() - whether @uid is below max_open=, to ask before creating a file. */
+bool gm_file_may_open(struct gm_fs *fs, uid_t uid);
+
+/** gm_file_close_all() - at the end: the kernel sends no release once it has lost us. */
+void gm_file_close_all(struct gm_fs *fs);
+
+/* The rest are for users' files only. They act as the core's calls do, and keep the times. */
+
+ssize_t gm_file_read(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, uint64_t offset,
+		     size_t size, struct gm_view *view);
+
+/** gm_file_write() - a first write that looks like safetensors also aligns the tensors. */
+ssize_t gm_file_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, uint64_t offset,
+		      const char *data, size_t size, struct gm_buffer *buffer);
+
+/** gm_file_allocate() - as fallocate(). There are no holes, so punching one writes zeros. */
+int gm_file_allocate(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, int mode,
+		     uint64_t offset, uint64_t length);
+
+ssize_t gm_file_copy(struct gm_op *op, struct gm_fs *fs, struct gm_file *target,
+		     uint64_t target_offset, struct gm_file *source, uint64_t source_offset,
+		     size_t size);
+
+/** gm_file_truncate() - as truncate(): the node need not be open. */
+int gm_file_truncate(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, uint64_t size);
+
+#endif

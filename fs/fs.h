@@ -1,0 +1,62 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* One mounted file system: its driver, core, devices and namespace. */
+#ifndef GM_FS_FS_H
+#define GM_FS_FS_H
+
+#include <stdatomic.h>
+#include <sys/statvfs.h>
+
+#include "cuda/gpus.h"
+#include "fs/node.h"
+#include "fs/options.h"
+
+#define GM_RETRY_SLOTS 256
+
+/** struct gm_fs_device - one devN. */
+struct gm_fs_device {
+	struct gm_device_config config;
+	const struct gm_gpu_info *gpu;
+	struct gm_device *core;
+	struct gm_node *dir;
+	bool is_virtual; /* made by split= */
+};
+
+/** struct gm_fs - once it serves, only the last three members change. */
+struct gm_fs {
+	const struct gm_options *options;
+	uid_t uid; /* of the mounting user */
+	gid_t gid;
+	struct gm_cuda *cuda;
+	struct gm_core *core;
+	struct gm_fs_device *devices;
+	unsigned int device_count;
+	uint64_t swap_limit;
+	int swap_dir;
+	struct gm_reporter *reporter;
+	struct fuse_session *session;
+	bool direct_io; /* the kernel can map files that bypass its cache */
+
+	struct gm_tree tree;
+	struct gm_opener *openers; /* by uid, under the tree's lock */
+	atomic_uint retrying[GM_RETRY_SLOTS]; /* see gm_reply_status() */
+};
+
+/**
+ * gm_fs_start() - load the driver, choose the devices and build the tree. It logs what it chose,
+ * or why it failed.
+ * @mountpoint: resolved; nothing is mounted there yet
+ */
+int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *mountpoint);
+
+/** gm_fs_stop() - free everything, once no request runs. Return: false after logging a leak. */
+bool gm_fs_stop(struct gm_fs *fs);
+
+/** gm_fs_statvfs() - describe one device, or all together for GM_NO_DEVICE. */
+void gm_fs_statvfs(struct gm_op *op, struct gm_fs *fs, unsigned int device, struct statvfs *st);
+
+static inline bool gm_fs_is_admin(const struct gm_fs *fs, uid_t uid)
+{
+	return uid == 0 || uid == fs->uid;
+}
+
+#endif

@@ -1,0 +1,292 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * Threads that block in read() on /dev/fuse are woken in turn, so a stream of small requests would
+ * visit every one of them and find its caches cold. Instead each place has an epoll set, which
+ * watches the device exclusively. The kernel tries those in a fixed order and wakes the first that
+ * is idle: one thread serves a light load, and the others join in only while it is busy.
+ */
+#include "fs/pool.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/param.h>
+#include <sys/queue.h>
+#include <unistd.h>
+
+#define NO_PLACE (-1)
+#define PAYLOAD_OFFSET 4096u /* of a write's data in its buffer */
+#define STACK_SIZE (1u << 20) /* the driver runs on it too */
+#define RETRY_MICROSECONDS 10000
+
+struct worker {
+	struct gm_pool *pool;
+	pthread_t thread;
+	pthread_cond_t wake;
+	int place; /* its epoll set; another thread writes it only while this one is spare */
+	struct gm_buffer *buffer;
+	fuse_req_t req;
+	struct gm_op op;
+	bool interruptible;
+	SLIST_ENTRY(worker) all, spare;
+};
+
+struct gm_pool {
+	struct fuse_session *session;
+	struct gm_core *core;
+	int device, ended;
+	atomic_int error;
+	atomic_bool stopping;
+
+	pthread_mutex_t lock; /* guards the lists and @threads */
+	SLIST_HEAD(, worker) all, spare;
+	unsigned int threads;
+
+	unsigned int place_count;
+	int places[];
+};
+
+static __thread struct worker *self;
+
+static void end_session(struct gm_pool *pool, int err)
+{
+	if (err)
+		pool->error = err;
+	pool->stopping = true;
+	eventfd_write(pool->ended, 1);
+}
+
+static void drop_buffer(void)
+{
+	if (self->buffer)
+		gm_buffer_put(self->buffer);
+	self->buffer = NULL;
+}
+
+static void serve_one(struct gm_pool *pool)
+{
+	size_t offset = PAYLOAD_OFFSET - gm_compat_write_header();
+	char *request;
+	ssize_t size;
+
+	/* A buffer is kept for as long as it can be: an upload may end while we wait for work. */
+	if (self->buffer && gm_buffer_busy(self->buffer))
+		drop_buffer();
+	if (!self->buffer)
+		self->buffer = gm_buffer_new(pool->core);
+	if (!self->buffer) {
+		usleep(RETRY_MICROSECONDS);
+		return;
+	}
+
+	request = gm_buffer_data(self->buffer) + offset;
+	size = read(pool->device, request, GM_BUFFER_SIZE - offset);
+	if (size > 0)
+		gm_compat_process(pool->session, request, (size_t)size);
+	else if (!size || errno == ENODEV || errno == ECONNABORTED)
+		end_session(pool, 0);
+	else if (errno != EAGAIN && errno != EINTR && errno != ENOENT)
+		end_session(pool, -errno);
+}
+
+/* Return: false if the pool stops first. */
+static bool wait_as_spare(struct gm_pool *pool)
+{
+	drop_buffer();
+	pthread_mutex_lock(&pool->lock);
+	SLIST_INSERT_HEAD(&pool->spare, self, spare);
+	while (self->place == NO_PLACE && !pool->stopping)
+		pthread_cond_wait(&self->wake, &pool->lock);
+	pthread_mutex_unlock(&pool->lock);
+	return !pool->stopping;
+}
+
+static void *work(void *context)
+{
+	struct epoll_event event;
+	struct gm_pool *pool;
+
+	self = context;
+	pool = self->pool;
+	while (!pool->stopping && (self->place != NO_PLACE || wait_as_spare(pool)))
+		if (epoll_wait(self->place, &event, 1, -1) > 0 && !pool->stopping)
+			serve_one(pool);
+	drop_buffer();
+	return NULL;
+}
+
+static int spawn(struct gm_pool *pool, int place)
+{
+	struct worker *worker = malloc(sizeof(*worker));
+	pthread_attr_t attr;
+	int err;
+
+	if (!worker)
+		return -ENOMEM;
+	*worker = (struct worker){ .pool = pool, .wake = PTHREAD_COND_INITIALIZER, .place = place };
+	pthread_attr_init(&attr);
+	pthread_attr_setstacksize(&attr, STACK_SIZE);
+	err = -pthread_create(&worker->thread, &attr, work, worker);
+	pthread_attr_destroy(&attr);
+	if (err) {
+		free(worker);
+		return err;
+	}
+	SLIST_INSERT_HEAD(&pool->all, worker, all);
+	pool->threads++;
+	return 0;
+}
+
+static int fill_place(struct gm_pool *pool, int place)
+{
+	struct worker *spare;
+	int err = 0;
+
+	pthread_mutex_lock(&pool->lock);
+	spare = SLIST_FIRST(&pool->spare);
+	if (pool->stopping) {
+		err = -ESHUTDOWN;
+	} else if (spare) {
+		SLIST_REMOVE_HEAD(&pool->spare, spare);
+		spare->place = place;
+		pthread_cond_signal(&spare->wake);
+	} else if (pool->threads < pool->place_count + GM_MAX_PARKED) {
+		err = spawn(pool, place);
+	} else {
+		err = -EAGAIN;
+	}
+	pthread_mutex_unlock(&pool->lock);
+	return err;
+}
+
+static void interrupt(fuse_req_t req, void *context)
+{
+	struct worker *worker = context;
+
+	gm_op_cancel(worker->pool->core, &worker->op);
+}
+
+static bool park(struct gm_op *op)
+{
+	self->interruptible = true;
+	fuse_req_interrupt_func(self->req, interrupt, self);
+	if (self->place != NO_PLACE && fill_place(self->pool, self->place))
+		return false;
+	self->place = NO_PLACE;
+	return true;
+}
+
+struct gm_buffer *gm_pool_buffer(void)
+{
+	return self->buffer;
+}
+
+struct gm_op *gm_pool_begin(fuse_req_t req)
+{
+	self->req = req;
+	self->op = (struct gm_op){ .park = park };
+	return &self->op;
+}
+
+void gm_pool_end(void)
+{
+	/* This waits for an interrupt() that is running, so none can hit the next request. */
+	if (self->interruptible)
+		fuse_req_interrupt_func(self->req, NULL, NULL);
+	self->interruptible = false;
+}
+
+static unsigned int default_places(void)
+{
+	cpu_set_t cpus;
+
+	if (sched_getaffinity(0, sizeof(cpus), &cpus))
+		return 16;
+	return (unsigned int)MIN(MAX(CPU_COUNT(&cpus), 4), 16);
+}
+
+static int add_place(struct gm_pool *pool)
+{
+	struct epoll_event first_idle = { .events = EPOLLIN | EPOLLEXCLUSIVE };
+	struct epoll_event everyone = { .events = EPOLLIN };
+	int place = epoll_create1(EPOLL_CLOEXEC);
+
+	if (place < 0)
+		return -errno;
+	pool->places[pool->place_count++] = place;
+	if (epoll_ctl(place, EPOLL_CTL_ADD, pool->device, &first_idle) ||
+	    epoll_ctl(place, EPOLL_CTL_ADD, pool->ended, &everyone))
+		return -errno;
+	return 0;
+}
+
+int gm_pool_start(struct fuse_session *session, struct gm_core *core, unsigned int places,
+		  struct gm_pool **out)
+{
+	struct gm_pool *pool;
+	int err = 0;
+
+	if (!places)
+		places = default_places();
+	pool = calloc(1, sizeof(*pool) + places * sizeof(pool->places[0]));
+	if (!pool)
+		return -ENOMEM;
+	pool->session = session;
+	pool->core = core;
+	pool->device = fuse_session_fd(session);
+	pthread_mutex_init(&pool->lock, NULL);
+
+	pool->ended = eventfd(0, EFD_CLOEXEC);
+	if (pool->ended < 0 || fcntl(pool->device, F_SETFL, O_NONBLOCK))
+		err = -errno;
+	while (!err && pool->place_count < places)
+		err = add_place(pool);
+	for (unsigned int i = 0; !err && i < places; i++)
+		err = fill_place(pool, pool->places[i]);
+
+	if (err)
+		gm_pool_stop(pool);
+	else
+		*out = pool;
+	return err;
+}
+
+int gm_pool_ended_fd(const struct gm_pool *pool)
+{
+	return pool->ended;
+}
+
+int gm_pool_stop(struct gm_pool *pool)
+{
+	struct worker *worker;
+	int err;
+
+	/* No thread is started after this, so the list can be walked without the lock. */
+	pthread_mutex_lock(&pool->lock);
+	end_session(pool, 0);
+	SLIST_FOREACH(worker, &pool->spare, spare)
+		pthread_cond_signal(&worker->wake);
+	pthread_mutex_unlock(&pool->lock);
+
+	SLIST_FOREACH(worker, &pool->all, all)
+		pthread_join(worker->thread, NULL);
+	while ((worker = SLIST_FIRST(&pool->all))) {
+		SLIST_REMOVE_HEAD(&pool->all, all);
+		pthread_cond_destroy(&worker->wake);
+		free(worker);
+	}
+
+	for (unsigned int i = 0; i < pool->place_count; i++)
+		close(pool->places[i]);
+	if (pool->ended >= 0)
+		close(pool->ended);
+	pthread_mutex_destroy(&pool->lock);
+	err = pool->error;
+	free(pool);
+	return err;
+}

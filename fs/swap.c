@@ -1,0 +1,108 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "fs/swap.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "fs/log.h"
+#include "fs/size.h"
+
+static void lower_to_file(uint64_t *limit, const char *root, const char *group, const char *name)
+{
+	char path[PATH_MAX], line[32];
+	uint64_t bytes;
+	FILE *file;
+
+	if (snprintf(path, sizeof(path), "%s%s/%s", root, group, name) >= (int)sizeof(path))
+		return;
+	file = fopen(path, "re");
+	if (!file)
+		return;
+	if (fgets(line, sizeof(line), file)) {
+		line[strcspn(line, "\n")] = '\0';
+		if (!gm_count_parse(line, &bytes) && bytes && bytes < *limit)
+			*limit = bytes;
+	}
+	fclose(file);
+}
+
+/* Every ancestor's limit binds too. This cuts @group down as it climbs. */
+static void lower_to_group(uint64_t *limit, const char *root, char *group, const char *name)
+{
+	for (char *end = strchr(group, '\0'); end; end = strrchr(group, '/')) {
+		*end = '\0';
+		lower_to_file(limit, root, group, name);
+	}
+}
+
+/* The machine's memory, or less if a cgroup of either version says so. */
+static uint64_t host_memory(void)
+{
+	uint64_t limit = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+	FILE *groups = fopen("/proc/self/cgroup", "re");
+	char line[PATH_MAX];
+
+	if (!groups)
+		return limit;
+	while (fgets(line, sizeof(line), groups)) {
+		line[strcspn(line, "\n")] = '\0';
+		if (!fnmatch("0::/*", line, 0))
+			lower_to_group(&limit, "/sys/fs/cgroup", strchr(line, '/'), "memory.max");
+		else if (!fnmatch("*:memory:/*", line, 0))
+			lower_to_group(&limit, "/sys/fs/cgroup/memory", strchr(line, '/'),
+				       "memory.limit_in_bytes");
+	}
+	fclose(groups);
+	return limit;
+}
+
+/* What does not exist yet, such as DIR/dev0, is judged by its nearest ancestor that does. */
+static bool lies_under(const char *dir, const char *mountpoint)
+{
+	char path[PATH_MAX], resolved[PATH_MAX], *slash;
+	size_t length = strlen(mountpoint);
+
+	snprintf(path, sizeof(path), "%s%s", *dir == '/' ? "" : "./", dir);
+	while (!realpath(path, resolved)) {
+		slash = strrchr(path, '/');
+		if (!slash)
+			return false;
+		*slash = '\0';
+	}
+	return !strncmp(resolved, mountpoint, length) &&
+	       (resolved[length] == '/' || !resolved[length]);
+}
+
+int gm_swap_configure(struct gm_fs *fs, const char *mountpoint)
+{
+	const char *dir = fs->options->swap_dir;
+	int err;
+
+	gm_size_parse(fs->options->swap ? fs->options->swap : "50%", host_memory(),
+		      &fs->swap_limit);
+	if (!dir)
+		return 0;
+	if (lies_under(dir, mountpoint))
+		return gm_fail(-EINVAL, "swap_dir=%s: it is under our own mount; choose another",
+			       dir);
+
+	fs->swap_dir = open(dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	if (fs->swap_dir >= 0 && !faccessat(fs->swap_dir, ".", W_OK | X_OK, 0))
+		return 0;
+	err = errno;
+	return gm_fail(-err, "swap_dir=%s: %s; it takes a writable directory", dir, strerror(err));
+}
+
+void gm_swap_announce(const struct gm_fs *fs)
+{
+	if (fs->swap_limit)
+		gm_log(LOG_INFO, "swap: limit %s, in %s", gm_size_format(fs->swap_limit).text,
+		       fs->options->swap_dir ? fs->options->swap_dir : "host memory");
+	else
+		gm_log(LOG_INFO, "swap: limit 0, so it is off");
+}

@@ -1,0 +1,42 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The fixed part of the tree, and the generated files in sys/. No function needs a lock. */
+#ifndef GM_FS_SYS_H
+#define GM_FS_SYS_H
+
+#include <stdio.h>
+
+#include "fs/file.h"
+
+/**
+ * struct gm_sys_file - a kind of file in sys/; sys.c lists them all.
+ * @per_device: there is one in each sys/devN, and @file->node->device tells which
+ * @show: write the whole text. It is called for each read at offset 0, and later reads go on in
+ *	that copy, so that a reader sees one moment.
+ * @store: take the text of one write, less its newline; NULL if the file is read-only
+ */
+struct gm_sys_file {
+	const char *name;
+	bool per_device;
+	void (*show)(struct gm_fs *fs, const struct gm_file *file, FILE *out);
+	int (*store)(struct gm_op *op, struct gm_fs *fs, const struct gm_file *file,
+		     const char *text);
+};
+
+extern const struct gm_sys_file gm_sys_info, gm_sys_stats, gm_sys_limit;
+
+/** gm_sys_populate() - make each devN, and sys/ with all that is in it. */
+int gm_sys_populate(struct gm_fs *fs);
+
+/** gm_sys_open() - set @file->sys. Return: 0, -EACCES to write what is read-only, or -ENOMEM. */
+int gm_sys_open(struct gm_file *file);
+void gm_sys_close(struct gm_file *file);
+
+/** gm_sys_read() - Return: the bytes put in @data, or -ENOMEM. */
+ssize_t gm_sys_read(struct gm_fs *fs, struct gm_file *file, uint64_t offset, char *data,
+		    size_t size);
+
+/** gm_sys_write() - Return: @size, or an error. */
+ssize_t gm_sys_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, const char *data,
+		     size_t size);
+
+#endif
