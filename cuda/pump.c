@@ -37,6 +37,7 @@ struct chunk {
 struct sample {
 	uint64_t since; /* when the time before was last accounted for */
 	uint64_t busy_ns, bytes;
+	size_t inherited; /* in flight at its start: they may have finished already, unseen */
 	bool starved; /* the link ran out of work meanwhile */
 };
 
@@ -96,12 +97,13 @@ static void measure(struct gm_pump *pump)
 	sample->since = now;
 	sample->starved |= is_idle(pump);
 	seconds = (double)MAX(sample->busy_ns, 1) / GM_NS_PER_S;
-	if (seconds < length && bytes < *pump->rate * length)
+	if (seconds < length &&
+	    (bytes < *pump->rate * length || sample->bytes < SAMPLE_QUEUES * sample->inherited))
 		return;
 
 	if (!sample->starved || bytes / seconds > *pump->rate)
 		*pump->rate = bytes / seconds;
-	*sample = (struct sample){ .since = now };
+	*sample = (struct sample){ .since = now, .inherited = pump->bytes_in_flight };
 }
 
 /* Issue no more of a transfer that still has bytes left. */
