@@ -1,0 +1,413 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * Swapping, through a real mount: its speed against the link's, what it does to other requests,
+ * and what making room costs.
+ *
+ * The emulator's link is slowed until it is the bottleneck, to LINK_MIB or $SWAP_LINK_MIB MiB/s.
+ * On a GPU the link's speed is that of one plain copy from pinned memory.
+ */
+#include <err.h>
+#include <pthread.h>
+#include <string.h>
+#include <sys/param.h>
+#include <sys/xattr.h>
+
+#include "cuda/emu/control.h"
+#include "cuda/gpus.h"
+#include "tests/bench/bench.h"
+#include "tests/bench/mount.h"
+
+#define MIB ((size_t)1 << 20)
+#define LINK_MIB 512
+#define ROUNDS 3
+#define MAX_SAMPLES 100000
+
+#define DEVICE_SIZE (512 * MIB)
+#define LARGEST_EXTENT (DEVICE_SIZE / 16)
+#define LONG_SWAP (1024 * MIB)
+#define SMALL_FILE (16 << 10)
+#define FEW_FILES 2048
+#define EVICTIONS 1024
+
+enum {
+	IN,
+	OUT,
+	DIRECTIONS
+};
+
+static const char *const counters[DIRECTIONS] = { "swap_in_bytes", "swap_out_bytes" };
+
+static struct device {
+	struct bench_mount fs;
+	int directory;
+} devices[2], *device = devices; /* the one in use */
+
+static struct gm_emu_control *emu; /* NULL on a GPU */
+static double link_rate[DIRECTIONS]; /* bytes a second */
+static bool all_met = true;
+
+static void judge(const char *what, double figure, enum bench_bound bound, double target)
+{
+	all_met &= bench_verdict(what, figure, bound, target);
+}
+
+/* The link */
+
+/* The daemons inherit the file, which has no name to clear away. */
+static void set_up_emulator(void)
+{
+	char path[32];
+
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", memfd_create("control", 0));
+	emu = gm_emu_control_open(path);
+	if (!emu || setenv("GPUMEM_EMU_CONTROL", path, 1))
+		err(EXIT_FAILURE, "the emulator's control file");
+	link_rate[IN] =
+		bench_setting("SWAP_LINK_MIB") ? strtod(getenv("SWAP_LINK_MIB"), NULL) : LINK_MIB;
+	if (!(link_rate[IN] >= 1))
+		errx(EXIT_FAILURE, "SWAP_LINK_MIB must be at least 1");
+	link_rate[IN] *= MIB;
+	link_rate[OUT] = link_rate[IN];
+}
+
+/* Files are written with the emulator's link at full speed, since that is not what is timed. */
+static void slow_link(bool slow)
+{
+	if (emu)
+		gm_emu_set_link(emu, slow ? (uint64_t)link_rate[IN] : 0);
+}
+
+static double best_plain_copy(struct gm_gpu *gpu, const struct gm_transfer *copy)
+{
+	double best = 0;
+
+	for (int round = 0; round < ROUNDS; round++) {
+		double start = bench_now(), rate;
+		struct gm_ticket *ticket;
+
+		if (gm_cuda_backend.submit(gpu, copy, &ticket) ||
+		    gm_cuda_backend.finish(gpu, ticket, true))
+			errx(EXIT_FAILURE, "a plain copy failed");
+		rate = (double)copy->size / (bench_now() - start);
+		best = MAX(best, rate);
+	}
+	return best;
+}
+
+static void measure_link(const char *driver)
+{
+	const struct gm_cuda_config config = { .driver = driver };
+	struct gm_host host = { .size = 256 * MIB };
+	struct gm_transfer copy = { .host = &host, .size = host.size };
+	struct gm_memory memory;
+	struct gm_cuda *cuda;
+	struct gm_gpu *gpu;
+	char why[256];
+
+	if (gm_cuda_load(&config, &cuda, why, sizeof(why)))
+		errx(EXIT_FAILURE, "%s", why);
+	gpu = gm_cuda_gpu(cuda, 0);
+	host.base =
+		mmap(NULL, host.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	if (host.base == MAP_FAILED || gm_cuda_backend.open(gpu) ||
+	    gm_cuda_backend.create(gpu, host.size, &memory))
+		errx(EXIT_FAILURE, "no memory for a plain copy");
+	gm_cuda_backend.host_prepare(gpu, &host);
+	if (gm_gpu_last_error(gpu, why, sizeof(why)))
+		errx(EXIT_FAILURE, "%s", why);
+
+	copy.address = memory.address;
+	copy.data = host.base;
+	for (int direction = 0; direction < DIRECTIONS; direction++) {
+		copy.kind = direction == IN ? GM_UPLOAD : GM_DOWNLOAD;
+		link_rate[direction] = best_plain_copy(gpu, &copy);
+	}
+
+	gm_cuda_backend.host_forget(gpu, &host);
+	munmap(host.base, host.size);
+	gm_cuda_backend.release(gpu, &memory);
+	gm_cuda_backend.close(gpu);
+	gm_cuda_unload(cuda);
+}
+
+/* Files */
+
+static void mount_device(size_t size)
+{
+	char options[64];
+
+	slow_link(false);
+	snprintf(options, sizeof(options), "size=%zu,swap=%zu,chardev=none", size, 3 * size);
+	bench_mount_gpumemfs(&device->fs, options);
+	device->directory = open(device->fs.dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	if (device->directory < 0)
+		err(EXIT_FAILURE, "%s", device->fs.dir);
+}
+
+static void unmount_device(void)
+{
+	close(device->directory);
+	bench_unmount(&device->fs);
+}
+
+static double moved(int direction)
+{
+	return (double)bench_read_number(device->fs.top, "sys/dev0/stats", counters[direction]);
+}
+
+static int open_file(const char *name, int flags)
+{
+	int fd = openat(device->directory, name, flags | O_CLOEXEC, 0600);
+
+	if (fd < 0)
+		err(EXIT_FAILURE, "%s", name);
+	return fd;
+}
+
+/* Create or overwrite, so that no clean copy is left. */
+static void write_file(const char *name, size_t size)
+{
+	static char block[MIB];
+	int fd = open_file(name, O_WRONLY | O_CREAT);
+
+	memset(block, *name, MIN(size, MIB));
+	for (size_t done = 0; done < size; done += MIB) {
+		ssize_t length = MIN(size - done, MIB);
+
+		if (write(fd, block, length) != length)
+			err(EXIT_FAILURE, "writing %s", name);
+	}
+	if (fsync(fd) || close(fd))
+		err(EXIT_FAILURE, "closing %s", name);
+}
+
+static void set(const char *name, const char *attribute, const char *value)
+{
+	int fd = open_file(name, O_RDONLY);
+
+	if (fsetxattr(fd, attribute, value, strlen(value), 0))
+		err(EXIT_FAILURE, "setting %s of %s to %s", attribute, name, value);
+	close(fd);
+}
+
+static void move_file(const char *name, int direction)
+{
+	set(name, "user.gpumem.state", direction == IN ? "resident" : "swapped");
+}
+
+/* Return: the seconds that a move takes. It must copy just the bytes given, each way. */
+static double time_move(const char *name, int direction, double in_bytes, double out_bytes)
+{
+	double in = moved(IN), out = moved(OUT), seconds;
+
+	slow_link(true);
+	seconds = bench_now();
+	move_file(name, direction);
+	seconds = bench_now() - seconds;
+	slow_link(false);
+
+	in = moved(IN) - in;
+	out = moved(OUT) - out;
+	if (in != in_bytes || out != out_bytes)
+		errx(EXIT_FAILURE, "%s: %.0f bytes went in and %.0f out, not %.0f and %.0f", name,
+		     in, out, in_bytes, out_bytes);
+	return seconds;
+}
+
+static double one_transfer(int direction)
+{
+	return DEVICE_SIZE / link_rate[direction];
+}
+
+/* The benchmarks */
+
+static void throughput(void)
+{
+	double in[ROUNDS], out[ROUNDS];
+
+	for (int round = 0; round < ROUNDS; round++) {
+		write_file("a", DEVICE_SIZE);
+		out[round] = one_transfer(OUT) / time_move("a", OUT, 0, DEVICE_SIZE);
+		in[round] = one_transfer(IN) / time_move("a", IN, DEVICE_SIZE, 0);
+	}
+	printf("the first swap-out, into new staging, reached %.3f of the link\n", out[0]);
+	judge("swap-out / link", bench_median(out, ROUNDS), BENCH_AT_LEAST, 0.9);
+	judge("swap-in / link", bench_median(in, ROUNDS), BENCH_AT_LEAST, 0.9);
+}
+
+static void switching(void)
+{
+	double dirty[ROUNDS], clean[ROUNDS];
+
+	write_file("b", DEVICE_SIZE);
+	move_file("a", IN);
+	for (int round = 0; round < ROUNDS; round++) {
+		write_file("a", DEVICE_SIZE);
+		dirty[round] = time_move("b", IN, DEVICE_SIZE, DEVICE_SIZE) / one_transfer(IN);
+		clean[round] = time_move("a", IN, DEVICE_SIZE, 0) / one_transfer(IN);
+	}
+	judge("switch from a dirty file / one transfer", bench_median(dirty, ROUNDS), BENCH_AT_MOST,
+	      1.25);
+	judge("switch from a clean file / one transfer", bench_median(clean, ROUNDS), BENCH_AT_MOST,
+	      1.1);
+}
+
+static void making_room(void)
+{
+	double before;
+
+	write_file("a", DEVICE_SIZE);
+	before = moved(OUT);
+	write_file("c", 2 * MIB);
+	if (moved(OUT) == before)
+		errx(EXIT_FAILURE, "a full device had room for 2 MiB");
+	judge("moved to make room for 2 MiB / largest extent",
+	      (moved(OUT) - before) / LARGEST_EXTENT, BENCH_AT_MOST, 1);
+}
+
+struct bystander {
+	pthread_t thread;
+	int fd;
+	atomic_bool stop;
+	size_t count;
+	double stat_ms[MAX_SAMPLES], read_ms[MAX_SAMPLES];
+};
+
+/* Both requests must reach the daemon: the kernel's caches would answer in no time. */
+static void *stand_by(void *argument)
+{
+	static _Alignas(4096) char page[4096];
+	struct bystander *by = argument;
+	unsigned int seed = 1;
+
+	for (; !by->stop && by->count < MAX_SAMPLES; by->count++) {
+		off_t offset = rand_r(&seed) % (2 * MIB / sizeof(page)) * sizeof(page);
+		double start = bench_now(), middle;
+		struct statx status;
+
+		if (statx(device->directory, "large", AT_STATX_FORCE_SYNC, STATX_BASIC_STATS,
+			  &status))
+			err(EXIT_FAILURE, "stat");
+		middle = bench_now();
+		if (pread(by->fd, page, sizeof(page), offset) != sizeof(page))
+			err(EXIT_FAILURE, "reading the pinned file");
+		by->read_ms[by->count] = (bench_now() - middle) * 1e3;
+		by->stat_ms[by->count] = (middle - start) * 1e3;
+		/* At random, so as not to fall into step with the swap's chunks. */
+		usleep(rand_r(&seed) % 500);
+	}
+	return NULL;
+}
+
+static void judge_percentile(const char *request, int direction, double *ms, size_t count)
+{
+	char what[64];
+
+	if (!count)
+		errx(EXIT_FAILURE, "no %s was made during the swap", request);
+	qsort(ms, count, sizeof(*ms), bench_compare);
+	snprintf(what, sizeof(what), "%s during a 1 GiB swap-%s, p99 in ms", request,
+		 direction == IN ? "in" : "out");
+	judge(what, ms[count * 99 / 100], BENCH_AT_MOST, 5);
+}
+
+static void latency_during(int direction)
+{
+	static struct bystander by;
+	double seconds;
+
+	by.fd = open_file("pinned", O_RDONLY | O_DIRECT);
+	by.stop = false;
+	by.count = 0;
+	if (pthread_create(&by.thread, NULL, stand_by, &by))
+		errx(EXIT_FAILURE, "cannot start a thread");
+	seconds = time_move("large", direction, direction == IN ? LONG_SWAP : 0,
+			    direction == OUT ? LONG_SWAP : 0);
+	by.stop = true;
+	pthread_join(by.thread, NULL);
+	close(by.fd);
+
+	printf("%zu of each request, while the swap reached %.3f of the link\n", by.count,
+	       LONG_SWAP / seconds / link_rate[direction]);
+	judge_percentile("stat", direction, by.stat_ms, by.count);
+	judge_percentile("4 KiB read", direction, by.read_ms, by.count);
+}
+
+static void latency(void)
+{
+	write_file("pinned", 2 * MIB);
+	set("pinned", "user.gpumem.pin", "1");
+	write_file("large", LONG_SWAP);
+	latency_during(OUT);
+	latency_during(IN);
+}
+
+static const char *numbered(size_t number)
+{
+	static char name[24];
+
+	snprintf(name, sizeof(name), "%zu", number);
+	return name;
+}
+
+/*
+ * Each swapped file that comes back to a full device evicts one other. Two devices take turns, so
+ * that both meet the same noise. The link is not slowed, for it would hide the cost of choosing.
+ */
+static void scaling(void)
+{
+	static const size_t files[2] = { FEW_FILES, 10 * FEW_FILES };
+	static double seconds[2][EVICTIONS];
+	double before[2], cost[2];
+
+	for (int d = 0; d < 2; d++) {
+		device = &devices[d];
+		mount_device(files[d] * SMALL_FILE);
+		for (size_t i = 0; i < files[d] + EVICTIONS; i++)
+			write_file(numbered(i), SMALL_FILE);
+		before[d] = moved(OUT);
+	}
+	for (size_t i = 0; i < 2 * EVICTIONS; i++) {
+		double start = bench_now();
+
+		device = &devices[i % 2];
+		move_file(numbered(i / 2), IN);
+		seconds[i % 2][i / 2] = bench_now() - start;
+	}
+	for (int d = 0; d < 2; d++) {
+		device = &devices[d];
+		if (moved(OUT) - before[d] < 0.9 * EVICTIONS * SMALL_FILE)
+			errx(EXIT_FAILURE,
+			     "files came back to a full device without evicting others");
+		unmount_device();
+		cost[d] = bench_median(seconds[d], EVICTIONS);
+		printf("one eviction among %zu files: %.0f us\n", files[d], cost[d] * 1e6);
+	}
+	judge("one eviction, with ten times the files", cost[1] / cost[0], BENCH_AT_MOST, 1.5);
+}
+
+int main(void)
+{
+	const char *driver = bench_setting("GPUMEM_TEST_DRIVER") ?: "emu";
+
+	setlinebuf(stdout);
+	if (!strcmp(driver, "emu"))
+		set_up_emulator();
+	else
+		measure_link(driver);
+	printf("link: %.0f MiB/s in, %.0f MiB/s out (%s)\n", link_rate[IN] / MIB,
+	       link_rate[OUT] / MIB, emu ? "emulated" : "plain pinned copies");
+
+	mount_device(DEVICE_SIZE);
+	throughput();
+	switching();
+	making_room();
+	unmount_device();
+
+	mount_device(LONG_SWAP + 64 * MIB);
+	latency();
+	unmount_device();
+
+	scaling();
+	return all_met ? EXIT_SUCCESS : EXIT_FAILURE;
+}
