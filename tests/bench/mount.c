@@ -156,6 +156,8 @@ void bench_unmount(struct bench_mount *fs)
 	if (fs->daemon) {
 		kill(fs->daemon, SIGTERM);
 		waitpid(fs->daemon, NULL, 0);
+		/* vramfs leaves its mount behind. */
+		bench_run((const char *[]){ "fusermount3", "-uzq", fs->top, NULL });
 	}
 	if (fs->mounted)
 		umount2(fs->top, MNT_DETACH);
