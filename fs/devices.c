@@ -50,6 +50,8 @@ static uint64_t headroom_of(const struct gm_fs *fs, const struct gm_gpu_info *gp
 
 	if (fs->options->headroom)
 		return size_on(gpu, fs->options->headroom);
+	if (!claimed)
+		return usual;
 	/* Memory comes in granules, so the last part of one is of no use to files. */
 	return MIN(usual, gpu->memory - MIN(gpu->memory, roundup(claimed, gpu->granularity)));
 }
@@ -113,7 +115,7 @@ static int add_gpu(struct gm_fs *fs, const struct gm_gpu_info *gpu, const char *
 	if (headroom + gpu->granularity > gpu->memory)
 		return gm_fail(
 			-EINVAL,
-			"a headroom of %s leaves nothing of the %s of GPU %u; set headroom= lower",
+			"a headroom of %s leaves nothing of the %s of GPU %u; lower it with headroom=",
 			gm_size_format(headroom).text, gm_size_format(gpu->memory).text,
 			gpu->ordinal);
 	if (!claimed)

@@ -124,7 +124,7 @@ static struct gm_node *entry_unbind(struct gm_entry *entry)
 	struct gm_node *node = entry->node;
 	struct gm_entry **link = &node->names;
 
-	while (*link != entry)
+	while (*link != entry) /* NOLINT(clang-analyzer-core.NullDereference): it is on the list */
 		link = &(*link)->next;
 	*link = entry->next;
 	gm_node_touch(node, GM_CHANGED);

@@ -306,7 +306,7 @@ void gm_tree_destroy(struct gm_tree *tree)
 	struct gm_entry *entry, *next;
 
 	/* Without recursion: go down into what is not empty, and up again once it is. */
-	for (struct gm_node *dir = tree->root; dir;) {
+	for (struct gm_node *dir = tree->root; tree->root->dir->count;) {
 		entry = gm_dir_seek(dir, UINT64_MAX);
 		if (!entry)
 			dir = gm_dir_parent(dir);

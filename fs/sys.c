@@ -120,7 +120,7 @@ void gm_sys_close(struct gm_file *file)
 	free(file->sys);
 }
 
-static int refresh(struct gm_fs *fs, struct gm_file *file)
+static int refresh(struct gm_fs *fs, const struct gm_file *file, struct gm_sys_handle *handle)
 {
 	char *text = NULL;
 	size_t size;
@@ -135,9 +135,9 @@ static int refresh(struct gm_fs *fs, struct gm_file *file)
 		free(text);
 		return -ENOMEM;
 	}
-	free(file->sys->text);
-	file->sys->text = text;
-	file->sys->size = size;
+	free(handle->text);
+	handle->text = text;
+	handle->size = size;
 	return 0;
 }
 
@@ -149,7 +149,7 @@ ssize_t gm_sys_read(struct gm_fs *fs, struct gm_file *file, uint64_t offset, cha
 
 	pthread_mutex_lock(&handle->lock);
 	if (!offset || !handle->text)
-		result = refresh(fs, file);
+		result = refresh(fs, file, handle);
 	if (!result && offset < handle->size) {
 		result = (ssize_t)MIN(size, handle->size - offset);
 		memcpy(data, handle->text + offset, (size_t)result);
