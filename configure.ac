@@ -20,6 +20,7 @@ PKG_INSTALLDIR
 AC_SEARCH_LIBS([dlopen], [dl])
 PKG_CHECK_MODULES([FUSE], [fuse3 >= 3.14], [],
 	[AC_MSG_ERROR([libfuse 3.14 or newer is needed (Debian: libfuse3-dev)])])
+AC_CHECK_HEADER([uthash.h], [], [AC_MSG_ERROR([uthash is needed (Debian: uthash-dev)])])
 AC_CHECK_LIB([csv], [csv_init], [AC_SUBST([CSV_LIBS], [-lcsv])],
 	[AC_MSG_ERROR([libcsv is needed (Debian: libcsv-dev)])])
 PKG_CHECK_MODULES([JANSSON], [jansson >= 2.11], [],

@@ -10,4 +10,6 @@
 
 #define GM_EXIT_USAGE 2
 
+int gm_command_plan(int argc, char **argv);
+
 #endif

@@ -12,6 +12,7 @@ static const struct command {
 	int (*run)(int argc, char **argv);
 	const char *summary;
 } commands[] = {
+	{ "plan", gm_command_plan, "choose offsets in one arena for buffers of known lifetime" },
 	{ 0 },
 };
 

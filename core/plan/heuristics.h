@@ -1,0 +1,45 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The one-pass planners. Each fills in one offset for each buffer. */
+#ifndef GM_PLAN_HEURISTICS_H
+#define GM_PLAN_HEURISTICS_H
+
+#include "core/plan/timeline.h"
+#include "core/plan/util.h"
+
+/* Asked now and then by work that may take long, which gives up with -ECANCELED on true. */
+struct gm_plan_stop {
+	bool (*requested)(void *data);
+	void *data;
+};
+
+/**
+ * gm_plan_sweep() - replay the allocations and frees through a lazy best-fit allocator
+ * @timeline: the problem
+ * @sort_runs: take each unbroken run of allocations, or of frees, largest first
+ * @offsets: receives the plan
+ *
+ * An allocator cannot look ahead, so gaps go unused and the heap starts above the fixed buffers.
+ *
+ * Return: 0 or -ENOMEM.
+ */
+int gm_plan_sweep(const struct gm_plan_timeline *timeline, bool sort_runs, uint64_t *offsets);
+
+enum gm_plan_fit {
+	GM_PLAN_SMALLEST_HOLE,
+	GM_PLAN_LOWEST_HOLE,
+};
+
+/**
+ * gm_plan_greedy() - place buffers one by one, each in a hole left by those before it
+ * @timeline: the problem
+ * @order: every buffer's index once, as the values; fixed buffers go first wherever they stand
+ * @fit: which hole to take
+ * @stop: when to give up
+ * @offsets: receives the plan
+ *
+ * Return: 0, -ECANCELED or -ENOMEM.
+ */
+int gm_plan_greedy(const struct gm_plan_timeline *timeline, const struct gm_plan_keyed *order,
+		   enum gm_plan_fit fit, const struct gm_plan_stop *stop, uint64_t *offsets);
+
+#endif

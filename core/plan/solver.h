@@ -1,0 +1,45 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* One solve in progress: the best plan so far, what is proven, and the clock. */
+#ifndef GM_PLAN_SOLVER_H
+#define GM_PLAN_SOLVER_H
+
+#include <pthread.h>
+
+#include "core/plan/heuristics.h"
+
+struct gm_plan_solver {
+	struct gm_plan_timeline timeline;
+	const struct gm_plan_options *options;
+	double deadline;
+	pthread_t caller;
+	double next_report; /* the caller's thread only */
+
+	pthread_mutex_t lock;
+	uint64_t *offsets; /* lock */
+	_Atomic uint64_t heap_size; /* of @offsets, or GM_PLAN_NONE; written under lock */
+	_Atomic uint64_t proven; /* no heap is smaller; written under lock */
+};
+
+/** gm_plan_solver_offer() - keep a copy of @offsets if they are the best plan yet */
+void gm_plan_solver_offer(struct gm_plan_solver *solver, const uint64_t *offsets);
+
+/** gm_plan_solver_prove() - record that no heap is smaller than @size */
+void gm_plan_solver_prove(struct gm_plan_solver *solver, uint64_t size);
+
+/**
+ * gm_plan_solver_done() - report progress, and say whether to stop
+ * @solver: a struct gm_plan_solver; untyped to suit struct gm_plan_stop
+ *
+ * Return: true once the question is settled, time is up or the solve is cancelled.
+ */
+bool gm_plan_solver_done(void *solver);
+
+/**
+ * gm_plan_improve() - better the plan in @solver until gm_plan_solver_done()
+ * @solver: has a plan already
+ *
+ * Return: 0 or -ENOMEM.
+ */
+int gm_plan_improve(struct gm_plan_solver *solver);
+
+#endif

@@ -1,0 +1,60 @@
+// SPDX-License-Identifier: Apache-2.0
+/* Allocates the arena. On gpumemfs, giving a file a size is all that it takes. */
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <libgen.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+#include "tools/plan.h"
+
+#define MOUNTS "/proc/self/mountinfo"
+
+static bool is_gpumemfs(dev_t device)
+{
+	FILE *mounts = fopen(MOUNTS, "re");
+	char *line = NULL, number[32];
+	bool found = false;
+	size_t size = 0;
+
+	if (!mounts)
+		plan_die(MOUNTS, 0, "cannot open it: %s", strerror(errno));
+	/* Spaces within paths are escaped there, so neither string can match one. */
+	snprintf(number, sizeof(number), " %u:%u ", major(device), minor(device));
+	while (!found && getline(&line, &size, mounts) > 0)
+		found = strstr(line, number) && strstr(line, " - fuse.gpumemfs ");
+	free(line);
+	fclose(mounts);
+	return found;
+}
+
+void plan_check_arena(const char *path)
+{
+	char *copy = plan_need(strdup(path));
+	struct stat status;
+
+	if (stat(dirname(copy), &status))
+		plan_die(path, 0, "cannot create the arena: %s", strerror(errno));
+	free(copy);
+	if (!is_gpumemfs(status.st_dev))
+		plan_die(path, 0, "not on a gpumemfs mount; give a path such as /gpumem/dev0/NAME");
+	if (!lstat(path, &status))
+		plan_die(path, 0, "it exists already; remove it or choose another name");
+}
+
+void plan_create_arena(const char *path, uint64_t size)
+{
+	int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, DEFFILEMODE), cause;
+
+	if (fd < 0)
+		plan_die(path, 0, "cannot create the arena: %s", strerror(errno));
+	if (!ftruncate(fd, (off_t)size) && !close(fd))
+		return;
+	cause = errno;
+	unlink(path);
+	plan_die(path, 0, "cannot allocate %" PRIu64 " bytes: %s%s", size, strerror(cause),
+		 cause == ENOSPC || cause == EFBIG ? "; 'gpumem df' shows the room" : "");
+}
