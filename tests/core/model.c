@@ -1,0 +1,339 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * Seeded random requests against plain memory. A small granule lets few bytes reach every path:
+ * blocks, extents, spills, trims and compaction. After each step the audit must be clean, and the
+ * counters must equal what the files themselves say.
+ */
+#include <pthread.h>
+#include <sys/param.h>
+
+#include "tests/core/rig.h"
+
+#define GRANULE (64 * KIB)
+#define LIMIT (64 * GRANULE)
+#define FILES 24
+#define STEPS 4000
+#define THREADS 8
+
+/** struct actor - a user with files of its own, and what it expects of each. */
+struct actor {
+	struct rig *rig;
+	uint64_t seed;
+	unsigned int devices, count;
+	bool alone;
+	struct slot {
+		struct file *file;
+		uint64_t generation, handle, size;
+		bool pin, held, attached, writable;
+	} slots[FILES];
+};
+
+static uint64_t pick(struct actor *actor, uint64_t below)
+{
+	return th_random(&actor->seed) % below;
+}
+
+static uint64_t pick_size(struct actor *actor)
+{
+	static const uint64_t scales[] = { 300, 5000, GRANULE, GRANULE, 3 * GRANULE, LIMIT / 4 };
+	uint64_t size = 1 + pick(actor, scales[pick(actor, 6)]);
+
+	/* The edges of a granule are where mistakes hide. */
+	return pick(actor, 6) ? size : roundup(size, GRANULE) + pick(actor, 3) - 1;
+}
+
+static void expect_done_or_refused(const struct slot *slot, int64_t result)
+{
+	if (result < 0 && result != -ENOSPC && result != -EFBIG)
+		ASSERT_EQ(slot->attached ? -EBUSY : 0, result);
+}
+
+static void do_write(struct actor *actor, struct slot *slot)
+{
+	uint64_t offset = pick(actor, slot->file->size + 1);
+	size_t size = pick_size(actor);
+
+	if (!pick(actor, 3))
+		offset = pick(actor, 4) ? GM_APPEND : slot->file->size + pick_size(actor);
+	expect_done_or_refused(slot, file_write(slot->file, offset, size));
+}
+
+static void do_read(struct actor *actor, struct slot *slot)
+{
+	uint64_t offset = pick(actor, slot->file->size + 1), size = pick_size(actor);
+
+	ASSERT_EQ(0, file_compare(slot->file, offset, size, size / 5 + 1));
+}
+
+static void do_resize(struct actor *actor, struct slot *slot)
+{
+	expect_done_or_refused(slot,
+			       file_resize(slot->file, pick(actor, 5) ? pick_size(actor) : 0));
+}
+
+static void do_copy(struct actor *actor, struct slot *slot)
+{
+	struct file *source = actor->slots[pick(actor, actor->count)].file;
+	uint64_t from = pick(actor, 2) * pick(actor, source->size + 1);
+	uint64_t to = pick(actor, 2) * pick(actor, slot->file->size + 1000);
+
+	if (source != slot->file)
+		expect_done_or_refused(slot, file_copy(slot->file, to, source, from, LIMIT));
+}
+
+static void do_start(struct actor *actor, struct slot *slot)
+{
+	int err = gm_alloc_set_start(OP, slot->file->alloc, (uint32_t)pick(actor, GRANULE));
+
+	expect_done_or_refused(slot, err == -EBUSY ? 0 : err);
+}
+
+static void do_pin(struct actor *actor, struct slot *slot)
+{
+	int err = 0;
+
+	if (slot->pin || pick(actor, 2))
+		gm_alloc_unpin(slot->file->alloc);
+	else
+		err = gm_alloc_pin(OP, slot->file->alloc);
+	expect_done_or_refused(slot, err);
+	slot->pin = file_stat(slot->file).pin;
+	ASSERT_FALSE(err && slot->pin);
+}
+
+static void do_hold(struct actor *actor, struct slot *slot)
+{
+	struct slot *other = &actor->slots[pick(actor, actor->count)];
+	struct gm_alloc *set[] = { slot->file->alloc, other->file->alloc };
+	int err;
+
+	if (slot->held) {
+		gm_alloc_unhold(set[0]);
+		slot->held = false;
+		return;
+	}
+	err = gm_alloc_hold(OP, set, NULL, 2);
+	expect_done_or_refused(slot, err);
+	if (err)
+		return;
+	gm_alloc_unhold(set[1]);
+	slot->held = true;
+}
+
+static void do_attach(struct actor *actor, struct slot *slot)
+{
+	int extents;
+
+	if (slot->attached) {
+		gm_alloc_detach(slot->file->alloc, slot->writable);
+		slot->attached = false;
+		return;
+	}
+	slot->writable = pick(actor, 2);
+	extents = gm_alloc_attach(OP, slot->file->alloc, slot->generation, slot->writable);
+	expect_done_or_refused(slot, extents);
+	slot->attached = extents >= 0;
+}
+
+static void do_evict(struct actor *actor, struct slot *slot)
+{
+	int err = gm_alloc_evict(OP, slot->file->alloc);
+
+	(void)actor;
+	if (slot->pin || slot->held || slot->attached)
+		ASSERT_EQ(-EBUSY, err);
+	else if (err != -ENOSPC)
+		ASSERT_EQ(0, err);
+	if (!err)
+		ASSERT_EQ(0, file_stat(slot->file).resident_bytes);
+}
+
+static void do_prefetch(struct actor *actor, struct slot *slot)
+{
+	int err = gm_alloc_prefetch(OP, slot->file->alloc);
+
+	expect_done_or_refused(slot, err);
+	if (!err && actor->alone)
+		ASSERT_EQ(GM_RESIDENT, file_stat(slot->file).state);
+}
+
+static void slot_open(struct actor *actor, struct slot *slot)
+{
+	struct gm_device *device = gm_core_device(actor->rig->core, pick(actor, actor->devices));
+
+	*slot = (struct slot){ .file = file_new(device, 0) };
+	slot->generation = file_stat(slot->file).generation;
+	slot->handle = file_stat(slot->file).handle;
+}
+
+static void slot_close(struct slot *slot)
+{
+	ASSERT_INTACT(slot->file);
+	if (slot->held)
+		gm_alloc_unhold(slot->file->alloc);
+	if (slot->attached)
+		gm_alloc_detach(slot->file->alloc, slot->writable);
+	file_free(slot->file);
+}
+
+static void do_delete(struct actor *actor, struct slot *slot)
+{
+	gm_alloc_set_deleted(slot->file->alloc, true);
+	slot->pin = false;
+	if (!pick(actor, 4))
+		return;
+	slot_close(slot);
+	slot_open(actor, slot);
+}
+
+static void do_device(struct actor *actor, struct slot *slot)
+{
+	struct gm_device *device = gm_core_device(actor->rig->core, file_stat(slot->file).device);
+	uint64_t choice = pick(actor, 8);
+
+	if (choice < 3)
+		ASSERT_EQ(0, gm_device_compact(OP, device));
+	else if (choice == 3)
+		ASSERT_EQ(0, gm_device_evict(OP, device) % ENOSPC);
+	else
+		gm_device_set_limit(OP, device, choice == 4 ? pick(actor, LIMIT) : LIMIT);
+}
+
+static void check_slot(struct slot *slot)
+{
+	struct gm_alloc_stat stat = file_stat(slot->file);
+
+	ASSERT_EQ(slot->file->size, stat.size);
+	ASSERT_EQ(slot->handle, stat.handle);
+	if (stat.size == slot->size)
+		ASSERT_EQ(slot->generation, stat.generation);
+	else
+		ASSERT_LT(slot->generation, stat.generation);
+	ASSERT_EQ(slot->pin + slot->held + slot->attached, stat.pins);
+	if (stat.pins)
+		ASSERT_EQ(stat.size, stat.resident_bytes);
+	ASSERT_LE(stat.size, stat.granted);
+	ASSERT_GT(stat.start + stat.size + GRANULE, stat.granted);
+	slot->generation = stat.generation;
+	slot->size = stat.size;
+}
+
+static void check_totals(struct actor *actor)
+{
+	uint64_t granted = 0, pinned = 0, requested = 0;
+	struct gm_stats stats;
+
+	ASSERT_AUDIT(actor->rig);
+	for (unsigned int i = 0; i < actor->count; i++) {
+		struct gm_alloc_stat stat = file_stat(actor->slots[i].file);
+
+		check_slot(&actor->slots[i]);
+		if (stat.device)
+			continue;
+		granted += stat.granted;
+		pinned += stat.pins ? stat.granted : 0;
+		requested += actor->slots[i].file->size;
+	}
+	stats = rig_stats(actor->rig);
+	ASSERT_EQ(granted, stats.used_bytes + stats.swapped_bytes);
+	ASSERT_EQ(pinned, stats.pinned_bytes);
+	ASSERT_EQ(requested, stats.requested_bytes);
+	ASSERT_GE(LIMIT, stats.device_bytes);
+}
+
+static void *act(void *argument)
+{
+	static void (*const actions[])(struct actor *, struct slot *) = {
+		do_write,  do_write,  do_write,	 do_write,    do_write,	   do_read,   do_read,
+		do_resize, do_copy,   do_start,	 do_pin,      do_hold,	   do_attach, do_evict,
+		do_evict,  do_delete, do_delete, do_prefetch, do_prefetch, do_device,
+	};
+	struct actor *actor = argument;
+
+	for (unsigned int i = 0; i < actor->count; i++)
+		slot_open(actor, &actor->slots[i]);
+	for (int step = 0; step < (actor->alone ? STEPS : STEPS / 4); step++) {
+		struct slot *slot = &actor->slots[pick(actor, actor->count)];
+
+		actions[pick(actor, sizeof(actions) / sizeof(actions[0]))](actor, slot);
+		check_slot(slot);
+		if (actor->alone)
+			check_totals(actor);
+	}
+	for (unsigned int i = 0; i < actor->count; i++)
+		slot_close(&actor->slots[i]);
+	return NULL;
+}
+
+FIXTURE(model)
+{
+	struct rig rig;
+	uint64_t seed;
+};
+
+FIXTURE_VARIANT(model)
+{
+	struct rig_config config;
+};
+
+FIXTURE_VARIANT_ADD(model, ample_swap){ { .swap = 8 * LIMIT } };
+FIXTURE_VARIANT_ADD(model, scarce_swap){ { .swap = LIMIT / 2 } };
+FIXTURE_VARIANT_ADD(model, no_swap){ { .swap = 0 } };
+FIXTURE_VARIANT_ADD(model, swap_dir){ { .swap = 2 * LIMIT, .swap_dir = true } };
+FIXTURE_VARIANT_ADD(model, peers){ { .swap = LIMIT, .devices = 2 } };
+FIXTURE_VARIANT_ADD(model, strangers){ { .swap = LIMIT, .devices = 2, .no_peers = true } };
+
+FIXTURE_SETUP(model)
+{
+	const char *seed = getenv("GPUMEM_TEST_SEED");
+	struct rig_config config = variant->config;
+
+	self->seed = seed ? strtoull(seed, NULL, 0) : 1;
+	config.limit = LIMIT;
+	config.granule = GRANULE;
+	rig_start(&self->rig, config);
+}
+
+FIXTURE_TEARDOWN(model)
+{
+	rig_stop(&self->rig);
+}
+
+static void expect_all_paths_taken(struct rig *rig, const struct rig_config *config)
+{
+	EXPECT_LT(0, rig->events[GM_EVENT_COMPACT]);
+	EXPECT_LT(0, rig->events[GM_EVENT_NO_ROOM]);
+	EXPECT_EQ(config->swap > 0, rig->events[GM_EVENT_SWAP_IN] > 0);
+	EXPECT_EQ(0, rig_stats(rig).used_bytes + rig_stats(rig).staging_bytes);
+}
+
+TEST_F(model, one_user)
+{
+	struct actor actor = { &self->rig, self->seed, MAX(variant->config.devices, 1),
+			       FILES,	   true,       {} };
+
+	act(&actor);
+	expect_all_paths_taken(&self->rig, &variant->config);
+}
+
+TEST_F(model, many_users)
+{
+	struct actor actors[THREADS];
+	pthread_t threads[THREADS];
+
+	for (int i = 0; i < THREADS; i++) {
+		actors[i] = (struct actor){ &self->rig,
+					    self->seed * 1000 + i,
+					    MAX(variant->config.devices, 1),
+					    5,
+					    false,
+					    {} };
+		ASSERT_EQ(0, pthread_create(&threads[i], NULL, act, &actors[i]));
+	}
+	for (int i = 0; i < THREADS; i++)
+		pthread_join(threads[i], NULL);
+	ASSERT_AUDIT(&self->rig);
+	expect_all_paths_taken(&self->rig, &variant->config);
+}
+
+TEST_HARNESS_MAIN

@@ -1,0 +1,216 @@
+// SPDX-License-Identifier: Apache-2.0
+#include <sys/param.h>
+
+#include "tests/core/rig.h"
+
+#define RIG_DEVICES_MOST 2
+
+static void count_event(void *context, const struct gm_event *event)
+{
+	((struct rig *)context)->events[event->kind]++;
+}
+
+static void load_driver(struct rig *rig, const struct rig_config *config)
+{
+	const char *control = th_format("%s/control", th_scratch());
+	struct gm_cuda_config driver = {
+		.driver = "emu",
+		.copy_streams = 2,
+		.emu_devices = config->devices,
+		.emu_memory = 1024 * MIB,
+		.emu_strict = true,
+	};
+	char why[256];
+
+	rig->emu = gm_emu_control_open(control);
+	ASSERT_NE(NULL, rig->emu);
+	setenv("GPUMEM_EMU_CONTROL", control, 1);
+	setenv("GPUMEM_EMU_CONTEXT_MEMORY", "0", 1);
+	if (config->granule)
+		setenv("GPUMEM_EMU_GRANULARITY", th_format("%ju", (uintmax_t)config->granule), 1);
+	if (config->no_peers)
+		setenv("GPUMEM_EMU_PEERS", "0", 1);
+	ASSERT_EQ(0, gm_cuda_load(&driver, &rig->cuda, why, sizeof(why))) TH_LOG("%s", why);
+}
+
+void rig_start(struct rig *rig, struct rig_config config)
+{
+	struct gm_device_config devices[RIG_DEVICES_MOST];
+	struct gm_config core = {
+		.backend = &gm_cuda_backend,
+		.devices = devices,
+		.swap_limit = config.swap,
+		.wait_ms = config.wait_ms,
+		.notify = count_event,
+		.context = rig,
+	};
+
+	core.device_count = config.devices = MAX(config.devices, 1);
+	load_driver(rig, &config);
+	core.swap_dir = rig->swap_dir = config.swap_dir ? open(th_scratch(), O_PATH) : -1;
+	for (unsigned int i = 0; i < config.devices; i++) {
+		struct gm_gpu *gpu = gm_cuda_gpu(rig->cuda, i);
+
+		devices[i] = (struct gm_device_config){ gpu, gm_gpu_describe(gpu)->granularity,
+							config.limit, config.headroom };
+	}
+	ASSERT_EQ(0, gm_core_new(&core, &rig->core));
+	rig->device = gm_core_device(rig->core, 0);
+}
+
+void rig_stop(struct rig *rig)
+{
+	const char *problem;
+
+	if (!rig->core)
+		return;
+	gm_emu_heal(rig->emu);
+	problem = gm_core_free(rig->core);
+	EXPECT_NULL(problem) TH_LOG("%s", problem);
+	gm_cuda_unload(rig->cuda);
+	EXPECT_EQ(0, rig->emu->violations);
+	if (!rig->events[GM_EVENT_LOST])
+		EXPECT_EQ(0, rig->emu->handles + rig->emu->mappings + rig->emu->registrations);
+	gm_emu_control_close(rig->emu);
+	if (rig->swap_dir >= 0)
+		close(rig->swap_dir);
+	rig->core = NULL;
+}
+
+struct gm_stats rig_stats(struct rig *rig)
+{
+	struct gm_stats stats;
+
+	gm_device_stats(rig->device, &stats);
+	return stats;
+}
+
+/* The sweep of host allocations wraps malloc(), calloc() and realloc(), but not this. */
+static void *reference_realloc(void *old, size_t size)
+{
+	void *memory = reallocarray(old, 1, size + 1);
+
+	ASSERT_NE(NULL, memory);
+	return memory;
+}
+
+struct file *file_new(struct gm_device *device, uint64_t size)
+{
+	static _Atomic uint64_t seeds;
+	struct file *file = reference_realloc(NULL, sizeof(*file));
+
+	*file = (struct file){ .seed = ++seeds << 32, .bytes = reference_realloc(NULL, 0) };
+	ASSERT_EQ(0, gm_alloc_new(device, file, 0, &file->alloc));
+	gm_cursor_init(&file->cursor, file->alloc);
+	ASSERT_EQ(0, file_fill(file, size));
+	return file;
+}
+
+void file_free(struct file *file)
+{
+	if (!file)
+		return;
+	gm_alloc_put(file->alloc);
+	free(file->bytes);
+	free(file);
+}
+
+static void reference_resize(struct file *file, uint64_t size)
+{
+	file->bytes = reference_realloc(file->bytes, size);
+	if (size > file->size)
+		memset(file->bytes + file->size, 0, size - file->size);
+	file->size = size;
+}
+
+static void reference_write(struct file *file, uint64_t offset, const char *data, ssize_t size)
+{
+	if (size <= 0)
+		return;
+	if (offset + (size_t)size > file->size)
+		reference_resize(file, offset + (size_t)size);
+	memcpy(file->bytes + offset, data, (size_t)size);
+}
+
+/* Repeating an odd number of random bytes is quick, and still shows a copy that is out of place. */
+static void make_noise(struct file *file, char *data, size_t size)
+{
+	size_t done = MIN(size, 251);
+
+	for (size_t i = 0; i < done; i++)
+		data[i] = (char)(th_random(&file->seed) | 1);
+	for (; done < size; done *= 2)
+		memcpy(data + done, data, MIN(done, size - done));
+}
+
+ssize_t file_write(struct file *file, uint64_t offset, size_t size)
+{
+	char *data = reference_realloc(NULL, size);
+	ssize_t got;
+
+	make_noise(file, data, size);
+	got = gm_alloc_write(OP, file->alloc, &file->cursor, offset, data, size, NULL);
+	reference_write(file, offset == GM_APPEND ? file->size : offset, data, got);
+	free(data);
+	return got;
+}
+
+int file_fill(struct file *file, uint64_t size)
+{
+	while (file->size < size) {
+		ssize_t got = file_write(file, file->size, MIN(size - file->size, GM_IO_MAX));
+
+		if (got < 0)
+			return (int)got;
+	}
+	return 0;
+}
+
+int file_resize(struct file *file, uint64_t size)
+{
+	int err = gm_alloc_resize(OP, file->alloc, size, false);
+
+	if (!err)
+		reference_resize(file, size);
+	return err;
+}
+
+ssize_t file_copy(struct file *target, uint64_t to, struct file *source, uint64_t from, size_t size)
+{
+	ssize_t got = gm_alloc_copy(OP, target->alloc, to, source->alloc, from, size);
+
+	reference_write(target, to, source->bytes + MIN(from, source->size), got);
+	return got;
+}
+
+int file_compare(struct file *file, uint64_t offset, uint64_t size, size_t step)
+{
+	uint64_t end = MIN(offset + size, file->size);
+
+	ASSERT_EQ(file->size, gm_alloc_size(file->alloc));
+	while (offset < end) {
+		size_t wanted = MIN(step, file->size - offset);
+		struct gm_view view;
+		ssize_t got = gm_alloc_read(OP, file->alloc, &file->cursor, offset, step, &view);
+
+		if (got < 0)
+			return (int)got;
+		ASSERT_EQ(wanted, got);
+		for (int i = 0; i < view.count; i++) {
+			ASSERT_MEMEQ(file->bytes + offset, view.iov[i].iov_base,
+				     view.iov[i].iov_len)
+			TH_LOG("at %ju of %ju", (uintmax_t)offset, (uintmax_t)file->size);
+			offset += view.iov[i].iov_len;
+		}
+		gm_view_release(&view);
+	}
+	return 0;
+}
+
+struct gm_alloc_stat file_stat(const struct file *file)
+{
+	struct gm_alloc_stat stat;
+
+	gm_alloc_stat(file->alloc, &stat);
+	return stat;
+}

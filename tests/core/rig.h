@@ -1,0 +1,83 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* A core on the real back end over the strict emulator, and files that know their own bytes. */
+#ifndef GM_TESTS_CORE_RIG_H
+#define GM_TESTS_CORE_RIG_H
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/core.h"
+#include "cuda/emu/control.h"
+#include "cuda/gpus.h"
+#include "tests/harness.h"
+
+#define KIB ((uint64_t)1 << 10)
+#define MIB ((uint64_t)1 << 20)
+#define OP (&(struct gm_op){ 0 })
+
+/** struct rig_config - zeros mean one GPU of 1 GiB with the driver's usual 2 MiB granule. */
+struct rig_config {
+	uint64_t limit, swap, headroom, wait_ms;
+	uint64_t granule;
+	unsigned int devices;
+	bool no_peers, swap_dir;
+};
+
+struct rig {
+	struct gm_cuda *cuda;
+	struct gm_core *core;
+	struct gm_device *device; /* the first */
+	struct gm_emu_control *emu;
+	int swap_dir;
+	_Atomic uint64_t events[GM_EVENT_LOST + 1];
+};
+
+void rig_start(struct rig *rig, struct rig_config config);
+
+/** rig_stop() - free the core, and check that nothing leaked and no driver rule was broken. */
+void rig_stop(struct rig *rig);
+
+struct gm_stats rig_stats(struct rig *rig);
+
+#define ASSERT_AUDIT(rig)                                          \
+	do {                                                       \
+		const char *problem = gm_core_audit((rig)->core);  \
+		ASSERT_NULL(problem) TH_LOG("audit: %s", problem); \
+	} while (0)
+
+/* For what the keeper does in its own time. */
+#define ASSERT_SOON(condition)                                                           \
+	do {                                                                             \
+		for (unsigned int i_ = 1000 * th_time_scale(); i_ && !(condition); i_--) \
+			usleep(10000);                                                   \
+		ASSERT_TRUE(condition);                                                  \
+	} while (0)
+
+/** struct file - an allocation, and the plain memory that it must always equal. */
+struct file {
+	struct gm_alloc *alloc;
+	struct gm_cursor cursor;
+	char *bytes;
+	uint64_t size;
+	uint64_t seed;
+};
+
+/** file_new() - a file of @size random bytes, written in pieces of GM_IO_MAX. */
+struct file *file_new(struct gm_device *device, uint64_t size);
+void file_free(struct file *file);
+
+/* These change the reference by as much as the core acknowledged, and return what it did. */
+ssize_t file_write(struct file *file, uint64_t offset, size_t size);
+int file_fill(struct file *file, uint64_t size);
+int file_resize(struct file *file, uint64_t size);
+ssize_t file_copy(struct file *target, uint64_t to, struct file *source, uint64_t from,
+		  size_t size);
+
+/** file_compare() - read a range. Return: 0 or the error. Wrong bytes end the case. */
+int file_compare(struct file *file, uint64_t offset, uint64_t size, size_t step);
+
+#define ASSERT_INTACT(file) ASSERT_EQ(0, file_compare(file, 0, UINT64_MAX / 2, GM_IO_MAX))
+
+struct gm_alloc_stat file_stat(const struct file *file);
+
+#endif
