@@ -147,6 +147,49 @@ TEST(each_copy_can_fail_later)
 	fail_each(GM_EMU_COPY, CUDA_ERROR_INVALID_VALUE, -EIO, -EIO, 9);
 }
 
+/* The linker sends the back end's allocations here. Zero lets them all through. */
+static atomic_int allocations_to_failure;
+
+void *__real_malloc(size_t size);
+void *__wrap_malloc(size_t size);
+void *__real_calloc(size_t count, size_t size);
+void *__wrap_calloc(size_t count, size_t size);
+
+static bool allocation_fails(void)
+{
+	return allocations_to_failure > 0 && --allocations_to_failure == 0;
+}
+
+void *__wrap_malloc(size_t size)
+{
+	return allocation_fails() ? NULL : __real_malloc(size);
+}
+
+void *__wrap_calloc(size_t count, size_t size)
+{
+	return allocation_fails() ? NULL : __real_calloc(count, size);
+}
+
+TEST(each_host_allocation_can_fail)
+{
+	struct scene scene = { .expected = { -ENOMEM, -ENOMEM } };
+	const struct gm_cuda_config config = { .driver = "emu" };
+	char why[256];
+	int nth = 0;
+
+	load();
+	do {
+		rig_unload();
+		allocations_to_failure = ++nth;
+		STEP(&scene, gm_cuda_load(&config, &rig.cuda, why, sizeof(why)));
+		rig.gpu = gm_cuda_gpu(rig.cuda, 0);
+		play(&scene, nth);
+	} while (!allocations_to_failure);
+	allocations_to_failure = 0;
+	EXPECT_LT(10, scene.failures);
+	rig_unload();
+}
+
 FIXTURE(fault)
 {
 	struct gm_memory memory;

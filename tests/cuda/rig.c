@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "tests/cuda/rig.h"
 
+#include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -102,10 +104,12 @@ struct gm_host rig_host(size_t size, uint64_t seed)
 
 struct gm_host rig_file(size_t size, uint64_t seed)
 {
-	char *path = th_format("%s/XXXXXX", th_scratch());
-	int fd = mkstemp(path);
+	char path[PATH_MAX];
 	struct gm_host host;
+	int fd;
 
+	snprintf(path, sizeof(path), "%s/XXXXXX", th_scratch());
+	fd = mkstemp(path);
 	ASSERT_LE(0, fd);
 	ASSERT_EQ(0, ftruncate(fd, (off_t)size));
 	host = map(fd, size, seed);
