@@ -1,11 +1,60 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* libgpumem: GPU memory as files, from C. The offline planner is in <gpumem_plan.h>. */
+/*
+ * libgpumem: use the files of a gpumemfs mount in place. The offline planner is in <gpumem_plan.h>.
+ *
+ *	struct gpumem *mount;
+ *	struct gpumem_buffer *weights;
+ *
+ *	if (gpumem_open(path, &mount) || gpumem_attach(mount, path, 0, &weights))
+ *		errx(1, "%s", gpumem_error());
+ *	launch(gpumem_buffer_pointer(weights), gpumem_buffer_size(weights));
+ *	gpumem_detach(weights);
+ *	gpumem_close(mount);
+ *
+ * Errors. A function that returns int fails with a negative errno, and gpumem_error() then names
+ * the path, the cause and the remedy. The library never prints or exits. A call that waits for room
+ * or for a file returns -EINTR, with nothing changed, when a signal handler runs.
+ *
+ * Threads. Any thread may make any call at any time, except that nothing may use an object during
+ * or after the call that frees it, and that a stage or an event stream serves one thread at a time.
+ * Every call leaves the thread's CUDA context as it was.
+ *
+ * Processes. Descriptors are close-on-exec, and a forked child has them closed, so it keeps none of
+ * its parent's holds or temporaries alive. The child may go on using a struct gpumem, as a client
+ *of its own; it can only free the other objects that it inherits. CUDA does not work in a child
+ *whose parent had started it.
+ *
+ * The daemon. Attached memory stays valid if the daemon dies. Calls fail with -ENOTCONN until
+ * there is a new one, and then use it.
+ *
+ * Paths are as for open(2). A "device" is the N of a mount's devN, and an "ordinal" is the number
+ * that CUDA gives a GPU in this process.
+ */
 #ifndef GPUMEM_H
 #define GPUMEM_H
+
+#include <stddef.h>
+#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
 #endif
+
+/* A timeout is in milliseconds, or one of these. */
+#define GPUMEM_FOREVER (-1)
+#define GPUMEM_MOUNT_WAIT (-2) /* when waiting for room: the mount's wait= option */
+
+/* Flags. Each function lists those it takes, and refuses others with -EINVAL. */
+#define GPUMEM_WRITE 0x1u
+#define GPUMEM_ACCEPT_WRITES 0x2u
+#define GPUMEM_NO_REPLACE 0x4u
+
+struct gpumem;
+struct gpumem_buffer;
+struct gpumem_device;
+struct gpumem_events;
+struct gpumem_set;
+struct gpumem_stage;
 
 /**
  * gpumem_version() - the version of the library in use
@@ -13,6 +62,405 @@ extern "C" {
  * Return: a static string of the form "MAJOR.MINOR.PATCH".
  */
 const char *gpumem_version(void);
+
+/**
+ * gpumem_error() - why this thread's last failed call failed
+ *
+ * Return: "PATH: cause; remedy", valid until the thread's next call. The path is as the caller gave
+ * it, so it may hold control characters or invalid UTF-8.
+ */
+const char *gpumem_error(void);
+
+/**
+ * DOC: Mounts
+ *
+ * A struct gpumem is one client of one mount. It has at most two descriptors, however much it
+ * attaches, and opens them and loads the driver only when it needs them.
+ */
+
+/**
+ * gpumem_find() - the root of the mount that holds a path
+ * @path: anything in the mount, which need not exist yet; or NULL for $GPUMEM_ROOT, else /gpumem
+ * @root: receives an absolute path; PATH_MAX bytes are always enough
+ * @size: of @root
+ *
+ * Return: 0, -ENODEV if @path is not in a gpumemfs mount, or -ENOTCONN if the daemon is dead.
+ */
+int gpumem_find(const char *path, char *root, size_t size);
+
+/** gpumem_open() - become a client of the mount that gpumem_find() gives for @path */
+int gpumem_open(const char *path, struct gpumem **mount);
+
+/**
+ * gpumem_close() - finish the frees in stream order and give up @mount, which may be NULL
+ *
+ * Objects made from it stay valid. Its remaining temporaries go when the last of those is freed.
+ */
+void gpumem_close(struct gpumem *mount);
+
+/** gpumem_root() - the mount's root, as an absolute path */
+const char *gpumem_root(const struct gpumem *mount);
+
+/**
+ * DOC: The driver
+ *
+ * The library loads $GPUMEM_DRIVER ("cuda", "emu" or a library's path), or else the kind of driver
+ * that the daemon runs on. It gives the emulator the daemon's settings. It loads a library that a
+ * mount names only if that mount belongs to root or to the caller.
+ */
+
+/**
+ * gpumem_driver_path() - what the library would pass to dlopen(), without loading it
+ *
+ * Return: 1 if that is the emulator, 0 if not, or -EPERM if the mount is not trusted to name it.
+ */
+int gpumem_driver_path(struct gpumem *mount, char *path, size_t size);
+
+/**
+ * gpumem_driver_settings() - the environment for a program that starts the emulator by itself
+ * @mount: the mount
+ * @text: receives words of the form GPUMEM_EMU_NAME=VALUE with spaces between; none on a GPU
+ * @size: of @text; 4096 is always enough
+ */
+int gpumem_driver_settings(struct gpumem *mount, char *text, size_t size);
+
+/**
+ * gpumem_use_driver() - take the driver's functions from @lookup, and load nothing
+ * @mount: a mount that has not yet needed the driver, else -EBUSY
+ * @lookup: like dlsym(), for exact names such as "cuMemcpyHtoD_v2"; used only during this call
+ * @data: its first argument
+ *
+ * A library that interposes on the driver passes the real dlsym() and the real driver's handle.
+ */
+int gpumem_use_driver(struct gpumem *mount, void *(*lookup)(void *data, const char *name),
+		      void *data);
+
+/**
+ * DOC: Devices
+ */
+
+/** gpumem_device_count() - how many devices the mount has */
+int gpumem_device_count(struct gpumem *mount);
+
+/** gpumem_device_of_path() - the device that holds @path, which need not exist yet */
+int gpumem_device_of_path(struct gpumem *mount, const char *path);
+
+/** gpumem_device_of_uuid() - the first device on a GPU, or -ENODEV. "GPU-" may be left off. */
+int gpumem_device_of_uuid(struct gpumem *mount, const char *uuid);
+
+/** gpumem_device_of_ordinal() - the first device on one of this process's GPUs, or -ENODEV */
+int gpumem_device_of_ordinal(struct gpumem *mount, int ordinal);
+
+/** gpumem_device_ordinal() - the ordinal of a device's GPU, or -ENODEV if it is hidden from us */
+int gpumem_device_ordinal(struct gpumem *mount, unsigned int device);
+
+/** gpumem_device_read() - take a snapshot of the keys of sys/devN/info and sys/devN/stats */
+int gpumem_device_read(struct gpumem *mount, unsigned int device, struct gpumem_device **snapshot);
+
+/** gpumem_device_key() - the snapshot's key number @n, or NULL past the last */
+const char *gpumem_device_key(const struct gpumem_device *snapshot, size_t n);
+
+/** gpumem_device_text() - the value of @key, or NULL if there is none */
+const char *gpumem_device_text(const struct gpumem_device *snapshot, const char *key);
+
+/** gpumem_device_number() - the value of @key. Return: 0, -ENOENT, or -EINVAL if it is no count. */
+int gpumem_device_number(const struct gpumem_device *snapshot, const char *key, uint64_t *value);
+
+/** gpumem_device_free() - free @snapshot, which may be NULL, and its strings */
+void gpumem_device_free(struct gpumem_device *snapshot);
+
+/** gpumem_device_evict() - swap out all that is not pinned; for root and the mounting user */
+int gpumem_device_evict(struct gpumem *mount, unsigned int device);
+
+/** gpumem_device_compact() - give spare memory back to the driver; for the same users */
+int gpumem_device_compact(struct gpumem *mount, unsigned int device);
+
+/**
+ * DOC: Files
+ *
+ * These need no struct gpumem and no driver. A path outside any gpumemfs mount is -ENODEV.
+ */
+
+#define GPUMEM_RESIDENT 0
+#define GPUMEM_PARTIAL 1
+#define GPUMEM_SWAPPED 2
+
+struct gpumem_stat {
+	uint64_t handle;
+	uint64_t generation; /* changes with the size, and never repeats */
+	uint64_t size;
+	uint64_t granted; /* the memory that it takes */
+	uint64_t resident_bytes; /* of @size */
+	uint64_t idle_ms;
+	uint32_t device;
+	uint32_t start; /* of the first byte, from a 256-byte boundary or better */
+	uint32_t state; /* GPUMEM_RESIDENT, GPUMEM_PARTIAL or GPUMEM_SWAPPED */
+	uint32_t pin; /* 1 if its own pin is set */
+	uint32_t pins; /* that pin, attaches and working sets */
+	uint32_t attaches;
+	uint32_t writers; /* of @attaches */
+	uint32_t shared; /* 1 if readers may attach */
+	uint64_t reserved[6];
+};
+
+int gpumem_stat(const char *path, struct gpumem_stat *stat);
+
+/** gpumem_pin() - make a file resident and keep it so, or fail with -ENOSPC and change nothing */
+int gpumem_pin(const char *path);
+int gpumem_unpin(const char *path);
+
+/** gpumem_prefetch() - make a file resident, for now */
+int gpumem_prefetch(const char *path);
+
+/** gpumem_evict() - swap a file out. Return: 0, -EBUSY if it is held, or -ENOSPC. */
+int gpumem_evict(const char *path);
+
+/** gpumem_share() - whether those who can only read a file may attach it, and so could write it */
+int gpumem_share(const char *path, int readers);
+
+/**
+ * gpumem_wait() - wait until a path names a file of another generation
+ * @path: a file that need not exist yet
+ * @generation: the one already seen, or 0 to wait for the file to exist
+ * @timeout_ms: how long
+ * @next: NULL, or receives the new generation
+ *
+ * Return: 0, -ETIMEDOUT or -EINTR.
+ */
+int gpumem_wait(const char *path, uint64_t generation, int timeout_ms, uint64_t *next);
+
+/**
+ * DOC: Buffers
+ *
+ * A buffer is a file mapped into this process, at one contiguous device address in the primary
+ * context of its GPU. While it is attached the file is resident and its size cannot change.
+ */
+
+/**
+ * gpumem_attach() - map a file
+ * @mount: the mount that holds it, else -EXDEV
+ * @path: the file
+ * @flags: GPUMEM_WRITE, or 0 to map it read-only
+ * @buffer: receives the buffer
+ *
+ * Return: 0; -EACCES unless the caller may write the file, owns it, or may read it and it is
+ * shared; -ENOSPC if it cannot be made resident; -ENODEV if this process cannot see its GPU.
+ */
+int gpumem_attach(struct gpumem *mount, const char *path, unsigned int flags,
+		  struct gpumem_buffer **buffer);
+
+/** gpumem_attach_fd() - the same for an open file. @fd stays the caller's, and may be closed. */
+int gpumem_attach_fd(struct gpumem *mount, int fd, unsigned int flags,
+		     struct gpumem_buffer **buffer);
+
+/** gpumem_attach_handle() - the same for one of the caller's own files or temporaries */
+int gpumem_attach_handle(struct gpumem *mount, uint64_t handle, unsigned int flags,
+			 struct gpumem_buffer **buffer);
+
+/**
+ * gpumem_create() - make a file of zeros and map it writable. A failure leaves no file.
+ * @mount: the mount
+ * @path: a name that is not taken, else -EEXIST
+ * @size: in bytes
+ * @start: how far past an aligned address its first byte lies; less than the granularity
+ * @mode: as for open(2)
+ * @buffer: receives the buffer; or NULL to make the file only
+ */
+int gpumem_create(struct gpumem *mount, const char *path, uint64_t size, uint32_t start,
+		  unsigned int mode, struct gpumem_buffer **buffer);
+
+/**
+ * gpumem_alloc() - make a temporary of zeros and map it writable
+ *
+ * It is freed with its buffer, or when the process ends, unless it has been published or renamed
+ * out of its directory. @start is as for gpumem_create().
+ */
+int gpumem_alloc(struct gpumem *mount, unsigned int device, uint64_t size, uint32_t start,
+		 struct gpumem_buffer **buffer);
+
+/**
+ * gpumem_publish() - wait for queued work, then give a temporary a lasting name, atomically
+ * @buffer: from gpumem_alloc(); it stays attached
+ * @path: on the same device, else -EXDEV. Those who use an older file there are undisturbed.
+ * @mode: the file's permissions; the umask does not apply
+ * @flags: GPUMEM_NO_REPLACE to fail with -EEXIST if there is an older file
+ */
+int gpumem_publish(struct gpumem_buffer *buffer, const char *path, unsigned int mode,
+		   unsigned int flags);
+
+/**
+ * gpumem_detach() - wait for the work queued on the GPU, then unmap and free @buffer (or NULL)
+ *
+ * Return: 0, or -EIO if that work failed. The buffer is gone either way.
+ */
+int gpumem_detach(struct gpumem_buffer *buffer);
+
+/** gpumem_buffer_pointer() - the CUdeviceptr of the first byte, or 0 for an empty file */
+uint64_t gpumem_buffer_pointer(const struct gpumem_buffer *buffer);
+
+/** gpumem_buffer_host() - the same address if the CPU can use it (the fast emulator), or NULL */
+void *gpumem_buffer_host(const struct gpumem_buffer *buffer);
+
+uint64_t gpumem_buffer_size(const struct gpumem_buffer *buffer);
+uint64_t gpumem_buffer_handle(const struct gpumem_buffer *buffer);
+uint64_t gpumem_buffer_generation(const struct gpumem_buffer *buffer);
+unsigned int gpumem_buffer_device(const struct gpumem_buffer *buffer);
+int gpumem_buffer_ordinal(const struct gpumem_buffer *buffer);
+
+#define GPUMEM_BUFFER_WRITABLE 0x1u
+#define GPUMEM_BUFFER_HOST 0x2u /* its memory is the CPU's, even if it is empty */
+#define GPUMEM_BUFFER_RELEASED 0x4u
+#define GPUMEM_BUFFER_TEMPORARY 0x8u /* from gpumem_alloc(), and not published */
+
+unsigned int gpumem_buffer_flags(const struct gpumem_buffer *buffer);
+
+/** gpumem_buffer_path() - the name that it was attached, made or last published under */
+int gpumem_buffer_path(const struct gpumem_buffer *buffer, char *path, size_t size);
+
+/** gpumem_grant() - let the peer GPU @ordinal use the pointer too, now and after a reacquire */
+int gpumem_grant(struct gpumem_buffer *buffer, int ordinal);
+
+/**
+ * gpumem_release() - wait for queued work, then let buffers be swapped out but keep their addresses
+ *
+ * Using a released pointer is fatal to the CUDA context. Buffers already released are skipped.
+ */
+int gpumem_release(struct gpumem_buffer *const *buffers, size_t count);
+
+/**
+ * gpumem_acquire() - map released buffers again, at the same addresses, all or none
+ * @buffers: from one struct gpumem; those that are not released are skipped
+ * @count: how many
+ * @flags: GPUMEM_ACCEPT_WRITES to take a file that someone has written since its release
+ * @timeout_ms: how long to wait for room
+ *
+ * Return: 0; -ESTALE if a file is gone, has a new generation or was written; -ENOSPC or -EINTR.
+ */
+int gpumem_acquire(struct gpumem_buffer *const *buffers, size_t count, unsigned int flags,
+		   int timeout_ms);
+
+/**
+ * gpumem_free_async() - detach a buffer once a stream reaches this point
+ * @buffer: the buffer, which is no longer the caller's if the call succeeds
+ * @stream: a CUstream or cudaStream_t of its GPU's primary context; NULL is the default stream
+ *
+ * A temporary from gpumem_alloc() is then finalized. The call waits only while the bytes already
+ * waiting leave no room under the limit.
+ */
+int gpumem_free_async(struct gpumem_buffer *buffer, void *stream);
+
+/** gpumem_set_free_limit() - how many bytes may wait for their streams; 1 GiB at first */
+void gpumem_set_free_limit(struct gpumem *mount, uint64_t bytes);
+
+/** gpumem_flush() - wait until nothing waits to be freed in stream order */
+void gpumem_flush(struct gpumem *mount);
+
+/**
+ * DOC: Copies
+ *
+ * gpumem_read(), gpumem_write() and gpumem_copy() are ordered after all work already queued on the
+ * GPUs involved, and are complete on return. A range outside the buffer is -ERANGE, a read-only
+ * target -EBADF, and a released buffer -ENXIO.
+ */
+
+int gpumem_read(struct gpumem_buffer *buffer, uint64_t offset, void *to, size_t size);
+int gpumem_write(struct gpumem_buffer *buffer, uint64_t offset, const void *from, size_t size);
+
+/** gpumem_copy() - copy into a buffer from the device address @from, on any GPU */
+int gpumem_copy(struct gpumem_buffer *buffer, uint64_t offset, uint64_t from, size_t size);
+
+/**
+ * gpumem_stage_new() - make @size bytes of pinned host memory with a stream to @device
+ *
+ * To overlap reading with uploading, give each thread two: wait for one, fill it, upload it, and
+ * turn to the other.
+ */
+int gpumem_stage_new(struct gpumem *mount, unsigned int device, size_t size,
+		     struct gpumem_stage **stage);
+
+/** gpumem_stage_data() - the memory, aligned to a page */
+void *gpumem_stage_data(const struct gpumem_stage *stage);
+
+/** gpumem_stage_upload() - start to copy the stage's first @size bytes to @offset in @buffer */
+int gpumem_stage_upload(struct gpumem_stage *stage, struct gpumem_buffer *buffer, uint64_t offset,
+			size_t size);
+
+/** gpumem_stage_wait() - sleep until its uploads are over. Return: 0, or -EIO if one failed. */
+int gpumem_stage_wait(struct gpumem_stage *stage);
+
+/** gpumem_stage_free() - wait for its uploads, then free @stage, which may be NULL */
+void gpumem_stage_free(struct gpumem_stage *stage);
+
+/**
+ * DOC: Temporaries and working sets, by handle
+ *
+ * A temporary belongs to the struct gpumem that made it, and shows as devN/COMM-PID/HANDLE. These
+ * calls need no driver. An unknown or freed handle is -ENOENT, and another user's is refused. A
+ * @generation of 0 matches any; otherwise a mismatch is -ESTALE and changes nothing.
+ */
+
+/** gpumem_temp_new() - make a temporary of @count x @size zeros, or fail with -EOVERFLOW */
+int gpumem_temp_new(struct gpumem *mount, unsigned int device, uint64_t count, uint64_t size,
+		    uint32_t start, uint64_t *handle);
+
+/** gpumem_temp_path() - the absolute path that a temporary was made under */
+int gpumem_temp_path(struct gpumem *mount, uint64_t handle, char *path, size_t size);
+
+/** gpumem_temp_free() - remove a temporary; its memory goes once nobody has it attached */
+int gpumem_temp_free(struct gpumem *mount, uint64_t handle);
+
+/** gpumem_temp_finalize() - let a sweep, or a shortage of memory, free a temporary */
+int gpumem_temp_finalize(struct gpumem *mount, uint64_t handle, uint64_t generation);
+
+/** gpumem_temp_is_finalized() - Return: 1 if it is finalized or gone, 0 if not. */
+int gpumem_temp_is_finalized(struct gpumem *mount, uint64_t handle, uint64_t generation);
+
+/** gpumem_sweep() - free the finalized temporaries that nobody holds. Return: how many. */
+int gpumem_sweep(struct gpumem *mount, unsigned int device);
+
+/** gpumem_lookup() - gpumem_stat() for a handle */
+int gpumem_lookup(struct gpumem *mount, uint64_t handle, uint64_t generation,
+		  struct gpumem_stat *stat);
+
+/**
+ * gpumem_set_pin() - make files resident and hold them so, all or none
+ * @mount: the mount
+ * @handles: the files
+ * @generations: NULL, or one for each
+ * @count: how many
+ * @timeout_ms: how long to wait for room
+ * @set: receives the working set
+ *
+ * Return: 0, -ESTALE, -ENOENT, -ENOSPC or -EINTR.
+ */
+int gpumem_set_pin(struct gpumem *mount, const uint64_t *handles, const uint64_t *generations,
+		   size_t count, int timeout_ms, struct gpumem_set **set);
+
+/** gpumem_set_unpin() - drop the holds and free @set, which may be NULL */
+void gpumem_set_unpin(struct gpumem_set *set);
+
+/**
+ * DOC: Events
+ */
+
+/** gpumem_events_open() - follow sys/events, beginning with the recent events that it keeps */
+int gpumem_events_open(struct gpumem *mount, struct gpumem_events **events);
+
+/** gpumem_events_fd() - a descriptor to poll once gpumem_events_next() has timed out */
+int gpumem_events_fd(const struct gpumem_events *events);
+
+/**
+ * gpumem_events_next() - wait for an event
+ * @events: the stream
+ * @timeout_ms: how long; 0 takes only what is there
+ * @json: receives one JSON object with no newline, valid until the next call on @events
+ *
+ * Return: 0, -ETIMEDOUT, -EINTR, or -ENOTCONN for good once the daemon has gone.
+ */
+int gpumem_events_next(struct gpumem_events *events, int timeout_ms, const char **json);
+
+/** gpumem_events_close() - free @events, which may be NULL */
+void gpumem_events_close(struct gpumem_events *events);
 
 #ifdef __cplusplus
 }
