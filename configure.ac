@@ -8,6 +8,14 @@ AC_CONFIG_HEADERS([config.h])
 AM_INIT_AUTOMAKE([1.14 foreign subdir-objects tar-ustar -Wall])
 AM_SILENT_RULES([yes])
 
+# Autoconf removes core dumps with "rm -f core", which fails on our folder of that name, and then
+# skips the rest of its clean-up.
+m4_divert_text([DEFAULTS], [rm ()
+{
+  if test "x$1 $2" = "x-f core" && test -d core; then shift; shift; set -- -f "$[@]"; fi
+  command rm "$[@]"
+}])
+
 AC_PROG_CC
 AC_USE_SYSTEM_EXTENSIONS
 AC_SYS_LARGEFILE
