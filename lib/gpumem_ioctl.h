@@ -1,0 +1,359 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The ioctls of gpumemfs; see gpumem(4). Numbers and layouts never change, and are the same for
+ * 32-bit and 64-bit programs.
+ *
+ * A control descriptor is an open /dev/gpumem or sys/ctl. Each call below says where it works:
+ *
+ *   anywhere   on a control descriptor, or on any open file or directory of the mount
+ *   file       on an open file, with a handle of 0; or on a control descriptor, with the handle
+ *   control    on a control descriptor
+ *
+ * Elsewhere it fails with ENOTTY, as an unknown call does. A descriptor acts for the user who
+ * opened it. Root and the mounting user count as the owner of every file.
+ *
+ * Zero each struct, then fill in what is not marked "out". Errors that the calls share:
+ *
+ *   EINVAL     an unknown flag, or a reserved word that is not zero
+ *   ENODEV     no such device
+ *   ENOENT     an unknown handle, or one that has been released, deleted or swept
+ *   EACCES     another user's handle
+ *   ESTALE     a generation that is neither 0 nor the file's
+ *   ENOSPC     no room on the device, or in staging
+ *   EINTR      a signal arrived while the call waited
+ *   EDQUOT     the user is at one of the GPUMEM_IOC_MAX_ limits
+ */
+#ifndef GPUMEM_IOCTL_H
+#define GPUMEM_IOCTL_H
+
+#include <linux/ioctl.h>
+#include <linux/types.h>
+
+#define GPUMEM_IOC_VERSION 1
+
+#define GPUMEM_IOC_MAX_TICKETS 1024 /* of one user, neither used nor expired */
+#define GPUMEM_IOC_MAX_HOLDS 262144 /* of one user: attachments, working sets and their members */
+#define GPUMEM_IOC_MAX_SET 16384 /* members of one working set */
+#define GPUMEM_IOC_SET_BATCH 1000 /* members in one call */
+#define GPUMEM_IOC_TICKET_SECONDS 30
+
+/** GPUMEM_IOC_HANDLE_DEVICE() - the N of the devN that a handle lies on. */
+#define GPUMEM_IOC_HANDLE_DEVICE(handle) ((__u32)((__u64)(handle) >> 52))
+
+/* Flags. Each call names those that it takes. */
+#define GPUMEM_IOC_TIMEOUT (1u << 0) /* wait for room for timeout_ms, not for the mount's wait= */
+#define GPUMEM_IOC_WRITABLE (1u << 1)
+#define GPUMEM_IOC_MORE (1u << 2)
+#define GPUMEM_IOC_KEEP (1u << 3)
+
+/* Features */
+#define GPUMEM_IOC_FEATURE_SWAP (1u << 0) /* swap= is not 0 */
+#define GPUMEM_IOC_FEATURE_CHARDEV (1u << 1) /* the character device is served */
+#define GPUMEM_IOC_FEATURE_DIRECT_MMAP \
+	(1u << 2) /* files bypass the page cache, yet can be mapped */
+#define GPUMEM_IOC_FEATURE_HOST_POINTERS (1u << 3) /* the CPU can use device pointers */
+
+/**
+ * struct gpumem_ioc_info - the daemon. All but @flags is out, and all text ends with a NUL.
+ * @instance: random, and different each time that a daemon starts
+ * @pid: the daemon's, in its own PID namespace
+ * @driver: "cuda" or "emu"
+ * @chardev: the name under /dev, or ""
+ * @socket: the attach socket, in the daemon's mount namespace, as are the next two
+ * @driver_path: the library that the daemon has loaded
+ * @emu_settings: the emulator's environment, as lines of GPUMEM_EMU_NAME=value
+ */
+struct gpumem_ioc_info {
+	__u32 flags;
+	__u32 version;
+	__u64 features;
+	__u64 instance;
+	__u32 devices;
+	__u32 pid;
+	__u32 uid;
+	__u32 driver_version;
+	char driver[16];
+	char chardev[256];
+	char socket[112];
+	char mountpoint[4096];
+	char driver_path[4096];
+	char emu_settings[2048];
+	__u64 reserved[16];
+};
+
+/**
+ * struct gpumem_ioc_device - one devN. All but @flags and @device is out. The counters are those
+ * of sys/devN/stats.
+ * @uuid: as nvidia-smi prints it
+ * @lost: 1 once the GPU has failed for good
+ */
+struct gpumem_ioc_device {
+	__u32 flags;
+	__u32 device;
+	char name[128];
+	char uuid[48];
+	__u32 ordinal;
+	__u32 lost;
+	__u64 granularity;
+	__u64 memory_bytes;
+	__u64 limit_bytes;
+	__u64 device_bytes;
+	__u64 used_bytes;
+	__u64 pinned_bytes;
+	__u64 swapped_bytes;
+	__u64 staging_bytes;
+	__u64 deleted_bytes;
+	__u64 files;
+	__u64 swap_in_bytes;
+	__u64 swap_out_bytes;
+	__u64 compactions;
+	__u64 alloc_failures;
+	__u64 reserved[16];
+};
+
+/** struct gpumem_ioc_scope - a whole device. @count: out; see each call. */
+struct gpumem_ioc_scope {
+	__u32 flags;
+	__u32 device;
+	__u64 count;
+	__u64 reserved[2];
+};
+
+/* gpumem_ioc_stat.state */
+#define GPUMEM_IOC_RESIDENT 0
+#define GPUMEM_IOC_PARTIAL 1
+#define GPUMEM_IOC_SWAPPED 2
+
+/* gpumem_ioc_stat.status */
+#define GPUMEM_IOC_STATUS_PIN (1u << 0) /* the file's own pin */
+#define GPUMEM_IOC_STATUS_DELETED (1u << 1)
+#define GPUMEM_IOC_STATUS_TEMPORARY (1u << 2)
+#define GPUMEM_IOC_STATUS_FINALIZED (1u << 3)
+#define GPUMEM_IOC_STATUS_SHARED (1u << 4) /* readers may attach */
+
+/**
+ * struct gpumem_ioc_stat - one file. All is out; @handle and @generation are read first.
+ * @size: as requested
+ * @granted: @start and @size, rounded up to a block or a granule
+ * @version: rises whenever the contents may have changed
+ * @idle_ms: since it was last read, written or held
+ * @start: where the first byte lies in the first extent
+ * @pins: its own pin, attaches and places in working sets
+ * @writers: how many of the @attaches are writable
+ */
+struct gpumem_ioc_stat {
+	__u32 flags;
+	__u32 device;
+	__u64 handle;
+	__u64 generation;
+	__u64 size;
+	__u64 granted;
+	__u64 resident_bytes;
+	__u64 version;
+	__u64 idle_ms;
+	__u32 start;
+	__u32 state;
+	__u32 status;
+	__u32 uid;
+	__u32 pins;
+	__u32 attaches;
+	__u32 writers;
+	__u32 reserved[9];
+};
+
+/** struct gpumem_ioc_file - a request about one file. @value is 0 unless the call gives it a use.
+ */
+struct gpumem_ioc_file {
+	__u32 flags;
+	__u32 timeout_ms;
+	__u64 handle;
+	__u64 generation;
+	__u64 value;
+	__u64 reserved[2];
+};
+
+/**
+ * struct gpumem_ioc_ticket - leave to attach a file, to be used once on the attach socket.
+ * @handle: also out
+ * @instance: out: of the daemon that will honour it
+ * @secret: out
+ */
+struct gpumem_ioc_ticket {
+	__u32 flags;
+	__u32 reserved[5];
+	__u64 handle;
+	__u64 generation;
+	__u64 instance;
+	__u8 secret[16];
+};
+
+/**
+ * struct gpumem_ioc_alloc - a new temporary of @count times @size bytes, all zeros.
+ * @mode: its permissions, up to 0777; 0 means 0600
+ * @start: as for GPUMEM_IOC_SET_START
+ * @handle: out, as are the next two. In 16 hex digits it is also the file's name.
+ */
+struct gpumem_ioc_alloc {
+	__u32 flags;
+	__u32 timeout_ms;
+	__u32 device;
+	__u32 mode;
+	__u64 count;
+	__u64 size;
+	__u64 start;
+	__u64 handle;
+	__u64 generation;
+	__u64 granted;
+	__u64 reserved[4];
+};
+
+/** struct gpumem_ioc_directory - where a descriptor's temporaries are. @name: out, within devN. */
+struct gpumem_ioc_directory {
+	__u32 flags;
+	__u32 device;
+	char name[64];
+	__u64 reserved[2];
+};
+
+struct gpumem_ioc_member {
+	__u64 handle;
+	__u64 generation;
+};
+
+/**
+ * struct gpumem_ioc_set - a working set, or a part of one.
+ * @set: 0 to begin one, or what the previous part returned; out: its number
+ * @failed: out, on failure too: the place in the whole set of the member at fault, or ~0
+ */
+struct gpumem_ioc_set {
+	__u32 flags;
+	__u32 timeout_ms;
+	__u64 set;
+	__u32 count;
+	__u32 failed;
+	__u64 reserved[2];
+	struct gpumem_ioc_member members[GPUMEM_IOC_SET_BATCH];
+};
+
+/** struct gpumem_ioc_unset - @set: a working set's number, or 0 for all of the descriptor's. */
+struct gpumem_ioc_unset {
+	__u32 flags;
+	__u32 reserved[5];
+	__u64 set;
+};
+
+#define GPUMEM_IOC_TYPE 0xe7
+#define GPUMEM_IOC_(number, name) _IOWR(GPUMEM_IOC_TYPE, number, struct gpumem_ioc_##name)
+
+/* The mount and its devices */
+
+/** GPUMEM_IOC_INFO - anywhere: the version, the features, and what a client needs to attach. */
+#define GPUMEM_IOC_INFO GPUMEM_IOC_(0x00, info)
+
+/** GPUMEM_IOC_DEVICE - anywhere: describe a device. */
+#define GPUMEM_IOC_DEVICE GPUMEM_IOC_(0x01, device)
+
+/**
+ * GPUMEM_IOC_EVICT_DEVICE - control: swap out all that is not pinned and fits in staging.
+ * @count is the bytes that files still have on the device. EPERM unless root or the mounting user.
+ */
+#define GPUMEM_IOC_EVICT_DEVICE GPUMEM_IOC_(0x02, scope)
+
+/**
+ * GPUMEM_IOC_COMPACT - control: pack small files, and give spare memory back to the driver.
+ * @count is the bytes given back. EPERM unless root or the mounting user.
+ */
+#define GPUMEM_IOC_COMPACT GPUMEM_IOC_(0x03, scope)
+
+/* Files. Where a call needs write access, the owner has it whatever the mode; others get EACCES. */
+
+/** GPUMEM_IOC_STAT - file: look it up. */
+#define GPUMEM_IOC_STAT GPUMEM_IOC_(0x10, stat)
+
+/** GPUMEM_IOC_PIN - file: make it resident and set its own pin. Needs write access. TIMEOUT. */
+#define GPUMEM_IOC_PIN GPUMEM_IOC_(0x11, file)
+
+/** GPUMEM_IOC_UNPIN - file: clear its own pin. Needs write access. */
+#define GPUMEM_IOC_UNPIN GPUMEM_IOC_(0x12, file)
+
+/** GPUMEM_IOC_PREFETCH - file: make it resident for now. TIMEOUT. */
+#define GPUMEM_IOC_PREFETCH GPUMEM_IOC_(0x13, file)
+
+/** GPUMEM_IOC_EVICT - file: swap it out. Needs write access. EBUSY if it is pinned or attached. */
+#define GPUMEM_IOC_EVICT GPUMEM_IOC_(0x14, file)
+
+/**
+ * GPUMEM_IOC_SET_START - file: put its first byte @value bytes into its first extent. Needs write
+ * access. TIMEOUT. EINVAL from one granule on; EBUSY once a byte is stored.
+ */
+#define GPUMEM_IOC_SET_START GPUMEM_IOC_(0x15, file)
+
+/** GPUMEM_IOC_SHARE - file: @value 1 lets readers attach, 0 only writers. EPERM unless the owner.
+ */
+#define GPUMEM_IOC_SHARE GPUMEM_IOC_(0x16, file)
+
+/**
+ * GPUMEM_IOC_TICKET - file: get a ticket. Needs write access, unless the file is shared with
+ * readers. With WRITABLE it is for a writable attach: EBADF on a file not open for writing.
+ */
+#define GPUMEM_IOC_TICKET GPUMEM_IOC_(0x17, ticket)
+
+/*
+ * Temporaries. They lie in devN/COMM-PID/, which belongs to the control descriptor. When that is
+ * closed, the directory goes with all that was made in it. Whatever has been renamed out of it
+ * stays, and so does everything if the directory itself has been renamed.
+ */
+
+/**
+ * GPUMEM_IOC_ALLOC - control: make a temporary. TIMEOUT. EOVERFLOW if the product needs more than
+ * 63 bits; EFBIG past the device's limit; EACCES if the user may not create files in devN.
+ */
+#define GPUMEM_IOC_ALLOC GPUMEM_IOC_(0x20, alloc)
+
+/** GPUMEM_IOC_RELEASE - control: delete a temporary. EPERM if it is not this descriptor's. */
+#define GPUMEM_IOC_RELEASE GPUMEM_IOC_(0x21, file)
+
+/**
+ * GPUMEM_IOC_RELEASE_ALL - control: delete this descriptor's temporaries on a device, or on all
+ * for GPUMEM_IOC_ALL_DEVICES. @count is how many files that was.
+ */
+#define GPUMEM_IOC_RELEASE_ALL GPUMEM_IOC_(0x22, scope)
+#define GPUMEM_IOC_ALL_DEVICES 0xffffffffu
+
+/**
+ * GPUMEM_IOC_DIRECTORY - control: name the directory, making it if need be. With KEEP, from now on
+ * closing the descriptor leaves its directories as they are, on every device.
+ */
+#define GPUMEM_IOC_DIRECTORY GPUMEM_IOC_(0x23, directory)
+
+/**
+ * GPUMEM_IOC_FINALIZE - control: let a sweep, or a shortage, delete a temporary once nothing pins
+ * it. One that is gone already is no error. EPERM if the file is not a temporary.
+ */
+#define GPUMEM_IOC_FINALIZE GPUMEM_IOC_(0x24, file)
+
+/**
+ * GPUMEM_IOC_IS_FINALIZED - control: set @value to 1 if it is finalized, or if that handle or that
+ * generation of it is gone; otherwise to 0.
+ */
+#define GPUMEM_IOC_IS_FINALIZED GPUMEM_IOC_(0x25, file)
+
+/**
+ * GPUMEM_IOC_SWEEP - control: delete what is finalized and not pinned, on a device or on
+ * GPUMEM_IOC_ALL_DEVICES. @count is how many files that was.
+ */
+#define GPUMEM_IOC_SWEEP GPUMEM_IOC_(0x26, scope)
+
+/* Working sets. They belong to the control descriptor, and end when it is closed. */
+
+/**
+ * GPUMEM_IOC_PIN_SET - control: swap the members in and keep them resident, all or none. TIMEOUT.
+ * With MORE they are only noted, and the first part without it pins them all. A failure ends the
+ * set. E2BIG past GPUMEM_IOC_SET_BATCH or GPUMEM_IOC_MAX_SET; ENOENT unless @set awaits more.
+ */
+#define GPUMEM_IOC_PIN_SET GPUMEM_IOC_(0x30, set)
+
+/** GPUMEM_IOC_UNPIN_SET - control: end a working set. ENOENT if there is none by that number. */
+#define GPUMEM_IOC_UNPIN_SET GPUMEM_IOC_(0x31, unset)
+
+#endif
