@@ -4,6 +4,7 @@
 #include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -186,15 +187,29 @@ static void align_payload(struct gm_op *op, struct gm_alloc *alloc, uint32_t sta
 	op->own_wait = false;
 }
 
+/*
+ * The kernel cuts a long write() into requests, and turns an error from any but the first into a
+ * short count. A failed upload that was reported to such a request would be news lost, so it is
+ * kept for another write, or for fsync or close.
+ */
+static struct gm_cursor *cursor_to_tell(struct gm_file *file, uint64_t offset, size_t size)
+{
+	uint64_t before =
+		atomic_exchange(&file->unfinished, size > GM_IO_MAX / 2 ? offset + size : 0);
+
+	return before && before == offset ? NULL : &file->cursor;
+}
+
 ssize_t gm_file_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, uint64_t offset,
 		      const char *data, size_t size, struct gm_buffer *buffer)
 {
+	struct gm_cursor *cursor = cursor_to_tell(file, offset, size);
 	uint32_t start = offset ? 0 : safetensors_start(data, size);
 	ssize_t written;
 
 	if (start)
 		align_payload(op, file->node->alloc, start);
-	written = gm_alloc_write(op, file->node->alloc, &file->cursor, offset, data, size, buffer);
+	written = gm_alloc_write(op, file->node->alloc, cursor, offset, data, size, buffer);
 	if (written > 0)
 		touch(fs, file->node, GM_MODIFIED);
 	return written;

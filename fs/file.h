@@ -11,6 +11,7 @@ struct gm_file {
 	uid_t uid; /* who opened it */
 	int flags; /* as given to open() */
 	struct gm_cursor cursor; /* of a user's file */
+	_Atomic uint64_t unfinished; /* where a write() that the kernel has cut up may go on */
 	struct gm_sys_handle *sys; /* of one in sys/; NULL otherwise */
 	struct gm_opener *opener;
 	LIST_ENTRY(gm_file) link; /* among the opener's, under the tree's lock */
