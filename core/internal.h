@@ -123,6 +123,7 @@ int gm_place_block(struct gm_device *device, struct gm_region *region, uint64_t 
 		   struct gm_place *place);
 void gm_place_extent(struct gm_device *device, struct gm_extent *extent, struct gm_place *place);
 int gm_place_resize(struct gm_device *device, struct gm_place *place, uint64_t size);
+bool gm_place_annex_region(struct gm_device *device, struct gm_place *place);
 void gm_place_free(struct gm_device *device, struct gm_place *place, uint64_t last_use);
 
 static inline struct gm_region *gm_block_region(const struct gm_range *block)

@@ -32,17 +32,24 @@ int gm_region_add(struct gm_device *device, struct gm_extent *extent, struct gm_
 	return 0;
 }
 
-/* A closed region stays until whoever is emptying it opens it again. */
-void gm_region_drop_if_empty(struct gm_device *device, struct gm_region *region)
+/* End an empty region. Return its extent. */
+static struct gm_extent *region_dissolve(struct gm_device *device, struct gm_region *region)
 {
-	if (region->span.used || region->span.closed)
-		return;
+	struct gm_extent *extent = region->extent;
+
 	device->region_bytes -= (int64_t)region->span.size;
 	device->region_count--;
 	gm_span_remove(device->blocks, &region->span);
 	TAILQ_REMOVE(&device->regions, region, link);
-	gm_extent_free(device, region->extent, 0);
 	free(region);
+	return extent;
+}
+
+/* A closed region stays until whoever is emptying it opens it again. */
+void gm_region_drop_if_empty(struct gm_device *device, struct gm_region *region)
+{
+	if (!region->span.used && !region->span.closed)
+		gm_extent_free(device, region_dissolve(device, region), 0);
 }
 
 static void block_free(struct gm_device *device, struct gm_range *block)
@@ -117,6 +124,20 @@ int gm_place_resize(struct gm_device *device, struct gm_place *place, uint64_t s
 	device->classes[gm_size_class(old)].freed++;
 	device->classes[gm_size_class(size)].allocated++;
 	return 0;
+}
+
+/* If a block is alone in its region, and at its start, make the whole region its extent. */
+bool gm_place_annex_region(struct gm_device *device, struct gm_place *place)
+{
+	struct gm_range *block = place->block;
+	struct gm_region *region = gm_block_region(block);
+
+	if (block->offset || region->span.used != block->size || region->span.closed)
+		return false;
+	device->classes[gm_size_class(block->size)].freed++;
+	block_free(device, block);
+	gm_place_extent(device, region_dissolve(device, region), place);
+	return true;
 }
 
 static void block_retire(struct gm_device *device, struct gm_range *block, uint64_t last_use)

@@ -78,6 +78,20 @@ static bool grow_in_place(struct gm_piece *piece, uint64_t size)
 	return !err;
 }
 
+/* Leaving a region that way takes no copy, and no room for the block and its extent at once. */
+static void annex_region(struct gm_alloc *alloc)
+{
+	struct gm_piece *piece = last_piece(alloc);
+
+	if (!piece || !piece->place.block || piece->motion != GM_STILL ||
+	    gm_device_overfull(alloc->device))
+		return;
+	gm_piece_begin(piece);
+	if (gm_place_annex_region(alloc->device, &piece->place))
+		piece->small = piece->zeroed = false;
+	gm_piece_end(piece);
+}
+
 static int grow_block(struct gm_claim *claim, struct gm_alloc *alloc)
 {
 	struct gm_device *device = alloc->device;
@@ -152,6 +166,8 @@ int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 	gm_pieces_await(claim->op, alloc, UINT64_MAX);
 	alloc->growing = size;
 	refit(alloc);
+	if (!fits_block(alloc))
+		annex_region(alloc);
 	if (gm_alloc_end(alloc) <= capacity(alloc))
 		return 0;
 
@@ -211,6 +227,7 @@ int gm_alloc_leave_region(struct gm_claim *claim, struct gm_alloc *alloc)
 	struct gm_place place;
 	int err;
 
+	annex_region(alloc);
 	if (!in_block(alloc))
 		return 0;
 	err = gm_claim_open(claim, granule, false);
