@@ -176,6 +176,12 @@ int gm_reclaim(struct gm_claim *claim, struct gm_need need)
 	return step;
 }
 
+static void set_waiting(struct gm_claim *claim, bool waiting)
+{
+	claim->device->totals.waiters += waiting - claim->waiting;
+	claim->waiting = waiting;
+}
+
 static int await_room(struct gm_claim *claim)
 {
 	struct gm_device *device = claim->device;
@@ -192,17 +198,15 @@ static int await_room(struct gm_claim *claim)
 	if (op->impatient)
 		return -ENOSPC;
 	if (!op->cancelled && !core->stopping) {
-		device->totals.waiters++;
+		set_waiting(claim, true);
 		gm_wait_ms(core, &core->room, MIN(POLL_MS, claim->deadline - now));
-		device->totals.waiters--;
 	}
 	if (op->cancelled)
 		return -EINTR;
 	return core->stopping ? -ESHUTDOWN : 0;
 }
 
-/* After an attempt that ended with *@err, and with no gate: whether to make another. */
-bool gm_reclaim_retry(struct gm_claim *claim, int *err)
+static bool worth_retrying(struct gm_claim *claim, int *err)
 {
 	if (*err == -EAGAIN && ++claim->refusals < REFUSALS_MOST)
 		return true;
@@ -216,6 +220,15 @@ bool gm_reclaim_retry(struct gm_claim *claim, int *err)
 		gm_device_notify(claim->device, GM_EVENT_NO_ROOM, claim->asked);
 	}
 	return !*err;
+}
+
+/* After every attempt, which ended with *@err, and with no gate: whether to make another. */
+bool gm_reclaim_retry(struct gm_claim *claim, int *err)
+{
+	if (worth_retrying(claim, err))
+		return true;
+	set_waiting(claim, false);
+	return false;
 }
 
 /* Get back within the limit and the headroom, as far as pins and staging allow. */

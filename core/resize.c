@@ -267,7 +267,7 @@ int gm_alloc_resize(struct gm_op *op, struct gm_alloc *alloc, uint64_t size, boo
 	do {
 		err = gm_gate_enter(op, core, &alloc->gate);
 		if (err)
-			break;
+			continue;
 		err = try_resize(&claim, alloc, size, grow_only);
 		gm_gate_leave(core, &alloc->gate);
 	} while (gm_reclaim_retry(&claim, &err));

@@ -108,7 +108,7 @@ int gm_alloc_attach(struct gm_op *op, struct gm_alloc *alloc, uint64_t generatio
 	do {
 		result = gm_gate_enter(op, core, &alloc->gate);
 		if (result)
-			break;
+			continue;
 		result = try_attach(&claim, alloc, generation, writable);
 		gm_alloc_shield(alloc, false);
 		gm_gate_leave(core, &alloc->gate);

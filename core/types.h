@@ -297,6 +297,7 @@ struct gm_claim {
 	int64_t ceiling;
 	unsigned int refusals;
 	uint64_t deadline;
+	bool waiting; /* counted among the waiters, also while it tries again */
 };
 
 #endif

@@ -181,7 +181,7 @@ ssize_t gm_write_from(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset,
 	do {
 		err = gm_gate_enter(op, core, &alloc->gate);
 		if (err)
-			break;
+			continue;
 		got = try_write(&claim, alloc, offset, size, source);
 		err = (int)MIN(got, 0);
 		gm_gate_leave(core, &alloc->gate);
