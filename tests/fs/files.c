@@ -20,6 +20,14 @@ double seconds_now(void)
 	return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
 
+pid_t child_start(void)
+{
+	pid_t pid = fork();
+
+	ASSERT_OK(pid);
+	return pid;
+}
+
 int child_result(pid_t pid)
 {
 	int status;
@@ -139,11 +147,13 @@ int file_make(const char *path, size_t size, unsigned int seed)
 bool file_holds(const char *path, size_t size, unsigned int seed)
 {
 	int fd = file_open(path, O_RDONLY);
-	off_t end = lseek(fd, 0, SEEK_END);
-	bool same = end == (off_t)size && pattern_matches(fd, 0, size, seed);
+	struct stat st;
+	bool same;
 
+	ASSERT_OK(fstat(fd, &st));
+	same = st.st_size == (off_t)size && pattern_matches(fd, 0, size, seed);
 	if (!same)
-		TH_LOG("%s, of %jd bytes, is not as it was made", path, (intmax_t)end);
+		TH_LOG("%s, of %jd bytes, is not as it was made", path, (intmax_t)st.st_size);
 	close(fd);
 	return same;
 }

@@ -40,19 +40,21 @@
 	})
 
 /* The pid of a child that exits with the value of @expression. */
-#define IN_CHILD(expression)               \
-	({                                 \
-		pid_t ic_pid = fork();     \
-		ASSERT_OK(ic_pid);         \
-		if (!ic_pid)               \
-			_exit(expression); \
-		ic_pid;                    \
+#define IN_CHILD(expression)                  \
+	({                                    \
+		pid_t ic_pid = child_start(); \
+		if (!ic_pid)                  \
+			_exit(expression);    \
+		ic_pid;                       \
 	})
 
 /* The value of @expression for another user, whose one group has the same number. Needs root. */
 #define AS_USER(uid, expression) child_result(IN_CHILD((become_user(uid), (expression))))
 
 double seconds_now(void);
+
+/** child_start() - fork(). */
+pid_t child_start(void);
 
 /** child_result() - wait for a child. Return: its exit status, or 128 and its signal. */
 int child_result(pid_t pid);

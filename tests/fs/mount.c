@@ -63,8 +63,7 @@ static void spawn(struct mount *mount, const char *options)
 
 	options = th_format("driver=%s,chardev=none,socket=%s.socket%s%s", driver, mount->root,
 			    *options ? "," : "", options);
-	mount->pid = fork();
-	ASSERT_OK(mount->pid);
+	mount->pid = child_start();
 	if (!mount->pid) {
 		dup2(log, STDOUT_FILENO);
 		dup2(log, STDERR_FILENO);
@@ -107,6 +106,7 @@ static void reap(struct mount *mount, int expected)
 
 bool mount_try(struct mount *mount, const char *options)
 {
+	struct statvfs st;
 	const char *sys;
 
 	if (strstr(options, "emu_"))
@@ -115,7 +115,8 @@ bool mount_try(struct mount *mount, const char *options)
 	sys = th_format("%s/sys", mount->root);
 	ASSERT_OK(chdir("/"));
 	spawn(mount, options);
-	ASSERT_TRUE(EVENTUALLY(!access(sys, F_OK) || has_exited(mount)));
+	/* Unlike stat, this is not answered from what the kernel remembers of a dead mount. */
+	ASSERT_TRUE(EVENTUALLY(!statvfs(sys, &st) || has_exited(mount)));
 	if (has_exited(mount)) {
 		reap(mount, EXIT_FAILURE);
 		return false;
