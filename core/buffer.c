@@ -2,42 +2,74 @@
 /*
  * Host buffers for file I/O. The back end pins each at its first copy, which is slow, so they are
  * pooled; and the pool is a stack, so that the one in use is likely to be in the CPU's cache.
+ *
+ * FUSE looks up and pins a buffer's pages one by one on every request, which is much quicker
+ * within a huge page. That doubles the buffer's memory, so only large transfers ask for one.
  */
 #include <sys/mman.h>
 
 #include "core/internal.h"
 
-static struct gm_buffer *buffer_map(struct gm_core *core)
+#define HUGE_PAGE ((size_t)2 << 20)
+#define BULK_BYTES (256u << 10) /* from here on a huge page is worth its memory */
+
+static char *map_pages(size_t size)
+{
+	char *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (base == MAP_FAILED)
+		return NULL;
+	/* Copy-on-write after a fork would part the daemon from the pages that the GPU uses. */
+	madvise(base, size, MADV_DONTFORK);
+	return base;
+}
+
+static char *map_huge_page(void)
+{
+	char *base = map_pages(2 * HUGE_PAGE);
+	size_t head = -(uintptr_t)base % HUGE_PAGE;
+
+	if (!base)
+		return NULL;
+	if (head)
+		munmap(base, head);
+	munmap(base + head + HUGE_PAGE, HUGE_PAGE - head);
+	madvise(base + head, HUGE_PAGE, MADV_HUGEPAGE);
+	return base + head;
+}
+
+static struct gm_buffer *buffer_map(struct gm_core *core, bool huge)
 {
 	struct gm_buffer *buffer = calloc(1, sizeof(*buffer));
 
 	if (!buffer)
 		return NULL;
-	buffer->host.base = mmap(NULL, GM_BUFFER_SIZE, PROT_READ | PROT_WRITE,
-				 MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	if (buffer->host.base == MAP_FAILED) {
+	buffer->host.base = huge ? map_huge_page() : map_pages(GM_BUFFER_SIZE);
+	if (!buffer->host.base) {
 		free(buffer);
 		return NULL;
 	}
-	/* Copy-on-write after a fork would part the daemon from the pages that the GPU uses. */
-	madvise(buffer->host.base, GM_BUFFER_SIZE, MADV_DONTFORK);
 	buffer->host.size = GM_BUFFER_SIZE;
+	buffer->huge = huge;
 	buffer->core = core;
 	core->buffers++;
 	return buffer;
 }
 
-struct gm_buffer *gm_buffer_new(struct gm_core *core)
+struct gm_buffer *gm_buffer_new(struct gm_core *core, size_t likely_size)
 {
+	bool huge = likely_size >= BULK_BYTES;
 	struct gm_buffer *buffer;
 
 	pthread_mutex_lock(&core->buffer_lock);
-	buffer = TAILQ_FIRST(&core->idle_buffers);
+	TAILQ_FOREACH(buffer, &core->idle_buffers, link)
+		if (buffer->huge || !huge)
+			break;
 	if (buffer)
 		TAILQ_REMOVE(&core->idle_buffers, buffer, link);
 	pthread_mutex_unlock(&core->buffer_lock);
 	if (!buffer)
-		buffer = buffer_map(core);
+		buffer = buffer_map(core, huge);
 	return buffer ? gm_buffer_get(buffer) : NULL;
 }
 
@@ -88,7 +120,7 @@ void gm_buffers_release(struct gm_core *core, uint64_t freed_by)
 
 	while ((buffer = take_oldest(core, freed_by))) {
 		core->config.backend->host_forget(core->devices[0].gpu, &buffer->host);
-		munmap(buffer->host.base, buffer->host.size);
+		munmap(buffer->host.base, buffer->huge ? HUGE_PAGE : GM_BUFFER_SIZE);
 		free(buffer);
 		core->buffers--;
 	}

@@ -258,8 +258,11 @@ void gm_alloc_unhold(struct gm_alloc *alloc);
 
 /* Reading and writing */
 
-/** gm_buffer_new() - GM_BUFFER_SIZE page-aligned bytes that the GPU can copy from, or NULL. */
-struct gm_buffer *gm_buffer_new(struct gm_core *core);
+/**
+ * gm_buffer_new() - GM_BUFFER_SIZE page-aligned bytes that the GPU can copy from, or NULL.
+ * @likely_size: how much of it will be used; only speed depends on it
+ */
+struct gm_buffer *gm_buffer_new(struct gm_core *core, size_t likely_size);
 char *gm_buffer_data(struct gm_buffer *buffer);
 
 /** gm_buffer_busy() - whether a write still needs it. If so, put it and take a new one. */

@@ -83,6 +83,7 @@ struct gm_buffer {
 	TAILQ_ENTRY(gm_buffer) link; /* while idle; buffer_lock */
 	uint64_t freed_at; /* buffer_lock */
 	atomic_uint refs;
+	bool huge; /* it lies in one huge page, if the kernel has any */
 };
 
 enum gm_copy_state {

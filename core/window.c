@@ -84,7 +84,7 @@ static bool window_fetch(struct gm_op *op, struct gm_alloc *alloc, uint64_t offs
 	struct gm_window *window;
 	int err;
 
-	made.buffer = core->window_count < GM_WINDOWS ? gm_buffer_new(core) : NULL;
+	made.buffer = core->window_count < GM_WINDOWS ? gm_buffer_new(core, size) : NULL;
 	if (!made.buffer)
 		return false;
 	core->window_count++;

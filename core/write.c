@@ -213,7 +213,7 @@ ssize_t gm_alloc_write(struct gm_op *op, struct gm_alloc *alloc, struct gm_curso
 	if (!size)
 		return 0;
 	if (!buffer) {
-		source.buffer = gm_buffer_new(core);
+		source.buffer = gm_buffer_new(core, size);
 		if (!source.buffer)
 			return -ENOMEM;
 		size = MIN(size, GM_IO_MAX);

@@ -30,6 +30,7 @@ struct worker {
 	pthread_cond_t wake;
 	int place; /* its epoll set; another thread writes it only while this one is spare */
 	struct gm_buffer *buffer;
+	size_t last_size; /* of a request */
 	fuse_req_t req;
 	struct gm_op op;
 	bool interruptible;
@@ -78,7 +79,7 @@ static void serve_one(struct gm_pool *pool)
 	if (self->buffer && gm_buffer_busy(self->buffer))
 		drop_buffer();
 	if (!self->buffer)
-		self->buffer = gm_buffer_new(pool->core);
+		self->buffer = gm_buffer_new(pool->core, self->last_size);
 	if (!self->buffer) {
 		usleep(RETRY_MICROSECONDS);
 		return;
@@ -86,6 +87,7 @@ static void serve_one(struct gm_pool *pool)
 
 	request = gm_buffer_data(self->buffer) + offset;
 	size = read(pool->device, request, GM_BUFFER_SIZE - offset);
+	self->last_size = (size_t)MAX(size, 0);
 	if (size > 0)
 		gm_compat_process(pool->session, request, (size_t)size);
 	else if (!size || errno == ENODEV || errno == ECONNABORTED)

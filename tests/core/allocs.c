@@ -97,7 +97,7 @@ TEST_F(alloc, start_is_fixed_by_the_first_byte_and_inherited)
 
 TEST_F(alloc, a_write_uploads_from_the_callers_buffer)
 {
-	struct gm_buffer *buffer = gm_buffer_new(self->rig.core);
+	struct gm_buffer *buffer = gm_buffer_new(self->rig.core, GM_IO_MAX);
 	char *data = gm_buffer_data(buffer) + 4096;
 
 	ASSERT_EQ(0, file_resize(self->a, MIB));
