@@ -1,25 +1,18 @@
 // SPDX-License-Identifier: Apache-2.0
-/*
- * Threads that block in read() on /dev/fuse are woken in turn, so a stream of small requests would
- * visit every one of them and find its caches cold. Instead each place has an epoll set, which
- * watches the device exclusively. The kernel tries those in a fixed order and wakes the first that
- * is idle: one thread serves a light load, and the others join in only while it is busy.
- */
 #include "fs/pool.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/param.h>
 #include <sys/queue.h>
 #include <unistd.h>
 
-#define NO_PLACE (-1)
+#include "fs/intake.h"
+
 #define PAYLOAD_OFFSET 4096u /* of a write's data in its buffer */
 #define STACK_SIZE (1u << 20) /* the driver runs on it too */
 #define RETRY_MICROSECONDS 10000
@@ -28,7 +21,7 @@ struct worker {
 	struct gm_pool *pool;
 	pthread_t thread;
 	pthread_cond_t wake;
-	int place; /* its epoll set; another thread writes it only while this one is spare */
+	bool placed; /* another thread writes it only while this one is spare */
 	struct gm_buffer *buffer;
 	size_t last_size; /* of a request */
 	fuse_req_t req;
@@ -40,16 +33,14 @@ struct worker {
 struct gm_pool {
 	struct fuse_session *session;
 	struct gm_core *core;
-	int device, ended;
+	struct gm_intake intake;
+	int ended;
 	atomic_int error;
 	atomic_bool stopping;
 
 	pthread_mutex_t lock; /* guards the lists and @threads */
 	SLIST_HEAD(, worker) all, spare;
-	unsigned int threads;
-
-	unsigned int place_count;
-	int places[];
+	unsigned int threads, places;
 };
 
 static __thread struct worker *self;
@@ -69,31 +60,44 @@ static void drop_buffer(void)
 	self->buffer = NULL;
 }
 
+static bool have_buffer(struct gm_pool *pool)
+{
+	/* A buffer is kept for as long as it can be: an upload may end while we wait for work. */
+	if (self->buffer && gm_buffer_busy(self->buffer))
+		drop_buffer();
+	if (!self->buffer)
+		self->buffer = gm_buffer_new(pool->core, self->last_size);
+	return self->buffer;
+}
+
 static void serve_one(struct gm_pool *pool)
 {
 	size_t offset = PAYLOAD_OFFSET - gm_compat_write_header();
 	char *request;
 	ssize_t size;
 
-	/* A buffer is kept for as long as it can be: an upload may end while we wait for work. */
-	if (self->buffer && gm_buffer_busy(self->buffer))
-		drop_buffer();
-	if (!self->buffer)
-		self->buffer = gm_buffer_new(pool->core, self->last_size);
-	if (!self->buffer) {
+	gm_intake_wait(&pool->intake);
+	if (pool->stopping)
+		return;
+	if (!have_buffer(pool)) {
 		usleep(RETRY_MICROSECONDS);
+		gm_intake_pass(&pool->intake);
 		return;
 	}
 
 	request = gm_buffer_data(self->buffer) + offset;
-	size = read(pool->device, request, GM_BUFFER_SIZE - offset);
+	size = read(pool->intake.device, request, GM_BUFFER_SIZE - offset);
+	if (size < 0)
+		size = -errno;
+	gm_intake_pass(&pool->intake);
+
 	self->last_size = (size_t)MAX(size, 0);
 	if (size > 0)
 		gm_compat_process(pool->session, request, (size_t)size);
-	else if (!size || errno == ENODEV || errno == ECONNABORTED)
+	else if (!size || size == -ENODEV || size == -ECONNABORTED)
 		end_session(pool, 0);
-	else if (errno != EAGAIN && errno != EINTR && errno != ENOENT)
-		end_session(pool, -errno);
+	else if (size != -EAGAIN && size != -EINTR && size != -ENOENT)
+		end_session(pool, (int)size);
 }
 
 /* Return: false if the pool stops first. */
@@ -102,7 +106,7 @@ static bool wait_as_spare(struct gm_pool *pool)
 	drop_buffer();
 	pthread_mutex_lock(&pool->lock);
 	SLIST_INSERT_HEAD(&pool->spare, self, spare);
-	while (self->place == NO_PLACE && !pool->stopping)
+	while (!self->placed && !pool->stopping)
 		pthread_cond_wait(&self->wake, &pool->lock);
 	pthread_mutex_unlock(&pool->lock);
 	return !pool->stopping;
@@ -110,19 +114,17 @@ static bool wait_as_spare(struct gm_pool *pool)
 
 static void *work(void *context)
 {
-	struct epoll_event event;
 	struct gm_pool *pool;
 
 	self = context;
 	pool = self->pool;
-	while (!pool->stopping && (self->place != NO_PLACE || wait_as_spare(pool)))
-		if (epoll_wait(self->place, &event, 1, -1) > 0 && !pool->stopping)
-			serve_one(pool);
+	while (!pool->stopping && (self->placed || wait_as_spare(pool)))
+		serve_one(pool);
 	drop_buffer();
 	return NULL;
 }
 
-static int spawn(struct gm_pool *pool, int place)
+static int spawn(struct gm_pool *pool)
 {
 	struct worker *worker = malloc(sizeof(*worker));
 	pthread_attr_t attr;
@@ -130,7 +132,7 @@ static int spawn(struct gm_pool *pool, int place)
 
 	if (!worker)
 		return -ENOMEM;
-	*worker = (struct worker){ .pool = pool, .wake = PTHREAD_COND_INITIALIZER, .place = place };
+	*worker = (struct worker){ .pool = pool, .wake = PTHREAD_COND_INITIALIZER, .placed = true };
 	pthread_attr_init(&attr);
 	pthread_attr_setstacksize(&attr, STACK_SIZE);
 	err = -pthread_create(&worker->thread, &attr, work, worker);
@@ -144,7 +146,7 @@ static int spawn(struct gm_pool *pool, int place)
 	return 0;
 }
 
-static int fill_place(struct gm_pool *pool, int place)
+static int fill_place(struct gm_pool *pool)
 {
 	struct worker *spare;
 	int err = 0;
@@ -155,10 +157,10 @@ static int fill_place(struct gm_pool *pool, int place)
 		err = -ESHUTDOWN;
 	} else if (spare) {
 		SLIST_REMOVE_HEAD(&pool->spare, spare);
-		spare->place = place;
+		spare->placed = true;
 		pthread_cond_signal(&spare->wake);
-	} else if (pool->threads < pool->place_count + GM_MAX_PARKED) {
-		err = spawn(pool, place);
+	} else if (pool->threads < pool->places + GM_MAX_PARKED) {
+		err = spawn(pool);
 	} else {
 		err = -EAGAIN;
 	}
@@ -177,9 +179,9 @@ static bool park(struct gm_op *op)
 {
 	self->interruptible = true;
 	fuse_req_interrupt_func(self->req, interrupt, self);
-	if (self->place != NO_PLACE && fill_place(self->pool, self->place))
+	if (self->placed && fill_place(self->pool))
 		return false;
-	self->place = NO_PLACE;
+	self->placed = false;
 	return true;
 }
 
@@ -212,44 +214,27 @@ static unsigned int default_places(void)
 	return (unsigned int)MIN(MAX(CPU_COUNT(&cpus), 4), 16);
 }
 
-static int add_place(struct gm_pool *pool)
-{
-	struct epoll_event first_idle = { .events = EPOLLIN | EPOLLEXCLUSIVE };
-	struct epoll_event everyone = { .events = EPOLLIN };
-	int place = epoll_create1(EPOLL_CLOEXEC);
-
-	if (place < 0)
-		return -errno;
-	pool->places[pool->place_count++] = place;
-	if (epoll_ctl(place, EPOLL_CTL_ADD, pool->device, &first_idle) ||
-	    epoll_ctl(place, EPOLL_CTL_ADD, pool->ended, &everyone))
-		return -errno;
-	return 0;
-}
-
 int gm_pool_start(struct fuse_session *session, struct gm_core *core, unsigned int places,
 		  struct gm_pool **out)
 {
-	struct gm_pool *pool;
-	int err = 0;
+	struct gm_pool *pool = calloc(1, sizeof(*pool));
+	int err;
 
-	if (!places)
-		places = default_places();
-	pool = calloc(1, sizeof(*pool) + places * sizeof(pool->places[0]));
 	if (!pool)
 		return -ENOMEM;
 	pool->session = session;
 	pool->core = core;
-	pool->device = fuse_session_fd(session);
+	pool->places = places ?: default_places();
 	pthread_mutex_init(&pool->lock, NULL);
 
 	pool->ended = eventfd(0, EFD_CLOEXEC);
-	if (pool->ended < 0 || fcntl(pool->device, F_SETFL, O_NONBLOCK))
-		err = -errno;
-	while (!err && pool->place_count < places)
-		err = add_place(pool);
-	for (unsigned int i = 0; !err && i < places; i++)
-		err = fill_place(pool, pool->places[i]);
+	if (pool->ended < 0) {
+		free(pool);
+		return -errno;
+	}
+	err = gm_intake_init(&pool->intake, fuse_session_fd(session), pool->ended);
+	for (unsigned int i = 0; !err && i < pool->places; i++)
+		err = fill_place(pool);
 
 	if (err)
 		gm_pool_stop(pool);
@@ -283,10 +268,8 @@ int gm_pool_stop(struct gm_pool *pool)
 		free(worker);
 	}
 
-	for (unsigned int i = 0; i < pool->place_count; i++)
-		close(pool->places[i]);
-	if (pool->ended >= 0)
-		close(pool->ended);
+	gm_intake_destroy(&pool->intake);
+	close(pool->ended);
 	pthread_mutex_destroy(&pool->lock);
 	err = pool->error;
 	free(pool);

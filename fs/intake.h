@@ -1,0 +1,33 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * How threads wait for requests on /dev/fuse.
+ *
+ * One thread at a time has the turn, and while it does a new request wakes nobody. It gets the
+ * turn from gm_intake_wait(), and must pass it on before doing anything else that takes time.
+ */
+#ifndef GM_FS_INTAKE_H
+#define GM_FS_INTAKE_H
+
+#include <stdatomic.h>
+
+struct gm_intake {
+	int device, epoll;
+	atomic_bool spinning;
+	/* Written by whoever set @spinning. */
+	unsigned int penalty; /* how many waits the next fruitless spin sits out */
+	unsigned int rest; /* how many are still to be sat out */
+};
+
+/** gm_intake_init() - @ended is a descriptor that ends every wait once it is readable. */
+int gm_intake_init(struct gm_intake *intake, int device, int ended);
+
+/** gm_intake_destroy() - also after a failed gm_intake_init(). */
+void gm_intake_destroy(struct gm_intake *intake);
+
+/** gm_intake_wait() - return with the turn, when there is probably a request to read. */
+void gm_intake_wait(struct gm_intake *intake);
+
+/** gm_intake_pass() - let the next request wake another thread. */
+void gm_intake_pass(struct gm_intake *intake);
+
+#endif
