@@ -232,24 +232,44 @@ static int place(struct greedy *greedy, uint32_t index, enum gm_plan_fit fit, ui
 	return 0;
 }
 
-static int place_all(struct greedy *greedy, const struct gm_plan_keyed *order, enum gm_plan_fit fit,
+static uint64_t measure(const struct gm_plan_timeline *timeline, uint32_t buffer,
+			enum gm_plan_order order)
+{
+	uint64_t size = timeline->problem->buffers[buffer].size, ranks = 0, area;
+
+	if (order == GM_PLAN_BY_SIZE)
+		return size;
+	for (uint32_t i = timeline->first_piece[buffer]; i < timeline->first_piece[buffer + 1]; i++)
+		ranks += timeline->pieces[i].end - timeline->pieces[i].begin;
+	if (order == GM_PLAN_BY_LIFETIME)
+		return ranks;
+	return __builtin_mul_overflow(size, ranks, &area) ? GM_PLAN_MAX_BYTES :
+							    min64(area, GM_PLAN_MAX_BYTES);
+}
+
+static int place_all(struct greedy *greedy, enum gm_plan_order order, enum gm_plan_fit fit,
 		     const struct gm_plan_stop *stop, uint64_t *offsets)
 {
 	const struct gm_plan_problem *problem = greedy->timeline->problem;
+	struct gm_plan_keyed *queue;
+	int ret;
 
-	for (uint32_t i = 0; i < problem->count; i++)
-		if (problem->buffers[i].fixed != GM_PLAN_NONE && place(greedy, i, fit, &offsets[i]))
-			return -ENOMEM;
+	if (!GM_PLAN_ALLOC(queue, problem->count))
+		return -ENOMEM;
 	for (uint32_t i = 0; i < problem->count; i++) {
-		uint32_t index = order[i].value;
-
-		if (i % STOP_INTERVAL == 0 && stop->requested(stop->data))
-			return -ECANCELED;
-		if (problem->buffers[index].fixed == GM_PLAN_NONE &&
-		    place(greedy, index, fit, &offsets[index]))
-			return -ENOMEM;
+		queue[i].value = i;
+		if (problem->buffers[i].fixed == GM_PLAN_NONE)
+			queue[i].key = ~measure(greedy->timeline, i, order);
 	}
-	return 0;
+	ret = gm_plan_sort(queue, problem->count);
+	for (uint32_t i = 0; i < problem->count && !ret; i++) {
+		if (i % STOP_INTERVAL == STOP_INTERVAL - 1 && stop->requested(stop->data))
+			ret = -ECANCELED;
+		else
+			ret = place(greedy, queue[i].value, fit, &offsets[queue[i].value]);
+	}
+	free(queue);
+	return ret;
 }
 
 /* Blocks of a few times the root of the mean lifetime balance crossing them against scanning. */
@@ -265,7 +285,7 @@ static unsigned int block_shift(const struct gm_plan_timeline *timeline)
 	return shift;
 }
 
-int gm_plan_greedy(const struct gm_plan_timeline *timeline, const struct gm_plan_keyed *order,
+int gm_plan_greedy(const struct gm_plan_timeline *timeline, enum gm_plan_order order,
 		   enum gm_plan_fit fit, const struct gm_plan_stop *stop, uint64_t *offsets)
 {
 	struct greedy greedy = { .timeline = timeline, .shift = block_shift(timeline) };

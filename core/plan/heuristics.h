@@ -24,6 +24,13 @@ struct gm_plan_stop {
  */
 int gm_plan_sweep(const struct gm_plan_timeline *timeline, bool sort_runs, uint64_t *offsets);
 
+/* Largest first, and then by index. */
+enum gm_plan_order {
+	GM_PLAN_BY_SIZE,
+	GM_PLAN_BY_LIFETIME,
+	GM_PLAN_BY_AREA,
+};
+
 enum gm_plan_fit {
 	GM_PLAN_SMALLEST_HOLE,
 	GM_PLAN_LOWEST_HOLE,
@@ -32,14 +39,14 @@ enum gm_plan_fit {
 /**
  * gm_plan_greedy() - place buffers one by one, each in a hole left by those before it
  * @timeline: the problem
- * @order: every buffer's index once, as the values; fixed buffers go first wherever they stand
+ * @order: which go first, after the fixed ones
  * @fit: which hole to take
  * @stop: when to give up
  * @offsets: receives the plan
  *
  * Return: 0, -ECANCELED or -ENOMEM.
  */
-int gm_plan_greedy(const struct gm_plan_timeline *timeline, const struct gm_plan_keyed *order,
+int gm_plan_greedy(const struct gm_plan_timeline *timeline, enum gm_plan_order order,
 		   enum gm_plan_fit fit, const struct gm_plan_stop *stop, uint64_t *offsets);
 
 #endif

@@ -1,30 +1,186 @@
 // SPDX-License-Identifier: Apache-2.0
-/* Improves on the heuristics by trying more greedy orders. */
+/*
+ * What "best" does after the three heuristics. It tries a few more greedy orders, and then shares
+ * its time among three tactics:
+ *
+ *  - search for the goal itself, which is the capacity or else the lowest size not ruled out;
+ *  - search for a size part of the way down from the best plan, in case the goal is out of reach;
+ *  - repair the best plan down to such a size, which works however long the problem is.
+ *
+ * The tactic that has had the least work goes next. Work is counted, not timed, so one thread
+ * always takes the same course. More threads do the same with other seeds, and share the best plan.
+ */
 #include <errno.h>
+#include <signal.h>
 #include <stdlib.h>
 
+#include "core/plan/repair.h"
 #include "core/plan/solver.h"
 
-int gm_plan_improve(struct gm_plan_solver *solver)
-{
-	const struct gm_plan_problem *problem = solver->timeline.problem;
-	const struct gm_plan_stop stop = { gm_plan_solver_done, solver };
-	struct gm_plan_keyed *order;
-	uint64_t *offsets;
-	int ret = -ENOMEM;
+#define PATIENCE 100
+#define MAX_HALVINGS 6
+#define MIN_PIECES_TO_REPAIR 256
 
-	if (!GM_PLAN_ALLOC(order, problem->count))
-		return ret;
-	if (!GM_PLAN_ALLOC(offsets, problem->count))
-		goto free_order;
-	for (uint32_t i = 0; i < problem->count; i++)
-		order[i] = (struct gm_plan_keyed){ ~problem->buffers[i].size, i };
-	ret = gm_plan_sort(order, problem->count) ?:
-		      gm_plan_greedy(&solver->timeline, order, GM_PLAN_LOWEST_HOLE, &stop, offsets);
-	if (!ret)
-		gm_plan_solver_offer(solver, offsets);
-	free(offsets);
-free_order:
-	free(order);
-	return ret == -ECANCELED ? 0 : ret;
+enum tactic {
+	SEARCH_GOAL,
+	SEARCH_BELOW,
+	REPAIR,
+	TACTICS
+};
+
+struct account {
+	uint64_t work;
+	uint64_t failures;
+	unsigned int halvings; /* of the way from the best plan to the goal */
+};
+
+struct worker {
+	struct gm_plan_solver *solver;
+	pthread_t thread;
+	uint64_t seed;
+	struct gm_plan_search *search;
+	uint64_t *offsets;
+	struct account accounts[TACTICS];
+	int result;
+};
+
+/* 1 1 2 1 1 2 4 ...: within a logarithm of the best restart policy, whatever that is. */
+static uint64_t luby(uint64_t n)
+{
+	while (n & (n + 1))
+		n -= (UINT64_C(1) << (63 - __builtin_clzll(n))) - 1;
+	return (n + 1) / 2;
+}
+
+static int search(struct worker *worker, struct gm_plan_attempt *attempt)
+{
+	struct gm_plan_solver *solver = worker->solver;
+	int verdict;
+
+	worker->search = worker->search ?: gm_plan_search_new(&solver->timeline, worker->seed);
+	if (!worker->search)
+		return -ENOMEM;
+	verdict = gm_plan_search_try(worker->search, attempt);
+	if (verdict == GM_PLAN_FOUND)
+		gm_plan_solver_offer(solver, attempt->offsets);
+	else if (verdict == GM_PLAN_IMPOSSIBLE)
+		gm_plan_solver_rule_out(solver, attempt->capacity);
+	return verdict;
+}
+
+static int repair(struct worker *worker, struct gm_plan_attempt *attempt)
+{
+	int verdict;
+
+	gm_plan_solver_copy(worker->solver, attempt->offsets);
+	verdict = gm_plan_repair(&worker->solver->timeline, attempt,
+				 mix64(worker->seed + attempt->work));
+	gm_plan_solver_offer(worker->solver, attempt->offsets);
+	return verdict;
+}
+
+static uint64_t aim(const struct gm_plan_solver *solver, enum tactic tactic, unsigned int halvings)
+{
+	uint64_t capacity = solver->options->capacity, best = solver->heap_size;
+	uint64_t goal = capacity == GM_PLAN_NONE ? solver->proven : capacity;
+
+	if (tactic == SEARCH_GOAL || best <= goal)
+		return goal;
+	return best - 1 - ((best - 1 - goal) >> halvings);
+}
+
+static int take_turn(struct worker *worker, enum tactic tactic)
+{
+	struct account *account = &worker->accounts[tactic];
+	const struct gm_plan_stop stop = { gm_plan_solver_done, worker->solver };
+	uint64_t round = account->failures / (tactic == SEARCH_GOAL ? 1 : MAX_HALVINGS);
+	struct gm_plan_attempt attempt = {
+		.capacity = aim(worker->solver, tactic, 1 + account->halvings),
+		.patience = PATIENCE * luby(1 + round),
+		.stop = &stop,
+		.offsets = worker->offsets,
+		.work = account->work + 1,
+	};
+	int verdict = tactic == REPAIR ? repair(worker, &attempt) : search(worker, &attempt);
+
+	account->work = attempt.work;
+	if (verdict == GM_PLAN_UNDECIDED) {
+		account->failures++;
+		account->halvings = (account->halvings + 1) % MAX_HALVINGS;
+	} else if (account->halvings) {
+		account->halvings--;
+	}
+	return verdict < 0 ? verdict : 0;
+}
+
+static void *work(void *data)
+{
+	struct worker *worker = data;
+	const struct gm_plan_timeline *timeline = &worker->solver->timeline;
+	struct account *accounts = worker->accounts;
+	uint64_t pieces = timeline->piece_count;
+
+	/* One descent takes about this long, so on a long problem repair has a head start. */
+	accounts[SEARCH_GOAL].work = accounts[SEARCH_BELOW].work = pieces * pieces / 16;
+	if (pieces < MIN_PIECES_TO_REPAIR)
+		accounts[REPAIR].work = UINT64_MAX;
+	if (!GM_PLAN_ALLOC(worker->offsets, timeline->problem->count))
+		worker->result = -ENOMEM;
+	while (!worker->result && !gm_plan_solver_done(worker->solver)) {
+		enum tactic next = SEARCH_GOAL;
+
+		for (enum tactic tactic = SEARCH_BELOW; tactic < TACTICS; tactic++)
+			if (accounts[tactic].work < accounts[next].work)
+				next = tactic;
+		worker->result = take_turn(worker, next);
+	}
+	gm_plan_search_free(worker->search);
+	free(worker->offsets);
+	return NULL;
+}
+
+/* Helpers are a bonus: the solve goes on without those that cannot start or run out of memory. */
+static int run_workers(struct gm_plan_solver *solver)
+{
+	unsigned int threads = solver->options->threads, started;
+	struct worker *workers;
+	sigset_t all, old;
+	int ret;
+
+	if (!GM_PLAN_ALLOC(workers, threads))
+		return -ENOMEM;
+	for (unsigned int i = 0; i < threads; i++)
+		workers[i] = (struct worker){ .solver = solver, .seed = mix64(i) };
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &old);
+	for (started = 1; started < threads; started++)
+		if (pthread_create(&workers[started].thread, NULL, work, &workers[started]))
+			break;
+	pthread_sigmask(SIG_SETMASK, &old, NULL);
+	work(&workers[0]);
+	while (--started)
+		pthread_join(workers[started].thread, NULL);
+	ret = workers[0].result;
+	free(workers);
+	return ret;
+}
+
+int gm_plan_improve(struct gm_plan_solver *solver, uint64_t *scratch)
+{
+	static const enum gm_plan_order orders[] = { GM_PLAN_BY_SIZE, GM_PLAN_BY_LIFETIME,
+						     GM_PLAN_BY_AREA };
+	const struct gm_plan_stop stop = { gm_plan_solver_done, solver };
+
+	for (size_t i = 0; i < sizeof(orders) / sizeof(*orders); i++) {
+		int ret;
+
+		if (gm_plan_solver_done(solver))
+			return 0;
+		ret = gm_plan_greedy(&solver->timeline, orders[i], GM_PLAN_LOWEST_HOLE, &stop,
+				     scratch);
+		if (ret)
+			return ret == -ECANCELED ? 0 : ret;
+		gm_plan_solver_offer(solver, scratch);
+	}
+	return run_workers(solver);
 }

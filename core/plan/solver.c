@@ -32,17 +32,33 @@ void gm_plan_solver_offer(struct gm_plan_solver *solver, const uint64_t *offsets
 	for (uint32_t i = 0; i < problem->count; i++)
 		size = max64(size, offsets[i] + problem->buffers[i].size);
 	pthread_mutex_lock(&solver->lock);
-	if (size < solver->heap_size) {
+	if (size <= solver->heap_size) {
 		memcpy(solver->offsets, offsets, problem->count * sizeof(*offsets));
 		solver->heap_size = size;
 	}
 	pthread_mutex_unlock(&solver->lock);
 }
 
-void gm_plan_solver_prove(struct gm_plan_solver *solver, uint64_t size)
+void gm_plan_solver_copy(struct gm_plan_solver *solver, uint64_t *offsets)
 {
 	pthread_mutex_lock(&solver->lock);
-	solver->proven = max64(solver->proven, size);
+	memcpy(offsets, solver->offsets, solver->timeline.problem->count * sizeof(*offsets));
+	pthread_mutex_unlock(&solver->lock);
+}
+
+/* Offsets are multiples of the grain, so a heap can end only so far past one as a buffer does. */
+void gm_plan_solver_rule_out(struct gm_plan_solver *solver, uint64_t capacity)
+{
+	const struct gm_plan_problem *problem = solver->timeline.problem;
+	uint64_t next = GM_PLAN_NONE;
+
+	for (uint32_t i = 0; i < problem->count; i++) {
+		uint64_t size = problem->buffers[i].size;
+
+		next = min64(next, size + align_up(capacity + 1 - size, solver->timeline.grain));
+	}
+	pthread_mutex_lock(&solver->lock);
+	solver->proven = max64(solver->proven, next);
 	pthread_mutex_unlock(&solver->lock);
 }
 
@@ -97,19 +113,10 @@ static int decreasing_runs(struct gm_plan_solver *solver, uint64_t *scratch)
 
 static int greedy_by_size(struct gm_plan_solver *solver, uint64_t *scratch)
 {
-	const struct gm_plan_problem *problem = solver->timeline.problem;
 	const struct gm_plan_stop stop = { cancelled, solver };
-	struct gm_plan_keyed *order;
-	int ret;
+	int ret = gm_plan_greedy(&solver->timeline, GM_PLAN_BY_SIZE, GM_PLAN_SMALLEST_HOLE, &stop,
+				 scratch);
 
-	if (!GM_PLAN_ALLOC(order, problem->count))
-		return -ENOMEM;
-	for (uint32_t i = 0; i < problem->count; i++)
-		order[i] = (struct gm_plan_keyed){ ~problem->buffers[i].size, i };
-	ret = gm_plan_sort(order, problem->count) ?:
-		      gm_plan_greedy(&solver->timeline, order, GM_PLAN_SMALLEST_HOLE, &stop,
-				     scratch);
-	free(order);
 	if (!ret)
 		gm_plan_solver_offer(solver, scratch);
 	if (ret != -ECANCELED)
@@ -124,7 +131,7 @@ static int best(struct gm_plan_solver *solver, uint64_t *scratch)
 
 	if (!ret && solver->heap_size > solver->proven)
 		ret = greedy_by_size(solver, scratch);
-	return ret ?: gm_plan_improve(solver);
+	return ret ?: gm_plan_improve(solver, scratch);
 }
 
 static const struct gm_plan_algorithm algorithms[] = {

@@ -20,11 +20,14 @@ struct gm_plan_solver {
 	_Atomic uint64_t proven; /* no heap is smaller; written under lock */
 };
 
-/** gm_plan_solver_offer() - keep a copy of @offsets if they are the best plan yet */
+/** gm_plan_solver_offer() - keep a copy of @offsets unless there is a better plan */
 void gm_plan_solver_offer(struct gm_plan_solver *solver, const uint64_t *offsets);
 
-/** gm_plan_solver_prove() - record that no heap is smaller than @size */
-void gm_plan_solver_prove(struct gm_plan_solver *solver, uint64_t size);
+/** gm_plan_solver_copy() - copy the best plan yet to @offsets */
+void gm_plan_solver_copy(struct gm_plan_solver *solver, uint64_t *offsets);
+
+/** gm_plan_solver_rule_out() - record that no plan fits in @capacity, the lower bound or more */
+void gm_plan_solver_rule_out(struct gm_plan_solver *solver, uint64_t capacity);
 
 /**
  * gm_plan_solver_done() - report progress, and say whether to stop
@@ -37,9 +40,10 @@ bool gm_plan_solver_done(void *solver);
 /**
  * gm_plan_improve() - better the plan in @solver until gm_plan_solver_done()
  * @solver: has a plan already
+ * @scratch: has room for one
  *
  * Return: 0 or -ENOMEM.
  */
-int gm_plan_improve(struct gm_plan_solver *solver);
+int gm_plan_improve(struct gm_plan_solver *solver, uint64_t *scratch);
 
 #endif

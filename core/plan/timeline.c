@@ -84,6 +84,31 @@ static uint64_t find_unit(const struct gm_plan_timeline *timeline)
 	return unit ?: 1;
 }
 
+static uint64_t find_grain(const struct gm_plan_timeline *timeline)
+{
+	const struct gm_plan_buffer *buffers = timeline->problem->buffers;
+	uint64_t grain = 0, before;
+
+	for (uint32_t i = 0; i < timeline->piece_count && grain != 1; i++) {
+		const struct gm_plan_piece *piece = &timeline->pieces[i];
+
+		grain = gcd64(grain, gcd64(piece->from, align_up(piece->to, timeline->unit)));
+		if (buffers[piece->buffer].fixed != GM_PLAN_NONE)
+			grain = gcd64(grain, buffers[piece->buffer].fixed);
+	}
+	/* An alignment that divides the grain never moves anything; any other makes it finer. */
+	do {
+		before = grain;
+		for (uint32_t i = 0; i < timeline->piece_count && grain != 1; i++) {
+			uint64_t alignment = buffers[timeline->pieces[i].buffer].alignment;
+
+			if (grain % alignment)
+				grain = gcd64(grain, alignment);
+		}
+	} while (grain != before);
+	return grain ?: 1;
+}
+
 /* The most bytes live at once, if pieces are padded to @unit but the topmost need not be. */
 static uint64_t peak_load(const struct gm_plan_timeline *timeline, uint64_t unit)
 {
@@ -133,6 +158,7 @@ int gm_plan_timeline_init(struct gm_plan_timeline *timeline, const struct gm_pla
 	    !GM_PLAN_ALLOC(timeline->piece_at, 2 * timeline->piece_count) || rank_pieces(timeline))
 		return -ENOMEM;
 	timeline->unit = find_unit(timeline);
+	timeline->grain = find_grain(timeline);
 	timeline->lower_bound = find_lower_bound(timeline);
 	return 0;
 }

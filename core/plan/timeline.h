@@ -22,6 +22,7 @@ struct gm_plan_timeline {
 	uint32_t *first_piece; /* of each buffer, and one more entry that ends the last */
 	uint32_t *piece_at; /* the piece that begins or ends at each rank */
 	uint64_t unit; /* every piece starts at a multiple, so its end may be rounded up to one */
+	uint64_t grain; /* a plan with nothing left to push down has only multiples as offsets */
 	uint64_t lower_bound;
 };
 
