@@ -8,6 +8,7 @@
  */
 #include <err.h>
 #include <pthread.h>
+#include <sched.h>
 #include <string.h>
 #include <sys/param.h>
 #include <sys/xattr.h>
@@ -350,6 +351,17 @@ static const char *numbered(size_t number)
 	return name;
 }
 
+/* A daemon that the scheduler puts on another CPU answers slower, however many files it has. */
+static void stay_on_this_cpu(void)
+{
+	cpu_set_t one;
+
+	CPU_ZERO(&one);
+	CPU_SET(sched_getcpu(), &one);
+	if (sched_setaffinity(0, sizeof(one), &one))
+		err(EXIT_FAILURE, "sched_setaffinity");
+}
+
 /*
  * Each swapped file that comes back to a full device evicts one other. Two devices take turns, so
  * that both meet the same noise. The link is not slowed, for it would hide the cost of choosing.
@@ -360,6 +372,7 @@ static void scaling(void)
 	static double seconds[2][EVICTIONS];
 	double before[2], cost[2];
 
+	stay_on_this_cpu();
 	for (int d = 0; d < 2; d++) {
 		device = &devices[d];
 		mount_device(files[d] * SMALL_FILE);
