@@ -6,6 +6,7 @@
  */
 #include "fs/compat.h"
 
+#include <errno.h>
 #include <linux/fuse.h>
 #include <stddef.h>
 #include <string.h>
@@ -35,8 +36,20 @@ int gm_compat_mounted(struct fuse_session *session)
 	return 0;
 }
 
+#define OPCODE_STATX 52
+
+/*
+ * A libfuse 3.18 that was built on a C library with no statx() never answers that request, and
+ * stat(1) hangs. Once it is refused, the kernel asks for plain attributes instead.
+ */
 void gm_compat_process(struct fuse_session *session, void *request, size_t size)
 {
+	const struct fuse_in_header *header = request;
+	struct fuse_out_header refusal = { sizeof(refusal), -ENOSYS, header->unique };
+
+	if (header->opcode == OPCODE_STATX &&
+	    write(fuse_session_fd(session), &refusal, sizeof(refusal)) > 0)
+		return;
 	fuse_session_process_buf(session, &(struct fuse_buf){ .mem = request, .size = size });
 }
 

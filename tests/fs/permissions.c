@@ -159,6 +159,16 @@ MOUNT_TEST(times_are_exact, "size=8M")
 	EXPECT_MEMEQ(&both[1], &st.st_mtim, sizeof(st.st_mtim));
 }
 
+/* As stat(1) and Rust programs do. It makes the kernel send a request of another kind. */
+MOUNT_TEST(asking_for_the_birth_time_is_answered, "size=8M")
+{
+	struct statx st;
+
+	ASSERT_EQ(0, file_make("dev0/a", 100, 1));
+	ASSERT_OK(statx(AT_FDCWD, "dev0/a", 0, STATX_BASIC_STATS | STATX_BTIME, &st));
+	EXPECT_EQ(100, st.stx_size);
+}
+
 MOUNT_TEST(mtime_follows_contents, "size=8M")
 {
 	int fd = file_open("dev0/a", O_RDWR | O_CREAT);
