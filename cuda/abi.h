@@ -315,4 +315,10 @@ typedef struct {
  */
 #define GM_EMU_MARKER "gpumem_emu_host_pointers"
 
+/*
+ * And `void gpumem_emu_preset(const char *settings)`. Before cuInit() it takes words of the form
+ * GPUMEM_EMU_NAME=VALUE, with spaces between, for the variables that the environment lacks.
+ */
+#define GM_EMU_PRESET "gpumem_emu_preset"
+
 #endif

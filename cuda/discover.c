@@ -12,16 +12,6 @@ static int read_attribute(struct gm_gpu *gpu, CUdevice_attribute attribute, int 
 	return gm_call(gpu, cuDeviceGetAttribute, value, attribute, gpu->device);
 }
 
-static void format_uuid(const CUuuid *uuid, char *text)
-{
-	text = stpcpy(text, "GPU");
-	for (size_t i = 0; i < sizeof(uuid->bytes); i++) {
-		if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10)
-			*text++ = '-';
-		text += snprintf(text, 3, "%02x", (unsigned char)uuid->bytes[i]);
-	}
-}
-
 static int read_identity(struct gm_gpu *gpu)
 {
 	struct gm_gpu_info *info = &gpu->info;
@@ -37,7 +27,7 @@ static int read_identity(struct gm_gpu *gpu)
 	if (ret)
 		return ret;
 
-	format_uuid(&uuid, info->uuid);
+	gm_driver_format_uuid(&uuid, info->uuid);
 	/* The driver writes capitals, and sysfs does not. */
 	for (char *c = info->pci; *c; c++)
 		*c = (char)tolower((unsigned char)*c);

@@ -28,8 +28,25 @@ static bool is_absent(const char *file, const char *message)
 	       strstr(message + length, strerror(ENOENT));
 }
 
+const char *gm_driver_bind(struct gm_driver *driver, void *(*lookup)(void *data, const char *name),
+			   void *data)
+{
+	for (size_t i = 0; i < sizeof(entry_points) / sizeof(*entry_points); i++) {
+		void *function = lookup(data, entry_points[i].name);
+
+		if (!function)
+			return entry_points[i].name;
+		*(void **)((char *)driver + entry_points[i].offset) = function;
+	}
+	driver->emu_host_pointers = lookup(data, GM_EMU_MARKER);
+	driver->emu_preset = lookup(data, GM_EMU_PRESET);
+	return NULL;
+}
+
 int gm_driver_open(struct gm_driver *driver, const char *file, char *why, size_t why_size)
 {
+	const char *missing;
+
 	memset(driver, 0, sizeof(*driver));
 	driver->library = dlopen(file, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
 	if (!driver->library) {
@@ -39,19 +56,13 @@ int gm_driver_open(struct gm_driver *driver, const char *file, char *why, size_t
 		return is_absent(file, message) ? -ENOENT : -ELIBBAD;
 	}
 
-	for (size_t i = 0; i < sizeof(entry_points) / sizeof(*entry_points); i++) {
-		void *function = dlsym(driver->library, entry_points[i].name);
-
-		if (!function) {
-			snprintf(why, why_size,
-				 "%s has no %s: a driver for CUDA 11.4 or newer is needed",
-				 gm_driver_path(driver), entry_points[i].name);
-			gm_driver_close(driver);
-			return -ELIBBAD;
-		}
-		*(void **)((char *)driver + entry_points[i].offset) = function;
+	missing = gm_driver_bind(driver, dlsym, driver->library);
+	if (missing) {
+		snprintf(why, why_size, "%s has no %s: a driver for CUDA 11.4 or newer is needed",
+			 gm_driver_path(driver), missing);
+		gm_driver_close(driver);
+		return -ELIBBAD;
 	}
-	driver->emu_host_pointers = dlsym(driver->library, GM_EMU_MARKER);
 	return 0;
 }
 
@@ -66,8 +77,9 @@ const char *gm_driver_path(const struct gm_driver *driver)
 {
 	struct link_map *map;
 
-	return dlinfo(driver->library, RTLD_DI_LINKMAP, (void *)&map) ? GM_DRIVER_NAME :
-									map->l_name;
+	if (!driver->library || dlinfo(driver->library, RTLD_DI_LINKMAP, (void *)&map))
+		return GM_DRIVER_NAME;
+	return map->l_name;
 }
 
 void gm_driver_explain(const struct gm_driver *driver, const char *call, CUresult code, char *text,
@@ -78,6 +90,16 @@ void gm_driver_explain(const struct gm_driver *driver, const char *call, CUresul
 	if (driver->cuGetErrorName(code, &name) || !name)
 		name = "driver error";
 	snprintf(text, size, "%s: %s (%d)", call, name, (int)code);
+}
+
+void gm_driver_format_uuid(const CUuuid *uuid, char *text)
+{
+	text = stpcpy(text, "GPU");
+	for (size_t i = 0; i < sizeof(uuid->bytes); i++) {
+		if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10)
+			*text++ = '-';
+		text += snprintf(text, 3, "%02x", (unsigned char)uuid->bytes[i]);
+	}
 }
 
 bool gm_driver_sticky(CUresult code)

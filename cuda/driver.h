@@ -13,6 +13,7 @@
 struct gm_driver {
 	void *library;
 	int (*emu_host_pointers)(void); /* NULL in any library but the emulator */
+	void (*emu_preset)(const char *settings); /* likewise */
 #define GM_DRIVER_POINTER(name, parameters) CUresult(*name) parameters;
 	GM_CUDA_FUNCTIONS(GM_DRIVER_POINTER)
 #undef GM_DRIVER_POINTER
@@ -26,6 +27,14 @@ struct gm_driver {
  */
 int gm_driver_open(struct gm_driver *driver, const char *file, char *why, size_t why_size);
 
+/**
+ * gm_driver_bind() - fill in the entry points from @lookup, which is like dlsym().
+ *
+ * Return: NULL, or the name of one that is missing.
+ */
+const char *gm_driver_bind(struct gm_driver *driver, void *(*lookup)(void *data, const char *name),
+			   void *data);
+
 /** gm_driver_close() - the code stays mapped, for a driver's threads may still run in it. */
 void gm_driver_close(struct gm_driver *driver);
 
@@ -35,6 +44,9 @@ const char *gm_driver_path(const struct gm_driver *driver);
 /** gm_driver_explain() - write "@call: CUDA_ERROR_NAME (number)" to @text. */
 void gm_driver_explain(const struct gm_driver *driver, const char *call, CUresult code, char *text,
 		       size_t size);
+
+/** gm_driver_format_uuid() - write @uuid as nvidia-smi does, in 41 bytes. */
+void gm_driver_format_uuid(const CUuuid *uuid, char *text);
 
 /** gm_driver_sticky() - whether @code means that the context is useless until the process ends. */
 bool gm_driver_sticky(CUresult code);

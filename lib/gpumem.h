@@ -74,8 +74,8 @@ const char *gpumem_error(void);
 /**
  * DOC: Mounts
  *
- * A struct gpumem is one client of one mount. It has at most two descriptors, however much it
- * attaches, and opens them and loads the driver only when it needs them.
+ * A struct gpumem is one client of one mount. It has two descriptors for the daemon, however much
+ * it attaches, and opens them and loads the driver only when it needs them.
  */
 
 /**
@@ -125,7 +125,7 @@ int gpumem_driver_path(struct gpumem *mount, char *path, size_t size);
 int gpumem_driver_settings(struct gpumem *mount, char *text, size_t size);
 
 /**
- * gpumem_use_driver() - take the driver's functions from @lookup, and load nothing
+ * gpumem_use_driver() - take the driver's functions from @lookup, and call its cuInit()
  * @mount: a mount that has not yet needed the driver, else -EBUSY
  * @lookup: like dlsym(), for exact names such as "cuMemcpyHtoD_v2"; used only during this call
  * @data: its first argument
@@ -317,20 +317,34 @@ unsigned int gpumem_buffer_flags(const struct gpumem_buffer *buffer);
 /** gpumem_buffer_path() - the name that it was attached, made or last published under */
 int gpumem_buffer_path(const struct gpumem_buffer *buffer, char *path, size_t size);
 
+/**
+ * gpumem_locate() - which of this process's buffers, of any mount, holds a device address
+ * @address: the address
+ * @path: receives what gpumem_buffer_path() gives
+ * @size: of @path
+ * @offset: receives the place in the file
+ *
+ * Return: 0, or -ENOENT.
+ */
+int gpumem_locate(uint64_t address, char *path, size_t size, uint64_t *offset);
+
 /** gpumem_grant() - let the peer GPU @ordinal use the pointer too, now and after a reacquire */
 int gpumem_grant(struct gpumem_buffer *buffer, int ordinal);
 
 /**
  * gpumem_release() - wait for queued work, then let buffers be swapped out but keep their addresses
  *
- * Using a released pointer is fatal to the CUDA context. Buffers already released are skipped.
+ * Using a released pointer is fatal to the CUDA context. Buffers already released are skipped. A
+ * released file is not held, so deleting it frees it.
+ *
+ * Return: 0, or -ENOTCONN, with nothing released, if a buffer's daemon has gone.
  */
 int gpumem_release(struct gpumem_buffer *const *buffers, size_t count);
 
 /**
  * gpumem_acquire() - map released buffers again, at the same addresses, all or none
  * @buffers: from one struct gpumem; those that are not released are skipped
- * @count: how many
+ * @count: how many; at most 4096 may be released ones, else -E2BIG
  * @flags: GPUMEM_ACCEPT_WRITES to take a file that someone has written since its release
  * @timeout_ms: how long to wait for room
  *
@@ -403,6 +417,17 @@ void gpumem_stage_free(struct gpumem_stage *stage);
 int gpumem_temp_new(struct gpumem *mount, unsigned int device, uint64_t count, uint64_t size,
 		    uint32_t start, uint64_t *handle);
 
+/**
+ * gpumem_temp_dir() - the absolute path of the directory for a device's temporaries, made if need
+ * be
+ *
+ * Whatever is made in it is a temporary too, so a folder can be filled there and then renamed out.
+ */
+int gpumem_temp_dir(struct gpumem *mount, unsigned int device, char *path, size_t size);
+
+/** gpumem_temp_keep() - make that directory, and have those of every device outlive this client */
+int gpumem_temp_keep(struct gpumem *mount, unsigned int device);
+
 /** gpumem_temp_path() - the absolute path that a temporary was made under */
 int gpumem_temp_path(struct gpumem *mount, uint64_t handle, char *path, size_t size);
 
@@ -427,7 +452,7 @@ int gpumem_lookup(struct gpumem *mount, uint64_t handle, uint64_t generation,
  * @mount: the mount
  * @handles: the files
  * @generations: NULL, or one for each
- * @count: how many
+ * @count: how many, up to 16,384
  * @timeout_ms: how long to wait for room
  * @set: receives the working set
  *

@@ -23,6 +23,7 @@ GM_CUDA_FUNCTIONS(EMU_DECLARE_CUDA)
 GM_CUDA_LOOKUP_FUNCTIONS(EMU_DECLARE_CUDA)
 GM_NVML_FUNCTIONS(EMU_DECLARE_NVML)
 int gpumem_emu_host_pointers(void);
+void gpumem_emu_preset(const char *settings);
 #pragma GCC visibility pop
 /* clang-format on */
 

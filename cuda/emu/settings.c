@@ -48,10 +48,36 @@ static const struct setting device_settings[] = {
 	{ "GPUMEM_EMU_PCI_BUS", -1, 0, 0xff, FIELD(pci_bus) },
 };
 
+/* NAME=VALUE strings, one after another, and then an empty one. */
+static char presets[4096];
+
+void gpumem_emu_preset(const char *settings)
+{
+	/* A forked child may find the lock held for ever. */
+	if (emu.started)
+		return;
+	emu_lock();
+	memset(presets, 0, sizeof(presets));
+	for (size_t i = 0; settings[i] && i < sizeof(presets) - 2; i++)
+		presets[i] = settings[i] == ' ' ? '\0' : settings[i];
+	emu_unlock();
+}
+
+static const char *value_of(const char *name)
+{
+	const char *text = getenv(name);
+	size_t length = strlen(name);
+
+	for (const char *word = presets; *word && !(text && *text); word += strlen(word) + 1)
+		if (!strncmp(word, name, length) && word[length] == '=')
+			text = word + length + 1;
+	return text;
+}
+
 /* Fill @values from a list of numbers, whose last one repeats. */
 static bool parse(const struct setting *setting, int64_t *values, int count)
 {
-	const char *text = getenv(setting->name);
+	const char *text = value_of(setting->name);
 	int64_t value = setting->preset;
 	bool more = text && *text, good = true;
 

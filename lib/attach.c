@@ -1,0 +1,216 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * From a file to a buffer: an ioctl gives a ticket, the socket trades it for an attachment, and
+ * the attachment is made resident and mapped. The file stays open until then, which keeps it alive.
+ */
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "lib/internal.h"
+
+static struct gpumem_buffer *new_buffer(struct gpumem *mount, struct gm_session *session,
+					const char *name)
+{
+	size_t length = strlen(name);
+	struct gpumem_buffer *buffer = calloc(1, sizeof(*buffer) + length + 1);
+
+	if (!buffer)
+		return NULL;
+	memcpy(buffer->name, name, length);
+	buffer->mount = mount;
+	buffer->session = session;
+	gm_process_lock();
+	mount->refs++;
+	session->refs++;
+	gm_process_unlock();
+	return buffer;
+}
+
+static int redeem(struct gpumem_buffer *buffer, const struct gpumem_ioc_ticket *ticket)
+{
+	struct gm_call call = { .request.op = GM_WIRE_REDEEM };
+	int err = gm_wire_connect(buffer->mount, buffer->session);
+
+	if (err)
+		return err;
+	memcpy(call.request.secret, ticket->secret, sizeof(ticket->secret));
+	err = gm_wire_call(buffer->session, &call);
+	if (err == -EACCES)
+		return gm_error_say(-ETIMEDOUT, buffer->name,
+				    "the ticket to attach it expired; try again");
+	if (!err)
+		buffer->id = call.reply.id;
+	return gm_error(err, buffer->name);
+}
+
+static int hold(struct gpumem_buffer *buffer)
+{
+	const struct gm_wire_wish wish = { .id = buffer->id };
+	struct gm_call call = { .request = { .op = GM_WIRE_ACQUIRE, .count = 1 }, .wishes = &wish };
+
+	return gm_error(gm_wire_call(buffer->session, &call), buffer->name);
+}
+
+/* The ticket is redeemed first: starting a GPU can take longer than a ticket lasts. */
+static int fill(struct gpumem_buffer *buffer, const struct gpumem_ioc_ticket *ticket)
+{
+	int err = redeem(buffer, ticket);
+
+	if (!err)
+		err = gm_card_of_device(buffer->mount, buffer->session,
+					gpumem_buffer_device(buffer), &buffer->card);
+	if (err)
+		return err;
+	if (buffer->card->host_pointers)
+		buffer->flags |= GPUMEM_BUFFER_HOST;
+	err = gm_card_retain(buffer->card, buffer->name);
+	if (!err)
+		err = gm_mapping_add_grant(buffer, buffer->card->ordinal);
+	if (!err)
+		err = hold(buffer);
+	return err ?: gm_mapping_make(buffer);
+}
+
+static int attach_ticket(struct gpumem *mount, struct gm_session *session, const char *name,
+			 const struct gpumem_ioc_ticket *ticket, struct gpumem_buffer **result)
+{
+	struct gpumem_buffer *buffer = new_buffer(mount, session, name);
+	int err;
+
+	if (!buffer)
+		return gm_error(-ENOMEM, name);
+	buffer->handle = ticket->handle;
+	if (ticket->flags & GPUMEM_IOC_WRITABLE)
+		buffer->flags = GPUMEM_BUFFER_WRITABLE;
+	err = fill(buffer, ticket);
+	if (err) {
+		gm_attachment_end(buffer, 0);
+		return err;
+	}
+	gm_attachment_list(buffer);
+	*result = buffer;
+	return 0;
+}
+
+static struct gpumem_ioc_ticket blank_ticket(uint64_t handle, unsigned int flags)
+{
+	return (struct gpumem_ioc_ticket){
+		.flags = flags & GPUMEM_WRITE ? GPUMEM_IOC_WRITABLE : 0,
+		.handle = handle,
+	};
+}
+
+/* A ticket from another daemon than ours means a restart, or a file of another mount. */
+static int session_of(struct gpumem *mount, const char *name, uint64_t instance,
+		      struct gm_session **session)
+{
+	for (int verify = 0; verify <= 1; verify++) {
+		int err = gm_session_get(mount, verify, session);
+
+		if (err || (*session)->info.instance == instance)
+			return err;
+		gm_session_put(*session);
+	}
+	return gm_error_say(-EXDEV, name, "not in the mount at %s; open the mount that holds it",
+			    mount->root);
+}
+
+static int attach_file(struct gpumem *mount, int fd, const char *name, unsigned int flags,
+		       struct gpumem_buffer **buffer)
+{
+	struct gpumem_ioc_ticket ticket = blank_ticket(0, flags);
+	struct gm_session *session;
+	int err = gm_error_flags(flags, GPUMEM_WRITE, name);
+
+	if (!err)
+		err = gm_file_ioctl(fd, name, GPUMEM_IOC_TICKET, &ticket);
+	if (!err)
+		err = session_of(mount, name, ticket.instance, &session);
+	if (err)
+		return err;
+	err = attach_ticket(mount, session, name, &ticket, buffer);
+	gm_session_put(session);
+	return err;
+}
+
+int gpumem_attach(struct gpumem *mount, const char *path, unsigned int flags,
+		  struct gpumem_buffer **buffer)
+{
+	struct gm_fd fd;
+	int err = gm_file_open(&fd, path, flags & GPUMEM_WRITE ? O_RDWR : O_RDONLY);
+
+	if (err)
+		return err;
+	err = attach_file(mount, fd.number, path, flags, buffer);
+	gm_fd_close(&fd);
+	return err;
+}
+
+int gpumem_attach_fd(struct gpumem *mount, int fd, unsigned int flags,
+		     struct gpumem_buffer **buffer)
+{
+	char link[32], path[PATH_MAX] = "";
+
+	snprintf(link, sizeof(link), GM_FD_PATH, fd);
+	return attach_file(mount, fd, readlink(link, path, sizeof(path) - 1) > 0 ? path : link,
+			   flags, buffer);
+}
+
+int gm_attach_own(struct gpumem *mount, const char *name, uint64_t handle, unsigned int flags,
+		  struct gpumem_buffer **buffer)
+{
+	struct gpumem_ioc_ticket ticket = blank_ticket(handle, flags);
+	struct gm_session *session;
+	int err = gm_error_flags(flags, GPUMEM_WRITE, name);
+
+	if (!err)
+		err = gm_control(mount, name, GPUMEM_IOC_TICKET, &ticket, &session);
+	if (err)
+		return err;
+	err = attach_ticket(mount, session, name, &ticket, buffer);
+	gm_session_put(session);
+	return err;
+}
+
+int gpumem_attach_handle(struct gpumem *mount, uint64_t handle, unsigned int flags,
+			 struct gpumem_buffer **buffer)
+{
+	return gm_attach_own(mount, gm_name_handle(mount, handle).text, handle, flags, buffer);
+}
+
+static int shape(int fd, const char *path, uint64_t size, uint32_t start)
+{
+	int err = 0;
+
+	if (start)
+		err = gm_file_ioctl(fd, path, GPUMEM_IOC_SET_START,
+				    &(struct gpumem_ioc_file){ .value = start });
+	if (!err && size > INT64_MAX)
+		return gm_error(-EFBIG, path);
+	if (!err && ftruncate(fd, (off_t)size))
+		return gm_error(gm_errno(), path);
+	return err;
+}
+
+int gpumem_create(struct gpumem *mount, const char *path, uint64_t size, uint32_t start,
+		  unsigned int mode, struct gpumem_buffer **buffer)
+{
+	struct gm_fd fd;
+	int err = gpumem_device_of_path(mount, path);
+
+	if (err < 0)
+		return err;
+	err = gm_fd_open(&fd, path, O_RDWR | O_CREAT | O_EXCL, mode);
+	if (err)
+		return gm_error(err, path);
+	err = shape(fd.number, path, size, start);
+	if (!err && buffer)
+		err = attach_file(mount, fd.number, path, GPUMEM_WRITE, buffer);
+	if (err)
+		unlink(path);
+	gm_fd_close(&fd);
+	return err;
+}

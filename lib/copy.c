@@ -1,0 +1,152 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * Copies that are over on return. The driver's "blocking" copies neither wait for non-blocking
+ * streams nor always for themselves, so each comes between two waits.
+ */
+#include <stdlib.h>
+
+#include "lib/internal.h"
+
+#define BOUNCE_SIZE ((size_t)8 << 20)
+
+struct copy {
+	const char *name;
+	int (*run)(const struct copy *copy); /* in the context of @card */
+	const struct gm_card *card, *source;
+	CUdeviceptr address, from;
+	void *host;
+	size_t size;
+};
+
+static int download(const struct copy *copy)
+{
+	return GM_CUDA(copy->card->driver, copy->name, cuMemcpyDtoH_v2, copy->host, copy->address,
+		       copy->size);
+}
+
+static int upload(const struct copy *copy)
+{
+	return GM_CUDA(copy->card->driver, copy->name, cuMemcpyHtoD_v2, copy->address, copy->host,
+		       copy->size);
+}
+
+static int within_gpu(const struct copy *copy)
+{
+	return GM_CUDA(copy->card->driver, copy->name, cuMemcpyDtoD_v2, copy->address, copy->from,
+		       copy->size);
+}
+
+static int from_peer(const struct copy *copy)
+{
+	return GM_CUDA(copy->card->driver, copy->name, cuMemcpyPeerAsync, copy->address,
+		       copy->card->context, copy->from, copy->source->context, copy->size, NULL);
+}
+
+static int perform(const struct copy *copy)
+{
+	const struct gm_driver *driver = copy->card->driver;
+	int err = gm_card_enter(copy->card, copy->name);
+
+	if (err)
+		return err;
+	err = GM_CUDA(driver, copy->name, cuCtxSynchronize) ?: copy->run(copy);
+	if (!err)
+		err = GM_CUDA(driver, copy->name, cuStreamSynchronize, NULL);
+	gm_card_leave(copy->card);
+	return err;
+}
+
+static int through_host(const struct copy *whole)
+{
+	struct copy down = { .name = whole->name, .run = download, .card = whole->source };
+	struct copy up = { .name = whole->name, .run = upload, .card = whole->card };
+	int err = 0;
+
+	down.host = up.host = malloc(BOUNCE_SIZE);
+	if (!up.host)
+		return gm_error(-ENOMEM, whole->name);
+	for (size_t done = 0; !err && done < whole->size; done += up.size) {
+		size_t left = whole->size - done;
+
+		down.size = up.size = left < BOUNCE_SIZE ? left : BOUNCE_SIZE;
+		down.address = whole->from + done;
+		up.address = whole->address + done;
+		err = perform(&down) ?: perform(&up);
+	}
+	free(up.host);
+	return err;
+}
+
+static int find_source(struct gpumem *mount, struct copy *copy)
+{
+	CUpointer_attribute wanted[] = { CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+					 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL };
+	int type = 0, ordinal = -1;
+	void *values[] = { &type, &ordinal };
+	struct gm_card *source;
+	int err = GM_CUDA(copy->card->driver, copy->name, cuPointerGetAttributes, 2, wanted, values,
+			  copy->from);
+
+	if (err)
+		return err;
+	if (type != CU_MEMORYTYPE_DEVICE)
+		return gm_error_say(-EFAULT, copy->name,
+				    "the source %#llx is not device memory; use gpumem_write()",
+				    copy->from);
+	err = gm_card_of_ordinal(mount, ordinal, &source);
+	if (err)
+		return err;
+	copy->source = source;
+	return gm_card_retain(source, copy->name);
+}
+
+static int from_device(struct gpumem *mount, struct copy *copy)
+{
+	int reaches, err = find_source(mount, copy);
+
+	if (err)
+		return err;
+	if (copy->source == copy->card)
+		return perform(copy);
+	err = GM_CUDA(copy->card->driver, copy->name, cuDeviceCanAccessPeer, &reaches,
+		      copy->card->device, copy->source->device);
+	if (err)
+		return err;
+	if (!reaches)
+		return through_host(copy);
+	copy->run = from_peer;
+	return gm_card_sync(copy->source, copy->name) ?: perform(copy);
+}
+
+static int on_buffer(struct gpumem_buffer *buffer, uint64_t offset, struct copy *copy)
+{
+	int err = gm_attachment_use(buffer, offset, copy->size, copy->run != download);
+
+	if (err)
+		return err;
+	copy->name = buffer->name;
+	copy->card = buffer->card;
+	copy->address = gpumem_buffer_pointer(buffer) + offset;
+	if (copy->size)
+		err = copy->run == within_gpu ? from_device(buffer->mount, copy) : perform(copy);
+	gm_attachment_unuse(buffer);
+	return err;
+}
+
+int gpumem_read(struct gpumem_buffer *buffer, uint64_t offset, void *to, size_t size)
+{
+	return on_buffer(buffer, offset,
+			 &(struct copy){ .run = download, .host = to, .size = size });
+}
+
+int gpumem_write(struct gpumem_buffer *buffer, uint64_t offset, const void *from, size_t size)
+{
+	return on_buffer(buffer, offset,
+			 &(struct copy){ .run = upload, .host = (void *)from, .size = size });
+}
+
+int gpumem_copy(struct gpumem_buffer *buffer, uint64_t offset, uint64_t from, size_t size)
+{
+	return on_buffer(buffer, offset,
+			 &(struct copy){ .run = within_gpu, .from = from, .size = size });
+}

@@ -1,0 +1,107 @@
+// SPDX-License-Identifier: Apache-2.0
+/* Each thread's last error, in words. */
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "lib/internal.h"
+
+static __thread char message[2 * PATH_MAX];
+
+const char *gpumem_error(void)
+{
+	return message;
+}
+
+int gm_error_say(int err, const char *name, const char *format, ...)
+{
+	int used = snprintf(message, sizeof(message), "%.*s: ", PATH_MAX, name);
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(message + used, sizeof(message) - used, format, args);
+	va_end(args);
+	return err;
+}
+
+static const char *explanation(int err)
+{
+	switch (-err) {
+	case ENOTCONN:
+		return "the gpumemfs daemon has gone; run gpumemfs on the mount point again";
+	case ENODEV:
+		return "not in a gpumemfs mount; copy it into one, such as /gpumem/dev0";
+	case ENOSPC:
+		return "no room on the device or in staging; see gpumem df, then unpin or delete "
+		       "files, or raise size= or swap=";
+	case EFBIG:
+		return "larger than the device's limit; use another device, or raise size=";
+	case EBUSY:
+		return "it is pinned or attached; see gpumem who, or gpumem unpin";
+	case ESTALE:
+		return "it is no longer the allocation that was expected; look it up again";
+	case EDQUOT:
+		return "this user has too many holds or tickets; detach or unpin some";
+	case EMFILE:
+		return "this process has no descriptor left; close some, or raise ulimit -n";
+	case EACCES:
+		return "permission denied; check its owner and mode, and its folders'";
+	case EIO:
+		return "the GPU has failed; see gpumem doctor and the daemon's log";
+	case EPROTO:
+		return "the daemon's answer makes no sense; upgrade libgpumem or gpumemfs";
+	default:
+		return NULL;
+	}
+}
+
+int gm_error(int err, const char *name)
+{
+	char text[128];
+
+	if (err >= 0)
+		return err;
+	return gm_error_say(err, name, "%s",
+			    explanation(err) ?: strerror_r(-err, text, sizeof(text)));
+}
+
+int gm_error_flags(unsigned int flags, unsigned int known, const char *name)
+{
+	if (flags & ~known)
+		return gm_error_say(-EINVAL, name, "this call does not take the flags %#x",
+				    flags & ~known);
+	return 0;
+}
+
+int gm_errno(void)
+{
+	return errno == ECONNABORTED ? -ENOTCONN : -errno;
+}
+
+int gm_text_copy(char *to, size_t size, const char *text)
+{
+	size_t needed = strlen(text) + 1;
+
+	if (needed > size)
+		return gm_error_say(-ERANGE, text, "too long for the result; pass %zu bytes",
+				    needed);
+	memcpy(to, text, needed);
+	return 0;
+}
+
+struct gm_name gm_name_device(const struct gpumem *mount, unsigned int device)
+{
+	struct gm_name name;
+
+	snprintf(name.text, sizeof(name.text), "%s/dev%u", mount->root, device);
+	return name;
+}
+
+struct gm_name gm_name_handle(const struct gpumem *mount, uint64_t handle)
+{
+	struct gm_name name;
+
+	snprintf(name.text, sizeof(name.text), "%s, handle %016" PRIx64, mount->root, handle);
+	return name;
+}

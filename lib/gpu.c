@@ -1,0 +1,260 @@
+// SPDX-License-Identifier: Apache-2.0
+/* Starting the driver, and this process's GPUs and their contexts. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "lib/internal.h"
+
+static const char *remedy_for(CUresult code)
+{
+	if (gm_driver_sticky(code))
+		return "earlier work on the GPU has failed for good, so restart the program";
+	switch (code) {
+	case CUDA_ERROR_OUT_OF_MEMORY:
+		return "the GPU or this process is short of memory or descriptors";
+	case CUDA_ERROR_NO_DEVICE:
+		return "check CUDA_VISIBLE_DEVICES, and that a container was given the GPU";
+	case CUDA_ERROR_NOT_INITIALIZED:
+		return "CUDA does not work after a fork, so start workers with exec or spawn";
+	case CUDA_ERROR_DEVICE_UNAVAILABLE:
+		return "take the GPU out of exclusive mode with nvidia-smi -c DEFAULT";
+	case CUDA_ERROR_INVALID_VALUE:
+	case CUDA_ERROR_INVALID_HANDLE:
+		return "check the addresses and streams that were passed";
+	default:
+		return "see gpumem doctor";
+	}
+}
+
+int gm_cuda_check(const struct gm_driver *driver, const char *name, const char *call, CUresult code)
+{
+	int err = code == CUDA_ERROR_OUT_OF_MEMORY ? -ENOMEM :
+		  code == CUDA_ERROR_NO_DEVICE	   ? -ENODEV :
+						     -EIO;
+	char cause[128];
+
+	if (!code)
+		return 0;
+	gm_driver_explain(driver, call, code, cause, sizeof(cause));
+	return gm_error_say(err, name, "%s; %s", cause, remedy_for(code));
+}
+
+static int identify(struct gm_card *card, const char *name)
+{
+	const struct gm_driver *driver = card->driver;
+	CUuuid uuid;
+	int err = GM_CUDA(driver, name, cuDeviceGet, &card->device, card->ordinal);
+
+	if (!err)
+		err = GM_CUDA(driver, name, cuDeviceGetUuid_v2, &uuid, card->device);
+	if (!err)
+		gm_driver_format_uuid(&uuid, card->uuid);
+	card->host_pointers = driver->emu_host_pointers && driver->emu_host_pointers();
+	return err;
+}
+
+static int initialize(struct gpumem *mount, const struct gm_driver *driver, int *count)
+{
+	char settings[4096];
+	int err;
+
+	if (driver->emu_preset) {
+		err = gpumem_driver_settings(mount, settings, sizeof(settings));
+		if (err)
+			return err;
+		driver->emu_preset(settings);
+	}
+	err = GM_CUDA(driver, mount->root, cuInit, 0);
+	return err ?: GM_CUDA(driver, mount->root, cuDeviceGetCount, count);
+}
+
+/* It takes @driver. Return: 0, 1 if the mount has got a driver meanwhile, or an error. */
+static int install(struct gpumem *mount, struct gm_driver *driver)
+{
+	struct gm_cuda_state *cuda = NULL;
+	int count = 0, result = initialize(mount, driver, &count);
+
+	if (!result)
+		cuda = calloc(1, sizeof(*cuda) + count * sizeof(*cuda->cards));
+	if (!cuda) {
+		gm_driver_close(driver);
+		return result ?: gm_error(-ENOMEM, mount->root);
+	}
+	cuda->driver = *driver;
+	cuda->epoch = gm_process_epoch();
+	cuda->count = count;
+	for (int i = 0; !result && i < count; i++) {
+		cuda->cards[i] = (struct gm_card){ .driver = &cuda->driver, .ordinal = i };
+		result = identify(&cuda->cards[i], mount->root);
+	}
+	gm_process_lock();
+	if (!result && mount->cuda)
+		result = 1;
+	if (!result)
+		mount->cuda = cuda;
+	gm_process_unlock();
+	if (result)
+		gm_cuda_end(cuda);
+	return result;
+}
+
+static struct gm_cuda_state *installed(struct gpumem *mount)
+{
+	struct gm_cuda_state *cuda;
+
+	gm_process_lock();
+	cuda = mount->cuda;
+	gm_process_unlock();
+	return cuda;
+}
+
+static int load(struct gpumem *mount)
+{
+	struct gm_session *session;
+	struct gm_driver driver;
+	int err = gm_session_get(mount, true, &session);
+
+	if (err)
+		return err;
+	err = gm_loader_open(mount, session, &driver);
+	gm_session_put(session);
+	return err ?: install(mount, &driver);
+}
+
+static int start(struct gpumem *mount, struct gm_cuda_state **cuda)
+{
+	int result = installed(mount) ? 0 : load(mount);
+
+	if (result < 0)
+		return result;
+	*cuda = installed(mount);
+	if ((*cuda)->epoch != gm_process_epoch())
+		return gm_error_say(-EIO, mount->root, "%s",
+				    remedy_for(CUDA_ERROR_NOT_INITIALIZED));
+	return 0;
+}
+
+void gm_cuda_end(struct gm_cuda_state *cuda)
+{
+	if (!cuda)
+		return;
+	for (int i = 0; i < cuda->count && cuda->epoch == gm_process_epoch(); i++)
+		if (cuda->cards[i].context)
+			cuda->driver.cuDevicePrimaryCtxRelease_v2(cuda->cards[i].device);
+	gm_driver_close(&cuda->driver);
+	free(cuda);
+}
+
+int gpumem_use_driver(struct gpumem *mount, void *(*lookup)(void *data, const char *name),
+		      void *data)
+{
+	struct gm_driver driver = { 0 };
+	const char *missing = gm_driver_bind(&driver, lookup, data);
+	int result;
+
+	if (missing)
+		return gm_error_say(-ELIBACC, mount->root,
+				    "the driver has no %s; one for CUDA 11.4 or newer is needed",
+				    missing);
+	result = installed(mount) ? 1 : install(mount, &driver);
+	if (result > 0)
+		return gm_error_say(
+			-EBUSY, mount->root,
+			"a driver is in use already; pass one right after gpumem_open()");
+	return result;
+}
+
+int gm_card_of_device(struct gpumem *mount, const struct gm_session *session, unsigned int device,
+		      struct gm_card **card)
+{
+	struct gm_cuda_state *cuda;
+	int err;
+
+	if (device >= session->info.devices)
+		return gm_error_say(-ENODEV, gm_name_device(mount, device).text, GM_NO_SUCH_DEVICE);
+	err = start(mount, &cuda);
+	if (err)
+		return err;
+	for (*card = cuda->cards; *card < cuda->cards + cuda->count; ++*card)
+		if (!strcmp((*card)->uuid, session->uuids[device]))
+			return 0;
+	return gm_error_say(-ENODEV, gm_name_device(mount, device).text,
+			    "this process cannot see its GPU through %s; add %s to "
+			    "CUDA_VISIBLE_DEVICES",
+			    gm_driver_path(&cuda->driver), session->uuids[device]);
+}
+
+int gm_card_find(struct gpumem *mount, unsigned int device, struct gm_card **card)
+{
+	struct gm_session *session;
+	int err = gm_session_get(mount, true, &session);
+
+	if (err)
+		return err;
+	err = gm_card_of_device(mount, session, device, card);
+	gm_session_put(session);
+	return err;
+}
+
+int gm_card_of_ordinal(struct gpumem *mount, int ordinal, struct gm_card **card)
+{
+	struct gm_cuda_state *cuda;
+	int err = start(mount, &cuda);
+
+	if (err)
+		return err;
+	if (ordinal < 0 || ordinal >= cuda->count)
+		return gm_error_say(-ENODEV, mount->root,
+				    "this process has no GPU %d; check CUDA_VISIBLE_DEVICES",
+				    ordinal);
+	*card = &cuda->cards[ordinal];
+	return 0;
+}
+
+int gm_card_retain(struct gm_card *card, const char *name)
+{
+	CUcontext context;
+	bool had;
+	int err;
+
+	gm_process_lock();
+	had = card->context;
+	gm_process_unlock();
+	if (had)
+		return 0;
+	err = GM_CUDA(card->driver, name, cuDevicePrimaryCtxRetain, &context, card->device);
+	if (err)
+		return err;
+	gm_process_lock();
+	had = card->context;
+	if (!had)
+		card->context = context;
+	gm_process_unlock();
+	if (had)
+		card->driver->cuDevicePrimaryCtxRelease_v2(card->device);
+	return 0;
+}
+
+int gm_card_enter(const struct gm_card *card, const char *name)
+{
+	return GM_CUDA(card->driver, name, cuCtxPushCurrent_v2, card->context);
+}
+
+void gm_card_leave(const struct gm_card *card)
+{
+	CUcontext ours;
+
+	card->driver->cuCtxPopCurrent_v2(&ours);
+}
+
+int gm_card_sync(const struct gm_card *card, const char *name)
+{
+	int err = gm_card_enter(card, name);
+
+	if (err)
+		return err;
+	err = GM_CUDA(card->driver, name, cuCtxSynchronize);
+	gm_card_leave(card);
+	return err;
+}

@@ -1,0 +1,335 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * What the client library's files share.
+ *
+ * There is one lock for the whole process. It guards only lists, counts and flags, and is never
+ * held across a driver call or anything that waits, so that fork() can always take it. What is slow
+ * to make is made without it, and the loser of a race throws its copy away.
+ *
+ * A function that fails has set the thread's error message, unless it is marked "silent". Undoing
+ * a failure uses only silent ones, so that the first cause is the one reported.
+ */
+#ifndef GM_LIB_INTERNAL_H
+#define GM_LIB_INTERNAL_H
+
+#include <errno.h>
+#include <limits.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <sys/queue.h>
+#include <sys/types.h>
+
+#include "cuda/driver.h"
+#include "lib/gpumem.h"
+#include "lib/gpumem_ioctl.h"
+#include "lib/protocol.h"
+
+#pragma GCC visibility push(hidden)
+
+#define GM_UUID_SIZE sizeof(((struct gpumem_ioc_device *)0)->uuid)
+#define GM_FD_PATH "/proc/self/fd/%d"
+
+/* error.c */
+
+#define GM_NO_SUCH_DEVICE "the mount has no such device; see gpumem df"
+#define GM_START_TOO_LARGE "the start offset is too large; keep it under one granule"
+
+/** gm_error_say() - make the message "@name: ...". Return: @err. */
+__attribute__((format(printf, 3, 4))) int gm_error_say(int err, const char *name,
+						       const char *format, ...);
+
+/** gm_error() - the same, with the usual cause and remedy of @err. A success passes through. */
+int gm_error(int err, const char *name);
+
+/** gm_error_flags() - refuse any of @flags that are not @known. */
+int gm_error_flags(unsigned int flags, unsigned int known, const char *name);
+
+/** gm_errno() - errno, negated, with the kernel's two words for a dead daemon made one. */
+int gm_errno(void);
+
+/** gm_text_copy() - hand @text to the caller, or fail with -ERANGE. */
+int gm_text_copy(char *to, size_t size, const char *text);
+
+/* What a message calls something that has no path. */
+struct gm_name {
+	char text[PATH_MAX + 128];
+};
+
+struct gm_name gm_name_device(const struct gpumem *mount, unsigned int device);
+struct gm_name gm_name_handle(const struct gpumem *mount, uint64_t handle);
+
+/* process.c */
+
+void gm_process_lock(void);
+void gm_process_unlock(void);
+
+/** gm_process_wait() - with the lock, sleep until any gm_process_wake(). */
+void gm_process_wait(void);
+void gm_process_wake(void);
+
+/** gm_process_epoch() - a number that a fork changes in the child. */
+unsigned int gm_process_epoch(void);
+
+/** gm_process_check() - fail with -EBADF for an object that was made in another @epoch. */
+int gm_process_check(unsigned int epoch, const char *name);
+
+/** struct gm_fd - a descriptor that a forked child closes. @number is -1 while it is closed. */
+struct gm_fd {
+	int number;
+	LIST_ENTRY(gm_fd) link;
+};
+
+#define GM_FD_CLOSED ((struct gm_fd){ .number = -1 })
+
+/** gm_fd_adopt() - with the lock, which has been held since @number was made. Silent, as are all.
+ */
+int gm_fd_adopt(struct gm_fd *fd, int number);
+
+/** gm_fd_move() - with the lock, hand an open descriptor to a closed @to. */
+void gm_fd_move(struct gm_fd *to, struct gm_fd *from);
+
+int gm_fd_open(struct gm_fd *fd, const char *path, int flags, mode_t mode);
+void gm_fd_close(struct gm_fd *fd);
+int gm_fd_ioctl(int number, unsigned long request, void *argument);
+
+/** gm_deadline() - the monotonic millisecond at which a timeout ends. */
+uint64_t gm_deadline(int timeout_ms);
+
+/** gm_deadline_left() - the milliseconds until then, but at most @most. */
+int gm_deadline_left(uint64_t deadline, int most);
+
+/* mount.c */
+
+struct gpumem {
+	/* All but @root is under the lock. */
+	unsigned int refs;
+	struct gm_session *session; /* the latest, or NULL */
+	struct gm_cuda_state *cuda; /* set once */
+	struct {
+		TAILQ_HEAD(, gpumem_buffer) buffers;
+		uint64_t bytes, limit;
+		unsigned int epoch;
+		bool running; /* its thread, which has a reference */
+	} deferred;
+	char root[];
+};
+
+void gm_mount_get(struct gpumem *mount);
+void gm_mount_put(struct gpumem *mount);
+
+/** gm_mount_resolve() - realpath() of @path, or of its nearest ancestor that exists. Silent. */
+int gm_mount_resolve(const char *path, char real[PATH_MAX]);
+
+/** gm_mount_is_trusted() - whether the kernel says that root or the caller mounted @device. */
+bool gm_mount_is_trusted(dev_t device);
+
+/* session.c */
+
+/**
+ * struct gm_session - what one client has with one run of the daemon. Holds and temporaries last
+ * as long as its descriptors, which are set once, under the lock.
+ * @device: st_dev of the mount that gave @info
+ */
+struct gm_session {
+	struct gpumem_ioc_info info;
+	char (*uuids)[GM_UUID_SIZE];
+	dev_t device;
+	unsigned int epoch;
+	struct gm_fd control, socket;
+	/* The rest is under the lock. */
+	unsigned int refs;
+	LIST_HEAD(, gm_call) calls;
+	uint64_t last_tag;
+	bool reading; /* one of the callers reads the socket for all */
+	bool broken;
+};
+
+/** gm_session_get() - the latest session. With @verify, ask whether its daemon is still there. */
+int gm_session_get(struct gpumem *mount, bool verify, struct gm_session **session);
+void gm_session_put(struct gm_session *session);
+
+/** gm_session_keep() - make @fresh one of a session's descriptors, unless it has that already. */
+void gm_session_keep(struct gm_fd *kept, struct gm_fd *fresh);
+bool gm_session_has(const struct gm_fd *kept);
+
+/** gm_session_ioctl() - on the control descriptor, which is open. Silent. */
+int gm_session_ioctl(struct gm_session *session, unsigned long request, void *argument);
+
+/** gm_session_explain() - gm_error() for what @request gave there. */
+int gm_session_explain(int err, unsigned long request, const char *name);
+
+/**
+ * gm_control() - an ioctl on the control descriptor of whichever daemon serves the mount now.
+ * @used: NULL, or on success receives a reference to the session
+ */
+int gm_control(struct gpumem *mount, const char *name, unsigned long request, void *argument,
+	       struct gm_session **used);
+
+/** gm_timeout_is_own() - whether @timeout_ms replaces the mount's wait, and then by what. */
+bool gm_timeout_is_own(int timeout_ms, uint32_t *own_ms);
+
+/* wire.c */
+
+/** struct gm_call - a request on the socket. Its maker closes the @fd_count descriptors. */
+struct gm_call {
+	struct gm_wire_request request;
+	const struct gm_wire_wish *wishes;
+	struct gm_wire_reply reply;
+	struct gm_fd *fds; /* room for the @request.count of an EXPORT */
+	unsigned int fd_count;
+	struct gm_waiter *waiter;
+	LIST_ENTRY(gm_call) link;
+};
+
+int gm_wire_connect(struct gpumem *mount, struct gm_session *session);
+
+/** gm_wire_call() - send, and wait for the reply. A signal cancels an ACQUIRE. Silent. */
+int gm_wire_call(struct gm_session *session, struct gm_call *call);
+
+/** gm_wire_is_up() - whether the daemon still has its end of the connection. */
+bool gm_wire_is_up(const struct gm_session *session);
+
+/* gpu.c */
+
+/** struct gm_card - a GPU as this process sees it. @context is set once, under the lock. */
+struct gm_card {
+	const struct gm_driver *driver;
+	char uuid[GM_UUID_SIZE];
+	int ordinal;
+	CUdevice device;
+	CUcontext context;
+	bool host_pointers;
+};
+
+struct gm_cuda_state {
+	struct gm_driver driver;
+	unsigned int epoch;
+	int count;
+	struct gm_card cards[];
+};
+
+void gm_cuda_end(struct gm_cuda_state *cuda);
+
+/** gm_card_of_device() - the GPU under @device, with the driver started but no context yet. */
+int gm_card_of_device(struct gpumem *mount, const struct gm_session *session, unsigned int device,
+		      struct gm_card **card);
+int gm_card_of_ordinal(struct gpumem *mount, int ordinal, struct gm_card **card);
+
+/** gm_card_find() - gm_card_of_device() for whichever daemon serves the mount now. */
+int gm_card_find(struct gpumem *mount, unsigned int device, struct gm_card **card);
+
+/** gm_card_retain() - give it its primary context, which is kept as long as the mount. */
+int gm_card_retain(struct gm_card *card, const char *name);
+
+/** gm_card_enter() - make that context current until gm_card_leave(). */
+int gm_card_enter(const struct gm_card *card, const char *name);
+void gm_card_leave(const struct gm_card *card);
+
+/** gm_card_sync() - wait for all the work queued in that context. */
+int gm_card_sync(const struct gm_card *card, const char *name);
+
+/** gm_cuda_check() - 0, or the errno and the message for the @code that @call gave. */
+int gm_cuda_check(const struct gm_driver *driver, const char *name, const char *call,
+		  CUresult code);
+
+#define GM_CUDA(driver, name, call, ...) \
+	gm_cuda_check(driver, name, #call, (driver)->call(__VA_ARGS__))
+
+/* loader.c */
+
+/** gm_loader_open() - load the driver that suits @session's daemon. */
+int gm_loader_open(const struct gpumem *mount, const struct gm_session *session,
+		   struct gm_driver *driver);
+
+/* file.c */
+
+/** gm_file_open() - open what must be a file. */
+int gm_file_open(struct gm_fd *fd, const char *path, int flags);
+
+/** gm_file_ioctl() - on a file, which is opened again for writing if the daemon wants that. */
+int gm_file_ioctl(int fd, const char *name, unsigned long request, void *argument);
+
+void gm_stat_convert(struct gpumem_stat *to, const struct gpumem_ioc_stat *from);
+
+/* buffer.c */
+
+/**
+ * struct gpumem_buffer - an attachment and its mapping.
+ * @id: the attachment's number on @session's connection
+ * @base: the reservation, of @reserved bytes, of which the first @mapped are mapped
+ * @name: the path that it began with, for messages
+ */
+struct gpumem_buffer {
+	struct gpumem *mount;
+	struct gm_session *session;
+	struct gm_card *card;
+	uint64_t id, handle, generation, size;
+	uint32_t start;
+	CUdeviceptr base;
+	uint64_t reserved;
+	atomic_uint flags;
+	/* These belong to whoever has claimed it. */
+	uint64_t mapped, version;
+	CUmemAccessDesc *grants;
+	size_t grant_count;
+	struct gpumem_buffer *next_claimed;
+	CUevent event; /* that a free in stream order waits for */
+	/* These are under the lock. */
+	char *published;
+	unsigned int users;
+	bool claimed, listed;
+	LIST_ENTRY(gpumem_buffer) link;
+	TAILQ_ENTRY(gpumem_buffer) deferred;
+	char name[];
+};
+
+/** gm_attachment_list() - make a new buffer known to gpumem_locate(). */
+void gm_attachment_list(struct gpumem_buffer *buffer);
+
+/**
+ * gm_attachment_claim() - wait to have buffers to oneself, all at once.
+ * @first: receives a list through @next_claimed, in order, with no buffer twice
+ */
+int gm_attachment_claim(struct gpumem_buffer *const *buffers, size_t count,
+			struct gpumem_buffer **first);
+void gm_attachment_unclaim(struct gpumem_buffer *first);
+
+#define gm_for_each_claimed(buffer, first) \
+	for ((buffer) = (first); (buffer); (buffer) = (buffer)->next_claimed)
+
+/** gm_attachment_use() - check a copy's range, and keep it mapped until gm_attachment_unuse(). */
+int gm_attachment_use(struct gpumem_buffer *buffer, uint64_t offset, size_t size, bool write);
+void gm_attachment_unuse(struct gpumem_buffer *buffer);
+
+/**
+ * gm_attachment_end() - unmap and free a buffer that the GPU has done with. Silent.
+ * @disposal: the ioctl for it if it is a temporary
+ */
+void gm_attachment_end(struct gpumem_buffer *buffer, unsigned long disposal);
+
+/* attach.c */
+
+/** gm_attach_own() - attach by handle, under @name. */
+int gm_attach_own(struct gpumem *mount, const char *name, uint64_t handle, unsigned int flags,
+		  struct gpumem_buffer **buffer);
+
+/* mapping.c */
+
+/** gm_mapping_make() - map an acquired attachment, at its old address if it has one. */
+int gm_mapping_make(struct gpumem_buffer *buffer);
+
+/** gm_mapping_clear() - unmap, but keep the address. Silent. */
+CUresult gm_mapping_clear(struct gpumem_buffer *buffer);
+
+/** gm_mapping_add_grant() - let the GPU @ordinal use this mapping, and later ones. */
+int gm_mapping_add_grant(struct gpumem_buffer *buffer, int ordinal);
+
+/**
+ * gm_mapping_sync() - wait for the work queued on each GPU that can use it.
+ * @synced: the last GPU waited for, at first NULL, so that a run of buffers waits for it once
+ */
+int gm_mapping_sync(const struct gpumem_buffer *buffer, const struct gm_card **synced);
+
+#pragma GCC visibility pop
+
+#endif

@@ -1,0 +1,163 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * Laying a file's extents side by side at one device address. The mapping alone keeps the memory
+ * alive, so each descriptor and handle is given up as soon as it has been used.
+ */
+#include <stdlib.h>
+
+#include "lib/internal.h"
+
+/* The first reply describes the file. Later ones must fit the address that it got. */
+static int reserve(struct gpumem_buffer *buffer, const struct gm_wire_reply *file)
+{
+	int err = 0;
+
+	if (file->size > file->span || (file->size && file->start > file->span - file->size))
+		return gm_error(-EPROTO, buffer->name);
+	if (buffer->generation) {
+		bool same = file->generation == buffer->generation && file->start == buffer->start;
+
+		return gm_error(same && file->span <= buffer->reserved ? 0 : -ESTALE, buffer->name);
+	}
+	if (file->span)
+		err = GM_CUDA(buffer->card->driver, buffer->name, cuMemAddressReserve,
+			      &buffer->base, file->span, 0, 0, 0);
+	if (err)
+		return err;
+	buffer->reserved = file->span;
+	buffer->generation = file->generation;
+	buffer->size = file->size;
+	buffer->start = file->start;
+	return 0;
+}
+
+static int map_extent(struct gpumem_buffer *buffer, int fd, uint64_t size)
+{
+	const struct gm_driver *driver = buffer->card->driver;
+	CUmemGenericAllocationHandle handle;
+	int err;
+
+	if (size > buffer->reserved - buffer->mapped)
+		return gm_error(-EPROTO, buffer->name);
+	err = GM_CUDA(driver, buffer->name, cuMemImportFromShareableHandle, &handle,
+		      (void *)(intptr_t)fd, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+	if (err)
+		return err;
+	err = GM_CUDA(driver, buffer->name, cuMemMap, buffer->base + buffer->mapped, size, 0,
+		      handle, 0);
+	if (!err)
+		buffer->mapped += size;
+	driver->cuMemRelease(handle);
+	return err;
+}
+
+/* Map what @call asks for, and advance it past that. */
+static int map_batch(struct gpumem_buffer *buffer, struct gm_call *call)
+{
+	const struct gm_wire_reply *reply = &call->reply;
+	int err = gm_wire_call(buffer->session, call);
+
+	if (!err && (reply->count != call->fd_count || (!reply->count && reply->extents)))
+		err = -EPROTO;
+	err = gm_error(err, buffer->name);
+	if (!err && !call->request.first)
+		err = reserve(buffer, reply);
+	for (unsigned int i = 0; i < call->fd_count; i++) {
+		if (!err)
+			err = map_extent(buffer, call->fds[i].number, reply->sizes[i]);
+		gm_fd_close(&call->fds[i]);
+	}
+	if (!err)
+		call->request.first += reply->count;
+	return err;
+}
+
+static int map_extents(struct gpumem_buffer *buffer)
+{
+	struct gm_fd fds[GM_WIRE_MAX_FDS];
+	struct gm_call call = {
+		.request = { .op = GM_WIRE_EXPORT, .id = buffer->id, .count = GM_WIRE_MAX_FDS },
+		.fds = fds,
+	};
+
+	for (;;) {
+		int err = map_batch(buffer, &call);
+
+		/* A process near its limit of descriptors can still take them one by one. */
+		if (err == -EMFILE && call.request.count > 1)
+			call.request.count = 1;
+		else if (err)
+			return err;
+		else if (call.request.first >= call.reply.extents)
+			return gm_error(buffer->mapped == call.reply.span ? 0 : -EPROTO,
+					buffer->name);
+	}
+}
+
+static int apply_grants(struct gpumem_buffer *buffer, size_t count)
+{
+	if (!buffer->mapped)
+		return 0;
+	return GM_CUDA(buffer->card->driver, buffer->name, cuMemSetAccess, buffer->base,
+		       buffer->mapped, buffer->grants, count);
+}
+
+int gm_mapping_make(struct gpumem_buffer *buffer)
+{
+	int err = map_extents(buffer) ?: apply_grants(buffer, buffer->grant_count);
+
+	if (err)
+		gm_mapping_clear(buffer);
+	return err;
+}
+
+CUresult gm_mapping_clear(struct gpumem_buffer *buffer)
+{
+	CUresult code = CUDA_SUCCESS;
+
+	if (buffer->mapped)
+		code = buffer->card->driver->cuMemUnmap(buffer->base, buffer->mapped);
+	if (!code)
+		buffer->mapped = 0;
+	return code;
+}
+
+int gm_mapping_add_grant(struct gpumem_buffer *buffer, int ordinal)
+{
+	size_t count = buffer->grant_count;
+	CUmemAccessDesc *grants;
+	int err;
+
+	for (size_t i = 0; i < count; i++)
+		if (buffer->grants[i].location.id == ordinal)
+			return 0;
+	grants = reallocarray(buffer->grants, count + 1, sizeof(*grants));
+	if (!grants)
+		return gm_error(-ENOMEM, buffer->name);
+	buffer->grants = grants;
+	grants[count] = (CUmemAccessDesc){
+		.location = { CU_MEM_LOCATION_TYPE_DEVICE, ordinal },
+		.flags = buffer->flags & GPUMEM_BUFFER_WRITABLE ?
+				 CU_MEM_ACCESS_FLAGS_PROT_READWRITE :
+				 CU_MEM_ACCESS_FLAGS_PROT_READ,
+	};
+	err = apply_grants(buffer, count + 1);
+	if (!err)
+		buffer->grant_count++;
+	return err;
+}
+
+int gm_mapping_sync(const struct gpumem_buffer *buffer, const struct gm_card **synced)
+{
+	struct gm_card *cards = buffer->card - buffer->card->ordinal;
+	int err = 0;
+
+	for (size_t i = 0; i < buffer->grant_count; i++) {
+		const struct gm_card *card = &cards[buffer->grants[i].location.id];
+
+		if (card != *synced)
+			err = gm_card_sync(card, buffer->name) ?: err;
+		*synced = card;
+	}
+	return err;
+}

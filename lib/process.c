@@ -1,0 +1,180 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * The library's one lock, and its descriptors across fork().
+ *
+ * The daemon learns of a client's death when its descriptors close, and the driver frees memory
+ * when the last exported one does. A worker that inherited either would hold memory for as long as
+ * it lived. So every descriptor is on a list, and a fork waits for any that is on its way on or
+ * off.
+ */
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/ioctl.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "lib/internal.h"
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static LIST_HEAD(, gm_fd) descriptors;
+static unsigned int in_transit, forks_waiting, epoch;
+
+static void before_fork(void)
+{
+	pthread_mutex_lock(&lock);
+	forks_waiting++;
+	while (in_transit)
+		gm_process_wait();
+}
+
+static void in_parent(void)
+{
+	forks_waiting--;
+	gm_process_wake();
+	pthread_mutex_unlock(&lock);
+}
+
+static void in_child(void)
+{
+	struct gm_fd *fd;
+
+	LIST_FOREACH(fd, &descriptors, link) {
+		close(fd->number);
+		fd->number = -1;
+	}
+	LIST_INIT(&descriptors);
+	epoch++;
+	forks_waiting = 0;
+	changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER; /* its waiters are not here */
+	pthread_mutex_unlock(&lock);
+}
+
+static void watch_forks(void)
+{
+	pthread_atfork(before_fork, in_parent, in_child);
+}
+
+void gm_process_lock(void)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+	pthread_once(&once, watch_forks);
+	pthread_mutex_lock(&lock);
+}
+
+void gm_process_unlock(void)
+{
+	pthread_mutex_unlock(&lock);
+}
+
+void gm_process_wait(void)
+{
+	pthread_cond_wait(&changed, &lock);
+}
+
+void gm_process_wake(void)
+{
+	pthread_cond_broadcast(&changed);
+}
+
+unsigned int gm_process_epoch(void)
+{
+	return epoch;
+}
+
+int gm_process_check(unsigned int made_in, const char *name)
+{
+	if (made_in != epoch)
+		return gm_error_say(-EBADF, name,
+				    "it belongs to the process that forked this one; a child can "
+				    "only free it");
+	return 0;
+}
+
+int gm_fd_adopt(struct gm_fd *fd, int number)
+{
+	fd->number = number;
+	if (number < 0)
+		return gm_errno();
+	LIST_INSERT_HEAD(&descriptors, fd, link);
+	return 0;
+}
+
+void gm_fd_move(struct gm_fd *to, struct gm_fd *from)
+{
+	gm_fd_adopt(to, from->number);
+	LIST_REMOVE(from, link);
+	from->number = -1;
+}
+
+/* Opening and closing wait for the daemon, so they keep out forks alone, and not other threads. */
+static void begin_transit(void)
+{
+	gm_process_lock();
+	while (forks_waiting)
+		gm_process_wait();
+	in_transit++;
+	gm_process_unlock();
+}
+
+static void end_transit_and_unlock(void)
+{
+	if (!--in_transit && forks_waiting)
+		gm_process_wake();
+	gm_process_unlock();
+}
+
+int gm_fd_open(struct gm_fd *fd, const char *path, int flags, mode_t mode)
+{
+	int number, err;
+
+	begin_transit();
+	do {
+		number = open(path, flags | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, mode);
+	} while (number < 0 && errno == EINTR);
+	gm_process_lock();
+	err = gm_fd_adopt(fd, number);
+	end_transit_and_unlock();
+	return err;
+}
+
+void gm_fd_close(struct gm_fd *fd)
+{
+	if (fd->number < 0)
+		return;
+	begin_transit();
+	close(fd->number);
+	gm_process_lock();
+	LIST_REMOVE(fd, link);
+	fd->number = -1;
+	end_transit_and_unlock();
+}
+
+int gm_fd_ioctl(int number, unsigned long request, void *argument)
+{
+	return ioctl(number, request, argument) < 0 ? gm_errno() : 0;
+}
+
+static uint64_t now_ms(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return (uint64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+uint64_t gm_deadline(int timeout_ms)
+{
+	if (timeout_ms < 0)
+		return UINT64_MAX;
+	/* Part of the present millisecond has gone, and a wait must not be short. */
+	return timeout_ms ? now_ms() + timeout_ms + 1 : 0;
+}
+
+int gm_deadline_left(uint64_t deadline, int most)
+{
+	uint64_t now = now_ms(), left = deadline > now ? deadline - now : 0;
+
+	return left < (uint64_t)most ? (int)left : most;
+}
