@@ -2,7 +2,7 @@
 /* What goes on at the same time, seen in the emulator's counters while its link is slow. */
 #include "tests/fs/mount.h"
 
-#define SLOW MIB(32) /* bytes a second */
+#define SLOW MIB(8) /* bytes a second */
 
 static uint64_t moved(struct mount *mount, enum gm_emu_direction direction)
 {
@@ -68,7 +68,7 @@ MOUNT_TEST(one_thread_serves_others_during_a_swap, "size=64M,threads=1")
 	ASSERT_EQ(0, file_make("dev0/pinned", 4096, 1));
 	ASSERT_EQ(0, attr_set("dev0/pinned", "pin", "1"));
 	ASSERT_EQ(0, file_make("dev0/large", MIB(48), 2));
-	gm_emu_set_link(mount_emulator(mount), SLOW / 2);
+	gm_emu_set_link(mount_emulator(mount), SLOW);
 	evictor = IN_CHILD(attr_set("dev0/large", "state", "swapped"));
 	ASSERT_TRUE(EVENTUALLY(moved(mount, GM_EMU_DOWNLOAD)));
 	EXPECT_EQ(2, dir_count("dev0"));

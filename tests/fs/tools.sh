@@ -34,8 +34,9 @@ prepare() {
 	mount_start "${1:-size=8M}"
 }
 
+# A directory's link count differs between filesystems.
 describe() {
-	(cd "$1" && find . -printf '%p %M %U %G %n %Ts %l\n' | sed 's/^\(.* d[-rwxs]* [0-9]* [0-9]*\) [0-9]*/\1/' | sort)
+	find "$1" -printf '%P %M %U %G %Ts %l' ! -type d -printf ' %n' -false -o -printf '\n' | sort
 }
 
 same_as_tree() {
@@ -65,7 +66,8 @@ test_cp_keeps_pin_and_state() {
 	quietly cp --preserve=xattr "$MNT"/dev0/{pinned,swapped,copy}
 	assert_eq 1 "$(attribute "$MNT/dev0/copy/pinned" gpumem.pin)"
 	assert_eq swapped "$(attribute "$MNT/dev0/copy/swapped" gpumem.state)"
-	[[ $(attribute "$MNT/dev0/pinned" gpumem.handle) != "$(attribute "$MNT/dev0/copy/pinned" gpumem.handle)" ]]
+	[[ $(attribute "$MNT/dev0/pinned" gpumem.handle) != \
+		"$(attribute "$MNT/dev0/copy/pinned" gpumem.handle)" ]]
 	mount_stop
 }
 
@@ -92,6 +94,14 @@ test_rsync() {
 	quietly rsync -aHX out/ "$MNT/dev0/back"
 	same_as_tree out
 	same_as_tree "$MNT/dev0/back"
+	mount_stop
+}
+
+test_rsync_into_the_device_directory_itself() {
+	need rsync
+	prepare
+	quietly rsync -aHX --delete tree/ "$MNT/dev0/"
+	same_as_tree "$MNT/dev0"
 	mount_stop
 }
 
