@@ -122,7 +122,10 @@ uint64_t gm_device_available(struct gm_op *op, struct gm_device *device)
 	if (device->users && !device->open)
 		gm_op_park(op, device->core);
 	gm_device_refresh(device);
-	available = device->lost ? 0 : gm_device_cap(device) - device->tally.used;
+	/* The driver deals in granules, so no file can have the last part of one. */
+	available = gm_round_down(gm_device_cap(device), device->granule) - device->tally.used;
+	if (device->lost)
+		available = 0;
 	gm_unlock(device->core);
 	return (uint64_t)MAX(0, available);
 }

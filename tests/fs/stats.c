@@ -83,6 +83,13 @@ MOUNT_TEST(what_df_offers_can_be_had, "emu_memory=64M,headroom=16M,swap=0")
 	EXPECT_EQ(0, df_available("dev0"));
 }
 
+MOUNT_TEST(df_does_not_offer_part_of_a_granule, "size=7M,swap=0")
+{
+	EXPECT_EQ(MIB(7), df_size("dev0"));
+	EXPECT_EQ(0, file_make("dev0/a", df_available("dev0"), 1));
+	EXPECT_EQ(0, df_available("dev0"));
+}
+
 MOUNT_TEST(blocks_count_bytes_wherever_they_are, "size=8M")
 {
 	ASSERT_EQ(0, file_make("dev0/empty", 0, 1));
