@@ -28,6 +28,7 @@ void gm_alloc_notify(struct gm_alloc *alloc, enum gm_event_kind kind, uint64_t b
 		.device = alloc->device->index,
 		.handle = alloc->handle,
 		.generation = alloc->generation,
+		.size = alloc->size,
 		.bytes = bytes,
 		.owner = alloc->owner,
 		.uid = alloc->uid,

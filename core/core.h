@@ -63,7 +63,7 @@ enum gm_event_kind {
 struct gm_event {
 	enum gm_event_kind kind;
 	unsigned int device;
-	uint64_t handle, generation; /* 0 where there is no allocation */
+	uint64_t handle, generation, size; /* 0 where there is no allocation */
 	uint64_t bytes;
 	void *owner;
 	uid_t uid;
@@ -328,6 +328,9 @@ ssize_t gm_alloc_copy(struct gm_op *op, struct gm_alloc *target, uint64_t target
  * or an error of gm_alloc_pin().
  */
 int gm_alloc_attach(struct gm_op *op, struct gm_alloc *alloc, uint64_t generation, bool writable);
+
+/** gm_alloc_span() - the sizes of an attached one's extents, together. */
+uint64_t gm_alloc_span(struct gm_alloc *alloc);
 
 /** gm_alloc_export() - a descriptor, the caller's to close, for one extent of an attached one. */
 int gm_alloc_export(struct gm_op *op, struct gm_alloc *alloc, unsigned int index, int *fd,

@@ -117,6 +117,18 @@ int gm_alloc_attach(struct gm_op *op, struct gm_alloc *alloc, uint64_t generatio
 	return result;
 }
 
+uint64_t gm_alloc_span(struct gm_alloc *alloc)
+{
+	struct gm_piece *piece;
+	uint64_t span = 0;
+
+	gm_lock(alloc->device->core);
+	gm_for_each_piece(piece, alloc)
+		span += piece->size;
+	gm_unlock(alloc->device->core);
+	return span;
+}
+
 int gm_alloc_export(struct gm_op *op, struct gm_alloc *alloc, unsigned int index, int *fd,
 		    uint64_t *size)
 {

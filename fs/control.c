@@ -132,21 +132,27 @@ static int set_state(struct gm_op *op, struct gm_alloc *alloc, const char *text)
 }
 
 /* Sharing lets readers write through the GPU, so like chmod it is the owner's to decide. */
-static int set_share(struct gm_fs *fs, struct gm_node *node, uid_t caller, const char *text)
+int gm_control_share(struct gm_fs *fs, struct gm_node *node, uid_t caller, bool readers)
 {
-	bool readers = !strcmp(text, share_name(true));
 	int err = -EPERM;
 
-	if (!readers && strcmp(text, share_name(false)) != 0)
-		return -EINVAL;
 	gm_tree_lock(&fs->tree);
-	if (caller == node->uid || gm_fs_is_admin(fs, caller)) {
+	if (gm_fs_owns(fs, caller, node)) {
 		node->share_readers = readers;
 		gm_node_touch(node, GM_CHANGED);
 		err = 0;
 	}
 	gm_tree_unlock(&fs->tree);
 	return err;
+}
+
+static int set_share(struct gm_fs *fs, struct gm_node *node, uid_t caller, const char *text)
+{
+	bool readers = !strcmp(text, share_name(true));
+
+	if (!readers && strcmp(text, share_name(false)) != 0)
+		return -EINVAL;
+	return gm_control_share(fs, node, caller, readers);
 }
 
 static bool is_handle(const char *text)
@@ -202,7 +208,7 @@ int gm_control_remove(struct gm_fs *fs, struct gm_node *node, uid_t caller, cons
 	enum control control = find(node, name);
 
 	if (control == SHARE)
-		return set_share(fs, node, caller, share_name(fs->options->share_readers));
+		return gm_control_share(fs, node, caller, fs->options->share_readers);
 	return control == CONTROLS ? -EINVAL : 0;
 }
 

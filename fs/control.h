@@ -22,6 +22,9 @@ int gm_control_set(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, uid
 /** gm_control_remove() - share goes back to the mount's setting; the others stay as they are. */
 int gm_control_remove(struct gm_fs *fs, struct gm_node *node, uid_t caller, const char *name);
 
+/** gm_control_share() - say whether readers may attach. Return: 0, or -EPERM unless the owner. */
+int gm_control_share(struct gm_fs *fs, struct gm_node *node, uid_t caller, bool readers);
+
 /** gm_control_list() - as gm_xattr_list(), for the ones that are listed. */
 size_t gm_control_list(const struct gm_node *node, char *list);
 

@@ -138,15 +138,19 @@ static struct gm_node *entry_unbind(struct gm_entry *entry)
 
 static void entry_delete(struct gm_tree *tree, struct gm_entry *entry)
 {
-	struct gm_node *node = entry_unbind(entry);
+	struct gm_node *node;
 
 	entry_hide(entry);
-	if (node->names) {
+	pthread_mutex_lock(&tree->paths);
+	node = entry_unbind(entry);
+	if (!node->names)
+		node->names = entry;
+	pthread_mutex_unlock(&tree->paths);
+	if (node->names != entry) {
 		entry_free(tree, entry);
 		return;
 	}
 	node->nlink = 0;
-	node->names = entry;
 	gm_node_orphan(tree, node);
 }
 
@@ -196,7 +200,9 @@ int gm_dir_link(struct gm_tree *tree, struct gm_node *dir, const char *name, str
 	if (!entry)
 		return -ENOMEM;
 	entry_show(entry);
+	pthread_mutex_lock(&tree->paths);
 	entry_bind(entry, node);
+	pthread_mutex_unlock(&tree->paths);
 	return 0;
 }
 
@@ -208,16 +214,18 @@ int gm_dir_unlink(struct gm_tree *tree, struct gm_entry *entry)
 	return 0;
 }
 
-static int exchange(struct gm_entry *a, struct gm_entry *b)
+static int exchange(struct gm_tree *tree, struct gm_entry *a, struct gm_entry *b)
 {
 	struct gm_node *node;
 	int err = check_place(a->parent, b->node);
 
 	if (err)
 		return err;
+	pthread_mutex_lock(&tree->paths);
 	node = entry_unbind(a);
 	entry_bind(a, entry_unbind(b));
 	entry_bind(b, node);
+	pthread_mutex_unlock(&tree->paths);
 	return 0;
 }
 
@@ -247,7 +255,9 @@ static int move(struct gm_tree *tree, struct gm_entry *from, struct gm_node *dir
 	}
 	entry_hide(from);
 	entry_show(entry);
+	pthread_mutex_lock(&tree->paths);
 	entry_bind(entry, entry_unbind(from));
+	pthread_mutex_unlock(&tree->paths);
 	entry_free(tree, from);
 	return 0;
 }
@@ -269,5 +279,6 @@ int gm_dir_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *d
 	err = check_place(dir, from->node);
 	if (err)
 		return err;
-	return flags == RENAME_EXCHANGE ? exchange(from, to) : move(tree, from, dir, name, to);
+	return flags == RENAME_EXCHANGE ? exchange(tree, from, to) :
+					  move(tree, from, dir, name, to);
 }

@@ -9,9 +9,8 @@
 #include <string.h>
 #include <sys/param.h>
 
-#define HASH_NONFATAL_OOM 1
-#include <uthash.h>
-
+#include "fs/hash.h"
+#include "fs/process.h"
 #include "fs/sys.h"
 
 #define MAX_SAFETENSORS_HEADER 100000000u /* the format's own limit */
@@ -40,27 +39,26 @@ static struct gm_opener *add_opener(struct gm_fs *fs, uid_t uid)
 	if (!opener)
 		return NULL;
 	opener->uid = uid;
-	HASH_ADD(hh, fs->openers, uid, sizeof(uid), opener);
-	if (opener->hh.tbl)
+	if (GM_HASH_ADD(fs->openers, uid, opener))
 		return opener;
 	free(opener);
 	return NULL;
 }
 
-static int enlist(struct gm_fs *fs, struct gm_file *file)
+static int enlist(struct gm_fs *fs, struct gm_file *file, pid_t pid)
 {
 	struct gm_opener *opener = find_opener(fs, file->uid);
 	int err;
 
 	if (opener && opener->count == fs->options->max_open)
 		return -ENFILE;
-	err = gm_node_open(file->node);
+	err = gm_holder_add(&fs->tree, &file->holder, file->node, pid);
 	if (err)
 		return err;
 	if (!opener)
 		opener = add_opener(fs, file->uid);
 	if (!opener) {
-		gm_node_close(&fs->tree, file->node);
+		gm_holder_remove(&fs->tree, &file->holder);
 		return -ENOMEM;
 	}
 	file->opener = opener;
@@ -76,7 +74,7 @@ static void delist(struct gm_fs *fs, struct gm_file *file)
 		HASH_DEL(fs->openers, file->opener);
 		free(file->opener);
 	}
-	gm_node_close(&fs->tree, file->node);
+	gm_holder_remove(&fs->tree, &file->holder);
 }
 
 bool gm_file_may_open(struct gm_fs *fs, uid_t uid)
@@ -91,17 +89,19 @@ bool gm_file_may_open(struct gm_fs *fs, uid_t uid)
 	return may;
 }
 
-int gm_file_open(struct gm_fs *fs, struct gm_node *node, uid_t uid, int flags, struct gm_file **out)
+int gm_file_open(struct gm_fs *fs, struct gm_node *node, const struct gm_caller *caller, int flags,
+		 struct gm_file **out)
 {
+	pid_t pid = gm_process_of(caller->thread);
 	struct gm_file *file = malloc(sizeof(*file));
 	int err;
 
 	if (!file)
 		return -ENOMEM;
-	*file = (struct gm_file){ .node = node, .uid = uid, .flags = flags };
+	*file = (struct gm_file){ .node = node, .uid = caller->uid, .flags = flags };
 
 	gm_tree_lock(&fs->tree);
-	err = enlist(fs, file);
+	err = enlist(fs, file, pid);
 	gm_tree_unlock(&fs->tree);
 	if (err) {
 		free(file);
@@ -111,7 +111,7 @@ int gm_file_open(struct gm_fs *fs, struct gm_node *node, uid_t uid, int flags, s
 	if (gm_node_is_file(node))
 		gm_cursor_init(&file->cursor, node->alloc);
 	else
-		err = gm_sys_open(file);
+		err = gm_sys_open(fs, file);
 	if (err)
 		gm_file_close(fs, file);
 	else
@@ -122,7 +122,7 @@ int gm_file_open(struct gm_fs *fs, struct gm_node *node, uid_t uid, int flags, s
 void gm_file_close(struct gm_fs *fs, struct gm_file *file)
 {
 	if (file->sys)
-		gm_sys_close(file);
+		gm_sys_close(fs, file);
 	gm_tree_lock(&fs->tree);
 	delist(fs, file);
 	gm_tree_unlock(&fs->tree);

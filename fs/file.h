@@ -3,7 +3,10 @@
 #ifndef GM_FS_FILE_H
 #define GM_FS_FILE_H
 
+#include <fcntl.h>
+
 #include "fs/fs.h"
+#include "fs/holder.h"
 
 /** struct gm_file - one open file description, of a user's file or of one in sys/. */
 struct gm_file {
@@ -13,12 +16,18 @@ struct gm_file {
 	struct gm_cursor cursor; /* of a user's file */
 	_Atomic uint64_t unfinished; /* where a write() that the kernel has cut up may go on */
 	struct gm_sys_handle *sys; /* of one in sys/; NULL otherwise */
+	struct gm_holder holder;
 	struct gm_opener *opener;
 	LIST_ENTRY(gm_file) link; /* among the opener's, under the tree's lock */
 };
 
+static inline bool gm_file_is_writable(const struct gm_file *file)
+{
+	return (file->flags & O_ACCMODE) == O_WRONLY || (file->flags & O_ACCMODE) == O_RDWR;
+}
+
 /** gm_file_open() - Return: 0, -ESTALE if the data has gone, -ENFILE past max_open=, -ENOMEM. */
-int gm_file_open(struct gm_fs *fs, struct gm_node *node, uid_t uid, int flags,
+int gm_file_open(struct gm_fs *fs, struct gm_node *node, const struct gm_caller *caller, int flags,
 		 struct gm_file **file);
 void gm_file_close(struct gm_fs *fs, struct gm_file *file);
 

@@ -5,14 +5,18 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <unistd.h>
 
+#include "fs/compat.h"
 #include "fs/devices.h"
+#include "fs/events.h"
 #include "fs/file.h"
 #include "fs/log.h"
 #include "fs/report.h"
 #include "fs/swap.h"
 #include "fs/sys.h"
+#include "fs/temp.h"
 
 static int load_driver(struct gm_fs *fs)
 {
@@ -44,6 +48,8 @@ static void notify(void *context, const struct gm_event *event)
 	struct gm_fs *fs = context;
 
 	gm_reporter_note(fs->reporter, event);
+	gm_reaper_note(fs->reaper, event);
+	gm_events_note_core(fs->events, &fs->tree, event);
 }
 
 static int start_core(struct gm_fs *fs)
@@ -74,7 +80,7 @@ static int start_core(struct gm_fs *fs)
 
 static int build_tree(struct gm_fs *fs)
 {
-	int err = gm_tree_init(&fs->tree, fs->core, fs->uid, fs->gid);
+	int err = gm_tree_init(&fs->tree, fs->core, fs->events, fs->uid, fs->gid);
 
 	if (!err)
 		err = gm_sys_populate(fs);
@@ -86,6 +92,10 @@ static int start_parts(struct gm_fs *fs)
 {
 	int err = gm_reporter_new(fs, &fs->reporter);
 
+	if (!err)
+		err = gm_events_new(&fs->events);
+	if (!err)
+		err = gm_reaper_new(fs, &fs->reaper);
 	if (!err)
 		err = start_core(fs);
 	if (!err)
@@ -102,7 +112,11 @@ int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *
 		.uid = getuid(),
 		.gid = getgid(),
 		.swap_dir = -1,
+		.instance = gm_random(),
+		.mountpoint = mountpoint,
+		.tickets = { &fs->quotas, PTHREAD_MUTEX_INITIALIZER },
 	};
+	gm_quotas_init(&fs->quotas);
 	err = gm_swap_configure(fs, mountpoint);
 	if (!err)
 		err = load_driver(fs);
@@ -126,6 +140,11 @@ bool gm_fs_stop(struct gm_fs *fs)
 
 	if (fs->reporter)
 		gm_reporter_stop(fs->reporter);
+	if (fs->reaper)
+		gm_reaper_stop(fs->reaper);
+	if (fs->events)
+		gm_events_stop(fs->events);
+	gm_tickets_clear(&fs->tickets);
 	if (fs->tree.root) {
 		gm_file_close_all(fs);
 		gm_tree_destroy(&fs->tree);
@@ -135,11 +154,36 @@ bool gm_fs_stop(struct gm_fs *fs)
 	if (leak)
 		gm_log(LOG_ERR, "the audit at exit found a leak: %s", leak);
 	gm_reporter_free(fs->reporter);
+	gm_reaper_free(fs->reaper);
+	gm_events_free(fs->events);
 	free(fs->devices);
 	gm_cuda_unload(fs->cuda);
 	if (fs->swap_dir >= 0)
 		close(fs->swap_dir);
 	return !leak;
+}
+
+void gm_fs_invalidate(struct gm_fs *fs, const struct gm_node *node, bool pages)
+{
+	if (fs->session)
+		fuse_lowlevel_notify_inval_inode(fs->session, (uintptr_t)node, pages ? 0 : -1, 0);
+}
+
+bool gm_fs_serves(const struct gm_fs *fs, uid_t uid)
+{
+	for (unsigned int i = 0; i < fs->options->fuse_count; i++)
+		if (!strcmp(fs->options->fuse[i], "allow_other"))
+			return true;
+	return gm_fs_is_admin(fs, uid) || (!fs->uid && !fs->options->allow_root);
+}
+
+/* A request this small cannot fail on any kernel that we run on. */
+uint64_t gm_random(void)
+{
+	uint64_t bits = 0;
+
+	TEMP_FAILURE_RETRY(getrandom(&bits, sizeof(bits), 0));
+	return bits;
 }
 
 static void add_device(struct gm_op *op, struct gm_device *device, struct statvfs *st)

@@ -5,12 +5,21 @@
 
 #include <stdatomic.h>
 #include <sys/statvfs.h>
+#include <sys/un.h>
 
 #include "cuda/gpus.h"
 #include "fs/node.h"
 #include "fs/options.h"
+#include "fs/ticket.h"
 
 #define GM_RETRY_SLOTS 256
+
+/** struct gm_caller - who has made a request. */
+struct gm_caller {
+	uid_t uid;
+	gid_t gid;
+	pid_t thread;
+};
 
 /** struct gm_fs_device - one devN. */
 struct gm_fs_device {
@@ -21,7 +30,7 @@ struct gm_fs_device {
 	bool is_virtual; /* made by split= */
 };
 
-/** struct gm_fs - once it serves, only the last three members change. */
+/** struct gm_fs - once it serves, only the members from @tree on change. */
 struct gm_fs {
 	const struct gm_options *options;
 	uid_t uid; /* of the mounting user */
@@ -33,10 +42,18 @@ struct gm_fs {
 	uint64_t swap_limit;
 	int swap_dir;
 	struct gm_reporter *reporter;
+	struct gm_events *events;
+	struct gm_reaper *reaper;
+	uint64_t instance; /* tells this daemon from the one before it */
+	const char *mountpoint, *chardev; /* the second may be NULL */
+	char socket[sizeof(((struct sockaddr_un *)0)->sun_path)];
+	struct gm_node *ctl;
 	struct fuse_session *session;
 	bool direct_io; /* the kernel can map files that bypass its cache */
 
 	struct gm_tree tree;
+	struct gm_quotas quotas;
+	struct gm_tickets tickets;
 	struct gm_opener *openers; /* by uid, under the tree's lock */
 	atomic_uint retrying[GM_RETRY_SLOTS]; /* see gm_reply_status() */
 };
@@ -54,9 +71,27 @@ bool gm_fs_stop(struct gm_fs *fs);
 /** gm_fs_statvfs() - describe one device, or all together for GM_NO_DEVICE. */
 void gm_fs_statvfs(struct gm_op *op, struct gm_fs *fs, unsigned int device, struct statvfs *st);
 
+/**
+ * gm_fs_invalidate() - have the kernel forget the attributes of a node other than the root.
+ * @pages: write back and drop its cached pages too. That waits for FUSE's workers, and so would
+ *	deadlock in one of them.
+ */
+void gm_fs_invalidate(struct gm_fs *fs, const struct gm_node *node, bool pages);
+
+/** gm_fs_serves() - whether the kernel lets this user into the mount. */
+bool gm_fs_serves(const struct gm_fs *fs, uid_t uid);
+
+uint64_t gm_random(void);
+
 static inline bool gm_fs_is_admin(const struct gm_fs *fs, uid_t uid)
 {
 	return uid == 0 || uid == fs->uid;
+}
+
+/** gm_fs_owns() - whether @uid has an owner's rights over @node. It needs the tree's lock. */
+static inline bool gm_fs_owns(const struct gm_fs *fs, uid_t uid, const struct gm_node *node)
+{
+	return uid == node->uid || gm_fs_is_admin(fs, uid);
 }
 
 #endif

@@ -3,26 +3,80 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/chardev.h"
 #include "fs/daemon.h"
+#include "fs/events.h"
 #include "fs/log.h"
 #include "fs/mount.h"
 #include "fs/pool.h"
+#include "fs/socket.h"
 
 #define EXIT_USAGE 2
 
-static int serve(struct gm_daemon *daemon, struct gm_fs *fs)
+/* The ways in, besides the mount. */
+struct doors {
+	struct gm_socket *socket;
+	struct gm_chardev *chardev;
+};
+
+static int open_doors(struct gm_fs *fs, struct doors *doors)
 {
-	struct gm_pool *pool;
-	int err = gm_pool_start(fs->session, fs->core, fs->options->threads, &pool);
+	int err = gm_socket_open(fs, &doors->socket);
 
 	if (err)
-		return gm_fail(err, "cannot start the workers: %s", strerror(-err));
-	gm_daemon_ready(daemon);
-	gm_daemon_wait(daemon, gm_pool_ended_fd(pool));
+		return err;
+	err = gm_chardev_open(fs, &doors->chardev);
+	if (err)
+		gm_socket_close(doors->socket);
+	return err;
+}
 
+/* Whoever waits for room is turned away first, and pollers are not woken through a closed door. */
+static void close_doors(struct gm_fs *fs, const struct doors *doors)
+{
 	gm_core_stop(fs->core);
-	err = gm_pool_stop(pool);
-	return err ? gm_fail(err, "cannot read the kernel's requests: %s", strerror(-err)) : 0;
+	gm_events_stop(fs->events);
+	gm_chardev_close(doors->chardev);
+	gm_socket_close(doors->socket);
+}
+
+/* It closes the doors, and does so before the workers stop, since a detach needs them. */
+static int serve(struct gm_daemon *daemon, struct gm_fs *fs, const struct doors *doors)
+{
+	struct gm_pool *pool = NULL;
+	int err = gm_pool_start(fs->session, fs->core, fs->options->threads, &pool), late;
+
+	if (!err)
+		err = gm_socket_serve(doors->socket);
+	if (!err)
+		err = gm_chardev_serve(doors->chardev);
+	if (err) {
+		gm_log(LOG_ERR, "cannot start the workers: %s", strerror(-err));
+	} else {
+		gm_daemon_ready(daemon);
+		gm_daemon_wait(daemon, gm_pool_ended_fd(pool));
+	}
+
+	close_doors(fs, doors);
+	late = pool ? gm_pool_stop(pool) : 0;
+	return late ? gm_fail(late, "cannot read the kernel's requests: %s", strerror(-late)) : err;
+}
+
+static int mount_and_serve(struct gm_daemon *daemon, struct gm_fs *fs)
+{
+	struct doors doors;
+	int err = open_doors(fs, &doors);
+
+	if (err)
+		return err;
+	err = gm_mount(fs, fs->mountpoint);
+	if (err) {
+		close_doors(fs, &doors);
+		return err;
+	}
+	err = serve(daemon, fs, &doors);
+	gm_unmount(fs);
+	return err;
 }
 
 static int run(const struct gm_options *options)
@@ -36,11 +90,7 @@ static int run(const struct gm_options *options)
 	    gm_daemon_start(&daemon, options->foreground) || gm_fs_start(&fs, options, mountpoint))
 		return EXIT_FAILURE;
 
-	err = gm_mount(&fs, mountpoint);
-	if (!err) {
-		err = serve(&daemon, &fs);
-		gm_unmount(&fs);
-	}
+	err = mount_and_serve(&daemon, &fs);
 	return gm_fs_stop(&fs) && !err ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 

@@ -3,10 +3,12 @@
 #include "fs/node.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
+#include "fs/events.h"
 #include "fs/xattr.h"
 
 #define DIRENT_SIZE 20 /* what each name adds to a directory's size, as in tmpfs */
@@ -56,7 +58,8 @@ static int init_contents(struct gm_tree *tree, struct gm_node *node,
 static void inherit(struct gm_node *node, const struct gm_node *parent)
 {
 	node->device = parent->device;
-	node->pin = parent->pin;
+	node->pin = parent->pin && !node->temp_root; /* which would keep every sweep away */
+	node->temporary = parent->temporary || node->temp_root;
 	node->share_readers = parent->share_readers;
 	if (parent->permissions & S_ISGID) {
 		node->gid = parent->gid;
@@ -81,6 +84,7 @@ static int node_new(struct gm_tree *tree, const struct gm_node *parent,
 		.permissions = spec->mode & ALLPERMS,
 		.device = GM_NO_DEVICE,
 		.fixed = spec->fixed,
+		.temp_root = spec->temp_root,
 	};
 	if (parent)
 		inherit(node, parent);
@@ -95,10 +99,12 @@ static int node_new(struct gm_tree *tree, const struct gm_node *parent,
 	return 0;
 }
 
-static void free_alloc(struct gm_node *node)
+static void free_alloc(struct gm_tree *tree, struct gm_node *node)
 {
 	struct gm_alloc *alloc = node->alloc;
 
+	if (node->names)
+		gm_events_note(tree, GM_ACT_FREE, node, 0);
 	node->last_size = gm_alloc_size(alloc);
 	node->freed = true;
 	/* Others may still refer to the allocation, and must not find the node through it. */
@@ -110,7 +116,7 @@ static void free_alloc(struct gm_node *node)
 static void node_free(struct gm_tree *tree, struct gm_node *node)
 {
 	if (gm_node_is_file(node) && !node->freed) {
-		free_alloc(node);
+		free_alloc(tree, node);
 	} else if (S_ISDIR(node->type)) {
 		free(node->dir);
 	} else if (S_ISLNK(node->type)) {
@@ -134,13 +140,30 @@ static void collect(struct gm_tree *tree, struct gm_node *node)
 
 		if (node->refs) {
 			if (gm_node_is_file(node) && !node->freed && !node->lingers)
-				free_alloc(node);
+				free_alloc(tree, node);
 			return;
 		}
 		node_free(tree, node);
 		node = parent;
 		node->refs--;
 	}
+}
+
+static int link_new(struct gm_tree *tree, struct gm_node *parent, const char *name,
+		    struct gm_node *node)
+{
+	char handle[sizeof("0123456789abcdef")];
+	struct gm_alloc_stat stat;
+	int err;
+
+	if (!name) {
+		gm_alloc_stat(node->alloc, &stat);
+		snprintf(handle, sizeof(handle), "%016" PRIx64, stat.handle);
+	}
+	err = gm_dir_link(tree, parent, name ? name : handle, node);
+	if (!err)
+		gm_events_note(tree, GM_ACT_CREATE, node, 0);
+	return err;
 }
 
 int gm_node_create(struct gm_op *op, struct gm_tree *tree, struct gm_node *parent, const char *name,
@@ -160,7 +183,7 @@ int gm_node_create(struct gm_op *op, struct gm_tree *tree, struct gm_node *paren
 		gm_tree_lock(tree);
 	}
 	if (!err)
-		err = gm_dir_link(tree, parent, name, node);
+		err = link_new(tree, parent, name, node);
 	if (err) {
 		node_free(tree, node);
 		goto unlock;
@@ -171,6 +194,18 @@ int gm_node_create(struct gm_op *op, struct gm_tree *tree, struct gm_node *paren
 unlock:
 	gm_tree_unlock(tree);
 	return err;
+}
+
+struct gm_node *gm_node_find(struct gm_tree *tree, uint64_t handle)
+{
+	struct gm_alloc *alloc = gm_alloc_find(tree->core, handle);
+	struct gm_node *node;
+
+	if (!alloc)
+		return NULL;
+	node = gm_alloc_owner(alloc);
+	gm_alloc_put(alloc);
+	return node && node->names ? node : NULL;
 }
 
 void gm_node_put(struct gm_tree *tree, struct gm_node *node, uint64_t count)
@@ -197,6 +232,7 @@ void gm_node_orphan(struct gm_tree *tree, struct gm_node *node)
 {
 	LIST_INSERT_HEAD(&tree->orphans, node->names, orphans);
 	node->names->parent->refs++;
+	gm_events_note(tree, GM_ACT_DELETE, node, 0);
 	if (gm_node_is_file(node))
 		gm_alloc_set_deleted(node->alloc, true);
 	collect(tree, node);
@@ -285,14 +321,17 @@ const char *gm_node_path(const struct gm_node *node, char *buffer, size_t size)
 	return path == end ? path : path + 1;
 }
 
-int gm_tree_init(struct gm_tree *tree, struct gm_core *core, uid_t uid, gid_t gid)
+int gm_tree_init(struct gm_tree *tree, struct gm_core *core, struct gm_events *events, uid_t uid,
+		 gid_t gid)
 {
 	struct gm_node_spec root = { S_IFDIR | 0755, uid, gid, .fixed = true };
 	int err;
 
 	*tree = (struct gm_tree){
 		.lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
+		.paths = PTHREAD_MUTEX_INITIALIZER,
 		.core = core,
+		.events = events,
 		.max_entries = UINT64_MAX,
 	};
 	err = node_new(tree, NULL, &root, &tree->root);

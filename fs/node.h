@@ -44,6 +44,7 @@ enum gm_time {
  * @freed: the allocation has gone, and @last_size has taken its place
  * @lingers: keep the allocation until the kernel forgets the node; see gm_reply_status()
  * @pin: of a directory: what is created in it starts pinned
+ * @temporary: it was made in a control descriptor's directory, or is one (@temp_root); see temp.h
  *
  * @type, @device and @fixed never change, nor does the union while the node is open. They can be
  * read without the lock.
@@ -69,7 +70,7 @@ struct gm_node {
 	uint16_t type, permissions; /* the two halves of st_mode */
 	uint16_t device;
 	bool fixed;
-	bool freed : 1, lingers : 1, pin : 1, share_readers : 1;
+	bool freed : 1, lingers : 1, pin : 1, share_readers : 1, temporary : 1, temp_root : 1;
 };
 
 /** struct gm_entry - a name. @cookie is its place in a listing, and never changes. */
@@ -95,7 +96,12 @@ struct gm_dir {
 
 struct gm_tree {
 	pthread_mutex_t lock;
+	/* Also held to change a path, so that one can be read under the core's lock with just this.
+	 */
+	pthread_mutex_t paths;
 	struct gm_core *core;
+	struct gm_events *events;
+	RB_HEAD(gm_holders, gm_holder) holders;
 	struct gm_node *root;
 	LIST_HEAD(, gm_entry) orphans;
 	uint64_t last_ino;
@@ -108,7 +114,7 @@ struct gm_node_spec {
 	mode_t mode;
 	uid_t uid;
 	gid_t gid;
-	bool fixed;
+	bool fixed, temp_root;
 	union {
 		const char *target;
 		dev_t rdev;
@@ -117,7 +123,8 @@ struct gm_node_spec {
 };
 
 /** gm_tree_init() - make a tree of just the root, with no limit on entries. No lock is needed. */
-int gm_tree_init(struct gm_tree *tree, struct gm_core *core, uid_t uid, gid_t gid);
+int gm_tree_init(struct gm_tree *tree, struct gm_core *core, struct gm_events *events, uid_t uid,
+		 gid_t gid);
 
 /** gm_tree_destroy() - free every node, whoever refers to it. No lock is needed. */
 void gm_tree_destroy(struct gm_tree *tree);
@@ -146,12 +153,15 @@ static inline bool gm_node_is_file(const struct gm_node *node)
 /**
  * gm_node_create() - make a node called @name, on @parent's device and with its defaults.
  * Call it without the lock. The caller gets a reference and an open, so that nothing is lost if
- * the name is removed at once.
+ * the name is removed at once. A file with no @name is called by its handle.
  *
  * Return: 0, -ENOMEM, or an error of gm_dir_link().
  */
 int gm_node_create(struct gm_op *op, struct gm_tree *tree, struct gm_node *parent, const char *name,
 		   const struct gm_node_spec *spec, struct gm_node **node);
+
+/** gm_node_find() - the file with this handle, deleted or not, or NULL. */
+struct gm_node *gm_node_find(struct gm_tree *tree, uint64_t handle);
 
 /** gm_node_put() - drop @count references. With none, a deleted node is freed. */
 void gm_node_put(struct gm_tree *tree, struct gm_node *node, uint64_t count);

@@ -3,26 +3,32 @@
 
 #include <errno.h>
 
-/* Every change comes through the kernel, which then updates its own cache. */
+#include "fs/temp.h"
+
+/* Apart from temporaries and attaches, every change comes through the kernel, which then updates
+ * its own cache. */
 #define CACHE_SECONDS 86400.0
 
 void gm_ops_describe(const struct gm_node *node, struct fuse_entry_param *entry)
 {
+	double seconds = gm_temp_may_vanish(node) ? 0 : CACHE_SECONDS;
+
 	entry->ino = gm_node_id(node);
 	entry->generation = node->ino;
-	entry->entry_timeout = CACHE_SECONDS;
-	entry->attr_timeout = gm_node_stat(node, &entry->attr) ? CACHE_SECONDS : 0;
+	entry->entry_timeout = seconds;
+	entry->attr_timeout = gm_node_stat(node, &entry->attr) ? seconds : 0;
 }
 
 int gm_ops_create(fuse_req_t req, fuse_ino_t parent, const char *name, struct gm_node_spec spec,
 		  struct fuse_entry_param *entry, int flags, struct gm_file **file)
 {
 	struct gm_node *dir = gm_req_node(req, parent), *node;
+	struct gm_caller caller = gm_req_caller(req);
 	struct gm_fs *fs = gm_req_fs(req);
 	int err;
 
-	spec.uid = fuse_req_ctx(req)->uid;
-	spec.gid = fuse_req_ctx(req)->gid;
+	spec.uid = caller.uid;
+	spec.gid = caller.gid;
 	if (dir->fixed)
 		return -EPERM;
 	if (file && !gm_file_may_open(fs, spec.uid))
@@ -32,7 +38,7 @@ int gm_ops_create(fuse_req_t req, fuse_ino_t parent, const char *name, struct gm
 	if (err)
 		return err;
 	if (file)
-		err = gm_file_open(fs, node, spec.uid, flags, file);
+		err = gm_file_open(fs, node, &caller, flags, file);
 
 	gm_tree_lock(&fs->tree);
 	gm_ops_describe(node, entry);
@@ -98,4 +104,5 @@ void gm_ops_init(struct fuse_lowlevel_ops *ops)
 	gm_ops_init_names(ops);
 	gm_ops_init_attrs(ops);
 	gm_ops_init_files(ops);
+	gm_ops_init_ioctl(ops);
 }

@@ -13,6 +13,7 @@ void gm_ops_init(struct fuse_lowlevel_ops *ops);
 void gm_ops_init_names(struct fuse_lowlevel_ops *ops);
 void gm_ops_init_attrs(struct fuse_lowlevel_ops *ops);
 void gm_ops_init_files(struct fuse_lowlevel_ops *ops);
+void gm_ops_init_ioctl(struct fuse_lowlevel_ops *ops);
 
 static inline struct gm_fs *gm_req_fs(fuse_req_t req)
 {
@@ -22,6 +23,13 @@ static inline struct gm_fs *gm_req_fs(fuse_req_t req)
 static inline struct gm_tree *gm_req_tree(fuse_req_t req)
 {
 	return &gm_req_fs(req)->tree;
+}
+
+static inline struct gm_caller gm_req_caller(fuse_req_t req)
+{
+	const struct fuse_ctx *context = fuse_req_ctx(req);
+
+	return (struct gm_caller){ context->uid, context->gid, context->pid };
 }
 
 /** gm_node_id() - the kernel's number for a node. It is not st_ino, which is never reused. */

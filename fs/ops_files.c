@@ -32,11 +32,12 @@ static void prepare_open(const struct gm_fs *fs, struct gm_file *file, struct fu
 
 static void op_open(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 {
+	struct gm_caller caller = gm_req_caller(req);
 	struct gm_fs *fs = gm_req_fs(req);
 	struct gm_file *file;
 	int err;
 
-	err = gm_file_open(fs, gm_req_node(req, id), fuse_req_ctx(req)->uid, info->flags, &file);
+	err = gm_file_open(fs, gm_req_node(req, id), &caller, info->flags, &file);
 	if (err) {
 		gm_reply_status(req, err);
 		return;
@@ -70,15 +71,25 @@ static void op_create(fuse_req_t req, fuse_ino_t parent, const char *name, mode_
 
 static void op_release(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 {
-	gm_file_close(gm_req_fs(req), gm_req_file(info));
+	struct gm_file *file = gm_req_file(info);
+
+	/* It may have any number of temporaries to delete. */
+	if (file->sys && file->sys->client)
+		gm_pool_step_aside();
+	gm_file_close(gm_req_fs(req), file);
 	gm_reply_status(req, 0);
 }
 
 static void read_sys(fuse_req_t req, struct gm_file *file, uint64_t offset, size_t size)
 {
 	char *data = malloc(size);
-	ssize_t got = data ? gm_sys_read(gm_req_fs(req), file, offset, data, size) : -ENOMEM;
+	ssize_t got = -ENOMEM;
 
+	/* A listing may have to pass over any number of other users' files. */
+	if (file->node->sys->next)
+		gm_pool_step_aside();
+	if (data)
+		got = gm_sys_read(gm_req_fs(req), file, offset, data, size);
 	if (got < 0)
 		gm_reply_status(req, (int)got);
 	else
@@ -117,7 +128,7 @@ static void reply_count(fuse_req_t req, ssize_t count)
 }
 
 /* For a direct write the kernel leaves this to us. */
-static void drop_setid(struct gm_fs *fs, struct gm_node *node, fuse_ino_t id)
+static void drop_setid(struct gm_fs *fs, struct gm_node *node)
 {
 	unsigned int bits;
 
@@ -125,9 +136,8 @@ static void drop_setid(struct gm_fs *fs, struct gm_node *node, fuse_ino_t id)
 	bits = node->permissions & (node->permissions & S_IXGRP ? S_ISUID | S_ISGID : S_ISUID);
 	node->permissions &= ~bits;
 	gm_tree_unlock(&fs->tree);
-	/* With a negative offset this leaves pages alone, and so cannot deadlock. */
 	if (bits)
-		fuse_lowlevel_notify_inval_inode(fs->session, id, -1, 0);
+		gm_fs_invalidate(fs, node, false);
 }
 
 /* For O_APPEND the kernel has locked the inode and chosen the offset. */
@@ -140,7 +150,7 @@ static void op_write(fuse_req_t req, fuse_ino_t id, const char *data, size_t siz
 	ssize_t count;
 
 	if (gm_compat_write_drops_setid(data))
-		drop_setid(fs, file->node, id);
+		drop_setid(fs, file->node);
 	if (file->sys)
 		count = gm_sys_write(op, fs, file, data, size);
 	else

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "fs/ops.h"
+#include "fs/temp.h"
 
 /* Send an entry whose node has gained a reference for the kernel, unless there was an error. */
 static void reply_entry(fuse_req_t req, int err, const struct fuse_entry_param *entry)
@@ -95,7 +96,7 @@ static void op_link(fuse_req_t req, fuse_ino_t id, fuse_ino_t parent, const char
 	int err;
 
 	gm_tree_lock(tree);
-	err = dir->fixed ? -EPERM : gm_dir_link(tree, dir, name, node);
+	err = dir->fixed ? -EPERM : gm_temp_link(tree, dir, name, node);
 	if (!err) {
 		node->refs++;
 		gm_ops_describe(node, &entry);
@@ -131,7 +132,7 @@ static void op_rename(fuse_req_t req, fuse_ino_t parent, const char *name, fuse_
 	gm_tree_lock(tree);
 	err = from->fixed || to->fixed ? -EPERM : gm_dir_find(from, name, &entry);
 	if (!err)
-		err = gm_dir_rename(tree, entry, to, new_name, flags);
+		err = gm_temp_rename(tree, entry, to, new_name, flags);
 	gm_tree_unlock(tree);
 	gm_reply_status(req, err);
 }

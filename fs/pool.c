@@ -175,14 +175,19 @@ static void interrupt(fuse_req_t req, void *context)
 	gm_op_cancel(worker->pool->core, &worker->op);
 }
 
-static bool park(struct gm_op *op)
+bool gm_pool_step_aside(void)
 {
-	self->interruptible = true;
-	fuse_req_interrupt_func(self->req, interrupt, self);
 	if (self->placed && fill_place(self->pool))
 		return false;
 	self->placed = false;
 	return true;
+}
+
+static bool park(struct gm_op *op)
+{
+	self->interruptible = true;
+	fuse_req_interrupt_func(self->req, interrupt, self);
+	return gm_pool_step_aside();
 }
 
 struct gm_buffer *gm_pool_buffer(void)

@@ -35,6 +35,9 @@ int gm_pool_stop(struct gm_pool *pool);
 /** gm_pool_buffer() - the buffer that the request lies in. */
 struct gm_buffer *gm_pool_buffer(void);
 
+/** gm_pool_step_aside() - before long work that is not the core's. Return: whether it could. */
+bool gm_pool_step_aside(void);
+
 /** gm_pool_begin() - an op for the request's core calls, which parks and can be interrupted. */
 struct gm_op *gm_pool_begin(fuse_req_t req);
 

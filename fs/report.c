@@ -35,17 +35,15 @@ static void log_holder(struct gm_fs *fs, unsigned int device, const struct gm_re
 		       size_t index)
 {
 	__auto_type holder = &report->largest[index];
-	struct gm_alloc *alloc = gm_alloc_find(fs->core, holder->handle);
+	const struct gm_node *node;
 	const char *path = "(no name)";
 	char buffer[1024];
 
-	if (alloc) {
-		gm_tree_lock(&fs->tree);
-		if (gm_alloc_owner(alloc))
-			path = gm_node_path(gm_alloc_owner(alloc), buffer, sizeof(buffer));
-		gm_tree_unlock(&fs->tree);
-		gm_alloc_put(alloc);
-	}
+	gm_tree_lock(&fs->tree);
+	node = gm_node_find(&fs->tree, holder->handle);
+	if (node)
+		path = gm_node_path(node, buffer, sizeof(buffer));
+	gm_tree_unlock(&fs->tree);
 	gm_log(LOG_NOTICE, "dev%u: %12s  %-8s %s%s", device, SIZE(holder->resident_bytes),
 	       holder->pins ? "pinned" : "unpinned", holder->deleted ? "(deleted) " : "", path);
 }

@@ -8,20 +8,23 @@
 #include <sys/param.h>
 
 #include "fs/devices.h"
+#include "fs/ioctl.h"
 #include "fs/size.h"
 
+#define LOOK_BACK 8192 /* kept after a read, since shells read a block and then seek back into it \
+			*/
+
 static const struct gm_sys_file *const files[] = {
-	&gm_sys_info,
-	&gm_sys_stats,
-	&gm_sys_limit,
-	NULL,
+	&gm_sys_info,	&gm_sys_stats, &gm_sys_limit, &gm_sys_allocations,
+	&gm_sys_events, &gm_sys_ctl,   NULL,
 };
 
-struct gm_sys_handle {
-	pthread_mutex_t lock; /* taken before the tree's; guards the rest */
-	char *text;
-	size_t size;
-};
+static mode_t mode_of(const struct gm_sys_file *kind)
+{
+	if (kind == &gm_sys_ctl)
+		return 0666; /* as a device would be, though it takes no writes */
+	return kind->store ? 0644 : 0444;
+}
 
 /* The tree is not served yet, so the node can be adjusted without the lock. */
 static int add(struct gm_fs *fs, struct gm_node *dir, const char *name, struct gm_node_spec spec,
@@ -46,13 +49,14 @@ static int add_files(struct gm_fs *fs, struct gm_node *dir)
 
 	for (const struct gm_sys_file *const *file = files; !err && *file; file++) {
 		struct gm_node_spec spec = {
-			.mode = S_IFREG | ((*file)->store ? 0644 : 0444),
+			.mode = S_IFREG | mode_of(*file),
 			.fixed = true,
 			.sys = *file,
 		};
 
 		if ((*file)->per_device == (dir->device != GM_NO_DEVICE))
-			err = add(fs, dir, (*file)->name, spec, &node);
+			err = add(fs, dir, (*file)->name, spec,
+				  *file == &gm_sys_ctl ? &fs->ctl : &node);
 	}
 	return err;
 }
@@ -101,27 +105,49 @@ int gm_sys_populate(struct gm_fs *fs)
 	return err;
 }
 
-int gm_sys_open(struct gm_file *file)
+int gm_sys_open(struct gm_fs *fs, struct gm_file *file)
 {
+	const struct gm_sys_file *kind = file->node->sys;
+	struct gm_sys_handle *handle;
+
 	/* The kernel lets root open anything. */
-	if ((file->flags & O_ACCMODE) != O_RDONLY && !file->node->sys->store)
+	if ((file->flags & O_ACCMODE) != O_RDONLY && !(mode_of(kind) & S_IWUSR))
 		return -EACCES;
-	file->sys = calloc(1, sizeof(*file->sys));
-	if (!file->sys)
+	handle = file->sys = calloc(1, sizeof(*handle));
+	if (!handle)
 		return -ENOMEM;
-	pthread_mutex_init(&file->sys->lock, NULL);
-	return 0;
+	pthread_mutex_init(&handle->lock, NULL);
+	handle->reader.uid = file->uid;
+	handle->reader.sees_all = gm_fs_is_admin(fs, file->uid);
+	if (kind->rewind)
+		kind->rewind(fs, file);
+	if (kind != &gm_sys_ctl)
+		return 0;
+	gm_events_seek(fs->events, &handle->reader, false);
+	handle->client = gm_client_new(fs);
+	return handle->client ? 0 : -ENOMEM;
 }
 
-void gm_sys_close(struct gm_file *file)
+void gm_sys_close(struct gm_fs *fs, struct gm_file *file)
 {
+	gm_events_leave(fs->events, &file->sys->reader);
+	if (file->sys->client)
+		gm_client_free(fs, file->sys->client);
 	pthread_mutex_destroy(&file->sys->lock);
 	free(file->sys->text);
 	free(file->sys);
 }
 
-static int refresh(struct gm_fs *fs, const struct gm_file *file, struct gm_sys_handle *handle)
+static uint64_t end_of(const struct gm_sys_handle *handle)
 {
+	return handle->base + handle->size;
+}
+
+/* Make the text begin at @from, and have @wanted bytes if the file does. */
+static int refill(struct gm_fs *fs, const struct gm_file *file, uint64_t from, size_t wanted)
+{
+	const struct gm_sys_file *kind = file->node->sys;
+	struct gm_sys_handle *handle = file->sys;
 	char *text = NULL;
 	size_t size;
 	FILE *out = open_memstream(&text, &size);
@@ -129,7 +155,12 @@ static int refresh(struct gm_fs *fs, const struct gm_file *file, struct gm_sys_h
 
 	if (!out)
 		return -ENOMEM;
-	file->node->sys->show(fs, file, out);
+	if (kind->show)
+		kind->show(fs, file, out);
+	else if (from < end_of(handle))
+		fwrite(handle->text + (from - handle->base), 1, end_of(handle) - from, out);
+	while (kind->next && (size_t)ftell(out) < wanted && kind->next(fs, file, out))
+		continue;
 	failed = ferror(out);
 	if (fclose(out) || failed || !text) {
 		free(text);
@@ -138,24 +169,77 @@ static int refresh(struct gm_fs *fs, const struct gm_file *file, struct gm_sys_h
 	free(handle->text);
 	handle->text = text;
 	handle->size = size;
+	handle->base = from;
 	return 0;
+}
+
+/* Bring these bytes of a file that has @next into the text, as far as there are any. */
+static int advance(struct gm_fs *fs, const struct gm_file *file, uint64_t offset, size_t size)
+{
+	struct gm_sys_handle *handle = file->sys;
+	uint64_t end;
+	int err = 0;
+
+	if (offset < handle->base || (!offset && handle->position)) {
+		file->node->sys->rewind(fs, file);
+		handle->base = handle->size = handle->position = 0;
+	}
+	do {
+		end = end_of(handle);
+		if (end < offset + size)
+			err = refill(fs, file, MIN(offset, end), size);
+	} while (!err && end < offset && end_of(handle) > end);
+	return err;
+}
+
+static size_t take(const struct gm_file *file, uint64_t offset, char *data, size_t size)
+{
+	struct gm_sys_handle *handle = file->sys;
+	const char *newline;
+
+	if (offset >= end_of(handle))
+		return 0;
+	size = MIN(size, end_of(handle) - offset);
+	memcpy(data, handle->text + (offset - handle->base), size);
+	newline = file->node->sys->has_events ? memrchr(data, '\n', size) : NULL;
+	if (newline)
+		size = (size_t)(newline - data) + 1;
+	handle->position = offset + size;
+	return size;
 }
 
 ssize_t gm_sys_read(struct gm_fs *fs, struct gm_file *file, uint64_t offset, char *data,
 		    size_t size)
 {
+	const struct gm_sys_file *kind = file->node->sys;
 	struct gm_sys_handle *handle = file->sys;
 	ssize_t result = 0;
 
 	pthread_mutex_lock(&handle->lock);
-	if (!offset || !handle->text)
-		result = refresh(fs, file, handle);
-	if (!result && offset < handle->size) {
-		result = (ssize_t)MIN(size, handle->size - offset);
-		memcpy(data, handle->text + offset, (size_t)result);
-	}
+	if (kind->next && !kind->rewind)
+		offset = handle->position;
+	if (kind->next)
+		result = advance(fs, file, offset, size);
+	else if (!offset || !handle->text)
+		result = refill(fs, file, 0, 0);
+	if (!result)
+		result = (ssize_t)take(file, offset, data, size);
+	if (kind->next && handle->position > handle->base + LOOK_BACK)
+		refill(fs, file, handle->position - LOOK_BACK, 0);
 	pthread_mutex_unlock(&handle->lock);
 	return result;
+}
+
+bool gm_sys_poll(struct gm_fs *fs, struct gm_file *file, struct fuse_pollhandle *waiter)
+{
+	struct gm_sys_handle *handle = file->sys;
+	bool ready;
+
+	pthread_mutex_lock(&handle->lock);
+	ready = gm_events_poll(fs->events, &handle->reader, waiter) ||
+		handle->position < end_of(handle);
+	pthread_mutex_unlock(&handle->lock);
+	return ready;
 }
 
 ssize_t gm_sys_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, const char *data,
@@ -165,6 +249,6 @@ ssize_t gm_sys_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, c
 	int err = gm_value_to_text(text, sizeof(text), data, size);
 
 	if (!err)
-		err = file->node->sys->store(op, fs, file, text);
+		err = file->node->sys->store ? file->node->sys->store(op, fs, file, text) : -EINVAL;
 	return err ? err : (ssize_t)size;
 }

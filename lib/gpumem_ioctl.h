@@ -161,8 +161,7 @@ struct gpumem_ioc_stat {
 	__u32 reserved[9];
 };
 
-/** struct gpumem_ioc_file - a request about one file. @value is 0 unless the call gives it a use.
- */
+/** struct gpumem_ioc_file - a request about one file. @value: 0, unless the call has a use. */
 struct gpumem_ioc_file {
 	__u32 flags;
 	__u32 timeout_ms;
@@ -288,8 +287,7 @@ struct gpumem_ioc_unset {
  */
 #define GPUMEM_IOC_SET_START GPUMEM_IOC_(0x15, file)
 
-/** GPUMEM_IOC_SHARE - file: @value 1 lets readers attach, 0 only writers. EPERM unless the owner.
- */
+/** GPUMEM_IOC_SHARE - file: @value 1 lets readers attach, 0 only writers. EPERM if not owner. */
 #define GPUMEM_IOC_SHARE GPUMEM_IOC_(0x16, file)
 
 /**

@@ -1,0 +1,115 @@
+// SPDX-License-Identifier: Apache-2.0
+/* The ioctls about the mount and its devices. */
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "fs/ioctl.h"
+
+#define COPY_TEXT(field, text) snprintf(field, sizeof(field), "%s", text)
+
+static bool starts_with(const char *text, const char *prefix)
+{
+	return !strncmp(text, prefix, strlen(prefix));
+}
+
+/* The emu_ options are in the environment too. Two of its variables name files, not settings. */
+static void list_emu_settings(char *text, size_t room)
+{
+	for (char **setting = environ; *setting; setting++) {
+		size_t length = strlen(*setting) + 1;
+
+		if (!starts_with(*setting, "GPUMEM_EMU_") || length >= room ||
+		    starts_with(*setting, "GPUMEM_EMU_LIBRARY=") ||
+		    starts_with(*setting, "GPUMEM_EMU_CONTROL="))
+			continue;
+		snprintf(text, room, "%s\n", *setting);
+		text += length;
+		room -= length;
+	}
+}
+
+int gm_ioctl_info(struct gm_call *call)
+{
+	const struct gm_fs *fs = call->fs;
+	const struct gm_cuda_info *driver = gm_cuda_describe(fs->cuda);
+	struct gpumem_ioc_info *info = call->info;
+
+	*info = (struct gpumem_ioc_info){
+		.version = GPUMEM_IOC_VERSION,
+		.features = (fs->swap_limit ? GPUMEM_IOC_FEATURE_SWAP : 0) |
+			    (fs->chardev ? GPUMEM_IOC_FEATURE_CHARDEV : 0) |
+			    (fs->direct_io ? GPUMEM_IOC_FEATURE_DIRECT_MMAP : 0) |
+			    (driver->host_pointers ? GPUMEM_IOC_FEATURE_HOST_POINTERS : 0),
+		.instance = fs->instance,
+		.devices = fs->device_count,
+		.pid = (uint32_t)getpid(),
+		.uid = fs->uid,
+		.driver_version = (uint32_t)driver->version,
+	};
+	COPY_TEXT(info->driver, driver->kind);
+	COPY_TEXT(info->chardev, fs->chardev ? fs->chardev : "");
+	COPY_TEXT(info->socket, fs->socket);
+	COPY_TEXT(info->mountpoint, fs->mountpoint);
+	COPY_TEXT(info->driver_path, driver->path);
+	list_emu_settings(info->emu_settings, sizeof(info->emu_settings));
+	return 0;
+}
+
+static struct gm_stats stats_of(struct gm_device *device)
+{
+	struct gm_stats stats;
+
+	gm_device_stats(device, &stats);
+	return stats;
+}
+
+int gm_ioctl_device(struct gm_call *call)
+{
+	uint32_t index = call->device->device;
+	const struct gm_fs_device *device = &call->fs->devices[index];
+	struct gm_stats stats = stats_of(device->core);
+
+	*call->device = (struct gpumem_ioc_device){
+		.device = index,
+		.ordinal = device->gpu->ordinal,
+		.lost = stats.lost,
+		.granularity = device->gpu->granularity,
+		.memory_bytes = device->gpu->memory,
+		.limit_bytes = stats.limit_bytes,
+		.device_bytes = stats.device_bytes,
+		.used_bytes = stats.used_bytes,
+		.pinned_bytes = stats.pinned_bytes,
+		.swapped_bytes = stats.swapped_bytes,
+		.staging_bytes = stats.staging_bytes,
+		.deleted_bytes = stats.deleted_bytes,
+		.files = stats.files,
+		.swap_in_bytes = stats.swap_in_bytes,
+		.swap_out_bytes = stats.swap_out_bytes,
+		.compactions = stats.compactions,
+		.alloc_failures = stats.alloc_failures,
+	};
+	COPY_TEXT(call->device->name, device->gpu->name);
+	COPY_TEXT(call->device->uuid, device->gpu->uuid);
+	return 0;
+}
+
+int gm_ioctl_evict_device(struct gm_call *call)
+{
+	struct gm_device *device = call->fs->devices[call->scope->device].core;
+	int err = gm_device_evict(call->op, device);
+
+	call->scope->count = stats_of(device).used_bytes;
+	return err;
+}
+
+int gm_ioctl_compact(struct gm_call *call)
+{
+	struct gm_device *device = call->fs->devices[call->scope->device].core;
+	uint64_t before = stats_of(device).device_bytes, after;
+	int err = gm_device_compact(call->op, device);
+
+	after = stats_of(device).device_bytes;
+	call->scope->count = before > after ? before - after : 0;
+	return err;
+}
