@@ -16,6 +16,8 @@
 #include "core/plan/heuristics.h"
 
 #define MIN_BLOCK_SHIFT 5
+#define LOOKAHEAD 4
+#define CACHE_LINE 64
 #define STOP_INTERVAL 256
 
 /* Disjoint ranges in rising order. */
@@ -247,6 +249,32 @@ static uint64_t measure(const struct gm_plan_timeline *timeline, uint32_t buffer
 							    min64(area, GM_PLAN_MAX_BYTES);
 }
 
+/*
+ * The order jumps about in time, so a long problem misses the cache at every link from a buffer
+ * to its block. This asks for each link of a later buffer one stage before the next needs it.
+ */
+static inline __attribute__((always_inline)) void prefetch(const struct greedy *greedy,
+							   const struct gm_plan_keyed *queue)
+{
+	const struct gm_plan_timeline *timeline = greedy->timeline;
+	const uint32_t *first_piece = timeline->first_piece;
+	uint32_t near = timeline->pieces[first_piece[queue[1].value]].begin >> greedy->shift;
+	const struct gm_plan_piece *piece = &timeline->pieces[first_piece[queue[2].value]];
+	uint32_t blocks[] = { piece->begin >> greedy->shift, piece->end >> greedy->shift };
+
+	__builtin_prefetch(&timeline->problem->buffers[queue[LOOKAHEAD].value].size);
+	__builtin_prefetch(&first_piece[queue[LOOKAHEAD].value]);
+	__builtin_prefetch(&timeline->pieces[first_piece[queue[LOOKAHEAD - 1].value]]);
+	__builtin_prefetch(greedy->blocks[near].ever.at);
+	for (int i = 0; i < 2; i++) {
+		const char *edges = (const char *)&greedy->edges[blocks[i] << greedy->shift];
+
+		__builtin_prefetch(&greedy->blocks[blocks[i]]);
+		for (size_t at = 0; at < sizeof(struct edge) << MIN_BLOCK_SHIFT; at += CACHE_LINE)
+			__builtin_prefetch(edges + at);
+	}
+}
+
 static int place_all(struct greedy *greedy, enum gm_plan_order order, enum gm_plan_fit fit,
 		     const struct gm_plan_stop *stop, uint64_t *offsets)
 {
@@ -254,7 +282,7 @@ static int place_all(struct greedy *greedy, enum gm_plan_order order, enum gm_pl
 	struct gm_plan_keyed *queue;
 	int ret;
 
-	if (!GM_PLAN_ALLOC(queue, problem->count))
+	if (!GM_PLAN_ALLOC(queue, problem->count + LOOKAHEAD))
 		return -ENOMEM;
 	for (uint32_t i = 0; i < problem->count; i++) {
 		queue[i].value = i;
@@ -263,6 +291,7 @@ static int place_all(struct greedy *greedy, enum gm_plan_order order, enum gm_pl
 	}
 	ret = gm_plan_sort(queue, problem->count);
 	for (uint32_t i = 0; i < problem->count && !ret; i++) {
+		prefetch(greedy, &queue[i]);
 		if (i % STOP_INTERVAL == STOP_INTERVAL - 1 && stop->requested(stop->data))
 			ret = -ECANCELED;
 		else
@@ -280,7 +309,7 @@ static unsigned int block_shift(const struct gm_plan_timeline *timeline)
 
 	for (uint32_t i = 0; i < timeline->piece_count; i++)
 		ranks += timeline->pieces[i].end - timeline->pieces[i].begin;
-	while (((uint64_t)timeline->piece_count << (2 * shift)) < 32 * ranks)
+	while (((uint64_t)timeline->piece_count << (2 * shift)) < 16 * ranks)
 		shift++;
 	return shift;
 }
@@ -294,7 +323,7 @@ int gm_plan_greedy(const struct gm_plan_timeline *timeline, enum gm_plan_order o
 
 	if (!GM_PLAN_ALLOC(greedy.blocks, block_count))
 		return -ENOMEM;
-	if (GM_PLAN_ALLOC(greedy.edges, 2 * timeline->piece_count))
+	if (GM_PLAN_ALLOC(greedy.edges, block_count << greedy.shift))
 		ret = place_all(&greedy, order, fit, stop, offsets);
 	for (uint32_t i = 0; i < block_count; i++) {
 		free(greedy.blocks[i].ever.at);

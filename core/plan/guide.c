@@ -22,11 +22,16 @@
 #define BLAME_KEPT 0.9F /* from one attempt to the next */
 #define TROUBLE_KEPT 0.9F
 
+#define FOR_HABIT 1000.0F /* for being where it was on the deepest descent */
+#define FOLLOW_HABIT 0.6F /* the share of attempts that do */
+#define DEPTH_KEPT 0.97F
+
 #define COUNT_CHOICES 0.7F /* the share of attempts that do */
 #define PER_SLACK 30.0F
 #define PER_LEVEL 5.0F
 
 struct gm_plan_record {
+	uint64_t habit; /* its level on the deepest descent, or GM_PLAN_NONE */
 	float merit, blame;
 	uint32_t stranded; /* in how many of this attempt's dead ends */
 };
@@ -37,6 +42,8 @@ int gm_plan_guide_init(struct gm_plan_guide *guide, struct gm_plan_skyline *skyl
 	if (!GM_PLAN_ALLOC(guide->trouble, skyline->section_count) ||
 	    !GM_PLAN_ALLOC(guide->records, skyline->item_count))
 		return -ENOMEM;
+	for (uint32_t i = 0; i < skyline->item_count; i++)
+		guide->records[i].habit = GM_PLAN_NONE;
 	return 0;
 }
 
@@ -69,6 +76,7 @@ void gm_plan_guide_restart(struct gm_plan_guide *guide)
 
 	guide->for_edge = FOR_EDGE * gm_plan_guide_random(guide);
 	guide->for_flush = FOR_FLUSH * gm_plan_guide_random(guide);
+	guide->for_habit = gm_plan_guide_random(guide) < FOLLOW_HABIT ? FOR_HABIT : 0;
 	guide->per_choice = gm_plan_guide_random(guide) < COUNT_CHOICES ? 1 : 0;
 	guide->per_slack = gm_plan_guide_random(guide) < 0.5F ? PER_SLACK / capacity : 0;
 	guide->per_level = gm_plan_guide_random(guide) < 0.5F ? PER_LEVEL / capacity : 0;
@@ -86,8 +94,24 @@ void gm_plan_guide_restart(struct gm_plan_guide *guide)
 	}
 	for (uint32_t i = 0; i < skyline->section_count; i++)
 		guide->trouble[i] *= TROUBLE_KEPT;
+	guide->deepest *= DEPTH_KEPT;
 	guide->dead_ends = 0;
 	skyline->work += 4 * (uint64_t)skyline->item_count;
+}
+
+/* A restart would otherwise throw away the parts of the heap that were going well. */
+static void form_habits(struct gm_plan_guide *guide)
+{
+	struct gm_plan_skyline *skyline = guide->skyline;
+
+	guide->deepest = (float)skyline->placed_count;
+	for (uint32_t i = 0; i < skyline->item_count; i++) {
+		const struct gm_plan_item *item = &skyline->items[i];
+
+		guide->records[i].habit =
+			item->placed ? skyline->offsets[item->buffer] + item->from : GM_PLAN_NONE;
+	}
+	skyline->work += skyline->item_count;
 }
 
 /* An item that reaches a wall of the dead end was stranded: it had to go in before the wall did. */
@@ -96,6 +120,8 @@ void gm_plan_guide_learn(struct gm_plan_guide *guide, struct gm_plan_span reason
 	struct gm_plan_skyline *skyline = guide->skyline;
 
 	guide->dead_ends++;
+	if ((float)skyline->placed_count > guide->deepest)
+		form_habits(guide);
 	for (uint32_t i = reason.first; i < reason.end; i++)
 		guide->trouble[i] += 1 / (float)(reason.end - reason.first);
 	for (uint32_t i = 0; i < skyline->starting[reason.end]; i++) {
@@ -132,6 +158,8 @@ float gm_plan_guide_merit(const struct gm_plan_guide *guide, const struct gm_pla
 	uint64_t top = valley->floor + item->size;
 	float merit = guide->records[index].merit;
 
+	if (guide->records[index].habit == valley->floor)
+		merit += guide->for_habit;
 	if (item->span.first == valley->span.first)
 		merit += guide->for_edge +
 			 (sections[valley->walled.first].floor == top ? guide->for_flush : 0);

@@ -14,9 +14,10 @@ struct gm_plan_guide {
 	float *trouble; /* by section: how often it was part of a dead end */
 	struct gm_plan_record *records; /* by item */
 	uint64_t dead_ends; /* in this attempt */
+	float deepest; /* the most items placed lately */
 
 	/* Drawn afresh for each attempt. */
-	float for_edge, for_flush;
+	float for_edge, for_flush, for_habit;
 	float per_choice, per_slack, per_level;
 };
 

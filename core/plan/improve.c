@@ -1,29 +1,34 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
  * What "best" does after the three heuristics. It tries a few more greedy orders, and then shares
- * its time among three tactics:
+ * its time among four tactics:
  *
  *  - search for the goal itself, which is the capacity or else the lowest size not ruled out;
  *  - search for a size part of the way down from the best plan, in case the goal is out of reach;
- *  - repair the best plan down to such a size, which works however long the problem is.
+ *  - merge buffers that fit together, and search the smaller problem for the goal;
+ *  - repair the best plan part of the way down, which works however long the problem is.
  *
  * The tactic that has had the least work goes next. Work is counted, not timed, so one thread
  * always takes the same course. More threads do the same with other seeds, and share the best plan.
  */
 #include <errno.h>
+#include <limits.h>
 #include <signal.h>
 #include <stdlib.h>
 
+#include "core/plan/merge.h"
 #include "core/plan/repair.h"
 #include "core/plan/solver.h"
 
 #define PATIENCE 100
 #define MAX_HALVINGS 6
+#define MAX_PIECES_TO_REORDER 200000 /* beyond that, repair makes better use of the time */
 #define MIN_PIECES_TO_REPAIR 256
 
 enum tactic {
 	SEARCH_GOAL,
 	SEARCH_BELOW,
+	MERGE,
 	REPAIR,
 	TACTICS
 };
@@ -68,6 +73,16 @@ static int search(struct worker *worker, struct gm_plan_attempt *attempt)
 	return verdict;
 }
 
+static int merge(struct worker *worker, struct gm_plan_attempt *attempt)
+{
+	int verdict = gm_plan_merge(&worker->solver->timeline, attempt,
+				    mix64(worker->seed + attempt->work));
+
+	if (verdict == GM_PLAN_FOUND)
+		gm_plan_solver_offer(worker->solver, attempt->offsets);
+	return verdict;
+}
+
 static int repair(struct worker *worker, struct gm_plan_attempt *attempt)
 {
 	int verdict;
@@ -79,12 +94,23 @@ static int repair(struct worker *worker, struct gm_plan_attempt *attempt)
 	return verdict;
 }
 
+static const struct {
+	int (*run)(struct worker *worker, struct gm_plan_attempt *attempt);
+	bool aims_at_goal;
+	unsigned int turns_per_round; /* patience grows from one round to the next */
+} tactics[TACTICS] = {
+	[SEARCH_GOAL] = { search, true, 1 },
+	[SEARCH_BELOW] = { search, false, MAX_HALVINGS },
+	[MERGE] = { merge, true, UINT_MAX },
+	[REPAIR] = { repair, false, MAX_HALVINGS },
+};
+
 static uint64_t aim(const struct gm_plan_solver *solver, enum tactic tactic, unsigned int halvings)
 {
 	uint64_t capacity = solver->options->capacity, best = solver->heap_size;
 	uint64_t goal = capacity == GM_PLAN_NONE ? solver->proven : capacity;
 
-	if (tactic == SEARCH_GOAL || best <= goal)
+	if (tactics[tactic].aims_at_goal || best <= goal)
 		return goal;
 	return best - 1 - ((best - 1 - goal) >> halvings);
 }
@@ -93,7 +119,7 @@ static int take_turn(struct worker *worker, enum tactic tactic)
 {
 	struct account *account = &worker->accounts[tactic];
 	const struct gm_plan_stop stop = { gm_plan_solver_done, worker->solver };
-	uint64_t round = account->failures / (tactic == SEARCH_GOAL ? 1 : MAX_HALVINGS);
+	uint64_t round = account->failures / tactics[tactic].turns_per_round;
 	struct gm_plan_attempt attempt = {
 		.capacity = aim(worker->solver, tactic, 1 + account->halvings),
 		.patience = PATIENCE * luby(1 + round),
@@ -101,7 +127,7 @@ static int take_turn(struct worker *worker, enum tactic tactic)
 		.offsets = worker->offsets,
 		.work = account->work + 1,
 	};
-	int verdict = tactic == REPAIR ? repair(worker, &attempt) : search(worker, &attempt);
+	int verdict = tactics[tactic].run(worker, &attempt);
 
 	account->work = attempt.work;
 	if (verdict == GM_PLAN_UNDECIDED) {
@@ -121,7 +147,8 @@ static void *work(void *data)
 	uint64_t pieces = timeline->piece_count;
 
 	/* One descent takes about this long, so on a long problem repair has a head start. */
-	accounts[SEARCH_GOAL].work = accounts[SEARCH_BELOW].work = pieces * pieces / 16;
+	for (enum tactic tactic = 0; tactic < REPAIR; tactic++)
+		accounts[tactic].work = pieces * pieces / 16;
 	if (pieces < MIN_PIECES_TO_REPAIR)
 		accounts[REPAIR].work = UINT64_MAX;
 	if (!GM_PLAN_ALLOC(worker->offsets, timeline->problem->count))
@@ -176,6 +203,8 @@ int gm_plan_improve(struct gm_plan_solver *solver, uint64_t *scratch)
 
 		if (gm_plan_solver_done(solver))
 			return 0;
+		if (solver->timeline.piece_count > MAX_PIECES_TO_REORDER)
+			break;
 		ret = gm_plan_greedy(&solver->timeline, orders[i], GM_PLAN_LOWEST_HOLE, &stop,
 				     scratch);
 		if (ret)

@@ -12,8 +12,6 @@
 #define BLOCK 256
 #define FIRST_MARGIN 32
 #define LAST_MARGIN 2048
-#define TRIES 4
-#define SETUP_WORK 100 /* for each buffer of a window */
 
 struct repair {
 	const struct gm_plan_timeline *timeline;
@@ -81,27 +79,23 @@ static int fill_window(const struct repair *repair, struct window *window)
 				return -ENOMEM;
 		}
 	}
-	repair->attempt->work += window->end / BLOCK + SETUP_WORK * (uint64_t)window->problem.count;
+	repair->attempt->work += window->end / BLOCK;
 	return 0;
 }
 
-static int search_window(struct repair *repair, const struct window *window,
-			 const struct gm_plan_timeline *timeline)
+static int search_window(struct repair *repair, const struct window *window)
 {
-	struct gm_plan_search *search = gm_plan_search_new(timeline, repair->seed++);
 	struct gm_plan_attempt attempt = *repair->attempt;
-	int verdict = GM_PLAN_UNDECIDED;
+	int verdict;
 
-	if (!GM_PLAN_ALLOC(attempt.offsets, window->problem.count) || !search)
-		verdict = -ENOMEM;
-	for (int i = 0; i < TRIES && verdict == GM_PLAN_UNDECIDED; i++)
-		verdict = gm_plan_search_try(search, &attempt);
+	if (!GM_PLAN_ALLOC(attempt.offsets, window->problem.count))
+		return -ENOMEM;
+	verdict = gm_plan_search_briefly(&window->problem, &attempt, repair->seed++);
 	for (uint32_t i = 0; i < window->problem.count && verdict == GM_PLAN_FOUND; i++)
 		if (movable(&window->problem.buffers[i]))
 			repair->attempt->offsets[window->origin[i]] = attempt.offsets[i];
 	repair->attempt->work = attempt.work;
 	free(attempt.offsets);
-	gm_plan_search_free(search);
 	return verdict;
 }
 
@@ -111,16 +105,11 @@ static int try_window(struct repair *repair, const struct gm_plan_piece *piece, 
 		.begin = piece->begin > margin ? piece->begin - margin : 0,
 		.end = (uint32_t)min64(piece->end + margin, repair->ranks - 1),
 	};
-	struct gm_plan_timeline timeline = { 0 };
-	int ret;
+	int verdict = fill_window(repair, &window) ?: search_window(repair, &window);
 
-	ret = fill_window(repair, &window) ?: gm_plan_timeline_init(&timeline, &window.problem);
-	if (!ret && timeline.lower_bound <= repair->attempt->capacity)
-		ret = search_window(repair, &window, &timeline);
-	gm_plan_timeline_destroy(&timeline);
 	gm_plan_problem_destroy(&window.problem);
 	free(window.origin);
-	return ret == GM_PLAN_IMPOSSIBLE ? GM_PLAN_UNDECIDED : ret;
+	return verdict;
 }
 
 static int lower_piece(struct repair *repair, const struct gm_plan_piece *piece)

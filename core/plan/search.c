@@ -22,6 +22,8 @@
 #include "core/plan/nogoods.h"
 
 #define STOP_INTERVAL 200000 /* of work: about a millisecond */
+#define SETUP_WORK 100 /* for each buffer of a new search */
+#define BRIEF_ATTEMPTS 4
 #define NO_SECTION UINT32_MAX
 #define NO_SPAN ((struct gm_plan_span){ UINT32_MAX, 0 })
 
@@ -357,7 +359,7 @@ static bool jump_back(struct gm_plan_search *search, struct gm_plan_span reason)
 
 static int descend(struct gm_plan_search *search, const struct gm_plan_attempt *attempt)
 {
-	uint64_t next_poll = STOP_INTERVAL;
+	uint64_t next_poll = 0;
 	struct gm_plan_span reason;
 	uint32_t section;
 
@@ -422,4 +424,23 @@ int gm_plan_search_try(struct gm_plan_search *search, struct gm_plan_attempt *at
 	if (search->mode == LEVEL)
 		search->level_failed = attempt->capacity;
 	return GM_PLAN_UNDECIDED;
+}
+
+int gm_plan_search_briefly(const struct gm_plan_problem *problem, struct gm_plan_attempt *attempt,
+			   uint64_t seed)
+{
+	struct gm_plan_search *search = NULL;
+	struct gm_plan_timeline timeline;
+	int ret = gm_plan_timeline_init(&timeline, problem);
+
+	attempt->work += SETUP_WORK * (uint64_t)problem->count;
+	if (!ret && timeline.lower_bound <= attempt->capacity) {
+		search = gm_plan_search_new(&timeline, seed);
+		ret = search ? GM_PLAN_UNDECIDED : -ENOMEM;
+		for (int i = 0; i < BRIEF_ATTEMPTS && ret == GM_PLAN_UNDECIDED; i++)
+			ret = gm_plan_search_try(search, attempt);
+	}
+	gm_plan_search_free(search);
+	gm_plan_timeline_destroy(&timeline);
+	return ret == GM_PLAN_IMPOSSIBLE ? GM_PLAN_UNDECIDED : ret;
 }

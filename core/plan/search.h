@@ -45,4 +45,15 @@ int gm_plan_search_try(struct gm_plan_search *search, struct gm_plan_attempt *at
 
 void gm_plan_search_free(struct gm_plan_search *search);
 
+/**
+ * gm_plan_search_briefly() - make a few attempts at a problem that stands in for the real one
+ * @problem: the stand-in
+ * @attempt: what to try; its capacity may be below the lower bound
+ * @seed: the same seed gives the same result
+ *
+ * Return: GM_PLAN_FOUND, GM_PLAN_UNDECIDED even if the stand-in is impossible, or -ENOMEM.
+ */
+int gm_plan_search_briefly(const struct gm_plan_problem *problem, struct gm_plan_attempt *attempt,
+			   uint64_t seed);
+
 #endif

@@ -187,6 +187,7 @@ static void move_item(struct gm_plan_skyline *skyline, struct gm_plan_item *item
 	uint64_t size = sign * item->size, hash = sign * item->hash;
 
 	item->placed = sign > 0;
+	skyline->placed_count += sign;
 	skyline->work += end - section;
 	for (section->crossing += sign; section < end; section++) {
 		section->floor += size;

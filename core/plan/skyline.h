@@ -44,7 +44,7 @@ struct gm_plan_skyline {
 
 	struct gm_plan_item *items; /* in order of first section */
 	struct gm_plan_section *sections; /* with an empty one after the last */
-	uint32_t item_count, section_count;
+	uint32_t item_count, placed_count, section_count;
 	uint32_t *starting; /* the first item that starts in each section or later */
 	uint32_t *by_end, *ending; /* the items in order of last section, and the same index */
 	uint32_t *item_of; /* by piece */
