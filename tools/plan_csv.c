@@ -5,7 +5,6 @@
 #include <errno.h>
 #include <limits.h>
 #include <string.h>
-#include <uthash.h>
 
 #include "fs/size.h"
 #include "tools/plan.h"
@@ -245,6 +244,22 @@ static int parse_integer(const char *text, char separator, int64_t *value)
 	return 0;
 }
 
+/* Takes 1.024e+03, as NumPy writes it, but not 1.02E+03, to which a spreadsheet has rounded it. */
+static int parse_scientific(const char *text, int64_t *value)
+{
+	char digits[32], plain[sizeof(digits) + 4], whole[3];
+	int end = 0, exponent;
+
+	if (sscanf(text, "%2[-0-9].%30[0-9]%*1[eE]%n", whole, digits, &end) != 2 || !end ||
+	    parse_integer(text + end, ',', value) || *value < 0 || *value > (int64_t)strlen(digits))
+		return -EINVAL;
+	exponent = (int)*value;
+	if (digits[exponent + strspn(digits + exponent, "0")])
+		return -EINVAL;
+	snprintf(plain, sizeof(plain), "%s%.*s", whole, exponent, digits);
+	return parse_integer(plain, ',', value);
+}
+
 static int64_t read_number(const struct reader *reader, enum column column)
 {
 	const char *text = cell(reader, column), *name = reader->name[column];
@@ -256,6 +271,8 @@ static int64_t read_number(const struct reader *reader, enum column column)
 	if (!*text)
 		DIE(reader, "the %s is missing", name);
 	ret = parse_integer(text, reader->separator, &value);
+	if (ret == -EINVAL)
+		ret = parse_scientific(text, &value);
 	if (ret == -EINVAL && is_bytes && isalpha((unsigned char)text[strlen(text) - 1])) {
 		ret = gm_size_parse(text, 0, &bytes);
 		if (!ret && __builtin_add_overflow(bytes, 0, &value))
@@ -393,25 +410,52 @@ static void take_row(struct reader *reader)
 		add_buffer(reader);
 }
 
+/* FNV-1a. */
+static uint64_t hash_id(const char *id)
+{
+	uint64_t hash = 0xcbf29ce484222325;
+
+	for (; *id; id++)
+		hash = (hash ^ (unsigned char)*id) * 0x100000001b3;
+	return hash;
+}
+
+/* A flat table, since chained ones spend more on cache misses than the heuristics do on planning.
+ */
 static void check_ids(const struct plan_table *table)
 {
-	struct entry {
-		UT_hash_handle hh;
-	} *entries = plan_need(calloc(table->count + 1, sizeof(*entries))), *seen = NULL, *twin;
+	size_t size = 2 * table->count + 1;
+	struct slot {
+		uint32_t line, tag;
+		const char *id;
+	} *slots = plan_need(calloc(size, sizeof(*slots)));
 
-	for (size_t i = 0; i < table->count; i++) {
-		const struct plan_row *row = &table->rows[i];
-		size_t length = strlen(row->id);
+	for (const struct plan_row *row = table->rows; row < table->rows + table->count; row++) {
+		uint64_t hash = hash_id(row->id);
+		size_t at = hash % size;
 
-		HASH_FIND(hh, seen, row->id, length, twin);
-		if (twin)
-			plan_die(table->source, row->line,
-				 "the id '%.200s' is repeated from line %u", row->id,
-				 table->rows[twin - entries].line);
-		HASH_ADD_KEYPTR(hh, seen, row->id, length, &entries[i]);
+		for (; slots[at].id; at = (at + 1) % size)
+			if (slots[at].tag == (uint32_t)hash && !strcmp(slots[at].id, row->id))
+				plan_die(table->source, row->line,
+					 "the id '%.200s' is repeated from line %u", row->id,
+					 slots[at].line);
+		slots[at] = (struct slot){ row->line, (uint32_t)hash, row->id };
 	}
-	HASH_CLEAR(hh, seen);
-	free(entries);
+	free(slots);
+}
+
+/* A spreadsheet's last row of totals would pass for one huge buffer. */
+static void check_for_totals(const struct plan_table *table)
+{
+	const struct plan_row *last = &table->rows[table->count - 1];
+	uint64_t sum = 0;
+
+	for (const struct plan_row *row = table->rows; row < last; row++)
+		sum += row->size;
+	if (table->count > 2 && sum && last->size == sum && strcasestr(last->id, "total"))
+		plan_die(table->source, last->line,
+			 "'%.200s' looks like a row of totals; remove it, or rename the buffer",
+			 last->id);
 }
 
 void plan_read_csv(struct plan_table *table, const char *text)
@@ -429,5 +473,8 @@ void plan_read_csv(struct plan_table *table, const char *text)
 	parse(&reader, text, UINT_MAX);
 	obstack_free(&reader.scratch, NULL);
 	free(reader.cells);
-	check_ids(table);
+	if (table->count) {
+		check_ids(table);
+		check_for_totals(table);
+	}
 }

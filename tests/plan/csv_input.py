@@ -3,9 +3,8 @@
 
 from __future__ import annotations
 
-from planning import Case
-
 import tap
+from planning import Case
 
 HEADER = "id,lower,upper,size\n"
 CLEAN = HEADER + "a,0,3,4096\nb,3,9,4096\nc,0,9,1048576\n"
@@ -30,6 +29,7 @@ class Forms(Case):
             "header again": CLEAN.replace("c,", HEADER + "c,"),
             "thousands": CLEAN.replace("1048576", '"1,048,576"').replace("4096", "4 096"),
             "decimals": CLEAN.replace("4096", "4096.0"),
+            "exponents": CLEAN.replace("4096", "4.096000e+03"),
             "units": CLEAN.replace("4096", "4KiB").replace("1048576", "1M"),
         }
         expected = self.plan(CLEAN)
@@ -72,6 +72,9 @@ class Errors(Case):
             "d,0,1,9223372036854775807": "buffer 'd': overflow",
             "d,0,1,1.024": "the size '1.024' is not a whole number",
             "d,0,1,1.000": "the size '1.000' is not a whole number",
+            "d,0,1,1.05E+06": "the size '1.05E+06' is not a whole number",
+            "d,0,1,1.25e+01": "the size '1.25e+01' is not a whole number",
+            "Total,3,21,1056768": "'Total' looks like a row of totals",
             "d,0,1,1,024": "the row has 5 cells, but the header has 4",
             "d,0,x\x1b,4": "the upper 'x\\x1b' is not",
             "d,0,1": "the size is missing",
