@@ -24,5 +24,6 @@ include cuda/emu/Makemodule.am
 include fs/Makemodule.am
 include lib/Makemodule.am
 include tools/Makemodule.am
+include examples/Makemodule.am
 include man/Makemodule.am
 include tests/Makemodule.am

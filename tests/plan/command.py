@@ -10,16 +10,26 @@ import signal
 import subprocess
 from xml.etree import ElementTree
 
+import tap
 from planning import PLAN, Case, parse
 
-import tap
 from fs import mount
 
 HEADER = "id,lower,upper,size\n"
 SIMPLE = HEADER + "a,0,2,8\nb,1,3,4\nc,2,4,8\n"
 # At most 7 bytes are live at once, yet no plan is smaller than 8.
 AWKWARD = HEADER + "\n".join(
-    "a,3,6,3 b,5,8,1 c,5,9,1 d,5,8,1 e,6,10,2 f,6,7,2 g,7,9,1 h,8,11,3 i,9,13,2".split()
+    [
+        "a,3,6,3",
+        "b,5,8,1",
+        "c,5,9,1",
+        "d,5,8,1",
+        "e,6,10,2",
+        "f,6,7,2",
+        "g,7,9,1",
+        "h,8,11,3",
+        "i,9,13,2",
+    ]
 )
 
 
@@ -163,6 +173,12 @@ class Arena(Case):
         self.assertIn("cannot allocate 9437184 bytes", err)
         sizes = {path.name: path.stat().st_size for path in device.iterdir()}
         self.assertEqual({"arena": 12}, sizes)
+
+
+class Examples(Case):
+    def test_schedule(self) -> None:
+        err = self.plan("", str(tap.SRCDIR / "examples/schedule.json"))[1]
+        self.assertIn(f"heap {30 << 20} bytes", err)
 
 
 if __name__ == "__main__":

@@ -6,9 +6,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from planning import Case, parse
-
 import tap
+from planning import Case, parse
 
 
 def op(reads: str = "", defines: str = "", **more: Any) -> dict[str, Any]:
