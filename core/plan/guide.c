@@ -15,7 +15,7 @@
 #define FOR_LENGTH 2.0F /* for each doubling */
 #define FOR_SIZE 0.6F
 #define FOR_EDGE 2.0F /* for each side of the valley that the item touches */
-#define FOR_FLUSH 8.0F /* for each wall whose top it ends level with */
+#define FOR_FLUSH 8.0F /* for each wall, or fixed item above, that it ends level with */
 #define FOR_LUCK 1.0F
 
 #define FOR_BLAME 3.0F /* for being stranded in every dead end of an attempt */
@@ -160,6 +160,8 @@ float gm_plan_guide_merit(const struct gm_plan_guide *guide, const struct gm_pla
 
 	if (guide->records[index].habit == valley->floor)
 		merit += guide->for_habit;
+	if (gm_plan_skyline_lid(guide->skyline, item) == top)
+		merit += guide->for_flush;
 	if (item->span.first == valley->span.first)
 		merit += guide->for_edge +
 			 (sections[valley->walled.first].floor == top ? guide->for_flush : 0);

@@ -75,9 +75,11 @@ static int search(struct worker *worker, struct gm_plan_attempt *attempt)
 
 static int merge(struct worker *worker, struct gm_plan_attempt *attempt)
 {
-	int verdict = gm_plan_merge(&worker->solver->timeline, attempt,
-				    mix64(worker->seed + attempt->work));
+	int verdict;
 
+	attempt->fallback = worker->solver->heap_size - 1;
+	verdict = gm_plan_merge(&worker->solver->timeline, attempt,
+				mix64(worker->seed + attempt->work));
 	if (verdict == GM_PLAN_FOUND)
 		gm_plan_solver_offer(worker->solver, attempt->offsets);
 	return verdict;

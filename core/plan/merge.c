@@ -4,6 +4,9 @@
  * of which one starts as the other ends. Merging them, over and over, leaves the load as it was
  * and may shrink a regular problem to almost nothing. It may also rule out every good plan, so
  * each call passes over a different sample of the merges.
+ *
+ * Mixed alignments stand in the way of merging and slow the search down, so half of the calls
+ * give every buffer the largest.
  */
 #include "core/plan/merge.h"
 
@@ -28,6 +31,7 @@ struct merger {
 	struct member *members;
 	uint32_t *merged, merged_count; /* in the order that they went */
 	uint32_t *slots; /* a hash table that forgets on collision; a later round makes up for it */
+	uint64_t unit; /* the alignment of the buffers that may merge */
 	uint64_t salt;
 	uint64_t reluctance; /* one in this many merges is refused */
 };
@@ -35,7 +39,7 @@ struct merger {
 static bool mergeable(const struct merger *merger, const struct gm_plan_buffer *buffer)
 {
 	return buffer->size && buffer->lower < buffer->upper && !buffer->gap_count &&
-	       buffer->fixed == GM_PLAN_NONE && buffer->alignment == merger->timeline->unit;
+	       buffer->fixed == GM_PLAN_NONE && buffer->alignment == merger->unit;
 }
 
 static uint32_t *slot(const struct merger *merger, uint64_t a, uint64_t b, uint32_t round)
@@ -71,8 +75,7 @@ static void stack_equal_lifetimes(struct merger *merger, uint32_t round)
 			continue;
 		if (buffers[*host].lower != buffers[i].lower ||
 		    buffers[*host].upper != buffers[i].upper ||
-		    !absorb(merger, *host, i,
-			    align_up(buffers[*host].size, merger->timeline->unit)))
+		    !absorb(merger, *host, i, align_up(buffers[*host].size, merger->unit)))
 			*host = i;
 	}
 }
@@ -93,13 +96,36 @@ static void chain_equal_sizes(struct merger *merger, uint32_t round)
 	}
 }
 
+/* Return: whether any alignment was raised. */
+static bool copy_buffers(struct merger *merger)
+{
+	const struct gm_plan_problem *whole = merger->timeline->problem;
+	uint64_t most = (GM_PLAN_MAX_BYTES - whole->total - whole->highest_fixed) / whole->count;
+	bool realigned = false;
+
+	merger->unit = merger->timeline->unit;
+	for (uint32_t i = 0; i < whole->count && merger->salt % 2; i++)
+		if (whole->buffers[i].alignment <= most)
+			merger->unit = max64(merger->unit, whole->buffers[i].alignment);
+	for (uint32_t i = 0; i < whole->count; i++) {
+		struct gm_plan_buffer *buffer = &merger->problem.buffers[i];
+
+		*buffer = whole->buffers[i];
+		if (buffer->fixed == GM_PLAN_NONE && buffer->alignment < merger->unit &&
+		    merger->unit % buffer->alignment == 0) {
+			buffer->alignment = merger->unit;
+			realigned = true;
+		}
+	}
+	return realigned;
+}
+
 static int merge_and_search(struct merger *merger, struct gm_plan_attempt *attempt)
 {
 	uint32_t count = merger->problem.count, before;
+	bool realigned = copy_buffers(merger);
 	int verdict;
 
-	for (uint32_t i = 0; i < count; i++)
-		merger->problem.buffers[i] = merger->timeline->problem->buffers[i];
 	for (uint32_t round = 0; round < MAX_ROUNDS; round++) {
 		before = merger->merged_count;
 		chain_equal_sizes(merger, round);
@@ -109,7 +135,7 @@ static int merge_and_search(struct merger *merger, struct gm_plan_attempt *attem
 			break;
 	}
 	/* That would be the whole search again, without its learning: stand aside for a while. */
-	if (merger->merged_count < count / MIN_SHARE) {
+	if (!realigned && merger->merged_count < count / MIN_SHARE) {
 		attempt->work += IDLE_WORK * (uint64_t)count;
 		return GM_PLAN_UNDECIDED;
 	}

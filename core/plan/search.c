@@ -296,7 +296,7 @@ static uint32_t take_choice(struct gm_plan_search *search, struct step *step)
 
 static void note_change(struct gm_plan_search *search, const struct step *step)
 {
-	mark_stale(search, search->skyline.linked ? everywhere(search) : step->changed);
+	mark_stale(search, search->skyline.linked_count ? everywhere(search) : step->changed);
 }
 
 /* Makes the last step's next move. Return: false at a dead end, with its @reason. */
@@ -350,7 +350,7 @@ static bool jump_back(struct gm_plan_search *search, struct gm_plan_span reason)
 		reason = step->reason = gm_plan_spans_join(step->reason, reason);
 		if (step->next < step->end)
 			return true;
-		if (step->end - step->first > 1 && !search->skyline.linked)
+		if (step->end - step->first > 1 && !search->skyline.linked_count)
 			gm_plan_nogoods_add(&search->nogoods, &search->skyline, step->walled,
 					    reason);
 	}
@@ -389,14 +389,14 @@ static int descend(struct gm_plan_search *search, const struct gm_plan_attempt *
 
 static enum mode pick_mode(struct gm_plan_search *search, uint64_t capacity)
 {
-	if (!search->skyline.linked || gm_plan_guide_random(&search->guide) < 0.5F)
+	if (!search->skyline.linked_count || gm_plan_guide_random(&search->guide) < 0.5F)
 		return LOCAL;
 	return capacity <= search->level_failed ? CREEP : LEVEL;
 }
 
 static bool misses_nothing(const struct gm_plan_search *search)
 {
-	return !search->skyline.linked || search->mode == CREEP ||
+	return !search->skyline.linked_count || search->mode == CREEP ||
 	       (search->mode == LEVEL && !search->skyline.raised);
 }
 
@@ -434,6 +434,8 @@ int gm_plan_search_briefly(const struct gm_plan_problem *problem, struct gm_plan
 	int ret = gm_plan_timeline_init(&timeline, problem);
 
 	attempt->work += SETUP_WORK * (uint64_t)problem->count;
+	if (timeline.lower_bound <= attempt->fallback)
+		attempt->capacity = max64(attempt->capacity, timeline.lower_bound);
 	if (!ret && timeline.lower_bound <= attempt->capacity) {
 		search = gm_plan_search_new(&timeline, seed);
 		ret = search ? GM_PLAN_UNDECIDED : -ENOMEM;

@@ -4,8 +4,6 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "core/plan/util.h"
-
 /* How far a check looks to either side. Stopping short only loses pruning. */
 #define MAX_BASIN 256
 
@@ -14,7 +12,7 @@ static struct gm_plan_item make_item(const struct gm_plan_timeline *timeline, ui
 	const struct gm_plan_piece *piece = &timeline->pieces[index];
 	const struct gm_plan_buffer *buffer = &timeline->problem->buffers[piece->buffer];
 	const uint32_t *pieces = &timeline->first_piece[piece->buffer];
-	bool linked = pieces[1] - pieces[0] > 1 || piece->from;
+	bool linked = buffer->fixed == GM_PLAN_NONE && (pieces[1] - pieces[0] > 1 || piece->from);
 
 	return (struct gm_plan_item){
 		.size = align_up(piece->to, timeline->unit) - piece->from,
@@ -87,6 +85,24 @@ static void load_sections(struct gm_plan_skyline *skyline)
 	}
 }
 
+static int classify_items(struct gm_plan_skyline *skyline)
+{
+	skyline->plain = true;
+	for (uint32_t i = 0; i < skyline->item_count; i++) {
+		const struct gm_plan_item *item = &skyline->items[i];
+		uint64_t offset = skyline->offsets[item->buffer];
+
+		skyline->plain &= item->plain;
+		skyline->raised |= item->linked && item->from;
+		if (item->linked)
+			skyline->linked[skyline->linked_count++] = i;
+		if (offset != GM_PLAN_NONE)
+			skyline->fixed[skyline->fixed_count++] =
+				(struct gm_plan_keyed){ offset + item->from, i };
+	}
+	return gm_plan_sort(skyline->fixed, skyline->fixed_count);
+}
+
 int gm_plan_skyline_init(struct gm_plan_skyline *skyline, const struct gm_plan_timeline *timeline)
 {
 	const struct gm_plan_problem *problem = timeline->problem;
@@ -96,7 +112,7 @@ int gm_plan_skyline_init(struct gm_plan_skyline *skyline, const struct gm_plan_t
 	if (!GM_PLAN_ALLOC(skyline->items, count) || !GM_PLAN_ALLOC(skyline->by_end, count) ||
 	    !GM_PLAN_ALLOC(skyline->starting, count + 1) ||
 	    !GM_PLAN_ALLOC(skyline->ending, count + 1) || !GM_PLAN_ALLOC(skyline->item_of, count) ||
-	    !GM_PLAN_ALLOC(skyline->tied, count) ||
+	    !GM_PLAN_ALLOC(skyline->fixed, count) || !GM_PLAN_ALLOC(skyline->linked, count) ||
 	    !GM_PLAN_ALLOC(skyline->offsets, problem->count) ||
 	    !GM_PLAN_ALLOC(skyline->scratch, MAX_BASIN + 1))
 		return -ENOMEM;
@@ -107,17 +123,7 @@ int gm_plan_skyline_init(struct gm_plan_skyline *skyline, const struct gm_plan_t
 
 	for (uint32_t i = 0; i < problem->count; i++)
 		skyline->offsets[i] = problem->buffers[i].fixed;
-	skyline->plain = true;
-	for (uint32_t i = 0; i < count; i++) {
-		const struct gm_plan_item *item = &skyline->items[i];
-
-		skyline->plain &= item->plain;
-		skyline->linked |= item->linked;
-		skyline->raised |= item->from > 0;
-		if (item->linked || skyline->offsets[item->buffer] != GM_PLAN_NONE)
-			skyline->tied[skyline->tied_count++] = i;
-	}
-	return 0;
+	return classify_items(skyline);
 }
 
 void gm_plan_skyline_destroy(struct gm_plan_skyline *skyline)
@@ -128,7 +134,8 @@ void gm_plan_skyline_destroy(struct gm_plan_skyline *skyline)
 	free(skyline->by_end);
 	free(skyline->ending);
 	free(skyline->item_of);
-	free(skyline->tied);
+	free(skyline->fixed);
+	free(skyline->linked);
 	free(skyline->offsets);
 	free(skyline->scratch);
 }
@@ -159,6 +166,30 @@ uint64_t gm_plan_skyline_earliest(const struct gm_plan_skyline *skyline,
 	}
 	return align_up(offset, skyline->timeline->problem->buffers[item->buffer].alignment) +
 	       item->from;
+}
+
+uint64_t gm_plan_skyline_lid(struct gm_plan_skyline *skyline, const struct gm_plan_item *item)
+{
+	const struct gm_plan_keyed *fixed = skyline->fixed;
+	uint64_t floor = skyline->sections[item->span.first].floor;
+	uint32_t at = 0;
+
+	for (uint32_t high = skyline->fixed_count; at < high;) {
+		uint32_t middle = (at + high) / 2;
+
+		if (fixed[middle].key < floor)
+			at = middle + 1;
+		else
+			high = middle;
+	}
+	for (; at < skyline->fixed_count && fixed[at].key <= floor + item->size; at++) {
+		const struct gm_plan_item *other = &skyline->items[fixed[at].value];
+
+		skyline->work++;
+		if (other != item && gm_plan_spans_meet(other->span, item->span))
+			return fixed[at].key;
+	}
+	return GM_PLAN_NONE;
 }
 
 uint64_t gm_plan_skyline_next_level(struct gm_plan_skyline *skyline, uint64_t floor)
@@ -303,9 +334,9 @@ bool gm_plan_skyline_check(struct gm_plan_skyline *skyline, struct gm_plan_span 
 {
 	uint64_t height = skyline->sections[span.first].floor;
 
-	skyline->work += skyline->tied_count;
-	for (uint32_t i = 0; i < skyline->tied_count; i++) {
-		const struct gm_plan_item *item = &skyline->items[skyline->tied[i]];
+	skyline->work += skyline->linked_count;
+	for (uint32_t i = 0; i < skyline->linked_count; i++) {
+		const struct gm_plan_item *item = &skyline->items[skyline->linked[i]];
 
 		if (!item->placed && gm_plan_spans_meet(item->span, span) &&
 		    skyline->offsets[item->buffer] != GM_PLAN_NONE &&

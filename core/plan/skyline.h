@@ -10,6 +10,7 @@
 #define GM_PLAN_SKYLINE_H
 
 #include "core/plan/timeline.h"
+#include "core/plan/util.h"
 
 /* The sections [first, end). */
 struct gm_plan_span {
@@ -26,7 +27,7 @@ struct gm_plan_item {
 	uint32_t buffer;
 	bool placed;
 	bool plain; /* may rest on any floor: it is not fixed, linked or specially aligned */
-	bool linked; /* its buffer has other pieces, or starts lower than it does */
+	bool linked; /* its buffer is not fixed, and has other pieces or starts lower than it */
 };
 
 struct gm_plan_section {
@@ -48,10 +49,10 @@ struct gm_plan_skyline {
 	uint32_t *starting; /* the first item that starts in each section or later */
 	uint32_t *by_end, *ending; /* the items in order of last section, and the same index */
 	uint32_t *item_of; /* by piece */
-	uint32_t *tied; /* the items whose level can be settled before they are placed */
-	uint32_t tied_count;
-	bool linked; /* some item is */
-	bool raised; /* some item starts above its buffer */
+	struct gm_plan_keyed *fixed; /* the items of fixed buffers, by level */
+	uint32_t *linked; /* the items that are linked */
+	uint32_t fixed_count, linked_count;
+	bool raised; /* some linked item starts above its buffer */
 	bool plain; /* every item is */
 
 	uint64_t *offsets; /* by buffer, or GM_PLAN_NONE while that is open */
@@ -66,6 +67,16 @@ void gm_plan_skyline_destroy(struct gm_plan_skyline *skyline);
 /** gm_plan_skyline_earliest() - the lowest level from @floor up that @item's own rules allow */
 uint64_t gm_plan_skyline_earliest(const struct gm_plan_skyline *skyline,
 				  const struct gm_plan_item *item, uint64_t floor);
+
+/**
+ * gm_plan_skyline_lid() - look for a fixed item that is in the way
+ * @skyline: the state
+ * @item: a candidate, on a level floor
+ *
+ * Return: the level of the lowest other fixed item that @item would run into or just touch, or
+ * GM_PLAN_NONE.
+ */
+uint64_t gm_plan_skyline_lid(struct gm_plan_skyline *skyline, const struct gm_plan_item *item);
 
 /** gm_plan_skyline_next_level() - the least floor or earliest level anywhere that is above @floor
  */

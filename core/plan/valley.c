@@ -60,7 +60,9 @@ static uint64_t list_candidates(struct gm_plan_valley *valley, struct gm_plan_sk
 			next = min64(next, max64(level, valley->floor + 1));
 		if (level > valley->floor) {
 			next = min64(next, level);
-		} else if (valley->cells[item->span.first].next_closed >= item->span.end) {
+		} else if (valley->cells[item->span.first].next_closed >= item->span.end &&
+			   (!skyline->fixed_count ||
+			    gm_plan_skyline_lid(skyline, item) >= level + item->size)) {
 			next = min64(next, level + item->size);
 			valley->candidates[valley->candidate_count++] = i;
 		}
