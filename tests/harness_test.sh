@@ -73,11 +73,15 @@ test_python() {
 		class B(A):
 		    @classmethod
 		    def setUpClass(cls): raise OSError
+		class C(A):
+		    @classmethod
+		    def setUpClass(cls): tap.need("no_such_module")
 		tap.main()
 	END
 	assert_status 1 "$SRCDIR/tests/run-test" sample.py
 	assert_contains 'ok 3 A.c # SKIP no Python module no_such_module' "$OUTPUT"
-	assert_contains 'pass:1 fail:3 xfail:0 xpass:0 skip:1' "$OUTPUT"
+	assert_contains 'ok 9 C.d # SKIP' "$OUTPUT"
+	assert_contains 'pass:1 fail:3 xfail:0 xpass:0 skip:5' "$OUTPUT"
 }
 
 tap_main "$@"

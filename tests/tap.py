@@ -55,10 +55,11 @@ def _on_timeout(_signal: int, _frame: FrameType | None) -> None:
 
 
 class _Result(unittest.TestResult):
-    """Prints a line for each case, and for each class or module whose set-up went wrong."""
+    """Prints a line for each case, and for each class or module whose set-up failed."""
 
-    def __init__(self, out: TextIO, seconds: int) -> None:
+    def __init__(self, out: TextIO, seconds: int, cases: list[unittest.TestCase]) -> None:
         super().__init__()
+        self.cases = cases
         self.out = out
         self.seconds = seconds
         self.totals = {"pass": 0, "fail": 0, "skip": 0}
@@ -87,8 +88,11 @@ class _Result(unittest.TestResult):
             self.addError(subtest, err)
 
     def addSkip(self, test: unittest.TestCase, reason: str) -> None:
-        self.reason = reason.partition("\n")[0] or "no reason given"
-        self.report(test)
+        # When a set-up skips, the test is a stand-in named "setUpClass (module.Class)".
+        scope = test.id().partition("(")[2].rstrip(")") + "."
+        for case in [test] if self.running else [c for c in self.cases if c.id().startswith(scope)]:
+            self.reason = reason.partition("\n")[0] or "no reason given"
+            self.report(case)
 
     def report(self, test: unittest.TestCase) -> None:
         if self.running:
@@ -122,7 +126,7 @@ def main(timeout: int = 120) -> NoReturn:
         os.dup2(2, 1)  # nothing that a case prints is TAP
         signal.signal(signal.SIGALRM, _on_timeout)
         print("TAP version 13", file=out, flush=True)
-        result = _Result(out, timeout * TIME_SCALE)
+        result = _Result(out, timeout * TIME_SCALE, cases)
         unittest.TestSuite(cases).run(result)
         passed, failed, skipped = result.totals.values()
         print(f"1..{passed + failed + skipped}", file=out)
