@@ -20,6 +20,15 @@ size_t gm_compat_write_header(void)
 	return sizeof(struct fuse_in_header) + sizeof(struct fuse_write_in);
 }
 
+enum gm_request_kind gm_compat_kind(const void *request)
+{
+	const struct fuse_in_header *header = request;
+
+	if (header->opcode == FUSE_READ || header->opcode == FUSE_WRITE)
+		return GM_REQUEST_DATA;
+	return header->opcode == FUSE_RELEASE ? GM_REQUEST_RELEASE : GM_REQUEST_OTHER;
+}
+
 /* No version passes this flag on, but the data still lies behind its header. */
 bool gm_compat_write_drops_setid(const char *data)
 {

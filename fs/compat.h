@@ -11,6 +11,15 @@
 /** gm_compat_write_header() - the bytes of a WRITE request that come before its data. */
 size_t gm_compat_write_header(void);
 
+enum gm_request_kind {
+	GM_REQUEST_DATA, /* a read or a write */
+	GM_REQUEST_RELEASE,
+	GM_REQUEST_OTHER,
+};
+
+/** gm_compat_kind() - what a raw request is. */
+enum gm_request_kind gm_compat_kind(const void *request);
+
 /** gm_compat_mounted() - call it after the mount and before the first request. */
 int gm_compat_mounted(struct fuse_session *session);
 

@@ -69,6 +69,7 @@ static void op_create(fuse_req_t req, fuse_ino_t parent, const char *name, mode_
 	gm_file_close(fs, file);
 }
 
+/* Other requests wait for it, unless it steps aside. */
 static void op_release(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 {
 	struct gm_file *file = gm_req_file(info);

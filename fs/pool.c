@@ -15,6 +15,7 @@
 
 #define PAYLOAD_OFFSET 4096u /* of a write's data in its buffer */
 #define STACK_SIZE (1u << 20) /* the driver runs on it too */
+#define LARGE_REQUEST (256u << 10)
 #define RETRY_MICROSECONDS 10000
 
 struct worker {
@@ -22,6 +23,8 @@ struct worker {
 	pthread_t thread;
 	pthread_cond_t wake;
 	bool placed; /* another thread writes it only while this one is spare */
+	bool has_turn; /* at the intake */
+	bool receiving; /* it holds the lock of that name */
 	struct gm_buffer *buffer;
 	size_t last_size; /* of a request */
 	fuse_req_t req;
@@ -37,6 +40,8 @@ struct gm_pool {
 	int ended;
 	atomic_int error;
 	atomic_bool stopping;
+	atomic_uint busy; /* threads that have a request, or are reading one */
+	pthread_rwlock_t receiving; /* shared while a request is being read */
 
 	pthread_mutex_t lock; /* guards the lists and @threads */
 	SLIST_HEAD(, worker) all, spare;
@@ -70,30 +75,76 @@ static bool have_buffer(struct gm_pool *pool)
 	return self->buffer;
 }
 
+static void pass_turn(void)
+{
+	if (self->has_turn)
+		gm_intake_pass(&self->pool->intake);
+	self->has_turn = false;
+}
+
+static void stop_receiving(void)
+{
+	if (self->receiving)
+		pthread_rwlock_unlock(&self->pool->receiving);
+	self->receiving = false;
+	pass_turn();
+}
+
+/*
+ * close() does not wait for its release, so the unlink behind it could overtake it in another
+ * thread, and the room would not be there for the next file. So a release is handled before
+ * @receiving is dropped, and other requests wait for whoever held that when they arrived. Reads
+ * and writes do not: they would be waiting for each other's data to be copied in.
+ *
+ * Return: the size of the request, or a negative errno.
+ */
+static ssize_t receive_and_handle(struct gm_pool *pool, char *request, size_t room)
+{
+	enum gm_request_kind kind;
+	ssize_t size;
+
+	/* Passing first wakes a thread in vain, which pays only if writers can then overlap. */
+	if (pool->busy++ && self->last_size >= LARGE_REQUEST)
+		pass_turn();
+	pthread_rwlock_rdlock(&pool->receiving);
+	self->receiving = true;
+	size = read(pool->intake.device, request, room);
+	if (size < 0)
+		size = -errno;
+	kind = size > 0 ? gm_compat_kind(request) : GM_REQUEST_DATA;
+	if (kind == GM_REQUEST_RELEASE)
+		gm_compat_process(pool->session, request, (size_t)size);
+	stop_receiving();
+
+	if (kind == GM_REQUEST_OTHER) {
+		pthread_rwlock_wrlock(&pool->receiving);
+		pthread_rwlock_unlock(&pool->receiving);
+	}
+	if (size > 0 && kind != GM_REQUEST_RELEASE)
+		gm_compat_process(pool->session, request, (size_t)size);
+	pool->busy--;
+	return size;
+}
+
 static void serve_one(struct gm_pool *pool)
 {
 	size_t offset = PAYLOAD_OFFSET - gm_compat_write_header();
-	char *request;
 	ssize_t size;
 
 	gm_intake_wait(&pool->intake);
+	self->has_turn = true;
 	if (pool->stopping)
 		return;
 	if (!have_buffer(pool)) {
 		usleep(RETRY_MICROSECONDS);
-		gm_intake_pass(&pool->intake);
+		pass_turn();
 		return;
 	}
 
-	request = gm_buffer_data(self->buffer) + offset;
-	size = read(pool->intake.device, request, GM_BUFFER_SIZE - offset);
-	if (size < 0)
-		size = -errno;
-	gm_intake_pass(&pool->intake);
-
-	self->last_size = (size_t)MAX(size, 0);
+	size = receive_and_handle(pool, gm_buffer_data(self->buffer) + offset,
+				  GM_BUFFER_SIZE - offset);
 	if (size > 0)
-		gm_compat_process(pool->session, request, (size_t)size);
+		self->last_size = (size_t)size;
 	else if (!size || size == -ENODEV || size == -ECONNABORTED)
 		end_session(pool, 0);
 	else if (size != -EAGAIN && size != -EINTR && size != -ENOENT)
@@ -177,6 +228,7 @@ static void interrupt(fuse_req_t req, void *context)
 
 bool gm_pool_step_aside(void)
 {
+	stop_receiving();
 	if (self->placed && fill_place(self->pool))
 		return false;
 	self->placed = false;
@@ -230,6 +282,7 @@ int gm_pool_start(struct fuse_session *session, struct gm_core *core, unsigned i
 	pool->session = session;
 	pool->core = core;
 	pool->places = places ?: default_places();
+	pool->receiving = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 	pthread_mutex_init(&pool->lock, NULL);
 
 	pool->ended = eventfd(0, EFD_CLOEXEC);
