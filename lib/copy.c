@@ -77,14 +77,16 @@ static int through_host(const struct copy *whole)
 	return err;
 }
 
-static int find_source(struct gpumem *mount, struct copy *copy)
+/* @owner receives the context of memory from cuMemAlloc(), and NULL for a mapping. */
+static int find_source(struct gpumem *mount, struct copy *copy, CUcontext *owner)
 {
 	CUpointer_attribute wanted[] = { CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-					 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL };
+					 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+					 CU_POINTER_ATTRIBUTE_CONTEXT };
 	int type = 0, ordinal = -1;
-	void *values[] = { &type, &ordinal };
+	void *values[] = { &type, &ordinal, owner };
 	struct gm_card *source;
-	int err = GM_CUDA(copy->card->driver, copy->name, cuPointerGetAttributes, 2, wanted, values,
+	int err = GM_CUDA(copy->card->driver, copy->name, cuPointerGetAttributes, 3, wanted, values,
 			  copy->from);
 
 	if (err)
@@ -102,7 +104,8 @@ static int find_source(struct gpumem *mount, struct copy *copy)
 
 static int from_device(struct gpumem *mount, struct copy *copy)
 {
-	int reaches, err = find_source(mount, copy);
+	CUcontext owner = NULL;
+	int reaches, err = find_source(mount, copy, &owner);
 
 	if (err)
 		return err;
@@ -112,7 +115,8 @@ static int from_device(struct gpumem *mount, struct copy *copy)
 		      copy->card->device, copy->source->device);
 	if (err)
 		return err;
-	if (!reaches)
+	/* A mapping may have no grant for the peer. */
+	if (!reaches || !owner)
 		return through_host(copy);
 	copy->run = from_peer;
 	return gm_card_sync(copy->source, copy->name) ?: perform(copy);

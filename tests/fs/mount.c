@@ -58,7 +58,7 @@ struct gm_emu_control *mount_emulator(struct mount *mount)
 static void spawn(struct mount *mount, const char *options)
 {
 	const char *daemon = th_format("%s/fs/gpumemfs", th_build_dir());
-	const char *driver = th_on_gpu() ? "cuda" : "emu,emu_strict";
+	const char *driver = th_on_gpu() ? "cuda" : mount->fast ? "emu" : "emu,emu_strict";
 	int log = file_open(mount->log, O_WRONLY | O_CREAT | O_TRUNC | O_APPEND);
 
 	options = th_format("driver=%s,chardev=none,socket=%s.socket%s%s", driver, mount->root,

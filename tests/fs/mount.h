@@ -26,11 +26,13 @@
  * @log: the file that takes the daemon's output
  * @control: the file behind @emu, which is what mount_emulator() returns
  * @pid: the daemon, or 0
+ * @fast: set it to have the emulator in its fast mode
  */
 struct mount {
 	const char *root, *log, *control;
 	struct gm_emu_control *emu;
 	pid_t pid;
+	bool fast;
 };
 
 /* A case that runs in the root of a fresh mount, which it knows as @mount. */

@@ -1,0 +1,119 @@
+// SPDX-License-Identifier: Apache-2.0
+/* What it costs to attach a resident file, in time and in calls to the driver. */
+#include <err.h>
+#include <inttypes.h>
+#include <string.h>
+
+#include "cuda/emu/control.h"
+#include "lib/gpumem.h"
+#include "tests/bench/bench.h"
+#include "tests/bench/mount.h"
+
+#define RUNS 101
+#define MIB ((size_t)1 << 20)
+
+static struct bench_mount fs;
+static struct gpumem *mount;
+static struct gm_emu_control *emu; /* counts for the daemon and for us together */
+
+struct cost {
+	double attach_ms;
+	uint64_t extents, calls;
+};
+
+static void check(int result)
+{
+	if (result < 0)
+		errx(EXIT_FAILURE, "%s", gpumem_error());
+}
+
+static void write_file(const char *path, size_t size)
+{
+	static char data[MIB];
+	int fd = open(path, O_WRONLY | O_CREAT | O_EXCL, 0600);
+
+	memset(data, 1, sizeof(data));
+	for (size_t done = 0; done < size; done += sizeof(data))
+		if (write(fd, data, sizeof(data)) != sizeof(data))
+			err(EXIT_FAILURE, "%s", path);
+	close(fd);
+}
+
+static double lap(double *start)
+{
+	double before = *start;
+
+	*start = bench_now();
+	return (*start - before) * 1e3;
+}
+
+static struct cost measure(size_t size)
+{
+	double attach[RUNS], acquire[RUNS], detach[RUNS], calls[RUNS];
+	char path[sizeof(fs.dir) + 8];
+	struct cost cost;
+
+	snprintf(path, sizeof(path), "%s/file", fs.dir);
+	write_file(path, size);
+	for (int i = 0; i < RUNS; i++) {
+		uint64_t before = emu->calls[GM_EMU_ANY].count;
+		struct gpumem_buffer *buffer;
+		double start = bench_now();
+
+		check(gpumem_attach(mount, path, 0, &buffer));
+		attach[i] = lap(&start);
+		calls[i] = (double)(emu->calls[GM_EMU_ANY].count - before);
+		check(gpumem_release(&buffer, 1));
+		lap(&start);
+		check(gpumem_acquire(&buffer, 1, 0, 0));
+		acquire[i] = lap(&start);
+		check(gpumem_detach(buffer));
+		detach[i] = lap(&start);
+	}
+	printf("%zu MiB: the first attach takes %.3f ms; ", size / MIB, attach[0]);
+	cost.attach_ms = bench_median(attach, RUNS);
+	cost.calls = (uint64_t)bench_median(calls, RUNS);
+	cost.extents = bench_read_number(fs.top, "sys/dev0/stats", "extents");
+	printf("medians: attach %.3f, reacquire %.3f, detach %.3f ms; %" PRIu64 " extents\n",
+	       cost.attach_ms, bench_median(acquire, RUNS), bench_median(detach, RUNS),
+	       cost.extents);
+	unlink(path);
+	return cost;
+}
+
+static void count_calls(char *control)
+{
+	int fd = mkstemp(control);
+
+	if (fd < 0 || close(fd) || !(emu = gm_emu_control_open(control)))
+		err(EXIT_FAILURE, "%s", control);
+	setenv("GPUMEM_EMU_CONTROL", control, 1);
+}
+
+int main(void)
+{
+	char control[] = "/tmp/gpumem-bench.XXXXXX";
+	struct cost small, large;
+	double each;
+	bool met;
+
+	count_calls(control);
+	bench_mount_gpumemfs(&fs, "");
+	check(gpumem_open(fs.top, &mount));
+	check(gpumem_device_ordinal(mount, 0));
+	unlink(control);
+	small = measure(MIB);
+	large = measure(1024 * MIB);
+	gpumem_close(mount);
+	/* The targets are the emulator's, and only it counts calls. */
+	if (!large.calls)
+		return EXIT_SUCCESS;
+
+	each = (double)(large.calls - small.calls) / (double)(large.extents - small.extents);
+	printf("driver calls, the daemon's included: %" PRIu64 " for 1 MiB, %" PRIu64
+	       " for 1 GiB\n",
+	       small.calls, large.calls);
+	met = bench_verdict("attach a resident 1 GiB file: ms", large.attach_ms, BENCH_AT_MOST, 2);
+	met &= bench_verdict("attach: driver calls for each extent", each, BENCH_AT_MOST, 4);
+	return !met;
+}
