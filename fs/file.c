@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "fs/file.h"
 
-#include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdatomic.h>
@@ -11,9 +10,9 @@
 
 #include "fs/hash.h"
 #include "fs/process.h"
+#include "fs/safetensors.h"
 #include "fs/sys.h"
 
-#define MAX_SAFETENSORS_HEADER 100000000u /* the format's own limit */
 #define MAX_COPY (1u << 30) /* in one request, whose reply has 32 bits for the count */
 
 /* A user with open files. Each has a limit of their own, so that none can lock the others out. */
@@ -155,25 +154,6 @@ ssize_t gm_file_read(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, u
 	return gm_alloc_read(op, file->node->alloc, &file->cursor, offset, size, view);
 }
 
-/*
- * A safetensors file is a 64-bit length, that much JSON, and then the tensors. The length may come
- * in a write of its own. Mistaking another file for one costs it under GM_DATA_ALIGN bytes.
- *
- * Return: the start that aligns the tensors, or 0.
- */
-static uint32_t safetensors_start(const char *data, size_t size)
-{
-	uint64_t length;
-
-	if (size < sizeof(length) || (size > sizeof(length) && data[sizeof(length)] != '{'))
-		return 0;
-	memcpy(&length, data, sizeof(length));
-	length = le64toh(length);
-	if (length < strlen("{}") || length > MAX_SAFETENSORS_HEADER)
-		return 0;
-	return (uint32_t)(-(sizeof(length) + length) % GM_DATA_ALIGN);
-}
-
 /* Alignment is a courtesy: it is not worth a wait for room, and the write goes on without it. */
 static void align_payload(struct gm_op *op, struct gm_alloc *alloc, uint32_t start)
 {
@@ -204,7 +184,7 @@ ssize_t gm_file_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, 
 		      const char *data, size_t size, struct gm_buffer *buffer)
 {
 	struct gm_cursor *cursor = cursor_to_tell(file, offset, size);
-	uint32_t start = offset ? 0 : safetensors_start(data, size);
+	uint32_t start = offset ? 0 : gm_safetensors_start(data, size);
 	ssize_t written;
 
 	if (start)

@@ -10,6 +10,7 @@
 
 #define GM_EXIT_USAGE 2
 
+int gm_command_load(int argc, char **argv);
 int gm_command_plan(int argc, char **argv);
 
 #endif

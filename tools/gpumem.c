@@ -12,6 +12,7 @@ static const struct command {
 	int (*run)(int argc, char **argv);
 	const char *summary;
 } commands[] = {
+	{ "load", gm_command_load, "copy files and folders in, atomically and faster than cp" },
 	{ "plan", gm_command_plan, "choose offsets in one arena for buffers of known lifetime" },
 	{ 0 },
 };

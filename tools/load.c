@@ -1,0 +1,298 @@
+// SPDX-License-Identifier: Apache-2.0
+/* gpumem load: the command line, and what is printed. */
+#include "tools/load.h"
+
+#include <errno.h>
+#include <getopt.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "fs/size.h"
+#include "tools/commands.h"
+
+#define DEFAULT_JOBS 8
+#define REDRAW_SECONDS 0.1
+#define CLEAR_LINE "\r\033[K"
+
+static const char help[] =
+	"Usage: gpumem load [OPTION]... SOURCE... DEST\n"
+	"Copy files and folders into GPU memory, faster than cp. Each gets its name only once\n"
+	"it is whole. Links are followed, and what has not changed since the last load is skipped.\n"
+	"\n"
+	"      --pin        pin what is loaded, or fail if it does not fit\n"
+	"      --share      let anyone who can read the files attach them\n"
+	"      --force      load even what seems unchanged\n"
+	"      --delete     remove from a folder all that its source lacks, whoever put it there\n"
+	"  -T, --no-target-directory\n"
+	"                   DEST is the name of the copy, even if it is a folder already\n"
+	"  -j, --jobs N     read with N threads, from 1 to 32 (default 8)\n"
+	"  -q, --quiet      print only errors\n"
+	"\n"
+	"Examples:\n"
+	"  gpumem load --pin ~/models/gpt2 /gpumem/dev0/\n"
+	"  gpumem load ~/.cache/huggingface/hub/models--openai-community--gpt2 /gpumem/dev0/\n"
+	"  gpumem load -T checkpoints/step-9000 /gpumem/dev0/policy\n";
+
+atomic_int gm_load_signal;
+
+static bool progress_shown;
+
+static void clear_progress(void)
+{
+	if (progress_shown)
+		fputs(CLEAR_LINE, stderr);
+	progress_shown = false;
+}
+
+static void put_text(const char *text, FILE *out)
+{
+	for (; *text; text++)
+		fprintf(out, *text >= ' ' && *text <= '~' ? "%c" : "\\x%02x", (unsigned char)*text);
+}
+
+bool gm_load_fail(const char *path, const char *format, ...)
+{
+	char message[2 * PATH_MAX];
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(message, sizeof(message), format, args);
+	va_end(args);
+	flockfile(stderr);
+	clear_progress();
+	fputs("gpumem: ", stderr);
+	put_text(path, stderr);
+	fputs(": ", stderr);
+	put_text(message, stderr);
+	fputc('\n', stderr);
+	funlockfile(stderr);
+	return false;
+}
+
+bool gm_load_check(int err, const char *path)
+{
+	const char *message = gpumem_error(), *cause = strstr(message, ": ");
+
+	if (err >= 0)
+		return true;
+	/* The library's path may be that of our hidden copy, which would tell the user nothing. */
+	return !gm_load_signal && gm_load_fail(path, "%s", cause ? cause + 2 : message);
+}
+
+bool gm_load_join(char path[PATH_MAX], const char *a, const char *b)
+{
+	return snprintf(path, PATH_MAX, "%s%s", a, b) < PATH_MAX ||
+	       gm_load_fail(a, "%s", strerror(ENAMETOOLONG));
+}
+
+static double now(void)
+{
+	struct timespec time;
+
+	clock_gettime(CLOCK_MONOTONIC, &time);
+	return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
+static struct gm_size_text rate(const struct gm_load *load)
+{
+	return gm_size_format((uint64_t)((double)load->done_bytes / (now() - load->began)));
+}
+
+void gm_load_progress(struct gm_load *load)
+{
+	uint64_t done = load->done_bytes;
+
+	if (now() - load->drawn < REDRAW_SECONDS)
+		return;
+	load->drawn = now();
+	if (load->quiet || !isatty(STDERR_FILENO))
+		return;
+	flockfile(stderr);
+	fprintf(stderr, CLEAR_LINE "%3.0f%%  %s of %s  %s/s",
+		100.0 * (double)done / (double)load->total_bytes, gm_size_format(done).text,
+		gm_size_format(load->total_bytes).text, rate(load).text);
+	progress_shown = true;
+	funlockfile(stderr);
+}
+
+static void summarize(const struct gm_load *load, const struct gm_load_list *list)
+{
+	size_t loaded = 0, unchanged = 0;
+
+	for (size_t i = 0; i < list->count; i++) {
+		if (S_ISREG(list->items[i].stat.st_mode))
+			++*(list->items[i].unchanged ? &unchanged : &loaded);
+	}
+	put_text(load->target, stdout);
+	printf(": %zu loaded", loaded);
+	if (loaded)
+		printf(" (%s at %s/s)", gm_size_format(load->done_bytes).text, rate(load).text);
+	printf(", %zu unchanged\n", unchanged);
+	fflush(stdout);
+}
+
+static bool is_directory(const char *path)
+{
+	struct stat found;
+
+	return !stat(path, &found) && S_ISDIR(found.st_mode);
+}
+
+static bool load_source(struct gm_load *load, const char *given, const char *source,
+			const char *target)
+{
+	int device = gpumem_device_of_path(load->mount, target);
+	struct gm_load_list list;
+	char real[PATH_MAX];
+	bool ok;
+
+	if (!gm_load_check(device, target))
+		return false;
+	load->device = (unsigned int)device;
+	/* It is the folder that gets replaced, not a link to it or its "." entry. */
+	load->target = is_directory(target) && realpath(target, real) ? real : target;
+	load->total_bytes = load->done_bytes = 0;
+	load->began = load->drawn = now();
+	ok = gm_load_list(source, &list) && gm_load_tree(load, &list, given);
+	clear_progress();
+	if (ok && !load->quiet)
+		summarize(load, &list);
+	gm_load_list_free(&list);
+	load->target = NULL;
+	return ok;
+}
+
+static bool load_into(struct gm_load *load, char **sources, int count, const char *folder)
+{
+	char(*names)[NAME_MAX + 1] = calloc((size_t)count, sizeof(*names));
+	char source[PATH_MAX], prefix[PATH_MAX], target[PATH_MAX];
+	int loaded = 0;
+
+	if (!names)
+		return gm_load_fail(folder, "%m");
+	for (int i = 0; i < count && !gm_load_signal; i++) {
+		char *name = names[loaded];
+		int twin = 0;
+
+		if (!gm_load_resolve(sources[i], source, name) ||
+		    !gm_load_join(prefix, folder, "/") || !gm_load_join(target, prefix, name))
+			continue;
+		while (strcmp(names[twin], name) != 0)
+			twin++;
+		if (twin < loaded)
+			gm_load_fail(sources[i],
+				     "would replace an earlier source of the same name");
+		else
+			loaded += load_source(load, sources[i], source, target);
+	}
+	free(names);
+	return loaded == count;
+}
+
+/* As for cp, but that loading a folder again under the name it was given does not nest it. */
+static bool load_all(struct gm_load *load, char **sources, int count, char *dest, bool exact)
+{
+	char source[PATH_MAX], name[NAME_MAX + 1];
+	bool slash = false;
+
+	for (size_t end = strlen(dest); end > 1 && dest[end - 1] == '/'; end--) {
+		dest[end - 1] = '\0';
+		slash = true;
+	}
+	if (!exact && is_directory(dest) && (count > 1 || !gm_load_came_from(dest, sources[0])))
+		return load_into(load, sources, count, dest);
+	if (count > 1 || (slash && !is_directory(sources[0])))
+		return gm_load_fail(dest, "is not a folder; make it first");
+	return gm_load_resolve(sources[0], source, name) &&
+	       load_source(load, sources[0], source, dest);
+}
+
+static void on_signal(int number)
+{
+	gm_load_signal = number;
+}
+
+/* A second signal ends us at once, and leaves the clearing up to the daemon. */
+static void catch_signals(void)
+{
+	static const int signals[] = { SIGINT, SIGTERM, SIGHUP };
+	const struct sigaction action = { .sa_handler = on_signal, .sa_flags = SA_RESETHAND };
+
+	for (size_t i = 0; i < sizeof(signals) / sizeof(*signals); i++) {
+		struct sigaction old;
+
+		if (!sigaction(signals[i], NULL, &old) && old.sa_handler != SIG_IGN)
+			sigaction(signals[i], &action, NULL);
+	}
+}
+
+static int usage_error(const char *problem)
+{
+	fprintf(stderr, "gpumem: %s; see 'gpumem load --help'\n", problem);
+	return GM_EXIT_USAGE;
+}
+
+/* Return: -1 to go on, or the exit status. */
+static int parse(int argc, char **argv, struct gm_load *load, bool *exact)
+{
+	static const struct option options[] = {
+		{ "pin", no_argument, NULL, 'p' },
+		{ "share", no_argument, NULL, 's' },
+		{ "force", no_argument, NULL, 'f' },
+		{ "delete", no_argument, NULL, 'd' },
+		{ "no-target-directory", no_argument, NULL, 'T' },
+		{ "jobs", required_argument, NULL, 'j' },
+		{ "quiet", no_argument, NULL, 'q' },
+		{ "help", no_argument, NULL, 'h' },
+		{ 0 },
+	};
+	uint64_t jobs = DEFAULT_JOBS;
+	int option;
+
+	while ((option = getopt_long(argc, argv, "Tj:qh", options, NULL)) != -1) {
+		load->pin |= option == 'p';
+		load->share |= option == 's';
+		load->force |= option == 'f';
+		load->delete |= option == 'd';
+		load->quiet |= option == 'q';
+		*exact |= option == 'T';
+		if (option == 'h')
+			return fputs(help, stdout) < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
+		if (option == '?')
+			return usage_error("bad option");
+		if (option == 'j' &&
+		    (gm_count_parse(optarg, &jobs) || !jobs || jobs > GM_LOAD_MAX_JOBS))
+			return usage_error("--jobs takes a number from 1 to 32");
+	}
+	load->jobs = (unsigned int)jobs;
+	if (argc - optind < 2)
+		return usage_error("load needs a source and a destination");
+	if (*exact && argc - optind > 2)
+		return usage_error("-T takes one source");
+	return -1;
+}
+
+int gm_command_load(int argc, char **argv)
+{
+	struct gm_load load = { .umask = umask(0) };
+	bool exact = false, ok;
+	int status;
+
+	umask(load.umask);
+	status = parse(argc, argv, &load, &exact);
+	if (status >= 0)
+		return status;
+	if (!gm_load_check(gpumem_open(argv[argc - 1], &load.mount), argv[argc - 1]))
+		return EXIT_FAILURE;
+	catch_signals();
+	ok = load_all(&load, argv + optind, argc - optind - 1, argv[argc - 1], exact);
+	gm_load_upload_end(&load);
+	gpumem_close(load.mount);
+	if (gm_load_signal)
+		raise(gm_load_signal);
+	return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+}

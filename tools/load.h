@@ -1,0 +1,93 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * gpumem load. Each source is listed (load_list.c), built under the process's directory of
+ * temporaries (load_tree.c, load_upload.c), and then renamed into place. The daemon clears that
+ * directory away however the process ends, so nothing half-made can remain.
+ *
+ * A function that returns bool has reported its failure.
+ */
+#ifndef GM_TOOLS_LOAD_H
+#define GM_TOOLS_LOAD_H
+
+#include <limits.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/stat.h>
+
+#include "lib/gpumem.h"
+
+#define GM_LOAD_MAX_JOBS 32
+
+/** struct gm_load_item - a regular file or a directory to be loaded. */
+struct gm_load_item {
+	char *source;
+	const char *name; /* the end of @source: "" for the top, else "/a/b" */
+	struct stat stat;
+	bool unchanged;
+};
+
+/** struct gm_load_list - one source's items, each directory before what is in it. */
+struct gm_load_list {
+	struct gm_load_item *items;
+	size_t count;
+};
+
+struct gm_load {
+	struct gpumem *mount;
+	unsigned int device;
+	unsigned int jobs;
+	bool pin, share, force, delete, quiet;
+	mode_t umask;
+
+	struct gpumem_stage *stages[GM_LOAD_MAX_JOBS][2]; /* made when first needed */
+
+	/* Of the source in hand. */
+	const char *target;
+	uint64_t total_bytes;
+	_Atomic uint64_t done_bytes;
+	double began, drawn;
+};
+
+/** The signal that asked us to stop, or 0. */
+extern atomic_int gm_load_signal;
+
+/** gm_load_fail() - report "@path: message". Return: false. */
+bool gm_load_fail(const char *path, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/** gm_load_check() - if @err, from libgpumem, is an error, report it as one of @path's. */
+bool gm_load_check(int err, const char *path);
+
+/** gm_load_join() - write @a and then @b to @path. */
+bool gm_load_join(char path[PATH_MAX], const char *a, const char *b);
+
+/** gm_load_progress() - redraw the progress line, if there is one and it is due. */
+void gm_load_progress(struct gm_load *load);
+
+/**
+ * gm_load_resolve() - what to read for the argument @given, and the name that it gets in a folder.
+ *
+ * A model's folder in a Hugging Face cache stands for its main snapshot.
+ */
+bool gm_load_resolve(const char *given, char source[PATH_MAX], char name[NAME_MAX + 1]);
+
+/** gm_load_list() - list @source, following links. Free the list even after a failure. */
+bool gm_load_list(const char *source, struct gm_load_list *list);
+void gm_load_list_free(struct gm_load_list *list);
+
+/** gm_load_came_from() - whether an earlier load made the directory @target from @given. */
+bool gm_load_came_from(const char *target, const char *given);
+
+/**
+ * gm_load_tree() - make @load->target hold what is in @list, in one step.
+ * @given: the argument that @list came from
+ */
+bool gm_load_tree(struct gm_load *load, struct gm_load_list *list, const char *given);
+
+/** gm_load_upload() - make the new file @path with @item's bytes, pinned if @load says so. */
+bool gm_load_upload(struct gm_load *load, const struct gm_load_item *item, const char *path);
+
+/** gm_load_upload_end() - free the pinned buffers. */
+void gm_load_upload_end(struct gm_load *load);
+
+#endif

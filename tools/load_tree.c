@@ -1,0 +1,329 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * gpumem load: building the new file or folder out of sight, and swapping it for the old one.
+ * What stays the same is a hard link to the old file, so it keeps its memory and its generation.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <fts.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/xattr.h>
+#include <unistd.h>
+
+#include "tools/load.h"
+
+/*
+ * On a folder, the real path that it came from. On a file, "SIZE MTIME" as we left it, "member" if
+ * it came with a folder, and the inode and ctime of its source. Size and mtime alone would confuse
+ * two checkpoints of one model from a store that resets times.
+ */
+#define STAMP "user.gpumem-load"
+#define STAMP_SIZE 160
+
+/* Marks on a directory of the old folder. One with both is dropped if nothing is left in it. */
+enum {
+	EXTRA = 1, /* the source lacks it */
+	LOST_ENTRIES = 2,
+};
+
+struct tree {
+	struct gm_load *load;
+	struct gm_load_list *list;
+	char scratch[PATH_MAX]; /* a directory that goes when we do */
+	char top[PATH_MAX]; /* in @scratch: what becomes the target */
+	struct stat old; /* of the target; all zeros if there is none */
+	bool differs;
+};
+
+static int stamp_contents(char stamp[STAMP_SIZE], const struct stat *stat, bool member)
+{
+	return snprintf(stamp, STAMP_SIZE, "%jd %jd.%09ld %s", (intmax_t)stat->st_size,
+			(intmax_t)stat->st_mtim.tv_sec, stat->st_mtim.tv_nsec,
+			member ? "member" : "single");
+}
+
+static size_t stamp_item(char stamp[STAMP_SIZE], const struct gm_load_item *item)
+{
+	int used = stamp_contents(stamp, &item->stat, *item->name);
+
+	snprintf(stamp + used, STAMP_SIZE - (size_t)used, " %ju %jd.%09ld",
+		 (uintmax_t)item->stat.st_ino, (intmax_t)item->stat.st_ctim.tv_sec,
+		 item->stat.st_ctim.tv_nsec);
+	return strlen(stamp);
+}
+
+/* Whether we made this file and nobody has written it since. If so, @stamp is its stamp. */
+static bool is_untouched(const char *path, const struct stat *stat, bool member,
+			 char stamp[STAMP_SIZE])
+{
+	ssize_t size = S_ISREG(stat->st_mode) ? getxattr(path, STAMP, stamp, STAMP_SIZE - 1) : -1;
+	char expected[STAMP_SIZE];
+
+	if (size < 0)
+		return false;
+	stamp[size] = '\0';
+	return !strncmp(stamp, expected, (size_t)stamp_contents(expected, stat, member));
+}
+
+static bool is_unchanged(const struct gm_load_item *item, const char *path)
+{
+	char stamp[STAMP_SIZE], wanted[STAMP_SIZE];
+	struct stat old;
+
+	if (lstat(path, &old))
+		return false;
+	if (S_ISDIR(item->stat.st_mode))
+		return S_ISDIR(old.st_mode);
+	stamp_item(wanted, item);
+	return is_untouched(path, &old, *item->name, stamp) && !strcmp(stamp, wanted);
+}
+
+bool gm_load_came_from(const char *target, const char *given)
+{
+	char real[PATH_MAX], stamp[PATH_MAX] = "";
+
+	return realpath(given, real) && getxattr(target, STAMP, stamp, sizeof(stamp) - 1) > 0 &&
+	       !strcmp(stamp, real);
+}
+
+static bool compare(struct tree *tree)
+{
+	struct gm_load *load = tree->load;
+	const struct stat *top = &tree->list->items[0].stat;
+	char path[PATH_MAX];
+
+	if (lstat(load->target, &tree->old) && errno != ENOENT)
+		return gm_load_fail(load->target, "%m");
+	if (tree->old.st_dev == top->st_dev && tree->old.st_ino == top->st_ino)
+		return gm_load_fail(load->target, "is its own source");
+	if (tree->old.st_mode && S_ISDIR(tree->old.st_mode) != S_ISDIR(top->st_mode))
+		return gm_load_fail(load->target, "a file and a folder cannot replace each other; "
+						  "remove it, or choose another name");
+
+	for (size_t i = 0; i < tree->list->count; i++) {
+		struct gm_load_item *item = &tree->list->items[i];
+
+		if (!gm_load_join(path, load->target, item->name))
+			return false;
+		item->unchanged = tree->old.st_mode && !load->force && is_unchanged(item, path);
+		tree->differs |= !item->unchanged;
+		if (!item->unchanged && S_ISREG(item->stat.st_mode))
+			load->total_bytes += (uint64_t)item->stat.st_size;
+	}
+	return true;
+}
+
+/* What is made in @to gets the pin, sharing and group that it would have got in @from. */
+static bool inherit(const char *from, const char *to)
+{
+	static const char *const names[] = { "user.gpumem.pin", "user.gpumem.share" };
+	struct stat found, own;
+	char value[16];
+
+	if (stat(from, &found) || !S_ISDIR(found.st_mode))
+		return true;
+	for (size_t i = 0; i < sizeof(names) / sizeof(*names); i++) {
+		ssize_t size = getxattr(from, names[i], value, sizeof(value));
+
+		if (size > 0 && setxattr(to, names[i], value, (size_t)size, 0))
+			return gm_load_fail(from, "cannot pass on its %s: %m", names[i]);
+	}
+	/* Someone outside the group cannot do this, and keeps their own. */
+	if ((found.st_mode & S_ISGID) && !chown(to, (uid_t)-1, found.st_gid) && !stat(to, &own))
+		chmod(to, own.st_mode | S_ISGID);
+	return true;
+}
+
+static void cut_last_name(char *path)
+{
+	char *slash = strrchr(path, '/');
+
+	if (slash)
+		*slash = '\0';
+	else
+		memcpy(path, ".", sizeof("."));
+}
+
+/* The directory of temporaries comes into being with the first one. */
+static bool make_scratch(struct tree *tree)
+{
+	struct gm_load *load = tree->load;
+	char parent[PATH_MAX];
+	uint64_t handle;
+	int err;
+
+	if (!gm_load_join(parent, load->target, ""))
+		return false;
+	cut_last_name(parent);
+	if (gpumem_device_of_path(load->mount, parent) < 0)
+		return gm_load_fail(load->target, "is a device's own folder; load into it instead");
+	if (access(parent, W_OK))
+		return gm_load_fail(parent, "cannot load into it: %m");
+
+	err = gpumem_temp_new(load->mount, load->device, 0, 0, 0, &handle);
+	if (!err)
+		err = gpumem_temp_path(load->mount, handle, tree->top, sizeof(tree->top));
+	if (!gm_load_check(err, load->target) || !gm_load_join(tree->scratch, tree->top, ".load"))
+		return false;
+	if (mkdir(tree->scratch, 0700))
+		return gm_load_fail(tree->scratch, "%m");
+	return gm_load_check(gpumem_temp_free(load->mount, handle), load->target) &&
+	       gm_load_join(tree->top, tree->scratch, "/new") && inherit(parent, tree->scratch);
+}
+
+static bool make_folder(const char *path, const char *old, mode_t mode)
+{
+	struct stat found;
+
+	if (mkdir(path, (mode & ACCESSPERMS) | S_IRWXU))
+		return gm_load_fail(old, "%m");
+	if (lstat(old, &found) || !S_ISDIR(found.st_mode))
+		return true;
+	if (chmod(path, found.st_mode & ALLPERMS))
+		return gm_load_fail(old, "%m");
+	return inherit(old, path);
+}
+
+static bool keep(const char *old, const char *path)
+{
+	return !link(old, path) || gm_load_fail(old, "cannot carry it into the new folder: %m");
+}
+
+static bool make_file(struct gm_load *load, const struct gm_load_item *item, const char *path)
+{
+	const struct timespec times[] = { { .tv_nsec = UTIME_OMIT }, item->stat.st_mtim };
+	char stamp[STAMP_SIZE];
+
+	if (!gm_load_upload(load, item, path))
+		return false;
+	if (load->share && !gm_load_check(gpumem_share(path, 1), item->source))
+		return false;
+	if (setxattr(path, STAMP, stamp, stamp_item(stamp, item), 0) ||
+	    utimensat(AT_FDCWD, path, times, 0) ||
+	    chmod(path, item->stat.st_mode & ACCESSPERMS & ~load->umask))
+		return gm_load_fail(item->source, "cannot set the attributes of its copy: %m");
+	return true;
+}
+
+static bool build(struct tree *tree)
+{
+	char old[PATH_MAX], path[PATH_MAX];
+	bool ok = true;
+
+	for (size_t i = 0; ok && i < tree->list->count; i++) {
+		const struct gm_load_item *item = &tree->list->items[i];
+
+		if (gm_load_signal || !gm_load_join(old, tree->load->target, item->name) ||
+		    !gm_load_join(path, tree->top, item->name))
+			return false;
+		if (S_ISDIR(item->stat.st_mode))
+			ok = make_folder(path, old, item->stat.st_mode);
+		else
+			ok = item->unchanged ? keep(old, path) : make_file(tree->load, item, path);
+	}
+	return ok;
+}
+
+/* Calls @visit for all under @top, without following links, until it fails. */
+static bool walk(struct tree *tree, const char *top, bool (*visit)(struct tree *, FTSENT *))
+{
+	FTS *fts = fts_open((char *[]){ (char *)top, NULL }, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
+	bool ok = true;
+	FTSENT *entry;
+
+	if (!fts)
+		return gm_load_fail(top, "%m");
+	while (ok && (entry = fts_read(fts)))
+		ok = visit(tree, entry);
+	fts_close(fts);
+	return ok;
+}
+
+/*
+ * An entry of the old folder that the source lacks. One that came from the source before, such as
+ * a shard of an older version, goes. Anything else is somebody's data, and stays unless --delete.
+ */
+static bool settle_extra(struct tree *tree, FTSENT *entry)
+{
+	const char *old = entry->fts_path;
+	char path[PATH_MAX], stamp[STAMP_SIZE];
+	struct stat new;
+
+	if (entry->fts_info == FTS_DNR || entry->fts_info == FTS_NS || entry->fts_info == FTS_ERR)
+		return gm_load_fail(old, "%s", strerror(entry->fts_errno));
+	if (!gm_load_join(path, tree->top, old + strlen(tree->load->target)))
+		return false;
+	if (entry->fts_info == FTS_DP) {
+		if (entry->fts_number == (EXTRA | LOST_ENTRIES) && !rmdir(path))
+			entry->fts_parent->fts_number |= LOST_ENTRIES;
+		return true;
+	}
+	if (!lstat(path, &new))
+		return true;
+	if (tree->load->delete || is_untouched(old, entry->fts_statp, true, stamp)) {
+		entry->fts_parent->fts_number |= LOST_ENTRIES;
+		tree->differs = true;
+		return true;
+	}
+	entry->fts_number = EXTRA;
+	return entry->fts_info == FTS_D ? make_folder(path, old, 0) : keep(old, path);
+}
+
+static bool remove_entry(struct tree *tree, FTSENT *entry)
+{
+	(void)tree;
+	if (entry->fts_info == FTS_D)
+		chmod(entry->fts_path, S_IRWXU);
+	else
+		remove(entry->fts_path); /* what cannot go now goes when we disconnect */
+	return true;
+}
+
+/* Pinning may fail, so it comes before the swap. */
+static bool apply_options(const struct tree *tree)
+{
+	const struct gm_load *load = tree->load;
+	char path[PATH_MAX];
+
+	for (size_t i = 0; i < tree->list->count; i++) {
+		const struct gm_load_item *item = &tree->list->items[i];
+
+		if (!item->unchanged || !S_ISREG(item->stat.st_mode))
+			continue;
+		if (!gm_load_join(path, load->target, item->name) ||
+		    (load->pin && !gm_load_check(gpumem_pin(path), path)) ||
+		    (load->share && !gm_load_check(gpumem_share(path, 1), path)))
+			return false;
+	}
+	return true;
+}
+
+static bool swap_in(struct tree *tree, const char *given)
+{
+	bool folder = S_ISDIR(tree->list->items[0].stat.st_mode);
+	unsigned int flags = folder && tree->old.st_mode ? RENAME_EXCHANGE : 0;
+	const char *target = tree->load->target;
+	char real[PATH_MAX];
+
+	if (folder && realpath(given, real) && setxattr(tree->top, STAMP, real, strlen(real), 0))
+		return gm_load_fail(target, "cannot set its attributes: %m");
+	if (gm_load_signal)
+		return false;
+	if (renameat2(AT_FDCWD, tree->top, AT_FDCWD, target, flags))
+		return gm_load_fail(target, "cannot put it in place: %m");
+	return true;
+}
+
+bool gm_load_tree(struct gm_load *load, struct gm_load_list *list, const char *given)
+{
+	struct tree tree = { .load = load, .list = list };
+	bool ok = compare(&tree) && make_scratch(&tree) && build(&tree) &&
+		  (!S_ISDIR(tree.old.st_mode) || walk(&tree, load->target, settle_extra)) &&
+		  apply_options(&tree) && (!tree.differs || swap_in(&tree, given));
+
+	if (*tree.scratch)
+		walk(&tree, tree.scratch, remove_entry);
+	return ok;
+}
