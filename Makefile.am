@@ -25,5 +25,6 @@ include fs/Makemodule.am
 include lib/Makemodule.am
 include tools/Makemodule.am
 include examples/Makemodule.am
+include python/Makemodule.am
 include man/Makemodule.am
 include tests/Makemodule.am

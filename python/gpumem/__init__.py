@@ -1,0 +1,43 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Use the files of a gpumemfs mount in place: load a model once, and share it between processes.
+
+weights = gpumem.load_safetensors("/gpumem/dev0/gpt2")
+model = gpumem.from_pretrained(AutoModelForCausalLM, "/gpumem/dev0/gpt2")
+"""
+
+from ._buffer import Buffer, View, attach, create
+from ._files import Stat, WorkingSet, evict, pin, prefetch, stat, unpin, wait, working_set
+from ._format import FormatError
+from ._frameworks import empty
+from ._load import CopyWarning, Weights, load_safetensors
+from ._mount import device_dir
+from ._native import lib as _lib
+from ._save import save_safetensors
+from ._transformers import from_pretrained, weights_of
+
+__version__: str = _lib.gpumem_version().decode()
+
+__all__ = [
+    "Buffer",
+    "CopyWarning",
+    "FormatError",
+    "Stat",
+    "View",
+    "Weights",
+    "WorkingSet",
+    "attach",
+    "create",
+    "device_dir",
+    "empty",
+    "evict",
+    "from_pretrained",
+    "load_safetensors",
+    "pin",
+    "prefetch",
+    "save_safetensors",
+    "stat",
+    "unpin",
+    "wait",
+    "weights_of",
+    "working_set",
+]

@@ -1,0 +1,168 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Residency and status of files, which need no attachment."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Callable, Literal
+
+from ._mount import mount_of
+from ._native import FOREVER, MOUNT_WAIT, Deadline, Owner, StrPath, call, encode, lib
+
+_STATES: tuple[Literal["resident", "partial", "swapped"], ...] = ("resident", "partial", "swapped")
+
+
+class _RawStat(ctypes.Structure):
+    _fields_ = (
+        *(
+            (name, ctypes.c_uint64)
+            for name in ("handle", "generation", "size", "granted", "resident_bytes", "idle_ms")
+        ),
+        *(
+            (name, ctypes.c_uint32)
+            for name in ("device", "start", "state", "pin", "pins", "attaches", "writers", "shared")
+        ),
+        ("reserved", ctypes.c_uint64 * 6),
+    )
+
+
+@dataclass(frozen=True)
+class Stat:
+    """What :func:`stat` found."""
+
+    handle: int
+    generation: int  #: changes with the size, and never repeats
+    device: int  #: the N of devN
+    size: int
+    resident_bytes: int
+    state: Literal["resident", "partial", "swapped"]
+    pin: bool  #: whether its own pin is set
+    pins: int  #: that pin, attaches and working sets
+    attaches: int
+    writers: int
+    shared: bool  #: whether readers may attach
+    idle: float  #: seconds since its last use
+
+
+def stat(path: StrPath) -> Stat:
+    """A file's status. Asking does not count as using it."""
+    raw = _RawStat()
+    call(lib.gpumem_stat, encode(path), ctypes.byref(raw), path=path)
+    return Stat(
+        handle=raw.handle,
+        generation=raw.generation,
+        device=raw.device,
+        size=raw.size,
+        resident_bytes=raw.resident_bytes,
+        state=_STATES[raw.state],
+        pin=bool(raw.pin),
+        pins=raw.pins,
+        attaches=raw.attaches,
+        writers=raw.writers,
+        shared=bool(raw.shared),
+        idle=raw.idle_ms / 1000,
+    )
+
+
+def _files(path: StrPath) -> Iterator[str]:
+    """The path itself, or the regular files under a directory."""
+    if not os.path.isdir(path):
+        yield os.fsdecode(path)
+        return
+    mount_of(path)  # refuse a tree elsewhere before walking it
+    with os.scandir(os.fsdecode(path)) as entries:
+        found = sorted(entries, key=operator.attrgetter("name"))
+    for entry in found:
+        if entry.is_file(follow_symlinks=False):
+            yield entry.path
+        elif entry.is_dir(follow_symlinks=False):
+            yield from _files(entry.path)
+
+
+def _each(function: Callable[[bytes], int], path: StrPath) -> None:
+    for file in _files(path):
+        call(function, encode(file), path=file)
+
+
+def pin(path: StrPath) -> None:
+    """Make a file, or all those in a folder, resident until :func:`unpin`: all or none."""
+    with working_set([path]):
+        _each(lib.gpumem_pin, path)
+
+
+def unpin(path: StrPath) -> None:
+    """Let a file, or all those in a folder, be swapped out again."""
+    _each(lib.gpumem_unpin, path)
+
+
+def prefetch(path: StrPath) -> None:
+    """Make a file, or all those in a folder, resident for now."""
+    _each(lib.gpumem_prefetch, path)
+
+
+def evict(path: StrPath) -> None:
+    """Swap out a file, or all those in a folder. One that is pinned or attached is EBUSY."""
+    _each(lib.gpumem_evict, path)
+
+
+def _generation(value: int) -> int:
+    if not 0 <= operator.index(value) < 2**64:
+        raise ValueError(f"{value} is not a generation")
+    return value
+
+
+def wait(path: StrPath, generation: int = 0, timeout: float | None = None) -> int:
+    """Wait until ``path`` names a file of another generation, and return that generation.
+
+    With 0 it waits for the file to exist. It raises TimeoutError after ``timeout`` seconds.
+    """
+    found = ctypes.c_uint64()
+    arguments = encode(path), _generation(generation), Deadline(timeout, FOREVER)
+    call(lib.gpumem_wait, *arguments, ctypes.byref(found), path=path)
+    return found.value
+
+
+class WorkingSet:
+    """Files held resident until :meth:`close`, the end of a ``with`` block or of the process."""
+
+    def __init__(self, hold: Owner | None) -> None:
+        self._hold = hold
+
+    def close(self) -> None:
+        self._hold = None
+
+    def __enter__(self) -> WorkingSet:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def working_set(
+    paths: StrPath | Iterable[StrPath] | Mapping[StrPath, int], timeout: float | None = None
+) -> WorkingSet:
+    """Make files and folders resident and hold them so, all or none.
+
+    A mapping gives each file the generation expected, and a mismatch is ESTALE. It waits
+    ``timeout`` seconds for room, by default the mount's ``wait=``.
+    """
+    if isinstance(paths, (str, bytes, os.PathLike)):
+        paths = [paths]
+    if isinstance(paths, Mapping):
+        expected = {path: _generation(generation) for path, generation in paths.items()}
+    else:
+        expected = {file: 0 for path in paths for file in _files(path)}
+    if not expected:
+        return WorkingSet(None)
+    first = next(iter(expected))
+    members = {stat(path).handle: generation for path, generation in expected.items()}
+    array = ctypes.c_uint64 * len(members)
+    hold = ctypes.c_void_p()
+    arguments = array(*members), array(*members.values()), len(members)
+    deadline = Deadline(timeout, MOUNT_WAIT)
+    call(lib.gpumem_set_pin, mount_of(first), *arguments, deadline, ctypes.byref(hold), path=first)
+    return WorkingSet(Owner(hold, lib.gpumem_set_unpin))

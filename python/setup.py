@@ -1,0 +1,62 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Compiles libgpumem into the package. That takes a C compiler and libc's headers, nothing more."""
+
+import re
+import shutil
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.command.sdist import sdist
+
+HERE = Path(__file__).resolve().parent
+CARRIED = "carried"  # where a source distribution keeps what it needs of the repository
+TOP = HERE / CARRIED if (HERE / CARRIED).is_dir() else HERE.parent
+
+VERSION = re.search(r"AC_INIT\(.*, \[(.*)\]\)", (TOP / "configure.ac").read_text())[1]
+SOURCES = [
+    *sorted(path for path in TOP.glob("lib/*.c") if path.name != "plan.c"),
+    TOP / "cuda/driver.c",
+    TOP / "python/dlpack.c",
+]
+HEADERS = [*TOP.glob("lib/*.h"), TOP / "cuda/abi.h", TOP / "cuda/driver.h", TOP / "python/dlpack.h"]
+
+
+class BuildLibrary(build_ext):
+    """Builds a plain shared library for ctypes, which no Python version is tied to."""
+
+    def get_ext_filename(self, name):
+        return str(Path(*name.split(".")).with_suffix(".so"))
+
+    def build_extension(self, extension):
+        # Named only now, since setuptools refuses to list files from outside this folder.
+        extension.sources = list(map(str, SOURCES))
+        extension.depends = list(map(str, HEADERS))
+        super().build_extension(extension)
+
+
+class SelfContainedSources(sdist):
+    def make_release_tree(self, base_dir, files):
+        super().make_release_tree(base_dir, files)
+        for path in (*SOURCES, *HEADERS, TOP / "configure.ac", TOP / "LICENSE"):
+            copy = Path(base_dir, CARRIED, path.relative_to(TOP))
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+
+
+setup(
+    version=VERSION,
+    cmdclass={"build_ext": BuildLibrary, "sdist": SelfContainedSources},
+    ext_modules=[
+        Extension(
+            "gpumem._libgpumem",
+            sources=[],
+            include_dirs=[str(TOP)],
+            define_macros=[("_GNU_SOURCE", "1"), ("PACKAGE_VERSION", f'"{VERSION}"')],
+            extra_compile_args=["-std=gnu11", "-pthread"],
+            # Its calls stay inside it, even in a process that has another libgpumem.
+            extra_link_args=["-pthread", "-Wl,-Bsymbolic"],
+            libraries=["dl"],
+        )
+    ],
+)

@@ -1,0 +1,117 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Benchmarks of load_safetensors and of gpumem load."""
+
+import gc
+import os
+import statistics
+import subprocess
+import sys
+import time
+import unittest
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "python"))
+
+import tap
+from rig import COMMAND, MIB, Case, entry, gpumem, pack
+
+LINK = 512 * MIB  # bytes a second
+missed = False
+
+
+def verdict(what, figure, bound, target):
+    global missed
+    met = figure >= target if bound == ">=" else figure <= target
+    missed |= not met
+    print(f"{what:52} {figure:10.3f}  target {bound} {target:<6g} {'met' if met else 'MISSED'}")
+
+
+def medians(*actions, runs=5, before=gc.collect):
+    """Each action's median time. They take turns, and freeing their results is not timed."""
+    times = [[] for _ in actions]
+    for _ in range(runs):
+        for action, samples in zip(actions, times):
+            before()
+            began = time.perf_counter()
+            result = action()
+            samples.append(time.perf_counter() - began)
+            del result
+    return [statistics.median(samples) for samples in times]
+
+
+def run(*command, **variables):
+    subprocess.run(command, check=True, env={**os.environ, **variables})
+
+
+def make(path, count, size):
+    """A resident file of ``count`` tensors of ``size`` bytes."""
+    spans = {f"t{i}": entry(i * size, (i + 1) * size, [size // 4], "F32") for i in range(count)}
+    header = pack(spans)
+    path.write_bytes(header)
+    os.truncate(path, len(header) + count * size)
+    return lambda: gpumem.load_safetensors(path)
+
+
+def bench_tensors(case):
+    torch, stock = tap.need("torch"), tap.need("safetensors.torch")
+    small, large = medians(make(case.dev / "s", 256, 2**14), make(case.dev / "l", 256, 2**22))
+    print(f"256 tensors: {small * 1e3:.1f} ms for 4 MiB, {large * 1e3:.1f} ms for 1 GiB")
+    verdict("time for 256 times the bytes, as a ratio", large / small, "<=", 2)
+    (case.dev / "l").unlink()
+    verdict("seconds for 20,000 tensors", *medians(make(case.dev / "m", 20_000, 1024)), "<=", 0.5)
+
+    if not os.environ.get("GPUMEM_TEST_MODEL"):
+        print("GPT-2: skipped, since GPUMEM_TEST_MODEL is not set")
+        return
+    source = Path(os.environ["GPUMEM_TEST_MODEL"], "model.safetensors")
+    run("cp", source, case.dev / "gpt2")
+
+    def usual():
+        if not tap.ON_GPU:  # where load_file alone would only map the file
+            return {name: tensor.clone() for name, tensor in stock.load_file(source).items()}
+        return stock.load_file(source, device="cuda"), torch.cuda.synchronize()
+
+    theirs, ours = medians(usual, lambda: gpumem.load_safetensors(case.dev / "gpt2"))
+    print(f"GPT-2: {ours * 1e3:.1f} ms, against {theirs * 1e3:.0f} ms for stock safetensors")
+    verdict("load_safetensors of GPT-2, times as fast as stock", theirs / ours, ">=", 30)
+
+
+def bench_load(case):
+    source, target = case.mount.scratch / "model", case.dev / "model"
+    source.mkdir()
+    for shard in range(4):
+        (source / f"{shard}").write_bytes(os.urandom(MIB) * 256)
+
+    def remove():
+        run("rm", "-rf", target)
+
+    def load(**variables):
+        run(COMMAND, "load", "-q", source, target, **variables)
+
+    ours, theirs = medians(load, lambda: run("cp", "-r", source, target), before=remove)
+    print(f"4 files of 256 MiB: load {1 / ours:.2f} GiB/s, cp {1 / theirs:.2f} GiB/s")
+    verdict("gpumem load, times as fast as cp", theirs / ours, ">=", 1)
+    if not tap.ON_GPU:
+        (slow,) = medians(lambda: load(GPUMEM_EMU_BANDWIDTH=str(LINK)), runs=3, before=remove)
+        verdict("gpumem load, % of a link of 512 MiB/s", 100 * 1024 * MIB / slow / LINK, ">=", 90)
+
+
+def main():
+    print(f"Driver: {'CUDA' if tap.ON_GPU else 'the emulator'}")
+    ran = False
+    for bench in (bench_load, bench_tensors):
+        case = Case()
+        case.options = "size=2G"
+        try:
+            case.setUp()
+            bench(case)
+            ran = True
+        except unittest.SkipTest as reason:
+            print(f"{bench.__name__}: skipped: {reason}")
+        finally:
+            case.doCleanups()
+    sys.exit(1 if missed else 0 if ran else tap.EXIT_SKIP)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Imports the package from the tree, over the library that make built, and mounts for it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import unittest
+from collections.abc import Iterator
+from pathlib import Path
+
+import tap
+
+from fs import mount
+
+if tap.SANITIZER:
+    tap.skip_all("the interpreter cannot load a library built with a sanitizer")
+
+os.environ["GPUMEM_PYTHON_LIBRARY"] = str(tap.BUILDDIR / "python/.libs/_libgpumem.so")
+os.environ["PYTHONPATH"] = f"{tap.SRCDIR / 'python'}:{os.environ.get('PYTHONPATH', '')}"
+sys.path.insert(0, str(tap.SRCDIR / "python"))
+
+import gpumem  # noqa: E402
+
+MIB = 1 << 20
+COMMAND = str(tap.BUILDDIR / "tools/gpumem")
+
+
+class Case(unittest.TestCase):
+    """Has a mount, whose first device is ``dev``. The CPU can use its memory, except on a GPU."""
+
+    options = "size=64M"
+
+    def setUp(self) -> None:
+        self.mount = mount.start(self, self.options, strict=False)
+        self.dev = self.mount.root / "dev0"
+
+    def need_host_memory(self):
+        """NumPy, which cannot use a GPU's memory in place."""
+        if tap.ON_GPU:
+            self.skipTest("only for the emulator")
+        return tap.need("numpy")
+
+    def put(self, name: str, data: bytes) -> Path:
+        path = self.dev / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(data)
+        return path
+
+    @contextlib.contextmanager
+    def fails(self, code: int, *words: object) -> Iterator[None]:
+        with self.assertRaises(OSError) as caught:
+            yield
+        self.assertEqual(code, caught.exception.errno, caught.exception)
+        for word in words:
+            self.assertIn(str(word), str(caught.exception))
+
+    def eventually(self, condition) -> None:
+        self.assertTrue(mount.eventually(condition))
+
+    def python(self, code: str, *args: object) -> str:
+        """What another process prints, which must end cleanly and with nothing on stderr."""
+        command = [sys.executable, "-c", f"import gpumem, sys\n{code}", *map(str, args)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        self.assertEqual((0, ""), (done.returncode, done.stderr))
+        return done.stdout.strip()
+
+
+def pack(header: object, data: bytes = b"", padding: int = 0) -> bytes:
+    """A safetensors file with any header at all."""
+    raw = (header if isinstance(header, bytes) else json.dumps(header).encode()) + b" " * padding
+    return len(raw).to_bytes(8, "little") + raw + data
+
+
+def entry(begin: object, end: object, shape: object = None, dtype: object = "U8") -> dict:
+    shape = [end - begin] if shape is None else shape
+    return {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
+
+
+def is_inside(address: int, buffer: gpumem.Buffer) -> bool:
+    return buffer.ptr <= address < buffer.ptr + buffer.size
