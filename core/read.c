@@ -3,6 +3,9 @@
  * Reading. Bytes that are on the host, swapped or as a clean copy, are lent where they lie; the
  * rest are downloaded into a buffer, which is lent in turn. A reader takes no gate and holds no
  * piece, so it looks each up again whenever the lock was dropped.
+ *
+ * A write to a stage waits until it is no longer lent, and meanwhile it is lent to nobody new. So a
+ * reader must not wait for anything while it has one on loan.
  */
 #include "core/internal.h"
 
@@ -87,6 +90,11 @@ static ssize_t gather_some(struct gm_op *op, struct gm_alloc *alloc, uint64_t po
 	stage = piece->stage;
 	if (!stage)
 		return download(op, piece, from, size, buffer, data, copy);
+	if (!LIST_EMPTY(&piece->writes)) {
+		int step = gm_writes_step(op, LIST_FIRST(&piece->writes));
+
+		return MIN(step, 0);
+	}
 	stage->refs++;
 	host_copy(core, data, stage->data + from, size);
 	gm_stage_put(stage);
@@ -133,28 +141,37 @@ int gm_read_into(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset, size
 	return err;
 }
 
-/* Lend the bytes at @offset where they lie on the host, if all of them do. */
-static struct gm_stage *lend_stage(struct gm_alloc *alloc, uint64_t offset, struct iovec *iov)
+/* The piece whose stage has all of these bytes and can be lent now, or NULL. */
+static struct gm_piece *lender(const struct gm_alloc *alloc, uint64_t offset, size_t size)
 {
 	struct gm_piece *piece = gm_piece_at(alloc, alloc->start + offset);
-	uint64_t from = piece ? alloc->start + offset - piece->offset : 0;
 
-	if (!piece || !piece->stage || from + iov->iov_len > piece->valid)
+	if (!piece || !piece->stage || !LIST_EMPTY(&piece->writes))
+		return NULL;
+	return alloc->start + offset + size <= piece->offset + piece->valid ? piece : NULL;
+}
+
+/* Lend the bytes at @offset where they lie on the host, if that can be done. */
+static struct gm_stage *lend_stage(struct gm_alloc *alloc, uint64_t offset, struct iovec *iov)
+{
+	struct gm_piece *piece = lender(alloc, offset, iov->iov_len);
+
+	if (!piece)
 		return NULL;
 	gm_piece_touch(piece);
-	iov->iov_base = piece->stage->data + from;
+	iov->iov_base = piece->stage->data + (alloc->start + offset - piece->offset);
 	piece->stage->refs++;
 	return piece->stage;
 }
 
 static int view_add(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset, size_t size,
-		    struct gm_view *view)
+		    bool may_lend, struct gm_view *view)
 {
 	int at = view->count++, err = 0;
 	struct iovec *iov = &view->iov[at];
 
 	iov->iov_len = size;
-	view->stages[at] = lend_stage(alloc, offset, iov);
+	view->stages[at] = may_lend ? lend_stage(alloc, offset, iov) : NULL;
 	if (view->stages[at])
 		return 0;
 	view->buffers[at] = gm_windows_read(op, alloc, offset, iov);
@@ -185,9 +202,10 @@ static ssize_t view_fill(struct gm_op *op, struct gm_alloc *alloc, struct gm_cur
 
 	if (cursor && gm_cursor_advance(cursor, alloc, offset, size))
 		gm_windows_fill(op, alloc, offset);
-	err = view_add(op, alloc, offset, first, view);
+	err = view_add(op, alloc, offset, first,
+		       first == size || lender(alloc, offset + first, size - first), view);
 	if (!err && first < size)
-		err = view_add(op, alloc, offset + first, size - first, view);
+		err = view_add(op, alloc, offset + first, size - first, true, view);
 	return err ? err : (ssize_t)size;
 }
 

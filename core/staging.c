@@ -274,6 +274,9 @@ void gm_stage_free(struct gm_stage *stage)
 
 void gm_stage_put(struct gm_stage *stage)
 {
+	/* A write may be waiting for the last reader. */
+	if (stage->refs == 2)
+		pthread_cond_broadcast(&stage->chunk->device->core->changed);
 	if (--stage->refs)
 		return;
 	if (stage->range) {

@@ -39,7 +39,7 @@ int gm_write_prepare(struct gm_op *op, struct gm_piece *piece, uint32_t from, ui
 	return step ? step : 1;
 }
 
-/* Listed like an upload, so that a swap-in waits for it. */
+/* Listed like an upload, so that a swap-in or a new reader waits for it. */
 static int write_staged(struct gm_piece *piece, uint32_t from, size_t size, const char *data)
 {
 	struct gm_core *core = piece->alloc->device->core;
@@ -49,6 +49,8 @@ static int write_staged(struct gm_piece *piece, uint32_t from, size_t size, cons
 
 	if (!copy)
 		return -ENOMEM;
+	while (piece->stage->refs > 1)
+		pthread_cond_wait(&core->changed, &core->lock);
 	gm_unlock(core);
 	memset(base + gap, 0, from - gap);
 	memcpy(base + from, data, size);

@@ -85,6 +85,35 @@ MOUNT_TEST(swapped_data_needs_no_room, "size=4M")
 	}
 }
 
+#define CONTESTED KIB(256)
+
+static int alternate(int fd)
+{
+	static char data[CONTESTED];
+
+	for (int i = 0; i < 200; i++)
+		ASSERT_EQ(sizeof(data), pwrite(fd, memset(data, i, sizeof(data)), sizeof(data), 0));
+	return 0;
+}
+
+/* Readers borrow staging in place. The second read has two parts. */
+MOUNT_TEST(swapped_data_is_read_while_it_is_overwritten, "size=4M")
+{
+	int fd = file_open("dev0/a", O_RDWR | O_CREAT);
+	static char data[CONTESTED];
+	pid_t writer;
+
+	ASSERT_EQ(0, pattern_write(fd, 0, MIB(2), ZEROS));
+	ASSERT_EQ(0, evict("dev0/a"));
+	writer = IN_CHILD(alternate(fd));
+	for (int i = 0; i < 200; i++) {
+		ASSERT_EQ(sizeof(data), pread(fd, data, sizeof(data), 0));
+		ASSERT_MEMEQ(data, data + 1, sizeof(data) - 1);
+		ASSERT_TRUE(pattern_matches(fd, MIB(1) - 100, 200, ZEROS));
+	}
+	EXPECT_EQ(0, child_result(writer));
+}
+
 MOUNT_TEST(doing_it_twice_is_harmless, "size=16M")
 {
 	const off_t sizes[] = { 0, 1000, MIB(5) };
