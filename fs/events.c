@@ -13,7 +13,7 @@
 #include "fs/compat.h"
 #include "fs/json.h"
 
-#define RING_BYTES (2u << 20)
+#define RING_BYTES (1u << 20)
 #define WAKE_GAP_MICROSECONDS 2000 /* so that a flood of events reaches readers in batches */
 #define NANOSECONDS 1000000000u
 

@@ -73,6 +73,8 @@ struct gm_node {
 	bool freed : 1, lingers : 1, pin : 1, share_readers : 1, temporary : 1, temp_root : 1;
 };
 
+/* Without the trees' padding, a name of up to 15 bytes takes a smaller chunk of the heap. */
+#pragma pack(push, 4)
 /** struct gm_entry - a name. @cookie is its place in a listing, and never changes. */
 struct gm_entry {
 	union {
@@ -85,6 +87,7 @@ struct gm_entry {
 	struct gm_entry *next; /* of the same node */
 	char name[];
 };
+#pragma pack(pop)
 
 struct gm_dir {
 	RB_HEAD(gm_names, gm_entry) names;

@@ -2,6 +2,7 @@
 #include "fs/pool.h"
 
 #include <errno.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -279,6 +280,10 @@ int gm_pool_start(struct fuse_session *session, struct gm_core *core, unsigned i
 
 	if (!pool)
 		return -ENOMEM;
+#ifdef M_MXFAST
+	/* Or what libfuse frees after each request is cut up for files' records, with waste. */
+	mallopt(M_MXFAST, 20 * sizeof(size_t));
+#endif
 	pool->session = session;
 	pool->core = core;
 	pool->places = places ?: default_places();
