@@ -136,23 +136,37 @@ static double create_and_unlink(int dir)
 	return CREATIONS / (bench_now() - start);
 }
 
-static double list_long(int dir)
+static void make_many(int dir)
+{
+	int many;
+
+	if (mkdirat(dir, "many", 0755))
+		return;
+	many = open_file(dir, "many", O_DIRECTORY);
+	for (int i = 0; i < LISTED_FILES; i++)
+		close(open_file(many, file_name(i), O_WRONLY | O_CREAT | O_EXCL));
+	close(many);
+}
+
+static double list_again(int dir)
 {
 	double start;
 
-	if (!mkdirat(dir, "many", 0755)) {
-		int many = open_file(dir, "many", O_DIRECTORY);
-
-		for (int i = 0; i < LISTED_FILES; i++)
-			close(open_file(many, file_name(i), O_WRONLY | O_CREAT | O_EXCL));
-		close(many);
-	}
+	make_many(dir);
 	if (fchdir(dir))
 		err(EXIT_FAILURE, "fchdir");
 	start = bench_now();
 	if (!bench_run((const char *[]){ "ls", "-l", "many", NULL }))
 		errx(EXIT_FAILURE, "ls failed");
 	return LISTED_FILES / (bench_now() - start);
+}
+
+/* Once the kernel's default of a second for cached names and attributes has passed. */
+static double list_long(int dir)
+{
+	make_many(dir);
+	usleep(1100000);
+	return list_again(dir);
 }
 
 static struct workload workloads[] = {
@@ -163,6 +177,7 @@ static struct workload workloads[] = {
 	{ "random write, 4 KiB", "1/s", random_write, .targets = { [VRAMFS] = 1.5 } },
 	{ "create and unlink", "1/s", create_and_unlink, .targets = { [VRAMFS] = 1 } },
 	{ "ls -l of 10,000", "files/s", list_long, .targets = { [VRAMFS] = 4, [TMPFS] = 1 } },
+	{ "ls -l, back to back", "files/s", list_again, .targets = { [TMPFS] = 1 } },
 	{ NULL },
 };
 
