@@ -11,8 +11,8 @@
 #include "fs/ioctl.h"
 #include "fs/size.h"
 
-#define LOOK_BACK 8192 /* kept after a read, since shells read a block and then seek back into it \
-			*/
+/* kept after a read, since shells read a block and then seek back into it */
+#define LOOK_BACK 8192
 
 static const struct gm_sys_file *const files[] = {
 	&gm_sys_info,	&gm_sys_stats, &gm_sys_limit, &gm_sys_allocations,

@@ -30,8 +30,8 @@
 #define GM_WIRE_MAX_ACQUIRE 4096u /* attachments in one request */
 #define GM_WIRE_MAX_FDS 64u /* in one reply */
 #define GM_WIRE_MAX_WAITING 16u /* ACQUIREs on one connection; more do not wait for room */
-#define GM_WIRE_MAX_CONNECTIONS 1024u /* of one user; fewer if the daemon is short of descriptors \
-				       */
+/* of one user; fewer if the daemon is short of descriptors */
+#define GM_WIRE_MAX_CONNECTIONS 1024u
 #define GM_WIRE_NOBODY UINT32_MAX
 
 /* Any request may fail with -EINVAL (flags, counts), -ENOMEM, or -EOPNOTSUPP (an unknown op). */
