@@ -208,6 +208,7 @@ typedef enum {
 	X(cuCtxPopCurrent_v2, (CUcontext *context)) \
 	X(cuCtxGetDevice, (CUdevice *device)) \
 	X(cuCtxSynchronize, (void)) \
+	X(cuCtxEnablePeerAccess, (CUcontext peer, unsigned int flags)) \
 	X(cuMemGetInfo_v2, (size_t *free_bytes, size_t *total_bytes)) \
 	X(cuMemAlloc_v2, (CUdeviceptr *address, size_t size)) \
 	X(cuMemFree_v2, (CUdeviceptr address)) \

@@ -7,6 +7,13 @@
 #include <string.h>
 
 #include "cuda/internal.h"
+#include "cuda/locate.h"
+
+static const struct gm_library emulator = {
+	.variable = "GPUMEM_EMU_LIBRARY",
+	.built = "cuda/emu/.libs/" GM_DRIVER_NAME,
+	.installed = "emu/" GM_DRIVER_NAME,
+};
 
 const struct gm_backend gm_cuda_backend = {
 	.open = gm_gpu_open,
@@ -116,7 +123,7 @@ static int start_emulator(struct gm_cuda *cuda, const struct gm_cuda_config *con
 	char path[PATH_MAX];
 	int ret;
 
-	gm_emu_locate(path, sizeof(path));
+	gm_locate(&emulator, path, sizeof(path));
 	ret = start(cuda, config, path, why, why_size);
 	if (ret == -ENOENT)
 		append(why, why_size, ": install the emulator, or name it in GPUMEM_EMU_LIBRARY");

@@ -238,7 +238,5 @@ bool gm_nvml_free_bytes(struct gm_nvml *nvml, const char *uuid, uint64_t *bytes)
 
 /* locate.c */
 
-/** gm_emu_locate() - the emulator that belongs with this program; it may not exist. */
-void gm_emu_locate(char *path, size_t size);
 
 #endif

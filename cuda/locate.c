@@ -1,42 +1,35 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Finding the emulator. A program in a build tree or a moved bundle must get the copy that was
- * built with it, not an installed one, so the search starts from the executable.
+ * A program in a build tree or a moved bundle must get the library that was built with it, not an
+ * installed one, so the search starts from the executable.
  */
+#include "cuda/locate.h"
+
 #include <limits.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "cuda/internal.h"
-
 #define SELF "/proc/self/exe"
 #define LEVELS 4 /* from tests/AREA/.libs/PROGRAM to the top of a build tree */
-
-static const char *const layouts[] = {
-	"cuda/emu/.libs", /* a build tree */
-	"lib/" PACKAGE "/emu", /* a prefix, wherever it is now */
-};
 
 /*
  * The search may climb into a directory that anyone can write to, such as /tmp. Code from there is
  * trusted only as far as the program itself: it must have the same owner.
  */
-static bool find_in(const char *directory, uid_t owner, char *path, size_t size)
+static bool find_in(const char *directory, const char *between, const char *name, uid_t owner,
+		    char *path, size_t size)
 {
-	for (size_t i = 0; i < sizeof(layouts) / sizeof(*layouts); i++) {
-		int length = snprintf(path, size, "%s/%s/" GM_DRIVER_NAME, directory, layouts[i]);
-		struct stat file;
+	int length = snprintf(path, size, "%s%s%s", directory, between, name);
+	struct stat file;
 
-		if ((size_t)length < size && !stat(path, &file) && file.st_uid == owner)
-			return true;
-	}
-	return false;
+	return (size_t)length < size && !stat(path, &file) && file.st_uid == owner;
 }
 
-static bool find_beside_program(char *path, size_t size)
+static bool find_beside_program(const struct gm_library *library, char *path, size_t size)
 {
 	char directory[PATH_MAX];
 	struct stat program;
@@ -49,18 +42,21 @@ static bool find_beside_program(char *path, size_t size)
 		if (!slash)
 			break;
 		*slash = '\0';
-		if (find_in(directory, program.st_uid, path, size))
+		/* A build tree, or a prefix, wherever it is now. */
+		if (find_in(directory, "/", library->built, program.st_uid, path, size) ||
+		    find_in(directory, "/lib/" PACKAGE "/", library->installed, program.st_uid, path,
+			    size))
 			return true;
 	}
 	return false;
 }
 
-void gm_emu_locate(char *path, size_t size)
+void gm_locate(const struct gm_library *library, char *path, size_t size)
 {
-	const char *chosen = secure_getenv("GPUMEM_EMU_LIBRARY");
+	const char *chosen = library->variable ? secure_getenv(library->variable) : NULL;
 
 	if (chosen && *chosen)
 		snprintf(path, size, "%s", chosen);
-	else if (!find_beside_program(path, size))
-		snprintf(path, size, "%s", PKGLIBDIR "/emu/" GM_DRIVER_NAME);
+	else if (!find_beside_program(library, path, size))
+		snprintf(path, size, PKGLIBDIR "/%s", library->installed);
 }

@@ -12,5 +12,6 @@
 
 int gm_command_load(int argc, char **argv);
 int gm_command_plan(int argc, char **argv);
+int gm_command_run(int argc, char **argv);
 
 #endif

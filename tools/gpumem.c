@@ -13,6 +13,7 @@ static const struct command {
 	const char *summary;
 } commands[] = {
 	{ "load", gm_command_load, "copy files and folders in, atomically and faster than cp" },
+	{ "run", gm_command_run, "run a program with its device allocations as files" },
 	{ "plan", gm_command_plan, "choose offsets in one arena for buffers of known lifetime" },
 	{ 0 },
 };

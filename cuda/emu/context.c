@@ -183,6 +183,24 @@ CUresult cuCtxPopCurrent_v2(CUcontext *context)
 	return CUDA_SUCCESS;
 }
 
+/* It has no effect on mapped memory, whose peers each need a grant. */
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned int flags)
+{
+	EMU_ENTER(cuCtxEnablePeerAccess);
+	struct emu_device *found, *other = (struct emu_device *)peer;
+	CUresult err = emu_context_current(&found);
+
+	if (!err)
+		err = check_handle(peer);
+	if (err)
+		return err;
+	if (flags)
+		return emu_invalid("the flags must be 0");
+	if (other == found)
+		return emu_refuse(CUDA_ERROR_INVALID_DEVICE, "a device is not its own peer");
+	return emu_device_reaches(found, other) ? CUDA_SUCCESS : CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+}
+
 CUresult cuCtxGetDevice(CUdevice *device)
 {
 	EMU_ENTER(cuCtxGetDevice);

@@ -1,0 +1,78 @@
+// SPDX-License-Identifier: Apache-2.0
+/* The pool, through the C signatures that PyTorch and CuPy call. */
+#include <errno.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "lib/gpumem.h"
+#include "tests/fs/mount.h"
+
+static void *(*const torch_alloc)(size_t, int, void *) = gpumem_torch_alloc;
+static void (*const torch_free)(void *, size_t, int, void *) = gpumem_torch_free;
+static void *(*const cupy_malloc)(void *, size_t, int) = gpumem_cupy_malloc;
+static void (*const cupy_free)(void *, void *, int) = gpumem_cupy_free;
+
+static void use(const struct mount *mount, int device)
+{
+	struct gpumem *client;
+
+	ASSERT_EQ(0, gpumem_open(mount->root, &client)) TH_LOG("%s", gpumem_error());
+	ASSERT_EQ(0, gpumem_pool_use(client, device, 0)) TH_LOG("%s", gpumem_error());
+	gpumem_close(client);
+}
+
+/* Return the file that holds the last byte of an allocation. */
+static const char *expect_file(const void *pointer, uint64_t size)
+{
+	char path[PATH_MAX];
+	struct stat status;
+	uint64_t offset;
+
+	ASSERT_NE(NULL, pointer) TH_LOG("%s", gpumem_error());
+	EXPECT_EQ(-ENOENT, gpumem_pool_locate((uintptr_t)pointer + size, path, PATH_MAX, &offset));
+	ASSERT_EQ(0, gpumem_pool_locate((uintptr_t)pointer + size - 1, path, PATH_MAX, &offset));
+	EXPECT_EQ(size - 1, offset);
+	ASSERT_EQ(0, stat(path, &status));
+	EXPECT_EQ(size, status.st_size);
+	return th_format("%s", path);
+}
+
+MOUNT_TEST(torch_hooks_find_the_mount_by_themselves, "size=16M")
+{
+	const char *path;
+	void *segment;
+
+	setenv("GPUMEM_ROOT", mount->root, 1);
+	segment = torch_alloc(MIB(3), 0, NULL);
+	path = expect_file(segment, MIB(3));
+	EXPECT_NULL(torch_alloc(MIB(14), 0, NULL));
+	EXPECT_NULL(torch_alloc(0, 0, NULL));
+	torch_free(NULL, 0, 0, NULL);
+	EXPECT_EQ(-EINVAL, gpumem_pool_free((uintptr_t)segment + 1));
+	torch_free(segment, MIB(3), 0, NULL);
+	EXPECT_EQ(-1, access(path, F_OK));
+	EXPECT_EQ(-ENOENT, gpumem_pool_free((uintptr_t)segment));
+}
+
+MOUNT_TEST(cupy_hooks_use_the_chosen_device_of_a_gpu, "split=16M:16M,emu_devices=2")
+{
+	void *first, *second, *other;
+
+	use(mount, GPUMEM_ANY_DEVICE);
+	first = cupy_malloc(NULL, 1000, 0);
+	use(mount, 1);
+	second = cupy_malloc(NULL, 1000, 0);
+	other = cupy_malloc(NULL, 1000, 1);
+	EXPECT_SUBSTR("/dev0/", expect_file(first, 1000));
+	EXPECT_SUBSTR("/dev1/", expect_file(second, 1000));
+	EXPECT_SUBSTR("/dev2/", expect_file(other, 1000));
+	EXPECT_NULL(cupy_malloc(NULL, 1000, 2));
+	cupy_free(NULL, first, 0);
+	cupy_free(NULL, second, 0);
+	cupy_free(NULL, other, 1);
+	EXPECT_TRUE(EVENTUALLY(!mount_stat(0, "files") && !mount_stat(1, "files")));
+}
+
+TEST_HARNESS_MAIN

@@ -1,0 +1,193 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * A CUDA program that knows nothing of gpumemfs, for `gpumem run` to run. The first argument says
+ * how it finds the driver's functions, and the rest are commands. It checks each result itself.
+ */
+#include <dlfcn.h>
+#include <err.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cuda/abi.h"
+
+#define MIB ((size_t)1 << 20)
+#define THREADS 8
+
+#define DECLARE(name, parameters) CUresult name parameters;
+GM_CUDA_FUNCTIONS(DECLARE)
+GM_CUDA_LOOKUP_FUNCTIONS(DECLARE)
+
+#define CHECK(condition) ((condition) ? (void)0 : errx(99, "line %d: %s", __LINE__, #condition))
+
+static typeof(&cuMemAlloc_v2) allocate = cuMemAlloc_v2;
+static typeof(&cuMemFree_v2) release = cuMemFree_v2;
+static CUcontext context;
+static CUdeviceptr last;
+static size_t last_size;
+
+static void find_functions(const char *how)
+{
+	void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+	typeof(&cuGetProcAddress_v2) find = dlsym(driver, "cuGetProcAddress_v2");
+
+	if (!strcmp(how, "dlsym")) {
+		allocate = dlsym(driver, "cuMemAlloc_v2");
+		release = dlsym(driver, "cuMemFree_v2");
+	} else if (!strcmp(how, "runtime")) {
+		/* The CUDA runtime first asks the lookup function for itself. */
+		CHECK(!find("cuGetProcAddress", (void **)&find, 12000, 0, NULL));
+		CHECK(!find("cuMemAlloc", (void **)&allocate, 3020, 0, NULL));
+		CHECK(!cuGetProcAddress("cuMemFree", (void **)&release, 11040, 0));
+	}
+	/* What comes after this program is the preload library, not what comes after that. */
+	CHECK(dlsym(RTLD_NEXT, "dlsym") == (void *)dlsym);
+}
+
+static void alloc(size_t size)
+{
+	CHECK(!allocate(&last, size));
+	CHECK(!cuMemsetD8_v2(last, 'x', size));
+	CHECK(!cuCtxSynchronize());
+	last_size = size;
+}
+
+static void describe(void)
+{
+	CUpointer_attribute attributes[] = { CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+					     CU_POINTER_ATTRIBUTE_MEMORY_TYPE };
+	unsigned int type = 0;
+	CUcontext owner;
+	CUdeviceptr base;
+	size_t size;
+
+	CHECK(!cuMemGetAddressRange_v2(&base, &size, last + last_size - 1));
+	CHECK(base == last && size == last_size);
+	CHECK(!cuPointerGetAttribute(&owner, CU_POINTER_ATTRIBUTE_CONTEXT, last + 1));
+	CHECK(owner == context);
+	CHECK(!cuPointerGetAttributes(2, attributes, (void *[]){ &size, &type }, last));
+	CHECK(size == last_size && type == CU_MEMORYTYPE_DEVICE);
+	CHECK(release(last + 256) == CUDA_ERROR_INVALID_VALUE);
+}
+
+static void *churn(void *mark)
+{
+	CHECK(!cuCtxSetCurrent(context));
+	for (int i = 0; i < 10; i++) {
+		CUdeviceptr address;
+		void *seen;
+
+		CHECK(!allocate(&address, 2 * MIB));
+		CHECK(!cuMemcpyHtoD_v2(address + MIB, &mark, sizeof(mark)));
+		CHECK(!cuMemcpyDtoH_v2(&seen, address + MIB, sizeof(seen)) && seen == mark);
+		CHECK(!release(address));
+	}
+	return NULL;
+}
+
+static void threads(void)
+{
+	pthread_t ids[THREADS];
+
+	for (int i = 0; i < THREADS; i++)
+		CHECK(!pthread_create(&ids[i], NULL, churn, &ids[i]));
+	for (int i = 0; i < THREADS; i++)
+		pthread_join(ids[i], NULL);
+}
+
+/* A worker that outlives its parent. It prints its pid. */
+static void fork_worker(void)
+{
+	pid_t pid = fork();
+
+	if (pid) {
+		printf("%d\n", pid);
+		return;
+	}
+	close(STDOUT_FILENO);
+	pause();
+}
+
+/* Write to the last allocation, and to a later one, from the second GPU. */
+static void peer(void)
+{
+	CUdeviceptr early = last;
+	CUcontext other;
+
+	CHECK(!cuDevicePrimaryCtxRetain(&other, 1) && !cuCtxSetCurrent(other));
+	CHECK(!cuCtxEnablePeerAccess(context, 0));
+	CHECK(!cuCtxSetCurrent(context));
+	alloc(2 * MIB);
+	CHECK(!cuCtxSetCurrent(other));
+	CHECK(!cuMemsetD8_v2(early, 'p', 1) && !cuMemsetD8_v2(last, 'p', 1));
+	CHECK(!cuCtxSynchronize() && !cuCtxSetCurrent(context));
+}
+
+static void create_by_hand(void)
+{
+	CUmemAllocationProp prop = { .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+				     .location.type = CU_MEM_LOCATION_TYPE_DEVICE };
+	CUmemGenericAllocationHandle handle;
+
+	CHECK(!cuMemCreate(&handle, 2 * MIB, &prop, 0) && !cuMemRelease(handle));
+}
+
+static void print_free(void)
+{
+	size_t free_bytes, total_bytes;
+
+	CHECK(!cuMemGetInfo_v2(&free_bytes, &total_bytes));
+	printf("%zu\n", free_bytes);
+}
+
+static void shell(const char *command)
+{
+	fflush(stdout);
+	CHECK(!system(command)); /* NOLINT(cert-env33-c) */
+}
+
+static void obey(const char *command, char **rest)
+{
+	const char *value = strchrnul(command, '=') + 1;
+
+	if (!strncmp(command, "alloc=", 6))
+		alloc(strtoull(value, NULL, 0));
+	else if (!strncmp(command, "try=", 4))
+		printf("%d\n", allocate(&(CUdeviceptr){ 0 }, strtoull(value, NULL, 0)));
+	else if (!strncmp(command, "sh=", 3))
+		shell(value);
+	else if (!strcmp(command, "free"))
+		CHECK(!release(last));
+	else if (!strcmp(command, "describe"))
+		describe();
+	else if (!strcmp(command, "threads"))
+		threads();
+	else if (!strcmp(command, "fork"))
+		fork_worker();
+	else if (!strcmp(command, "peer"))
+		peer();
+	else if (!strcmp(command, "create"))
+		create_by_hand();
+	else if (!strcmp(command, "info"))
+		print_free();
+	else if (!strcmp(command, "die"))
+		CHECK(!fflush(stdout) && !raise(SIGKILL));
+	else
+		CHECK(!strcmp(command, "exec") && !fflush(stdout) && !execv("/proc/self/exe", rest));
+}
+
+int main(int argc, char **argv)
+{
+	CHECK(argc > 1);
+	find_functions(argv[1]);
+	CHECK(!cuInit(0) && !cuDevicePrimaryCtxRetain(&context, 0) && !cuCtxSetCurrent(context));
+	for (int i = 2; i < argc; i++)
+		obey(argv[i], argv + i);
+	/* Like most programs, it leaves its memory for the end of the process to free. */
+	fflush(stdout);
+	_exit(0);
+}

@@ -1,0 +1,142 @@
+#!/bin/bash
+# SPDX-License-Identifier: Apache-2.0
+# gpumem run, on a program that knows nothing of us.
+# shellcheck disable=SC2016 # the program's own shell expands its commands
+
+# shellcheck source=tests/fs/mount.sh
+. "$(dirname "$0")/../fs/mount.sh"
+
+GPUMEM=$BUILDDIR/tools/gpumem
+PROGRAM=$BUILDDIR/tests/run/program
+MIB=1048576
+SIZES='sh=find $GPUMEM_ROOT/dev0 -path "*/program-$PPID/*" -printf "%s\n" | sort -n'
+
+start() {
+	[[ -z ${GPUMEM_TEST_SANITIZER-} ]] || skip "a sanitizer must be the first library loaded"
+	mount_start "$1"
+}
+
+run() {
+	"$GPUMEM" run "$@"
+}
+
+device_is_empty() {
+	[[ -z $(ls -A "$MNT/dev0") && $(mount_stat 0 used_bytes) == 0 ]]
+}
+
+test_large_allocations_are_files_however_the_call_was_found() {
+	start size=64M
+	for how in link dlsym runtime; do
+		assert_eq "$((2 * MIB)) 5000000 $((2 * MIB))" "$(run -- "$PROGRAM" $how \
+			alloc=1000 free alloc=$((2 * MIB)) alloc=5000000 describe "$SIZES" free "$SIZES" |
+			xargs)"
+		eventually device_is_empty
+	done
+	mount_stop
+}
+
+test_a_shell_reads_live_memory() {
+	start size=64M
+	run --min-size 1k "$PROGRAM" link alloc=1024 'sh=cp $GPUMEM_ROOT/dev0/program-$PPID/* copy'
+	assert_eq "$(printf 'x%.0s' {1..1024})" "$(cat copy)"
+	mount_stop
+}
+
+test_cold_files_make_room_and_pins_do_not() {
+	start size=16M
+	head -c 12M /dev/urandom >cold
+	cp cold "$MNT/dev0/cold"
+	assert_eq "$((16 * MIB)) $((4 * MIB))" \
+		"$(run "$PROGRAM" runtime info alloc=$((12 * MIB)) info | xargs)"
+	(($(mount_stat 0 swapped_bytes) >= 8 * MIB))
+	cmp cold "$MNT/dev0/cold"
+
+	eventually setfattr -n user.gpumem.pin -v 1 "$MNT/dev0/cold"
+	assert_eq "2 2 2 0" "$(run "$PROGRAM" runtime try=$((6 * MIB)) try=$((1024 * MIB)) \
+		try=0xffffffffffffffff try=$((4 * MIB)) | xargs)"
+	mount_stop
+}
+
+test_threads() {
+	start size=64M
+	assert_eq "" "$(run "$PROGRAM" dlsym threads "$SIZES")"
+	mount_stop
+}
+
+test_a_forked_worker_keeps_nothing_alive() {
+	start size=64M
+	worker=$(run "$PROGRAM" link alloc=$((2 * MIB)) fork)
+	eventually device_is_empty
+	kill "$worker"
+	mount_stop
+}
+
+test_exec_starts_afresh() {
+	start size=64M
+	assert_eq $((3 * MIB)) "$(run "$PROGRAM" link alloc=$((2 * MIB)) exec link alloc=$((3 * MIB)) \
+		'sh=while [ $(ls $GPUMEM_ROOT/dev0 | wc -l) -gt 1 ]; do sleep 0.01; done' \
+		'sh=stat -c %s $GPUMEM_ROOT/dev0/*/*')"
+	mount_stop
+}
+
+test_keep_leaves_what_was_not_freed() {
+	start size=64M
+	assert_status 137 run --keep "$PROGRAM" link alloc=$((2 * MIB)) free alloc=$((3 * MIB)) die
+	eventually grep -qx 'pinned_bytes 0' "$MNT/sys/dev0/stats"
+	head -c 3M /dev/zero | tr '\0' x | cmp - "$MNT"/dev0/program-*/*
+	rm -r "$MNT"/dev0/program-*
+	mount_stop
+}
+
+test_peer_access_covers_files() {
+	start size=64M,emu_devices=2
+	assert_eq pp "$(run "$PROGRAM" link alloc=$((2 * MIB)) peer \
+		'sh=head -qc1 $GPUMEM_ROOT/dev0/*/*')"
+	mount_stop
+}
+
+test_a_gpu_that_is_not_served_falls_back_with_one_warning() {
+	start size=64M,emu_devices=2,devices=1
+	assert_status 0 run "$PROGRAM" link alloc=$((2 * MIB)) alloc=$((2 * MIB)) free "$SIZES"
+	assert_contains "go to the driver instead" "$OUTPUT"
+	assert_eq 1 "$(wc -l <<<"$OUTPUT")"
+	mount_stop
+}
+
+test_expandable_segments_get_a_warning() {
+	start size=64M
+	assert_status 0 run "$PROGRAM" link create
+	assert_contains "expandable segments" "$OUTPUT"
+	PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True assert_status 0 run true
+	assert_contains "expandable segments" "$OUTPUT"
+	PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False assert_status 0 run true
+	assert_eq "" "$OUTPUT"
+	mount_stop
+}
+
+test_status_and_signals_pass_through() {
+	start size=64M
+	assert_status 7 run sh -c 'exit 7'
+	assert_status 143 run sh -c 'kill $$'
+	assert_status 127 run no-such-program
+	assert_status 126 run "$SCRATCH"
+	assert_status 2 run
+	assert_status 2 run --min-size lots true
+	mount_stop
+}
+
+test_with_no_daemon_the_program_is_not_started() {
+	assert_status 1 run --root "$SCRATCH" touch started
+	assert_contains gpumemfs "$OUTPUT"
+	[[ ! -e started ]]
+}
+
+test_nvidias_python_bindings() {
+	start size=64M
+	"$PYTHON" -c 'import cuda.bindings.driver' 2>/dev/null || skip "no cuda-bindings module"
+	run "$PYTHON" "$SRCDIR/tests/run/bindings.py"
+	eventually device_is_empty
+	mount_stop
+}
+
+tap_main "$@"

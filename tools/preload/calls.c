@@ -1,0 +1,175 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * cuMemAlloc() and cuMemFree() on libgpumem's pool, and the calls that must agree with them.
+ * Whatever is not about the pool's memory goes to the driver, which also gets to report misuse.
+ */
+#include <errno.h>
+#include <sys/param.h>
+
+#include "tools/preload/preload.h"
+
+CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size)
+{
+	static atomic_flag said = ATOMIC_FLAG_INIT;
+	uint64_t pointer;
+	CUdevice ordinal;
+	int err;
+
+	if (!address || !size || size < gm_session_min_size() ||
+	    GM_REAL(cuCtxGetDevice, &ordinal) || !gm_session_mount())
+		return GM_REAL(cuMemAlloc_v2, address, size);
+	do
+		err = gpumem_pool_alloc(ordinal, size, &pointer);
+	while (err == -EINTR);
+	if (!err) {
+		*address = pointer;
+		return CUDA_SUCCESS;
+	}
+	if (err == -ENOSPC || err == -EFBIG || err == -EOVERFLOW || err == -ENOMEM)
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	/* A daemon that has died, or a GPU that it does not serve, should not stop the program. */
+	gm_warn_once(&said, gpumem_error(), "such allocations go to the driver instead");
+	return GM_REAL(cuMemAlloc_v2, address, size);
+}
+
+CUresult cuMemFree_v2(CUdeviceptr address)
+{
+	struct gpumem_block block;
+	CUresult queued;
+	int err;
+
+	if (gpumem_pool_find(address, &block))
+		return GM_REAL(cuMemFree_v2, address);
+	if (address != block.pointer)
+		return CUDA_ERROR_INVALID_VALUE;
+	/* The library waits for the primary context only, and the program may have its own. */
+	queued = GM_REAL(cuCtxPushCurrent_v2, block.context);
+	if (!queued) {
+		queued = gm_real()->cuCtxSynchronize();
+		GM_REAL(cuCtxPopCurrent_v2, &(CUcontext){ NULL });
+	}
+	err = gpumem_pool_free(address);
+	if (!err)
+		return CUDA_SUCCESS;
+	if (err == -ENOENT)
+		return CUDA_ERROR_INVALID_VALUE;
+	return queued ? queued : CUDA_ERROR_UNKNOWN;
+}
+
+CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *size, CUdeviceptr address)
+{
+	struct gpumem_block block;
+
+	if (gpumem_pool_find(address, &block))
+		return GM_REAL(cuMemGetAddressRange_v2, base, size, address);
+	if (base)
+		*base = block.pointer;
+	if (size)
+		*size = block.size;
+	return CUDA_SUCCESS;
+}
+
+/* The driver knows the pool's memory only as mappings: rounded up, and of no context. */
+static bool answer(const struct gpumem_block *block, CUpointer_attribute attribute, void *value)
+{
+	if (!value)
+		return false;
+	if (attribute == CU_POINTER_ATTRIBUTE_CONTEXT)
+		*(CUcontext *)value = block->context;
+	else if (attribute == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)
+		*(CUdeviceptr *)value = block->pointer;
+	else if (attribute == CU_POINTER_ATTRIBUTE_RANGE_SIZE)
+		*(size_t *)value = block->size;
+	else
+		return false;
+	return true;
+}
+
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address)
+{
+	struct gpumem_block block;
+
+	if (!gpumem_pool_find(address, &block) && answer(&block, attribute, value))
+		return CUDA_SUCCESS;
+	return GM_REAL(cuPointerGetAttribute, value, attribute, address);
+}
+
+CUresult cuPointerGetAttributes(unsigned int count, CUpointer_attribute *attributes, void **values,
+				CUdeviceptr address)
+{
+	CUresult err = GM_REAL(cuPointerGetAttributes, count, attributes, values, address);
+	struct gpumem_block block;
+
+	if (err || gpumem_pool_find(address, &block))
+		return err;
+	for (unsigned int i = 0; i < count; i++)
+		answer(&block, attributes[i], values[i]);
+	return CUDA_SUCCESS;
+}
+
+static int64_t figure(const struct gpumem_device *device, const char *key)
+{
+	uint64_t value = 0;
+
+	gpumem_device_number(device, key, &value);
+	return (int64_t)value;
+}
+
+/* What a large allocation could get: programs size their caches by it. */
+static size_t obtainable(const struct gpumem_device *device, size_t driver_free)
+{
+	int64_t untaken = MIN(figure(device, "limit_bytes") - figure(device, "device_bytes"),
+			      (int64_t)driver_free - figure(device, "headroom_bytes"));
+	int64_t cold = MIN(figure(device, "used_bytes") - figure(device, "pinned_bytes"),
+			   figure(device, "swap_limit_bytes") - figure(device, "swapped_bytes"));
+
+	return (size_t)MAX(0, untaken + figure(device, "spare_bytes") + cold);
+}
+
+CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
+{
+	CUresult err = GM_REAL(cuMemGetInfo_v2, free_bytes, total_bytes);
+	struct gpumem_device *snapshot;
+	struct gpumem *mount;
+	CUdevice ordinal;
+	int device;
+
+	if (err || !free_bytes || GM_REAL(cuCtxGetDevice, &ordinal))
+		return err;
+	mount = gm_session_mount();
+	device = mount ? gpumem_device_of_ordinal(mount, ordinal) : -ENODEV;
+	if (device >= 0 && !gpumem_device_read(mount, (unsigned int)device, &snapshot)) {
+		*free_bytes = obtainable(snapshot, *free_bytes);
+		gpumem_device_free(snapshot);
+	}
+	return CUDA_SUCCESS;
+}
+
+/* That call opens all of the peer's cuMemAlloc() memory, but a mapping needs a grant of its own. */
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned int flags)
+{
+	CUresult err = GM_REAL(cuCtxEnablePeerAccess, peer, flags);
+	CUdevice user, owner;
+
+	if (!err)
+		err = GM_REAL(cuCtxGetDevice, &user);
+	if (!err)
+		err = GM_REAL(cuCtxPushCurrent_v2, peer);
+	if (err)
+		return err;
+	err = GM_REAL(cuCtxGetDevice, &owner);
+	GM_REAL(cuCtxPopCurrent_v2, &peer);
+	if (!err && gpumem_pool_grant(owner, user))
+		err = CUDA_ERROR_OUT_OF_MEMORY;
+	return err;
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
+		     const CUmemAllocationProp *prop, unsigned long long flags)
+{
+	static atomic_flag said = ATOMIC_FLAG_INIT;
+
+	gm_warn_once(&said, "the program calls cuMemCreate, as PyTorch's expandable segments do",
+		     "that memory will not be files");
+	return GM_REAL(cuMemCreate, handle, size, prop, flags);
+}

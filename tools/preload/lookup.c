@@ -1,0 +1,94 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * The ways to find a driver function other than linking to it: dlsym(), and cuGetProcAddress(),
+ * which is how the CUDA runtime does it. Both ask the real thing first, so that what does not exist
+ * is still not found.
+ */
+#include <dlfcn.h>
+#include <string.h>
+
+#include "tools/preload/preload.h"
+
+/*
+ * RTLD_NEXT, and the scope of RTLD_DEFAULT, depend on who calls dlsym(), which the real one tells
+ * by its return address. So ours must jump there, not call, whatever CFLAGS say.
+ */
+#ifdef __clang__
+#define OPTIMIZED
+#define JUMP __attribute__((musttail))
+#else
+#define OPTIMIZED __attribute__((optimize("O2", "optimize-sibling-calls")))
+#define JUMP
+#endif
+
+static const struct hook {
+	const char *name, *plain;
+	int since;
+	void *function;
+} hooks[] = {
+#define HOOK(name, plain, since) { #name, #plain, since, (void *)(name) },
+	GM_HOOKS(HOOK) { 0 }
+#undef HOOK
+};
+
+typedef void *(*dlsym_function)(void *library, const char *name);
+
+/* Other libraries' constructors may get here before ours would have run. */
+static dlsym_function next_dlsym(void)
+{
+	static const char *const versions[] = { "GLIBC_2.34", "GLIBC_2.17", "GLIBC_2.2.5" };
+	static dlsym_function _Atomic next;
+
+	for (size_t i = 0; !next && i < sizeof(versions) / sizeof(versions[0]); i++)
+		next = (dlsym_function)dlvsym(RTLD_NEXT, "dlsym", versions[i]);
+	return next;
+}
+
+void *gm_real_dlsym(void *library, const char *name)
+{
+	return next_dlsym()(library, name);
+}
+
+static void *hook_named(const char *name)
+{
+	for (const struct hook *hook = hooks; name[0] == 'c' && hook->name; hook++)
+		if (!strcmp(hook->name, name))
+			return hook->function;
+	return NULL;
+}
+
+/* Whoever asks for the next definition is interposing too, and must not be sent back up to us. */
+GM_EXPORT OPTIMIZED void *dlsym(void *restrict library, const char *restrict name)
+{
+	void *hook = library == RTLD_NEXT ? NULL : hook_named(name);
+
+	if (hook)
+		return gm_real_dlsym(library, name) ? hook : NULL;
+	JUMP return next_dlsym()(library, name);
+}
+
+static CUresult substitute(CUresult err, const char *symbol, void **function, int version)
+{
+	for (const struct hook *hook = hooks; !err && *function && hook->name; hook++) {
+		if (version >= hook->since && !strcmp(hook->plain, symbol)) {
+			*function = hook->function;
+			break;
+		}
+	}
+	return err;
+}
+
+CUresult cuGetProcAddress(const char *symbol, void **function, int version, cuuint64_t flags)
+{
+	CUresult err = GM_REAL(cuGetProcAddress, symbol, function, version, flags);
+
+	return substitute(err, symbol, function, version);
+}
+
+CUresult cuGetProcAddress_v2(const char *symbol, void **function, int version, cuuint64_t flags,
+			     CUdriverProcAddressQueryResult *status)
+{
+	CUresult err = GM_REAL(cuGetProcAddress_v2, symbol, function, version, flags, status);
+
+	return substitute(err, symbol, function, version);
+}

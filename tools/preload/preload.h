@@ -1,0 +1,61 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The library that `gpumem run` preloads. It stands between a program and its CUDA driver. */
+#ifndef GM_TOOLS_PRELOAD_H
+#define GM_TOOLS_PRELOAD_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#include "cuda/abi.h"
+#include "lib/gpumem.h"
+
+#define GM_EXPORT __attribute__((visibility("default")))
+
+/* clang-format off */
+
+/* X(exact name, plain name, the first CUDA version in which the plain name means it) */
+#define GM_HOOKS(X) \
+	X(cuGetProcAddress_v2, cuGetProcAddress, 12000) \
+	X(cuGetProcAddress, cuGetProcAddress, 0) \
+	X(cuMemAlloc_v2, cuMemAlloc, 3020) \
+	X(cuMemFree_v2, cuMemFree, 3020) \
+	X(cuMemGetInfo_v2, cuMemGetInfo, 3020) \
+	X(cuMemGetAddressRange_v2, cuMemGetAddressRange, 3020) \
+	X(cuPointerGetAttribute, cuPointerGetAttribute, 0) \
+	X(cuPointerGetAttributes, cuPointerGetAttributes, 0) \
+	X(cuCtxEnablePeerAccess, cuCtxEnablePeerAccess, 0) \
+	X(cuMemCreate, cuMemCreate, 0)
+
+/* Only those of GM_HOOKS are defined. */
+#define GM_DECLARE(name, parameters) GM_EXPORT CUresult name parameters;
+GM_CUDA_FUNCTIONS(GM_DECLARE)
+GM_CUDA_LOOKUP_FUNCTIONS(GM_DECLARE)
+#undef GM_DECLARE
+
+/** struct gm_real - the driver's own functions. An old driver lacks the last. */
+struct gm_real {
+	void *library;
+#define GM_POINTER(name, parameters) CUresult (*name) parameters;
+	GM_CUDA_FUNCTIONS(GM_POINTER)
+	GM_CUDA_LOOKUP_FUNCTIONS(GM_POINTER)
+#undef GM_POINTER
+};
+
+/* clang-format on */
+
+/* Call the driver's function. */
+#define GM_REAL(name, ...) \
+	(gm_real()->name ? gm_real()->name(__VA_ARGS__) : CUDA_ERROR_NOT_INITIALIZED)
+
+/* lookup.c */
+void *gm_real_dlsym(void *library, const char *name);
+
+/* session.c */
+const struct gm_real *gm_real(void);
+
+/** gm_session_mount() - the mount, with the pool set to it; or NULL, having said why. */
+struct gpumem *gm_session_mount(void);
+uint64_t gm_session_min_size(void);
+void gm_warn_once(atomic_flag *said, const char *cause, const char *effect);
+
+#endif

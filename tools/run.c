@@ -1,0 +1,169 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * gpumem run: set up the environment, then become the command. With no process in between, its
+ * exit status and signals need no passing on.
+ */
+#include <err.h>
+#include <errno.h>
+#include <getopt.h>
+#include <inttypes.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cuda/locate.h"
+#include "fs/size.h"
+#include "lib/gpumem.h"
+#include "tools/commands.h"
+#include "tools/preload/settings.h"
+
+/* As shells have them. */
+#define EXIT_CANNOT_RUN 126
+#define EXIT_NOT_FOUND 127
+
+static const char help[] =
+	"Usage: gpumem run [--min-size SIZE] [--keep] [--root DIR] [--] COMMAND [ARGUMENT]...\n"
+	"Run a CUDA program with its device allocations as files in devN/COMM-PID/.\n"
+	"\n"
+	"  --min-size SIZE  leave smaller allocations to the driver (default 2M)\n"
+	"  --keep           leave the files that it has not freed when it ends\n"
+	"  --root DIR       the mount (default $GPUMEM_ROOT, else /gpumem)\n"
+	"\n"
+	"Examples:\n"
+	"  gpumem run -- python train.py &  du -sh /gpumem/dev0/python-$!\n"
+	"  gpumem run --keep -- ./crashes;  ls -l /gpumem/dev0/crashes-*\n";
+
+static const struct gm_library preload = {
+	.built = "tools/preload/.libs/libgpumem-run.so",
+	.installed = "libgpumem-run.so",
+};
+
+struct request {
+	uint64_t min_size;
+	const char *root;
+	bool keep;
+};
+
+static void set(const char *name, const char *value)
+{
+	if (setenv(name, value, 1))
+		err(EXIT_FAILURE, "cannot set %s", name);
+}
+
+static void prepend(const char *name, const char *path)
+{
+	const char *old = getenv(name);
+	char *list;
+
+	if (strpbrk(path, ": "))
+		errx(EXIT_FAILURE, "%s: %s cannot hold a path with a space or a colon; install elsewhere",
+		     ESCAPED(path), name);
+	if (asprintf(&list, "%s%s%s", path, old && *old ? ":" : "", old ? old : "") < 0)
+		err(EXIT_FAILURE, "cannot set %s", name);
+	set(name, list);
+	free(list);
+}
+
+/* The program must use the driver that the daemon does, or it could not map the files. */
+static int choose_driver(struct gpumem *mount)
+{
+	char path[PATH_MAX], settings[4096], *rest = settings, *word;
+	int emulated = gpumem_driver_path(mount, path, sizeof(path));
+
+	if (emulated < 0 || gpumem_driver_settings(mount, settings, sizeof(settings)))
+		return -1;
+	while ((word = strsep(&rest, " "))) {
+		const char *name = strsep(&word, "=");
+
+		if (word)
+			set(name, word);
+	}
+	/* Preloading beats a program's own search path; the folder serves those who look by name. */
+	if (strchr(path, '/')) {
+		prepend("LD_PRELOAD", path);
+		prepend("LD_LIBRARY_PATH", dirname(path));
+	}
+	return 0;
+}
+
+static void warn_of_expandable_segments(void)
+{
+	static const char *const names[] = { "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF" };
+
+	for (size_t i = 0; i < sizeof(names) / sizeof(names[0]); i++) {
+		const char *value = getenv(names[i]);
+
+		value = value ? strstr(value, "expandable_segments") : NULL;
+		if (!value)
+			continue;
+		value += strlen("expandable_segments");
+		if (!strncasecmp(value + strspn(value, ": "), "true", strlen("true")))
+			warnx("%s turns on PyTorch's expandable segments, which will not be files; remove expandable_segments:True",
+			      names[i]);
+	}
+}
+
+static void prepare(const struct request *request)
+{
+	char path[PATH_MAX], number[32];
+	struct gpumem *mount;
+
+	if (gpumem_open(request->root, &mount) || choose_driver(mount))
+		errx(EXIT_FAILURE, "%s", ESCAPED(gpumem_error()));
+	set("GPUMEM_ROOT", gpumem_root(mount));
+	gpumem_close(mount);
+
+	gm_locate(&preload, path, sizeof(path));
+	if (access(path, R_OK))
+		err(EXIT_FAILURE, "%s is needed; reinstall gpumemfs", ESCAPED(path));
+	prepend("LD_PRELOAD", path);
+	snprintf(number, sizeof(number), "%" PRIu64, request->min_size);
+	set(GM_RUN_MIN_SIZE, number);
+	if (request->keep)
+		set(GM_RUN_KEEP, "1");
+	else
+		unsetenv(GM_RUN_KEEP);
+	warn_of_expandable_segments();
+}
+
+int gm_command_run(int argc, char **argv)
+{
+	static const struct option options[] = {
+		{ "min-size", required_argument, NULL, 'm' },
+		{ "keep", no_argument, NULL, 'k' },
+		{ "root", required_argument, NULL, 'r' },
+		{ "help", no_argument, NULL, 'h' },
+		{ 0 },
+	};
+	struct request request = { .min_size = GM_RUN_MIN_SIZE_DEFAULT };
+	int option;
+
+	while ((option = getopt_long(argc, argv, "+h", options, NULL)) != -1) {
+		switch (option) {
+		case 'm':
+			if (gm_size_parse(optarg, 0, &request.min_size))
+				errx(GM_EXIT_USAGE, "--min-size takes a size such as 2M, not '%s'",
+				     ESCAPED(optarg));
+			break;
+		case 'k':
+			request.keep = true;
+			break;
+		case 'r':
+			request.root = optarg;
+			break;
+		case 'h':
+			fputs(help, stdout);
+			return EXIT_SUCCESS;
+		default:
+			errx(GM_EXIT_USAGE, "'gpumem run --help' lists the options");
+		}
+	}
+	if (optind == argc)
+		errx(GM_EXIT_USAGE, "run needs a command, as in 'gpumem run -- python train.py'");
+	prepare(&request);
+	execvp(argv[optind], argv + optind);
+	err(errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN, "cannot run %s", ESCAPED(argv[optind]));
+}
