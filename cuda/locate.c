@@ -44,8 +44,8 @@ static bool find_beside_program(const struct gm_library *library, char *path, si
 		*slash = '\0';
 		/* A build tree, or a prefix, wherever it is now. */
 		if (find_in(directory, "/", library->built, program.st_uid, path, size) ||
-		    find_in(directory, "/lib/" PACKAGE "/", library->installed, program.st_uid, path,
-			    size))
+		    find_in(directory, "/lib/" PACKAGE "/", library->installed, program.st_uid,
+			    path, size))
 			return true;
 	}
 	return false;

@@ -48,6 +48,7 @@ extern "C" {
 #define GPUMEM_WRITE 0x1u
 #define GPUMEM_ACCEPT_WRITES 0x2u
 #define GPUMEM_NO_REPLACE 0x4u
+#define GPUMEM_KEEP 0x8u
 
 struct gpumem;
 struct gpumem_buffer;
@@ -463,6 +464,54 @@ int gpumem_set_pin(struct gpumem *mount, const uint64_t *handles, const uint64_t
 
 /** gpumem_set_unpin() - drop the holds and free @set, which may be NULL */
 void gpumem_set_unpin(struct gpumem_set *set);
+
+/**
+ * DOC: The pool
+ *
+ * An allocator in the manner of cuMemAlloc(), one for the process, whose blocks are temporaries.
+ * Each takes whole granules. `gpumem run` and the frameworks' hooks below stand on it.
+ */
+
+#define GPUMEM_ANY_DEVICE (-1)
+
+struct gpumem_block {
+	uint64_t pointer;
+	uint64_t size; /* as requested */
+	uint64_t handle;
+	void *context; /* the CUcontext that was current, or else its GPU's primary one */
+	int ordinal;
+	uint32_t reserved[7];
+};
+
+/**
+ * gpumem_pool_use() - choose where the pool's allocations come from, from now on
+ * @mount: which the pool keeps alive by itself. Until one is chosen it opens the default mount.
+ * @device: the one to use for its GPU, or GPUMEM_ANY_DEVICE; other GPUs use their first
+ * @flags: GPUMEM_KEEP to leave what is not freed when the process ends
+ */
+int gpumem_pool_use(struct gpumem *mount, int device, unsigned int flags);
+
+/** gpumem_pool_alloc() - @size > 0 bytes of zeros on the GPU @ordinal */
+int gpumem_pool_alloc(int ordinal, uint64_t size, uint64_t *pointer);
+
+/**
+ * gpumem_pool_free() - wait for the work queued on the GPU, then free a block
+ *
+ * Return: as gpumem_detach(); or -ENOENT if @pointer is not the pool's, -EINVAL if inside a block.
+ */
+int gpumem_pool_free(uint64_t pointer);
+
+/** gpumem_pool_find() - the block that holds @address, or -ENOENT */
+int gpumem_pool_find(uint64_t address, struct gpumem_block *block);
+
+/** gpumem_pool_grant() - gpumem_grant() to @peer for all blocks on @ordinal, now and later */
+int gpumem_pool_grant(int ordinal, int peer);
+
+/* For PyTorch's CUDAPluggableAllocator and CuPy's CFunctionAllocator. A failure gives NULL. */
+void *gpumem_torch_alloc(size_t size, int ordinal, void *stream);
+void gpumem_torch_free(void *pointer, size_t size, int ordinal, void *stream);
+void *gpumem_cupy_malloc(void *unused, size_t size, int ordinal);
+void gpumem_cupy_free(void *unused, void *pointer, int ordinal);
 
 /**
  * DOC: Events

@@ -19,6 +19,7 @@
 #include "lib/gpumem.h"
 #include "tools/commands.h"
 #include "tools/preload/settings.h"
+#include "tools/text.h"
 
 /* As shells have them. */
 #define EXIT_CANNOT_RUN 126
@@ -59,10 +60,10 @@ static void prepend(const char *name, const char *path)
 	char *list;
 
 	if (strpbrk(path, ": "))
-		errx(EXIT_FAILURE, "%s: %s cannot hold a path with a space or a colon; install elsewhere",
-		     ESCAPED(path), name);
-	if (asprintf(&list, "%s%s%s", path, old && *old ? ":" : "", old ? old : "") < 0)
-		err(EXIT_FAILURE, "cannot set %s", name);
+		errx(EXIT_FAILURE,
+		     "%s: %s cannot hold a path with a space or a colon; install elsewhere",
+		     gm_text_escape(path), name);
+	list = gm_format("%s%s%s", path, old && *old ? ":" : "", old ? old : "");
 	set(name, list);
 	free(list);
 }
@@ -81,7 +82,8 @@ static int choose_driver(struct gpumem *mount)
 		if (word)
 			set(name, word);
 	}
-	/* Preloading beats a program's own search path; the folder serves those who look by name. */
+	/* Preloading beats a program's own search path; the folder serves those who look by name.
+	 */
 	if (strchr(path, '/')) {
 		prepend("LD_PRELOAD", path);
 		prepend("LD_LIBRARY_PATH", dirname(path));
@@ -111,14 +113,16 @@ static void prepare(const struct request *request)
 	char path[PATH_MAX], number[32];
 	struct gpumem *mount;
 
-	if (gpumem_open(request->root, &mount) || choose_driver(mount))
-		errx(EXIT_FAILURE, "%s", ESCAPED(gpumem_error()));
+	if (gpumem_open(request->root, &mount) || choose_driver(mount)) {
+		gm_warn("%s", gpumem_error());
+		exit(EXIT_FAILURE);
+	}
 	set("GPUMEM_ROOT", gpumem_root(mount));
 	gpumem_close(mount);
 
 	gm_locate(&preload, path, sizeof(path));
 	if (access(path, R_OK))
-		err(EXIT_FAILURE, "%s is needed; reinstall gpumemfs", ESCAPED(path));
+		err(EXIT_FAILURE, "%s is needed; reinstall gpumemfs", gm_text_escape(path));
 	prepend("LD_PRELOAD", path);
 	snprintf(number, sizeof(number), "%" PRIu64, request->min_size);
 	set(GM_RUN_MIN_SIZE, number);
@@ -139,14 +143,13 @@ int gm_command_run(int argc, char **argv)
 		{ 0 },
 	};
 	struct request request = { .min_size = GM_RUN_MIN_SIZE_DEFAULT };
-	int option;
+	int option, cause;
 
 	while ((option = getopt_long(argc, argv, "+h", options, NULL)) != -1) {
 		switch (option) {
 		case 'm':
 			if (gm_size_parse(optarg, 0, &request.min_size))
-				errx(GM_EXIT_USAGE, "--min-size takes a size such as 2M, not '%s'",
-				     ESCAPED(optarg));
+				errx(GM_EXIT_USAGE, "--min-size takes a size, such as 2M");
 			break;
 		case 'k':
 			request.keep = true;
@@ -165,5 +168,7 @@ int gm_command_run(int argc, char **argv)
 		errx(GM_EXIT_USAGE, "run needs a command, as in 'gpumem run -- python train.py'");
 	prepare(&request);
 	execvp(argv[optind], argv + optind);
-	err(errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN, "cannot run %s", ESCAPED(argv[optind]));
+	cause = errno;
+	gm_warn("cannot run %s: %s", argv[optind], strerror(cause));
+	return cause == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
 }

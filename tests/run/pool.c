@@ -31,8 +31,8 @@ static const char *expect_file(const void *pointer, uint64_t size)
 	uint64_t offset;
 
 	ASSERT_NE(NULL, pointer) TH_LOG("%s", gpumem_error());
-	EXPECT_EQ(-ENOENT, gpumem_pool_locate((uintptr_t)pointer + size, path, PATH_MAX, &offset));
-	ASSERT_EQ(0, gpumem_pool_locate((uintptr_t)pointer + size - 1, path, PATH_MAX, &offset));
+	EXPECT_EQ(-ENOENT, gpumem_locate((uintptr_t)pointer + size, path, PATH_MAX, &offset));
+	ASSERT_EQ(0, gpumem_locate((uintptr_t)pointer + size - 1, path, PATH_MAX, &offset));
 	EXPECT_EQ(size - 1, offset);
 	ASSERT_EQ(0, stat(path, &status));
 	EXPECT_EQ(size, status.st_size);

@@ -92,9 +92,10 @@ static void *churn(void *mark)
 static void threads(void)
 {
 	pthread_t ids[THREADS];
+	char marks[THREADS];
 
 	for (int i = 0; i < THREADS; i++)
-		CHECK(!pthread_create(&ids[i], NULL, churn, &ids[i]));
+		CHECK(!pthread_create(&ids[i], NULL, churn, marks + i));
 	for (int i = 0; i < THREADS; i++)
 		pthread_join(ids[i], NULL);
 }
@@ -177,7 +178,8 @@ static void obey(const char *command, char **rest)
 	else if (!strcmp(command, "die"))
 		CHECK(!fflush(stdout) && !raise(SIGKILL));
 	else
-		CHECK(!strcmp(command, "exec") && !fflush(stdout) && !execv("/proc/self/exe", rest));
+		CHECK(!strcmp(command, "exec") && !fflush(stdout) &&
+		      !execv("/proc/self/exe", rest));
 }
 
 int main(int argc, char **argv)

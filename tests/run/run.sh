@@ -20,6 +20,12 @@ run() {
 	"$GPUMEM" run "$@"
 }
 
+# prints WORDS ARGUMENT...: the run must succeed, and print those words.
+prints() {
+	assert_status 0 run "${@:2}"
+	assert_eq "$1" "$(xargs <<<"$OUTPUT")"
+}
+
 device_is_empty() {
 	[[ -z $(ls -A "$MNT/dev0") && $(mount_stat 0 used_bytes) == 0 ]]
 }
@@ -27,9 +33,8 @@ device_is_empty() {
 test_large_allocations_are_files_however_the_call_was_found() {
 	start size=64M
 	for how in link dlsym runtime; do
-		assert_eq "$((2 * MIB)) 5000000 $((2 * MIB))" "$(run -- "$PROGRAM" $how \
-			alloc=1000 free alloc=$((2 * MIB)) alloc=5000000 describe "$SIZES" free "$SIZES" |
-			xargs)"
+		prints "$((2 * MIB)) 5000000 $((2 * MIB))" -- "$PROGRAM" $how \
+			alloc=1000 free alloc=$((2 * MIB)) alloc=5000000 describe "$SIZES" free "$SIZES"
 		eventually device_is_empty
 	done
 	mount_stop
@@ -46,20 +51,19 @@ test_cold_files_make_room_and_pins_do_not() {
 	start size=16M
 	head -c 12M /dev/urandom >cold
 	cp cold "$MNT/dev0/cold"
-	assert_eq "$((16 * MIB)) $((4 * MIB))" \
-		"$(run "$PROGRAM" runtime info alloc=$((12 * MIB)) info | xargs)"
+	prints "$((16 * MIB)) $((4 * MIB))" "$PROGRAM" runtime info alloc=$((12 * MIB)) info
 	(($(mount_stat 0 swapped_bytes) >= 8 * MIB))
 	cmp cold "$MNT/dev0/cold"
 
 	eventually setfattr -n user.gpumem.pin -v 1 "$MNT/dev0/cold"
-	assert_eq "2 2 2 0" "$(run "$PROGRAM" runtime try=$((6 * MIB)) try=$((1024 * MIB)) \
-		try=0xffffffffffffffff try=$((4 * MIB)) | xargs)"
+	prints "2 2 2 0" "$PROGRAM" runtime try=$((6 * MIB)) try=$((1024 * MIB)) \
+		try=0xffffffffffffffff try=$((4 * MIB))
 	mount_stop
 }
 
 test_threads() {
 	start size=64M
-	assert_eq "" "$(run "$PROGRAM" dlsym threads "$SIZES")"
+	prints "" "$PROGRAM" dlsym threads "$SIZES"
 	mount_stop
 }
 
@@ -73,9 +77,9 @@ test_a_forked_worker_keeps_nothing_alive() {
 
 test_exec_starts_afresh() {
 	start size=64M
-	assert_eq $((3 * MIB)) "$(run "$PROGRAM" link alloc=$((2 * MIB)) exec link alloc=$((3 * MIB)) \
+	prints $((3 * MIB)) "$PROGRAM" link alloc=$((2 * MIB)) exec link alloc=$((3 * MIB)) \
 		'sh=while [ $(ls $GPUMEM_ROOT/dev0 | wc -l) -gt 1 ]; do sleep 0.01; done' \
-		'sh=stat -c %s $GPUMEM_ROOT/dev0/*/*')"
+		'sh=stat -c %s $GPUMEM_ROOT/dev0/*/*'
 	mount_stop
 }
 
@@ -90,8 +94,8 @@ test_keep_leaves_what_was_not_freed() {
 
 test_peer_access_covers_files() {
 	start size=64M,emu_devices=2
-	assert_eq pp "$(run "$PROGRAM" link alloc=$((2 * MIB)) peer \
-		'sh=head -qc1 $GPUMEM_ROOT/dev0/*/*')"
+	prints pp "$PROGRAM" link alloc=$((2 * MIB)) peer \
+		'sh=head -qc1 $GPUMEM_ROOT/dev0/*/*'
 	mount_stop
 }
 

@@ -27,7 +27,7 @@ static const struct hook {
 	void *function;
 } hooks[] = {
 #define HOOK(name, plain, since) { #name, #plain, since, (void *)(name) },
-	GM_HOOKS(HOOK) { 0 }
+	GM_HOOKS(HOOK){ 0 }
 #undef HOOK
 };
 
