@@ -1,0 +1,261 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "tools/text.h"
+
+#include <err.h>
+#include <inttypes.h>
+#include <langinfo.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+#include <wchar.h>
+
+#define MALFORMED UINT32_MAX
+
+void (*gm_before_warning)(void);
+
+void *gm_need(void *pointer)
+{
+	if (!pointer)
+		errx(EXIT_FAILURE, "out of memory");
+	return pointer;
+}
+
+__attribute__((format(printf, 1, 0))) static char *format_list(const char *format, va_list args)
+{
+	char *text;
+
+	return gm_need(vasprintf(&text, format, args) < 0 ? NULL : text);
+}
+
+char *gm_format(const char *format, ...)
+{
+	va_list args;
+	char *text;
+
+	va_start(args, format);
+	text = format_list(format, args);
+	va_end(args);
+	return text;
+}
+
+/* The capacity is implied: it doubles at each power of two. */
+void *gm_grow(void *array, size_t count, size_t size)
+{
+	return gm_need(count & (count - 1) ? array : reallocarray(array, 2 * count ?: 1, size));
+}
+
+bool gm_text_unicode(void)
+{
+	return !strcmp(nl_langinfo(CODESET), "UTF-8");
+}
+
+bool gm_text_colour(void)
+{
+	const char *refused = getenv("NO_COLOR"), *terminal = getenv("TERM");
+
+	return isatty(STDOUT_FILENO) && !(refused && *refused) && terminal &&
+	       strcmp(terminal, "dumb") != 0;
+}
+
+/* Return: the length of the character at @start. If *@code is MALFORMED, that is 1. */
+static size_t decode(const char *start, uint32_t *code)
+{
+	static const uint32_t least[] = { 0, 0, 0x80, 0x800, 0x10000 };
+	const unsigned char *text = (const unsigned char *)start;
+	size_t length = *text < 0x80 ? 1 : *text < 0xe0 ? 2 : *text < 0xf0 ? 3 : 4;
+	uint32_t value = length == 1 ? *text : *text & (0xffu >> (length + 1));
+
+	*code = MALFORMED;
+	if ((*text & 0xc0) == 0x80 || *text > 0xf4)
+		return 1;
+	for (size_t i = 1; i < length; i++) {
+		if ((text[i] & 0xc0) != 0x80)
+			return 1;
+		value = value << 6 | (text[i] & 0x3f);
+	}
+	if (value < least[length] || value > 0x10ffff || value >> 11 == 0x1b)
+		return 1;
+	*code = value;
+	return length;
+}
+
+/* Controls, line separators, the marks of direction, and the two that XML forbids. */
+static bool is_hostile(uint32_t code)
+{
+	return code < ' ' || (code >= 0x7f && code < 0xa0) || code == 0x61c ||
+	       (code | 1) == 0x200f || (code >= 0x2028 && code <= 0x202e) ||
+	       (code >= 0x2066 && code <= 0x2069) || (code | 1) == 0xffff || code == MALFORMED;
+}
+
+static char *escape(const char *text, bool for_terminal)
+{
+	char *copy = gm_need(malloc(4 * strlen(text) + 1)), *end = copy;
+
+	while (*text) {
+		uint32_t code;
+		size_t length = decode(text, &code);
+		bool plain = code != '\\' && !is_hostile(code);
+
+		if (plain && code > '~' && for_terminal)
+			plain = gm_text_unicode() && wcwidth((wchar_t)code) >= 0;
+		for (; length; length--, text++)
+			if (plain)
+				*end++ = *text;
+			else
+				end += snprintf(end, sizeof("\\xNN"), "\\x%02x", *text & 0xff);
+	}
+	*end = '\0';
+	return copy;
+}
+
+char *gm_text_escape(const char *text)
+{
+	return escape(text, true);
+}
+
+/* Move *@text, which is escaped, over at most @most columns. Return: how many. */
+static int advance(const char **text, int most)
+{
+	int columns = 0;
+
+	while (**text) {
+		uint32_t code;
+		size_t length = decode(*text, &code);
+		int width = wcwidth((wchar_t)code);
+
+		if (width > most - columns)
+			break;
+		columns += width;
+		*text += length;
+	}
+	return columns;
+}
+
+char *gm_text_fit(const char *text, int width)
+{
+	char *safe = gm_text_escape(width > 0 ? text : ""), *fitted;
+	const char *head = safe, *tail = safe, *end = safe, *mark = "";
+	int used = advance(&end, INT32_MAX);
+
+	width = width > 0 ? width : 0;
+	if (used > width) {
+		mark = gm_text_unicode() ? "…" : "~";
+		used += advance(&head, (width - 1) / 3) + 1;
+		used -= advance(&tail, used - width);
+		if (used > width)
+			used -= advance(&tail, 2);
+	}
+	fitted = gm_format("%.*s%s%s%*s", (int)(head - safe), safe, mark, tail, width - used, "");
+	free(safe);
+	return fitted;
+}
+
+void gm_text_put(const char *text, FILE *out)
+{
+	char *safe = gm_text_escape(text);
+
+	fputs(safe, out);
+	free(safe);
+}
+
+void gm_text_put_xml(const char *text, FILE *out)
+{
+	char *safe = escape(text, false);
+
+	for (const char *c = safe; *c; c++)
+		if (strchr("<>&\"'", *c))
+			fprintf(out, "&#%d;", *c);
+		else
+			fputc(*c, out);
+	free(safe);
+}
+
+bool gm_text_put_json(const char *text, FILE *out)
+{
+	bool exact = true;
+
+	fputc_unlocked('"', out);
+	for (size_t length; *text; text += length) {
+		uint32_t code;
+
+		length = decode(text, &code);
+		exact &= code != MALFORMED;
+		if (code == '"' || code == '\\')
+			fprintf(out, "\\%c", *text);
+		else if (is_hostile(code))
+			fprintf(out, "\\u%04x", code == MALFORMED ? 0xfffd : code);
+		else
+			for (size_t i = 0; i < length; i++)
+				fputc_unlocked(text[i], out);
+	}
+	fputc_unlocked('"', out);
+	return exact;
+}
+
+int gm_text_width(int fd)
+{
+	struct winsize window;
+
+	return !ioctl(fd, TIOCGWINSZ, &window) && window.ws_col ? window.ws_col : 80;
+}
+
+void gm_text_status(const char *text)
+{
+	static atomic_bool shown;
+	char *line;
+
+	if (!isatty(STDERR_FILENO) || !(atomic_exchange(&shown, !!text) || text))
+		return;
+	line = gm_text_fit(text ?: "", gm_text_width(STDERR_FILENO) - 1);
+	fprintf(stderr, "\r%s\r", line);
+	free(line);
+}
+
+bool gm_warn(const char *format, ...)
+{
+	char *text, *safe;
+	va_list args;
+
+	va_start(args, format);
+	text = format_list(format, args);
+	va_end(args);
+	safe = gm_text_escape(text);
+	if (gm_before_warning)
+		gm_before_warning();
+	gm_text_status(NULL);
+	fprintf(stderr, "gpumem: %s\n", safe);
+	free(safe);
+	free(text);
+	return false;
+}
+
+struct gm_brief gm_brief_size(uint64_t bytes)
+{
+	const char *unit = "BKMGTPE";
+	double count = (double)bytes;
+	struct gm_brief brief = { "0" };
+	int decimals;
+
+	for (; count >= 999.5; count /= 1024)
+		unit++;
+	decimals = count < 99.95 && (uint64_t)(count * 10 + 0.5) % 10;
+	if (bytes)
+		snprintf(brief.text, sizeof(brief.text), "%.*f%c", decimals, count, *unit);
+	return brief;
+}
+
+struct gm_brief gm_brief_time(uint64_t ms)
+{
+	static const uint64_t seconds[] = { 1, 60, 3600, 86400 };
+	struct gm_brief brief;
+	int unit = 3;
+
+	while (unit && ms / 1000 < seconds[unit])
+		unit--;
+	snprintf(brief.text, sizeof(brief.text), "%" PRIu64 "%c", ms / 1000 / seconds[unit],
+		 "smhd"[unit]);
+	return brief;
+}
