@@ -53,6 +53,7 @@ static void device_init(struct gm_core *core, unsigned int index,
 	device->headroom = MIN(config->headroom, GM_BYTES_MAX);
 	device->limit = (int64_t)MIN(config->limit, GM_BYTES_MAX);
 	device->ceiling = GM_BYTES_MAX;
+	device->reserve_cap = GM_BYTES_MAX;
 	pthread_mutex_init(&device->driver_lock, NULL);
 	TAILQ_INIT(&device->lru[GM_LRU_DELETED]);
 	TAILQ_INIT(&device->lru[GM_LRU_NAMED]);

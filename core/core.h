@@ -125,6 +125,7 @@ struct gm_stats {
 	uint64_t deleted_bytes;
 	uint64_t excess_bytes; /* device_bytes above the limit */
 	uint64_t headroom_bytes;
+	uint64_t reserved_bytes; /* the most that a reserve keeps free for other programs */
 	uint64_t swap_limit_bytes; /* of the whole core */
 	uint64_t files, extents, regions;
 	uint64_t swap_in_bytes, swap_out_bytes; /* really copied */
@@ -168,6 +169,105 @@ struct gm_report {
 
 /** gm_device_report() - it visits every allocation, so do not call it for every failure. */
 void gm_device_report(struct gm_device *device, struct gm_report *report);
+
+enum gm_latency {
+	GM_LATENCY_ALLOCATE, /* finding memory for growth, with any eviction but no wait for room */
+	GM_LATENCY_SWAP_IN, /* of one extent or block */
+	GM_LATENCY_SWAP_OUT, /* likewise; dropping a piece that has a clean copy is not timed */
+	GM_LATENCY_ATTACH,
+	GM_LATENCIES
+};
+
+#define GM_BUCKETS 15
+
+/** struct gm_histogram - successes. @counts: up to each bound from the one before, then above. */
+struct gm_histogram {
+	uint64_t counts[GM_BUCKETS + 1];
+	uint64_t sum_ns;
+};
+
+extern const uint64_t gm_bucket_ns[GM_BUCKETS];
+
+void gm_device_latency(struct gm_device *device, enum gm_latency kind,
+		       struct gm_histogram *histogram);
+
+enum gm_map_kind {
+	GM_MAP_EXTENT, /* an allocation's own */
+	GM_MAP_REGION,
+	GM_MAP_BLOCK,
+	GM_MAP_SPARE,
+};
+
+/** struct gm_map_entry - some device memory. From @handle on, only for an extent or a block. */
+struct gm_map_entry {
+	enum gm_map_kind kind;
+	uint32_t size;
+	uint64_t address;
+	uint64_t handle;
+	uint32_t used; /* of @size; the rest is a spare tail */
+	uid_t uid;
+	bool pinned, deleted;
+};
+
+/**
+ * gm_device_map() - list the extents by allocation, then each region followed by its blocks in
+ * order, then the spare extents. Others go on meanwhile, so what moves may be left out.
+ *
+ * Return: the number of @entries, which the caller frees; or -ENOMEM.
+ */
+ssize_t gm_device_map(struct gm_device *device, struct gm_map_entry **entries);
+
+/* Room for other programs */
+
+/** struct gm_gpu_memory - @file_bytes is held for all the devices that lie on the GPU. */
+struct gm_gpu_memory {
+	uint64_t free_bytes, file_bytes;
+};
+
+/** gm_device_gpu_memory() - ask the driver about the device's GPU, with no lock held. */
+int gm_device_gpu_memory(struct gm_device *device, struct gm_gpu_memory *memory);
+
+/** gm_gpu_memory_other() - what other programs and our own context have, out of @total. */
+static inline uint64_t gm_gpu_memory_other(const struct gm_gpu_memory *memory, uint64_t total)
+{
+	uint64_t known = memory->free_bytes + memory->file_bytes;
+
+	return total > known ? total - known : 0;
+}
+
+#define GM_ROOM_VICTIMS 512
+
+/**
+ * struct gm_room - a wish that the driver have @bytes free. Zero what follows @unpin.
+ * @hold_ms: how long afterwards no device on the GPU may grow into that room
+ * @owner: what gm_device_end_reserves() can end that by
+ * @dry_run: only work out what would be done
+ * @unpin: if all else is too little, clear pins, least recently used first
+ * @free_bytes: the driver's last word
+ * @possible_bytes: after -ENOSPC, the most that could be free
+ * @evicted_bytes: chosen for swapping out, from the @victims and any for which they have no place
+ */
+struct gm_room {
+	uint64_t bytes, hold_ms;
+	const void *owner;
+	bool dry_run, unpin;
+	uint64_t free_bytes, possible_bytes, evicted_bytes;
+	uint32_t unpinned, victim_count;
+	struct gm_victim {
+		uint64_t handle, bytes;
+		bool unpinned;
+	} victims[GM_ROOM_VICTIMS];
+};
+
+/**
+ * gm_device_make_room() - reclaim from @device, then from the others on its GPU.
+ *
+ * Return: 0; -ENOSPC, with nothing evicted if that could be foreseen; -EINTR, -EIO or -ENOMEM.
+ */
+int gm_device_make_room(struct gm_op *op, struct gm_device *device, struct gm_room *room);
+
+/** gm_device_end_reserves() - on the device's GPU, end the holds of @owner, or with NULL all. */
+void gm_device_end_reserves(struct gm_device *device, const void *owner);
 
 /* Allocations */
 

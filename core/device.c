@@ -36,10 +36,25 @@ int gm_device_check(struct gm_device *device, int err)
 	return -EIO;
 }
 
+/* With the driver's lock alone. @cost: if not NULL, receives what the context took. */
+static int driver_open(struct gm_device *device, int64_t *cost)
+{
+	const struct gm_backend *backend = device->core->config.backend;
+	uint64_t before, after;
+	bool measured = cost && !backend->free_bytes(device->gpu, &before);
+	int err = backend->open(device->gpu);
+
+	if (!err && measured && !backend->free_bytes(device->gpu, &after))
+		*cost = (int64_t)(before - after);
+	return err;
+}
+
 /* Keep the GPU open until gm_device_unuse(). */
 int gm_device_use(struct gm_op *op, struct gm_device *device)
 {
 	struct gm_core *core = device->core;
+	bool reserved = !LIST_EMPTY(&device->reserves);
+	int64_t cost = 0;
 	int err = 0;
 
 	if (device->lost)
@@ -52,9 +67,11 @@ int gm_device_use(struct gm_op *op, struct gm_device *device)
 	gm_unlock(core);
 	pthread_mutex_lock(&device->driver_lock);
 	if (!device->open)
-		err = core->config.backend->open(device->gpu);
+		err = driver_open(device, reserved ? &cost : NULL);
 	gm_lock(core);
 	device->open = !err;
+	if (cost > 0)
+		gm_reserves_charge_context(device, cost);
 	pthread_mutex_unlock(&device->driver_lock);
 	pthread_cond_broadcast(&core->tick);
 	if (err)
@@ -111,6 +128,33 @@ void gm_device_refresh(struct gm_device *device)
 	pthread_mutex_unlock(&device->driver_lock);
 	if (!gm_device_check(device, err))
 		device->ceiling = ceiling;
+	gm_reserves_expire(device, gm_now_ms());
+}
+
+int gm_device_ask_free(struct gm_device *device, uint64_t *bytes)
+{
+	int err;
+
+	gm_unlock(device->core);
+	pthread_mutex_lock(&device->driver_lock);
+	err = device->core->config.backend->free_bytes(device->gpu, bytes);
+	gm_lock(device->core);
+	pthread_mutex_unlock(&device->driver_lock);
+	return gm_device_check(device, err);
+}
+
+int gm_device_gpu_memory(struct gm_device *device, struct gm_gpu_memory *memory)
+{
+	struct gm_device *sibling;
+	int err;
+
+	*memory = (struct gm_gpu_memory){ 0 };
+	gm_lock(device->core);
+	err = gm_device_ask_free(device, &memory->free_bytes);
+	gm_for_each_sibling(sibling, device)
+		memory->file_bytes += (uint64_t)sibling->bytes;
+	gm_unlock(device->core);
+	return err;
 }
 
 uint64_t gm_device_available(struct gm_op *op, struct gm_device *device)

@@ -20,6 +20,13 @@
 #define gm_for_each_piece(piece, alloc) \
 	for (uint32_t at_ = 0; at_ < (alloc)->count && ((piece) = (alloc)->pieces[at_]); at_++)
 
+/* The devices that lie on @device's GPU, itself included. */
+#define gm_for_each_sibling(sibling, device)                                            \
+	for ((sibling) = (device)->core->devices;                                       \
+	     (sibling) < (device)->core->devices + (device)->core->config.device_count; \
+	     (sibling)++)                                                               \
+		if ((sibling)->gpu == (device)->gpu)
+
 static inline uint64_t gm_round_up(uint64_t value, uint64_t unit)
 {
 	return (value + unit - 1) & ~(unit - 1);
@@ -42,6 +49,7 @@ static inline void gm_unlock(struct gm_core *core)
 
 /* wait.c */
 uint64_t gm_now_ms(void);
+uint64_t gm_now_ns(void);
 void gm_wait_ms(struct gm_core *core, pthread_cond_t *cond, uint64_t ms); /* unlocks */
 bool gm_op_park(struct gm_op *op, struct gm_core *core);
 void gm_op_sleep(struct gm_op *op, struct gm_core *core);
@@ -56,11 +64,12 @@ void gm_device_unuse(struct gm_device *device);
 void gm_device_close(struct gm_device *device); /* unlocks */
 void gm_device_refresh(struct gm_device *device); /* unlocks */
 int gm_device_measure(struct gm_device *device, int64_t *ceiling); /* driver_lock only */
+int gm_device_ask_free(struct gm_device *device, uint64_t *bytes); /* unlocks */
 
 /* The most that the device may hold now. */
 static inline int64_t gm_device_cap(const struct gm_device *device)
 {
-	return MIN(device->limit, device->ceiling);
+	return MIN(MIN(device->limit, device->reserve_cap), device->ceiling);
 }
 
 static inline uint64_t gm_device_extent_max(const struct gm_device *device)
@@ -247,6 +256,8 @@ struct gm_paper {
 };
 
 void gm_paper_begin(struct gm_paper *paper, const struct gm_claim *claim);
+bool gm_paper_evict_piece(struct gm_paper *paper, const struct gm_piece *piece);
+int64_t gm_paper_room(const struct gm_paper *paper);
 int64_t gm_paper_take_some(struct gm_paper *paper, int64_t bytes);
 bool gm_paper_take(struct gm_paper *paper, int64_t bytes, bool small);
 
@@ -265,6 +276,16 @@ bool gm_reclaim_await_others(struct gm_claim *claim);
 int gm_reclaim(struct gm_claim *claim, struct gm_need need);
 bool gm_reclaim_retry(struct gm_claim *claim, int *err);
 void gm_reclaim_shed(struct gm_op *op, struct gm_device *device);
+
+/* reserve.c */
+struct gm_reserve *gm_reserve_new(struct gm_device *device, uint64_t bytes, const void *owner);
+void gm_reserve_set_cap(struct gm_device *device, struct gm_reserve *reserve, int64_t cap);
+void gm_reserve_end(struct gm_device *device, struct gm_reserve *reserve);
+void gm_reserves_expire(struct gm_device *device, uint64_t now);
+void gm_reserves_charge_context(struct gm_device *device, int64_t bytes);
+
+/* stats.c */
+void gm_latency_record(struct gm_device *device, enum gm_latency kind, uint64_t began_ns);
 
 /* residency.c */
 int gm_set_load(struct gm_claim *claim, struct gm_alloc *const *set, size_t count, bool to_pin);

@@ -97,6 +97,7 @@ static void *keeper_main(void *argument)
 
 		gm_wait_ms(core, &core->tick, device->open ? TICK_MS : CLOSED_TICK_MS);
 		idle_by = MAX(gm_now_ms(), GM_IDLE_MS) - GM_IDLE_MS;
+		gm_reserves_expire(device, gm_now_ms());
 		if (device->open && !core->ending) {
 			device->keeping = true;
 			keep(device, idle_by, old_copies);
@@ -108,6 +109,7 @@ static void *keeper_main(void *argument)
 			gm_lock(core);
 		}
 	}
+	gm_reserves_expire(device, UINT64_MAX);
 	gm_unlock(core);
 	return NULL;
 }

@@ -93,9 +93,11 @@ static void move_commit(struct gm_move *move)
 	if (piece->motion == GM_LEAVING) {
 		piece->stage = move->stage;
 		totals->swap_out_bytes += piece->valid;
+		gm_latency_record(piece->alloc->device, GM_LATENCY_SWAP_OUT, move->began_ns);
 		gm_alloc_notify(piece->alloc, GM_EVENT_SWAP_OUT, piece->granted);
 	} else if (piece->motion == GM_ARRIVING) {
 		totals->swap_in_bytes += piece->valid;
+		gm_latency_record(piece->alloc->device, GM_LATENCY_SWAP_IN, move->began_ns);
 		gm_alloc_notify(piece->alloc, GM_EVENT_SWAP_IN, piece->granted);
 	}
 	gm_piece_set_place(piece, &move->place);
@@ -138,6 +140,7 @@ static struct gm_move *move_new(struct gm_piece *piece, const struct gm_place *p
 	if (!move)
 		return NULL;
 	move->piece = piece;
+	move->began_ns = gm_now_ns();
 	piece->alloc->refs++;
 	gm_piece_begin(piece);
 	if (place) {

@@ -14,23 +14,30 @@ void gm_paper_begin(struct gm_paper *paper, const struct gm_claim *claim)
 	paper->victim = gm_lru_next(claim->device, NULL);
 }
 
+/* Return: whether staging has room for it. */
+bool gm_paper_evict_piece(struct gm_paper *paper, const struct gm_piece *piece)
+{
+	if (gm_piece_stage_size(piece) > paper->staging)
+		return false;
+	paper->staging -= gm_piece_stage_size(piece);
+	/* Its tail is counted already. */
+	*(piece->small ? &paper->holes : &paper->whole) += piece->granted;
+	return true;
+}
+
 static bool paper_evict(struct gm_paper *paper)
 {
 	while (paper->victim && paper->staging) {
 		struct gm_piece *piece = paper->victim;
 
 		paper->victim = gm_lru_next(paper->device, piece);
-		if (gm_piece_stage_size(piece) > paper->staging)
-			continue;
-		paper->staging -= gm_piece_stage_size(piece);
-		/* Its tail is counted already. */
-		*(piece->small ? &paper->holes : &paper->whole) += piece->granted;
-		return true;
+		if (gm_paper_evict_piece(paper, piece))
+			return true;
 	}
 	return false;
 }
 
-static int64_t paper_room(const struct gm_paper *paper)
+int64_t gm_paper_room(const struct gm_paper *paper)
 {
 	return paper->whole + gm_round_down(paper->holes, paper->device->granule);
 }
@@ -38,9 +45,9 @@ static int64_t paper_room(const struct gm_paper *paper)
 /* Take as much of @bytes as can be had in extents. */
 int64_t gm_paper_take_some(struct gm_paper *paper, int64_t bytes)
 {
-	while (paper_room(paper) < bytes && paper_evict(paper))
+	while (gm_paper_room(paper) < bytes && paper_evict(paper))
 		;
-	bytes = MAX(0, MIN(bytes, paper_room(paper)));
+	bytes = MAX(0, MIN(bytes, gm_paper_room(paper)));
 	paper->whole -= bytes;
 	return bytes;
 }

@@ -157,6 +157,7 @@ static int grow_extents(struct gm_claim *claim, struct gm_alloc *alloc)
 /* Find memory for @size bytes, more than it has now. On success, follow with gm_alloc_commit(). */
 int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 {
+	uint64_t began_ns;
 	int err;
 
 	if (alloc->attaches)
@@ -171,10 +172,13 @@ int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 	if (gm_alloc_end(alloc) <= capacity(alloc))
 		return 0;
 
+	began_ns = gm_now_ns();
 	err = fits_block(alloc) ? grow_block(claim, alloc) : grow_extents(claim, alloc);
 	err = gm_claim_close(claim, err);
 	if (err)
 		gm_alloc_commit(claim->op, alloc, alloc->size);
+	else
+		gm_latency_record(alloc->device, GM_LATENCY_ALLOCATE, began_ns);
 	return err;
 }
 

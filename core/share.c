@@ -100,6 +100,7 @@ static int try_attach(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t g
 int gm_alloc_attach(struct gm_op *op, struct gm_alloc *alloc, uint64_t generation, bool writable)
 {
 	struct gm_core *core = alloc->device->core;
+	uint64_t began_ns = gm_now_ns();
 	struct gm_claim claim;
 	int result;
 
@@ -113,6 +114,8 @@ int gm_alloc_attach(struct gm_op *op, struct gm_alloc *alloc, uint64_t generatio
 		gm_alloc_shield(alloc, false);
 		gm_gate_leave(core, &alloc->gate);
 	} while (gm_reclaim_retry(&claim, &result));
+	if (result >= 0)
+		gm_latency_record(alloc->device, GM_LATENCY_ATTACH, began_ns);
 	gm_unlock(core);
 	return result;
 }

@@ -52,6 +52,7 @@ static void device_describe(const struct gm_device *device, struct gm_stats *sta
 	int64_t over = MAX(0, device->bytes - device->limit);
 	/* What trimming and compaction borrow past the limit comes out of the headroom. */
 	int64_t borrowed = MIN(over, device->scratch_bytes);
+	const struct gm_reserve *reserve;
 
 	*stats = device->totals;
 	stats->limit_bytes = (uint64_t)device->limit;
@@ -64,6 +65,8 @@ static void device_describe(const struct gm_device *device, struct gm_stats *sta
 	stats->deleted_bytes = (uint64_t)device->tally.deleted;
 	stats->staging_bytes = (uint64_t)device->staging_bytes;
 	stats->headroom_bytes = device->headroom;
+	LIST_FOREACH(reserve, &device->reserves, link)
+		stats->reserved_bytes = MAX(stats->reserved_bytes, reserve->bytes);
 	stats->swap_limit_bytes = device->core->config.swap_limit;
 	stats->extents = device->extents;
 	stats->regions = device->region_count;
@@ -74,6 +77,30 @@ void gm_device_stats(struct gm_device *device, struct gm_stats *stats)
 {
 	gm_lock(device->core);
 	device_describe(device, stats);
+	gm_unlock(device->core);
+}
+
+const uint64_t gm_bucket_ns[GM_BUCKETS] = {
+	3000,	  10000,     30000,	100000,	    300000,	1000000,     3000000,	  10000000,
+	30000000, 100000000, 300000000, 1000000000, 3000000000, 10000000000, 30000000000,
+};
+
+void gm_latency_record(struct gm_device *device, enum gm_latency kind, uint64_t began_ns)
+{
+	uint64_t ns = gm_now_ns() - began_ns;
+	unsigned int bucket = 0;
+
+	while (bucket < GM_BUCKETS && ns > gm_bucket_ns[bucket])
+		bucket++;
+	device->latencies[kind].counts[bucket]++;
+	device->latencies[kind].sum_ns += ns;
+}
+
+void gm_device_latency(struct gm_device *device, enum gm_latency kind,
+		       struct gm_histogram *histogram)
+{
+	gm_lock(device->core);
+	*histogram = device->latencies[kind];
 	gm_unlock(device->core);
 }
 

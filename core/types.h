@@ -174,6 +174,16 @@ struct gm_tally {
 	int64_t moving; /* pieces */
 };
 
+/** struct gm_reserve - room that a device must leave to other programs. See reserve.c. */
+struct gm_reserve {
+	LIST_ENTRY(gm_reserve) link;
+	const void *owner;
+	uint64_t bytes; /* as wished for the whole GPU */
+	int64_t cap; /* what the device may hold meanwhile */
+	uint64_t until; /* or 0 while the room is being made */
+	bool has_context; /* the cap allows for the cost of an open GPU */
+};
+
 TAILQ_HEAD(gm_piece_list, gm_piece);
 
 struct gm_device {
@@ -183,6 +193,8 @@ struct gm_device {
 	uint64_t granule, headroom;
 	int64_t limit;
 	int64_t ceiling; /* what we could hold, by the driver's last word, less the headroom */
+	LIST_HEAD(, gm_reserve) reserves;
+	int64_t reserve_cap; /* the lowest of their caps */
 	bool lost;
 
 	pthread_mutex_t driver_lock;
@@ -221,6 +233,7 @@ struct gm_device {
 	unsigned int claims;
 
 	struct gm_stats totals; /* only the running totals, files, waiters and requested_bytes */
+	struct gm_histogram latencies[GM_LATENCIES];
 	struct {
 		uint64_t allocated, freed;
 	} classes[GM_SIZE_CLASSES];
@@ -271,6 +284,7 @@ struct gm_move {
 	struct gm_place place;
 	struct gm_stage *stage;
 	struct gm_copy *copy; /* or NULL, with nothing to copy */
+	uint64_t began_ns;
 };
 
 /** struct gm_moves - the moves that one thread has started, and must finish. */

@@ -15,8 +15,8 @@
 #define LOOK_BACK 8192
 
 static const struct gm_sys_file *const files[] = {
-	&gm_sys_info,	&gm_sys_stats, &gm_sys_limit, &gm_sys_allocations,
-	&gm_sys_events, &gm_sys_ctl,   NULL,
+	&gm_sys_info, &gm_sys_stats,  &gm_sys_limit, &gm_sys_allocations, &gm_sys_events,
+	&gm_sys_ctl,  &gm_sys_memory, &gm_sys_map,   &gm_sys_metrics,	  NULL,
 };
 
 static mode_t mode_of(const struct gm_sys_file *kind)

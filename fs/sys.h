@@ -42,6 +42,7 @@ struct gm_sys_handle {
 
 extern const struct gm_sys_file gm_sys_info, gm_sys_stats, gm_sys_limit;
 extern const struct gm_sys_file gm_sys_allocations, gm_sys_events, gm_sys_ctl;
+extern const struct gm_sys_file gm_sys_memory, gm_sys_map, gm_sys_metrics;
 
 /** gm_sys_populate() - make each devN, and sys/ with all that is in it. */
 int gm_sys_populate(struct gm_fs *fs);

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-/* sys/devN/info, stats and limit. Scripts read these keys: add to them, but never change one. */
+/* sys/devN/info, stats, memory and limit. Scripts read these keys: add to them, but never change
+ * one. */
 #include <errno.h>
 #include <inttypes.h>
 
@@ -91,6 +92,7 @@ static void show_stats(struct gm_fs *fs, const struct gm_file *file, FILE *out)
 	SHOW(deleted_bytes);
 	SHOW(excess_bytes);
 	SHOW(headroom_bytes);
+	SHOW(reserved_bytes);
 	SHOW(swap_limit_bytes);
 	SHOW(files);
 	SHOW(extents);
@@ -106,6 +108,23 @@ static void show_stats(struct gm_fs *fs, const struct gm_file *file, FILE *out)
 }
 
 const struct gm_sys_file gm_sys_stats = { "stats", .per_device = true, .show = show_stats };
+
+/* Unlike the others, this asks the driver. A GPU that gives no answer has only a total. */
+static void show_memory(struct gm_fs *fs, const struct gm_file *file, FILE *out)
+{
+	const struct gm_fs_device *device = device_of(fs, file);
+	uint64_t total = device->gpu->memory;
+	struct gm_gpu_memory memory;
+
+	fprintf(out, "total_bytes %" PRIu64 "\n", total);
+	if (gm_device_gpu_memory(device->core, &memory))
+		return;
+	fprintf(out, "free_bytes %" PRIu64 "\n", memory.free_bytes);
+	fprintf(out, "file_bytes %" PRIu64 "\n", memory.file_bytes);
+	fprintf(out, "other_bytes %" PRIu64 "\n", gm_gpu_memory_other(&memory, total));
+}
+
+const struct gm_sys_file gm_sys_memory = { "memory", .per_device = true, .show = show_memory };
 
 static void show_limit(struct gm_fs *fs, const struct gm_file *file, FILE *out)
 {

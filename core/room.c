@@ -1,0 +1,300 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * Making room for a program that knows nothing of us.
+ *
+ * Each round asks the driver what is free, works out on paper what the devices on that GPU can give
+ * up, lowers their caps by so much, and lets the reclaim ladder do the rest. Only the driver's word
+ * ends it: other programs may grow meanwhile, and freed memory may still be mapped by one.
+ */
+#include "core/internal.h"
+
+#define ROUNDS_MOST 8
+#define STRIDE (1024 * (int64_t)GM_MIB) /* shed between two looks at the interrupt */
+
+/** struct share - one device's part. On its paper, room is what it could give to the driver. */
+struct share {
+	struct gm_device *device;
+	struct gm_reserve *reserve;
+	struct gm_paper paper;
+};
+
+struct plan {
+	struct gm_room *room;
+	int64_t lacking, staging;
+	struct gm_alloc **pins; /* those that might be cleared; at the end, those that must be */
+	size_t pin_count;
+	unsigned int count;
+	struct share shares[]; /* the device that was named comes first */
+};
+
+static int64_t plan_gain(const struct plan *plan)
+{
+	int64_t gain = 0;
+
+	for (unsigned int i = 0; i < plan->count; i++)
+		gain += gm_paper_room(&plan->shares[i].paper);
+	return gain;
+}
+
+static bool plan_suffices(const struct plan *plan)
+{
+	return plan_gain(plan) >= plan->lacking;
+}
+
+static struct share *share_of(struct plan *plan, const struct gm_device *device)
+{
+	struct share *share = plan->shares;
+
+	while (share->device != device)
+		share++;
+	return share;
+}
+
+static void note_victim(struct gm_room *room, const struct gm_piece *piece)
+{
+	const struct gm_alloc *alloc = piece->alloc;
+	uint32_t at = alloc->count > 1 ? 0 : room->victim_count;
+
+	room->evicted_bytes += piece->granted;
+	while (at < room->victim_count && room->victims[at].handle != alloc->handle)
+		at++;
+	if (at == GM_ROOM_VICTIMS)
+		return;
+	if (at == room->victim_count)
+		room->victims[room->victim_count++] = (struct gm_victim){ .handle = alloc->handle };
+	room->victims[at].bytes += piece->granted;
+	room->victims[at].unpinned |= alloc->pin;
+}
+
+static bool take_piece(struct plan *plan, const struct gm_piece *piece)
+{
+	struct gm_paper *paper = &share_of(plan, piece->alloc->device)->paper;
+
+	paper->staging = plan->staging;
+	if (!gm_paper_evict_piece(paper, piece))
+		return false;
+	plan->staging = paper->staging;
+	note_victim(plan->room, piece);
+	return true;
+}
+
+/* What is free without swapping: spare memory, and what has been finalized. */
+static void take_spare(struct share *share)
+{
+	const struct gm_alloc *alloc;
+	const struct gm_piece *piece;
+	struct gm_claim claim;
+
+	gm_claim_init(&claim, NULL, share->device);
+	gm_paper_begin(&share->paper, &claim);
+	share->paper.whole -= gm_claim_room(&claim);
+	share->paper.staging = INT64_MAX;
+	TAILQ_FOREACH(alloc, &share->device->finalized, final_link)
+		gm_for_each_piece(piece, alloc)
+			if (piece->lru != GM_LRU_NONE)
+				gm_paper_evict_piece(&share->paper, piece);
+}
+
+static void take_unpinned(struct plan *plan, struct gm_device *device)
+{
+	struct gm_piece *piece = NULL;
+
+	while (!plan_suffices(plan) && (piece = gm_lru_next(device, piece)))
+		if (!piece->alloc->finalized)
+			take_piece(plan, piece);
+}
+
+static int by_last_use(const void *left, const void *right)
+{
+	const struct gm_alloc *const *a = left, *const *b = right;
+
+	if ((*a)->touched != (*b)->touched)
+		return (*a)->touched > (*b)->touched ? 1 : -1;
+	return ((*a)->generation > (*b)->generation) - ((*a)->generation < (*b)->generation);
+}
+
+/* List what nothing but its own pin keeps resident. */
+static int list_pins(struct plan *plan)
+{
+	size_t most = 1;
+
+	for (unsigned int i = 0; i < plan->count; i++)
+		most += plan->shares[i].device->totals.files;
+	free(plan->pins);
+	plan->pins = calloc(most, sizeof(struct gm_alloc *));
+	if (!plan->pins)
+		return -ENOMEM;
+	for (unsigned int i = 0; i < plan->count; i++) {
+		struct gm_device *device = plan->shares[i].device;
+		uint64_t handle = (uint64_t)device->index << GM_HANDLE_BITS;
+		struct gm_alloc *alloc;
+
+		while ((alloc = gm_alloc_after(device->core, handle)) && alloc->device == device) {
+			if (alloc->pin && !alloc->holds && !alloc->gate && plan->pin_count < most)
+				plan->pins[plan->pin_count++] = alloc;
+			handle = alloc->handle;
+		}
+	}
+	qsort(plan->pins, plan->pin_count, sizeof(struct gm_alloc *), by_last_use);
+	return 0;
+}
+
+static int take_pinned(struct plan *plan)
+{
+	size_t chosen = 0;
+	int err = list_pins(plan);
+
+	for (size_t i = 0; i < plan->pin_count && !plan_suffices(plan); i++) {
+		const struct gm_piece *piece;
+		bool helps = false;
+
+		gm_for_each_piece(piece, plan->pins[i])
+			if (gm_piece_resident(piece) && !plan_suffices(plan))
+				helps |= take_piece(plan, piece);
+		if (helps)
+			plan->pins[chosen++] = plan->pins[i];
+	}
+	plan->pin_count = chosen;
+	return err;
+}
+
+/* It keeps the lock, so that the plan still holds on return. */
+static int plan_make(struct plan *plan)
+{
+	struct gm_room *room = plan->room;
+	uint64_t evicted_bytes = room->evicted_bytes;
+	uint32_t victim_count = room->victim_count;
+	int err = 0;
+
+	plan->lacking = (int64_t)(MIN(room->bytes, GM_BYTES_MAX) - room->free_bytes);
+	plan->staging = gm_staging_room(plan->shares[0].device->core);
+	plan->pin_count = 0;
+	for (unsigned int i = 0; i < plan->count; i++)
+		take_spare(&plan->shares[i]);
+	for (unsigned int i = 0; i < plan->count; i++)
+		take_unpinned(plan, plan->shares[i].device);
+	if (room->unpin && !plan_suffices(plan))
+		err = take_pinned(plan);
+	if (!err && plan_suffices(plan)) {
+		room->unpinned += (uint32_t)plan->pin_count;
+		return 0;
+	}
+	room->possible_bytes = room->free_bytes + (uint64_t)plan_gain(plan);
+	room->evicted_bytes = evicted_bytes;
+	room->victim_count = victim_count;
+	return err ? err : -ENOSPC;
+}
+
+static int shed_to(struct gm_op *op, struct share *share, int64_t target)
+{
+	struct gm_device *device = share->device;
+	int64_t cap;
+
+	do {
+		if (op->cancelled)
+			return -EINTR;
+		cap = MAX(target, device->bytes - STRIDE);
+		gm_reserve_set_cap(device, share->reserve, cap);
+		gm_reclaim_shed(op, device);
+	} while (cap > target && device->bytes <= cap);
+	return 0;
+}
+
+static int plan_follow(struct gm_op *op, struct plan *plan)
+{
+	int64_t lacking = plan->lacking;
+	int err = 0;
+
+	for (size_t i = 0; i < plan->pin_count; i++)
+		gm_alloc_set_pins(plan->pins[i], false, 0);
+	/* No device may grow into what another gives up. */
+	for (unsigned int i = 0; i < plan->count; i++)
+		gm_reserve_set_cap(plan->shares[i].device, plan->shares[i].reserve,
+				   plan->shares[i].device->bytes);
+	for (unsigned int i = 0; i < plan->count && lacking > 0 && !err; i++) {
+		struct share *share = &plan->shares[i];
+		int64_t bytes = MIN(gm_paper_room(&share->paper), lacking);
+
+		bytes = (int64_t)gm_round_up((uint64_t)bytes, share->device->granule);
+		lacking -= bytes;
+		err = shed_to(op, share, MAX(0, share->reserve->cap - bytes));
+	}
+	return err;
+}
+
+static int make_room(struct gm_op *op, struct plan *plan)
+{
+	struct gm_room *room = plan->room;
+
+	for (int round = 0;; round++) {
+		int err = gm_device_ask_free(plan->shares[0].device, &room->free_bytes);
+
+		room->possible_bytes = room->free_bytes;
+		if (err || room->free_bytes >= room->bytes)
+			return err;
+		err = round < ROUNDS_MOST ? plan_make(plan) : -ENOSPC;
+		if (err || room->dry_run)
+			return err;
+		err = plan_follow(op, plan);
+		if (err)
+			return err;
+	}
+}
+
+/* The devices may still share whatever is free beyond the wish. */
+static void hold_room(struct plan *plan)
+{
+	const struct gm_room *room = plan->room;
+	int64_t surplus = (int64_t)((room->free_bytes - room->bytes) / plan->count);
+
+	for (unsigned int i = 0; i < plan->count; i++) {
+		struct share *share = &plan->shares[i];
+
+		gm_reserve_set_cap(share->device, share->reserve, share->device->bytes + surplus);
+		share->reserve->until = gm_now_ms() + MIN(room->hold_ms, UINT64_MAX / 2);
+		share->reserve = NULL;
+	}
+}
+
+static int plan_add(struct plan *plan, struct gm_device *device)
+{
+	struct share *share = &plan->shares[plan->count++];
+
+	share->device = device;
+	if (plan->room->dry_run)
+		return 0;
+	share->reserve = gm_reserve_new(device, plan->room->bytes, plan->room->owner);
+	return share->reserve ? 0 : -ENOMEM;
+}
+
+int gm_device_make_room(struct gm_op *op, struct gm_device *device, struct gm_room *room)
+{
+	struct gm_core *core = device->core;
+	struct gm_device *sibling;
+	struct plan *plan;
+	int err;
+
+	plan = calloc(1, sizeof(*plan) + core->config.device_count * sizeof(plan->shares[0]));
+	if (!plan)
+		return -ENOMEM;
+	plan->room = room;
+
+	gm_lock(core);
+	gm_op_park(op, core);
+	err = plan_add(plan, device);
+	gm_for_each_sibling(sibling, device)
+		if (!err && sibling != device)
+			err = plan_add(plan, sibling);
+	if (!err)
+		err = make_room(op, plan);
+	if (!err && room->hold_ms && !room->dry_run)
+		hold_room(plan);
+	for (unsigned int i = 0; i < plan->count; i++)
+		if (plan->shares[i].reserve)
+			gm_reserve_end(plan->shares[i].device, plan->shares[i].reserve);
+	gm_unlock(core);
+
+	free(plan->pins);
+	free(plan);
+	return err;
+}
