@@ -33,6 +33,10 @@ AC_CHECK_LIB([csv], [csv_init], [AC_SUBST([CSV_LIBS], [-lcsv])],
 	[AC_MSG_ERROR([libcsv is needed (Debian: libcsv-dev)])])
 PKG_CHECK_MODULES([JANSSON], [jansson >= 2.11], [],
 	[AC_MSG_ERROR([Jansson is needed (Debian: libjansson-dev)])])
+PKG_CHECK_MODULES([SMARTCOLS], [smartcols >= 2.33], [],
+	[AC_MSG_ERROR([libsmartcols is needed (Debian: libsmartcols-dev)])])
+PKG_CHECK_MODULES([CURSES], [ncursesw], [],
+	[AC_MSG_ERROR([ncurses is needed (Debian: libncurses-dev)])])
 AC_CHECK_HEADER([bsd/sys/tree.h], [],
 	[AC_MSG_ERROR([libbsd's headers are needed (Debian: libbsd-dev)])])
 

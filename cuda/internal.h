@@ -18,6 +18,7 @@
 
 #include "cuda/driver.h"
 #include "cuda/gpus.h"
+#include "cuda/nvml.h"
 
 #define GM_MAX_COPY_STREAMS 4
 #define GM_NS_PER_S 1000000000ull
@@ -36,7 +37,6 @@ enum {
 	GM_MAX_STREAMS = GM_STREAM_IO + GM_DIRECTIONS * GM_MAX_COPY_STREAMS,
 };
 
-struct gm_nvml;
 struct gm_pump;
 
 struct gm_cuda {
@@ -228,13 +228,6 @@ void gm_pump_add(struct gm_pump *pump, struct gm_ticket *ticket, bool urgent);
 void gm_numa_discover(struct gm_gpu *gpu);
 void gm_numa_bind_thread(struct gm_gpu *gpu);
 void gm_numa_place(struct gm_gpu *gpu, void *base, size_t size);
-
-/* nvml.c */
-
-/** gm_nvml_open() - Return: NULL if NVML is absent or does not start. The rest accept that. */
-struct gm_nvml *gm_nvml_open(const struct gm_driver *driver);
-void gm_nvml_close(struct gm_nvml *nvml);
-bool gm_nvml_free_bytes(struct gm_nvml *nvml, const char *uuid, uint64_t *bytes);
 
 /* locate.c */
 

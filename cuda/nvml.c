@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0
-/* NVML, which can tell a GPU's free memory without the cost of a context. It is optional. */
+#include "cuda/nvml.h"
+
 #include <dlfcn.h>
 #include <stdlib.h>
 
-#include "cuda/internal.h"
+#define MAX_PROGRAMS 4096
 
 struct gm_nvml {
 	void *library; /* NULL if the driver's own library has the functions */
@@ -67,4 +68,17 @@ bool gm_nvml_free_bytes(struct gm_nvml *nvml, const char *uuid, uint64_t *bytes)
 		return false;
 	*bytes = memory.free;
 	return true;
+}
+
+size_t gm_nvml_programs(struct gm_nvml *nvml, const char *uuid, nvmlProcessInfo_t **programs)
+{
+	unsigned int count = MAX_PROGRAMS;
+	nvmlDevice_t device;
+
+	*programs = calloc(count, sizeof(**programs));
+	if (!*programs || !nvml || !nvml->nvmlDeviceGetComputeRunningProcesses_v2 ||
+	    nvml->nvmlDeviceGetHandleByUUID(uuid, &device) ||
+	    nvml->nvmlDeviceGetComputeRunningProcesses_v2(device, &count, *programs))
+		return 0;
+	return count;
 }

@@ -36,6 +36,9 @@ static const struct entry table[] = {
 	{ ON_DEVICE(DEVICE, device, device) },
 	{ ON_DEVICE(EVICT_DEVICE, evict_device, scope), .needs = CONTROL | ADMIN },
 	{ ON_DEVICE(COMPACT, compact, scope), .needs = CONTROL | ADMIN },
+	{ ON_DEVICE(MAKE_ROOM, make_room, room), .needs = CONTROL | ADMIN,
+	  .flags = GPUMEM_IOC_DRY_RUN | GPUMEM_IOC_CLEAR_PINS | GPUMEM_IOC_KEEP },
+	{ ON_DEVICE(END_HOLDS, end_holds, scope), .needs = CONTROL | ADMIN },
 
 	{ ON_FILE(STAT, stat, stat) },
 	{ ON_FILE(PIN, pin, file), TIMED, .needs = WRITER | NO_VALUE },

@@ -31,6 +31,7 @@ struct gm_call {
 		struct gpumem_ioc_info *info;
 		struct gpumem_ioc_device *device;
 		struct gpumem_ioc_scope *scope;
+		struct gpumem_ioc_room *room;
 		struct gpumem_ioc_stat *stat;
 		struct gpumem_ioc_file *request;
 		struct gpumem_ioc_ticket *ticket;
@@ -58,6 +59,7 @@ struct gm_client {
 	struct gm_set *sets; /* by number */
 	uint64_t last_set;
 	bool keep;
+	atomic_bool holds_room; /* it may have reserves to end; this needs no lock */
 	struct gm_node
 		*roots[]; /* for each device, NULL or a reference to its temporaries' folder */
 };
@@ -71,7 +73,8 @@ void gm_client_end_sets(struct gm_fs *fs, struct gm_client *client);
 
 /* The handlers, in ioctl_mount.c, ioctl_file.c, ioctl_temp.c and ioctl_set.c */
 typedef int gm_handler(struct gm_call *call);
-gm_handler gm_ioctl_info, gm_ioctl_device, gm_ioctl_evict_device, gm_ioctl_compact;
+gm_handler gm_ioctl_info, gm_ioctl_device, gm_ioctl_evict_device, gm_ioctl_compact,
+	gm_ioctl_make_room, gm_ioctl_end_holds;
 gm_handler gm_ioctl_stat, gm_ioctl_pin, gm_ioctl_unpin, gm_ioctl_prefetch, gm_ioctl_evict,
 	gm_ioctl_set_start, gm_ioctl_share, gm_ioctl_ticket;
 gm_handler gm_ioctl_alloc, gm_ioctl_release, gm_ioctl_release_all, gm_ioctl_directory,

@@ -113,3 +113,37 @@ int gm_ioctl_compact(struct gm_call *call)
 	call->scope->count = before > after ? before - after : 0;
 	return err;
 }
+
+int gm_ioctl_make_room(struct gm_call *call)
+{
+	struct gpumem_ioc_room *wish = call->room;
+	struct gm_room room = {
+		.bytes = wish->bytes,
+		.hold_ms = wish->hold_ms,
+		.owner = wish->flags & GPUMEM_IOC_KEEP ? NULL : call->client,
+		.dry_run = wish->flags & GPUMEM_IOC_DRY_RUN,
+		.unpin = wish->flags & GPUMEM_IOC_CLEAR_PINS,
+	};
+	int err;
+
+	_Static_assert(GM_ROOM_VICTIMS <= GPUMEM_IOC_MAX_VICTIMS, "the victims must fit");
+	if (room.owner)
+		call->client->holds_room = true;
+	err = gm_device_make_room(call->op, call->fs->devices[wish->device].core, &room);
+	wish->free_bytes = room.free_bytes;
+	wish->possible_bytes = room.possible_bytes;
+	wish->evicted_bytes = room.evicted_bytes;
+	wish->unpinned = room.unpinned;
+	wish->count = room.victim_count;
+	for (uint32_t i = 0; i < room.victim_count; i++)
+		wish->victims[i] =
+			(struct gpumem_ioc_victim){ room.victims[i].handle, room.victims[i].bytes,
+						    .unpinned = room.victims[i].unpinned };
+	return err;
+}
+
+int gm_ioctl_end_holds(struct gm_call *call)
+{
+	gm_device_end_reserves(call->fs->devices[call->scope->device].core, NULL);
+	return 0;
+}

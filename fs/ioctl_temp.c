@@ -23,6 +23,8 @@ struct gm_client *gm_client_new(const struct gm_fs *fs)
 void gm_client_free(struct gm_fs *fs, struct gm_client *client)
 {
 	gm_client_end_sets(fs, client);
+	for (unsigned int i = 0; client->holds_room && i < fs->device_count; i++)
+		gm_device_end_reserves(fs->devices[i].core, client);
 	for (unsigned int i = 0; i < fs->device_count; i++)
 		if (client->roots[i])
 			gm_temp_put_root(fs, client->roots[i], client->keep);

@@ -35,6 +35,7 @@
 #define GPUMEM_IOC_MAX_HOLDS 262144 /* of one user: attachments, working sets and their members */
 #define GPUMEM_IOC_MAX_SET 16384 /* members of one working set */
 #define GPUMEM_IOC_SET_BATCH 1000 /* members in one call */
+#define GPUMEM_IOC_MAX_VICTIMS 512
 #define GPUMEM_IOC_TICKET_SECONDS 30
 
 /** GPUMEM_IOC_HANDLE_DEVICE() - the N of the devN that a handle lies on. */
@@ -45,6 +46,8 @@
 #define GPUMEM_IOC_WRITABLE (1u << 1)
 #define GPUMEM_IOC_MORE (1u << 2)
 #define GPUMEM_IOC_KEEP (1u << 3)
+#define GPUMEM_IOC_DRY_RUN (1u << 4)
+#define GPUMEM_IOC_CLEAR_PINS (1u << 5)
 
 /* Features */
 #define GPUMEM_IOC_FEATURE_SWAP (1u << 0) /* swap= is not 0 */
@@ -117,6 +120,37 @@ struct gpumem_ioc_scope {
 	__u32 device;
 	__u64 count;
 	__u64 reserved[2];
+};
+
+/** struct gpumem_ioc_victim - @bytes of a file are chosen to go. @unpinned: 1 if its pin too. */
+struct gpumem_ioc_victim {
+	__u64 handle;
+	__u64 bytes;
+	__u32 unpinned;
+	__u32 reserved;
+};
+
+/**
+ * struct gpumem_ioc_room - a wish that the driver have @bytes free. What follows @hold_ms is out,
+ * on failure too.
+ * @hold_ms: for how long files are then kept out of that room
+ * @free_bytes: what the driver has free
+ * @possible_bytes: after ENOSPC, the most that it could have
+ * @evicted_bytes: of the @count @victims, and of any for which they have no place
+ * @unpinned: how many files lose their pin
+ */
+struct gpumem_ioc_room {
+	__u32 flags;
+	__u32 device;
+	__u64 bytes;
+	__u64 hold_ms;
+	__u64 free_bytes;
+	__u64 possible_bytes;
+	__u64 evicted_bytes;
+	__u32 unpinned;
+	__u32 count;
+	__u64 reserved[4];
+	struct gpumem_ioc_victim victims[GPUMEM_IOC_MAX_VICTIMS];
 };
 
 /* gpumem_ioc_stat.state */
@@ -263,6 +297,16 @@ struct gpumem_ioc_unset {
  * @count is the bytes given back. EPERM unless root or the mounting user.
  */
 #define GPUMEM_IOC_COMPACT GPUMEM_IOC_(0x03, scope)
+
+/**
+ * GPUMEM_IOC_MAKE_ROOM - control: reclaim from the device, then from the others on its GPU, until
+ * the driver has enough free. DRY_RUN changes nothing. CLEAR_PINS unpins files if it must. A hold
+ * ends early when the descriptor is closed, unless KEEP. EPERM unless root or the mounting user.
+ */
+#define GPUMEM_IOC_MAKE_ROOM GPUMEM_IOC_(0x04, room)
+
+/** GPUMEM_IOC_END_HOLDS - control: end every such hold on the device's GPU. For the same users. */
+#define GPUMEM_IOC_END_HOLDS GPUMEM_IOC_(0x05, scope)
 
 /* Files. Where a call needs write access, the owner has it whatever the mode; others get EACCES. */
 

@@ -1,20 +1,35 @@
 // SPDX-License-Identifier: Apache-2.0
 /* The gpumem command: finds the subcommand and runs it. */
 #include <err.h>
+#include <locale.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "lib/gpumem.h"
 #include "tools/commands.h"
+#include "tools/text.h"
 
 static const struct command {
 	const char *name;
 	int (*run)(int argc, char **argv);
 	const char *summary;
 } commands[] = {
+	{ "ls", gm_command_ls, "list files, with their state and holders" },
+	{ "stat", gm_command_stat, "describe a file" },
+	{ "df", gm_command_df, "show where each device's memory has gone" },
+	{ "who", gm_command_who, "list the processes that hold files or use the GPU" },
+	{ "top", gm_command_top, "watch devices and files, full screen" },
+	{ "map", gm_command_map, "draw a device's extents, regions and holes" },
+	{ "events", gm_command_events, "follow what happens, or record lifetimes" },
+	{ "pin", gm_command_pin, "keep files on the device" },
+	{ "unpin", gm_command_unpin, "let files be swapped out again" },
+	{ "prefetch", gm_command_prefetch, "bring files to the device" },
+	{ "evict", gm_command_evict, "swap files out, or make room for another program" },
+	{ "compact", gm_command_compact, "give spare memory back to the driver" },
 	{ "load", gm_command_load, "copy files and folders in, atomically and faster than cp" },
 	{ "run", gm_command_run, "run a program with its device allocations as files" },
 	{ "plan", gm_command_plan, "choose offsets in one arena for buffers of known lifetime" },
+	{ "doctor", gm_command_doctor, "check the machine and the mount" },
 	{ 0 },
 };
 
@@ -23,7 +38,9 @@ static void usage(FILE *out)
 	fputs("Usage: gpumem COMMAND [ARGUMENT]...\n\nCommands:\n", out);
 	for (const struct command *c = commands; c->name; c++)
 		fprintf(out, "  %-10s %s\n", c->name, c->summary);
-	fputs("\n'gpumem COMMAND --help' describes one command.\n", out);
+	fputs("\nThe mount is found from a path, from GPUMEM_ROOT, or else at /gpumem.\n"
+	      "'gpumem COMMAND --help' describes one command, with examples.\n",
+	      out);
 }
 
 static int dispatch(int argc, char **argv)
@@ -39,7 +56,7 @@ static int dispatch(int argc, char **argv)
 	for (const struct command *c = commands; c->name; c++)
 		if (!strcmp(argv[0], c->name))
 			return c->run(argc, argv);
-	warnx("unknown command '%s'; 'gpumem --help' lists them", argv[0]);
+	gm_warn("unknown command '%s'; 'gpumem --help' lists them", argv[0]);
 	return GM_EXIT_USAGE;
 }
 
@@ -51,6 +68,7 @@ int main(int argc, char **argv)
 		usage(stderr);
 		return GM_EXIT_USAGE;
 	}
+	setlocale(LC_CTYPE, "");
 	status = dispatch(argc - 1, argv + 1);
 	/* A full disk must not pass for success. */
 	if ((fflush(stdout) || ferror(stdout)) && status == EXIT_SUCCESS) {

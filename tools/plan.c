@@ -72,30 +72,12 @@ static uint64_t parse_size(const char *option, uint64_t least)
 /* Takes what minimalloc does, such as 1m30s, and plain seconds. */
 static double parse_timeout(void)
 {
-	static const struct unit {
-		const char *name;
-		double seconds;
-	} units[] = { { "ns", 1e-9 }, { "us", 1e-6 }, { "ms", 1e-3 }, { "sec", 1 }, { "s", 1 },
-		      { "min", 60 },  { "m", 60 },    { "h", 3600 },  { "", 1 } };
-	const char *text = optarg;
-	double total = 0;
+	double seconds;
+	const char *why = gm_duration_parse(optarg, &seconds);
 
-	do {
-		const struct unit *unit = units;
-		char *end;
-		double count = strtod(text, &end);
-
-		if (end == text || !(count >= 0))
-			bad_value("timeout", "expected a time such as 10s, 500ms, 1m30s or inf");
-		end += strspn(end, " ");
-		while (strncasecmp(end, unit->name, strlen(unit->name)) != 0)
-			unit++;
-		if (!*unit->name && *end)
-			bad_value("timeout", "the units are ns, us, ms, s, m and h");
-		total += count * unit->seconds;
-		text = end + strlen(unit->name);
-	} while (*text);
-	return total;
+	if (why)
+		bad_value("timeout", why);
+	return seconds;
 }
 
 static bool parse_switch(const char *option)

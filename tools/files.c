@@ -1,0 +1,303 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "tools/files.h"
+
+#include <inttypes.h>
+#include <pwd.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "tools/record.h"
+#include "tools/text.h"
+
+#define DELETED " (deleted)"
+
+static const char *const states[] = {
+	[GPUMEM_RESIDENT] = "resident",
+	[GPUMEM_PARTIAL] = "partial",
+	[GPUMEM_SWAPPED] = "swapped",
+};
+
+struct reader {
+	const struct gm_target *target;
+	struct gm_files *files;
+	unsigned int device;
+	char prefix[16]; /* "devN/" */
+	char handle[17]; /* if the target is a file, which may be listed under another of its names
+			  */
+};
+
+static void add(struct reader *reader, struct gm_file_row *row, const char *path,
+		const char *holders)
+{
+	const char *root = gpumem_root(reader->target->mount);
+	size_t name_size = sizeof(reader->prefix) + strlen(path);
+	struct gm_files *files = reader->files;
+	char *end;
+
+	row->path = gm_need(malloc(strlen(root) + strlen(holders) + 2 + name_size +
+				   (row->deleted ? name_size + sizeof(DELETED) : 0)));
+	end = stpcpy(stpcpy(row->path, root), "/");
+	row->name = row->label = end;
+	end = stpcpy(stpcpy(end, reader->prefix), path) + 1;
+	row->holders = end;
+	end = stpcpy(end, holders) + 1;
+	if (row->deleted) {
+		row->label = end;
+		stpcpy(stpcpy(stpcpy(end, reader->prefix), path), DELETED);
+	}
+	row->device = reader->device;
+	files->rows = gm_grow(files->rows, files->count, sizeof(*row));
+	files->rows[files->count++] = *row;
+}
+
+static void take_member(struct gm_file_row *row, const char *key, const char *value)
+{
+	GM_RECORD_NUMBER(row, size, key, value);
+	GM_RECORD_NUMBER(row, resident_bytes, key, value);
+	GM_RECORD_NUMBER(row, generation, key, value);
+	GM_RECORD_NUMBER(row, idle_ms, key, value);
+	GM_RECORD_NUMBER(row, pin, key, value);
+	GM_RECORD_NUMBER(row, pins, key, value);
+	GM_RECORD_NUMBER(row, attaches, key, value);
+	GM_RECORD_NUMBER(row, deleted, key, value);
+	GM_RECORD_NUMBER(row, uid, key, value);
+	if (!strcmp(key, "handle"))
+		memcpy(row->handle, value, strnlen(value, sizeof(row->handle) - 1));
+	if (!strcmp(key, "state"))
+		while (row->state < GPUMEM_SWAPPED && strcmp(value, states[row->state]) != 0)
+			row->state++;
+}
+
+static void take_line(char *line, void *context)
+{
+	struct reader *reader = context;
+	const char *key, *path = NULL, *holders = "";
+	struct gm_file_row row = { 0 };
+	char *value;
+
+	while (gm_record_next(&line, &key, &value)) {
+		if (!strcmp(key, "path"))
+			path = value;
+		else if (!strcmp(key, "holders"))
+			holders = value;
+		else
+			take_member(&row, key, value);
+	}
+	if (*reader->handle && !strcmp(reader->handle, row.handle)) {
+		add(reader, &row, reader->target->within, holders);
+		*reader->handle = '\0';
+	} else if (path && gm_target_covers(reader->target, reader->device, path)) {
+		add(reader, &row, path, holders);
+	}
+}
+
+/* The daemon lists only the caller's own files, but describes any that the caller can open. */
+static void add_unlisted(struct reader *reader, const struct gpumem_stat *stat, uid_t uid)
+{
+	struct gm_file_row row = {
+		.size = stat->size,
+		.resident_bytes = stat->resident_bytes,
+		.generation = stat->generation,
+		.idle_ms = stat->idle_ms,
+		.pin = stat->pin,
+		.state = stat->state < GPUMEM_SWAPPED ? stat->state : GPUMEM_SWAPPED,
+		.pins = stat->pins,
+		.attaches = stat->attaches,
+		.uid = uid,
+	};
+
+	memcpy(row.handle, reader->handle, sizeof(row.handle));
+	add(reader, &row, reader->target->within, "");
+}
+
+bool gm_files_read(struct gm_target *target, void *context)
+{
+	struct reader reader = { .target = target, .files = context };
+	size_t before = reader.files->count;
+	struct gpumem_stat file;
+	bool good = true;
+	struct stat st = { 0 };
+	int err = 0;
+
+	if (!stat(target->path, &st) && !S_ISDIR(st.st_mode)) {
+		err = gpumem_stat(target->path, &file);
+		if (!err)
+			snprintf(reader.handle, sizeof(reader.handle), "%016" PRIx64, file.handle);
+	}
+	for (reader.device = target->first; good && reader.device < target->end; reader.device++) {
+		snprintf(reader.prefix, sizeof(reader.prefix), "dev%u/", reader.device);
+		good = gm_target_read(target, reader.device, "allocations", take_line, &reader);
+	}
+	reader.device = target->first;
+	if (good && *reader.handle)
+		add_unlisted(&reader, &file, st.st_uid);
+	if (!good || reader.files->count > before)
+		return good;
+	if (err)
+		return gm_warn("%s", gpumem_error());
+	return !stat(target->path, &st) || gm_target_fail(target->path);
+}
+
+static int by_name(const void *left, const void *right)
+{
+	const struct gm_file_row *a = left, *b = right;
+	const char *x = a->path, *y = b->path;
+
+	while (*x && *x == *y)
+		x++, y++;
+	if (*x == *y)
+		return strcmp(a->handle, b->handle);
+	/* What is in a directory stays together. */
+	if (!*x || !*y || *x == '/' || *y == '/')
+		return !*x || (*y && *x == '/') ? -1 : 1;
+	while (x > a->path && x[-1] >= '0' && x[-1] <= '9')
+		x--, y--;
+	return strverscmp(x, y);
+}
+
+void gm_files_settle(struct gm_files *files)
+{
+	size_t kept = 0;
+
+	if (files->count)
+		qsort(files->rows, files->count, sizeof(*files->rows), by_name);
+	for (size_t i = 0; i < files->count; i++) {
+		if (kept && !by_name(&files->rows[kept - 1], &files->rows[i]))
+			free(files->rows[i].path);
+		else
+			files->rows[kept++] = files->rows[i];
+	}
+	files->count = kept;
+}
+
+static int handle_order(const void *handle, const void *row)
+{
+	return strcmp(handle, ((const struct gm_file_row *)row)->handle);
+}
+
+const struct gm_file_row *gm_files_find(const struct gm_files *files, const char *handle)
+{
+	if (!files->count)
+		return NULL;
+	return bsearch(handle, files->rows, files->count, sizeof(*files->rows), handle_order);
+}
+
+void gm_files_free(struct gm_files *files)
+{
+	for (size_t i = 0; i < files->count; i++)
+		free(files->rows[i].path);
+	free(files->rows);
+	*files = (struct gm_files){ 0 };
+}
+
+const char *gm_user_name(uid_t uid)
+{
+	static struct user {
+		uid_t uid;
+		char *name;
+	} * users;
+	static size_t count;
+	const struct passwd *entry;
+
+	for (size_t i = 0; i < count; i++)
+		if (users[i].uid == uid)
+			return users[i].name;
+	entry = getpwuid(uid);
+	users = gm_grow(users, count, sizeof(*users));
+	users[count].uid = uid;
+	users[count].name = entry ? gm_format("%s", entry->pw_name) : gm_format("%u", uid);
+	return users[count++].name;
+}
+
+/* Only all of a file is 100%, and only none of it is 0%. */
+static uint64_t resident_share(const struct gm_file_row *row)
+{
+	if (row->resident_bytes >= row->size)
+		return 100;
+	return (uint64_t)((unsigned __int128)row->resident_bytes * 100 / row->size) ?:
+		       !!row->resident_bytes;
+}
+
+static struct gm_cell own_cell(const struct gm_file_row *row, unsigned int column)
+{
+	static const char *const colours[] = { "green", "brown", "blue" };
+
+	switch (column) {
+	case GM_FILE_STATE:
+		return (struct gm_cell){ .text = states[row->state],
+					 .colour = colours[row->state] };
+	case GM_FILE_PIN:
+		return (struct gm_cell){ .number = row->pin,
+					 .colour = row->pin ? "magenta" : NULL };
+	case GM_FILE_PINS:
+		return (struct gm_cell){ .number = row->pins };
+	case GM_FILE_ATTACHES:
+		return (struct gm_cell){ .number = row->attaches };
+	case GM_FILE_DELETED:
+		return (struct gm_cell){ .number = row->deleted };
+	case GM_FILE_GENERATION:
+		return (struct gm_cell){ .number = row->generation };
+	case GM_FILE_HANDLE:
+		return (struct gm_cell){ .text = row->handle };
+	case GM_FILE_OWNER:
+		return (struct gm_cell){ .text = gm_user_name(row->uid) };
+	case GM_FILE_UID:
+		return (struct gm_cell){ .number = row->uid };
+	default:
+		return (struct gm_cell){ .text = row->holders };
+	}
+}
+
+static struct gm_cell file_cell(const void *context, unsigned int column)
+{
+	const struct gm_file_row *row = context;
+
+	switch (column) {
+	case GM_FILE_NAME:
+		return (struct gm_cell){ .text = row->label,
+					 .exact = row->name,
+					 .colour = row->deleted ? "red" : NULL };
+	case GM_FILE_PATH:
+		return (struct gm_cell){ .text = row->path };
+	case GM_FILE_DEVICE:
+		return (struct gm_cell){ .number = row->device };
+	case GM_FILE_SIZE:
+		return (struct gm_cell){ .number = row->size };
+	case GM_FILE_RESIDENT:
+		return (struct gm_cell){ .number = row->resident_bytes };
+	case GM_FILE_SHARE:
+		return (struct gm_cell){ .number = resident_share(row) };
+	case GM_FILE_IDLE:
+		return (struct gm_cell){ .number = row->idle_ms };
+	default:
+		return row->directory ? (struct gm_cell){ .absent = true } : own_cell(row, column);
+	}
+}
+
+static const struct gm_column columns[GM_FILE_COLUMNS + 1] = {
+	[GM_FILE_NAME] = { "NAME", "name", GM_CELL_TEXT, "the path within the mount" },
+	[GM_FILE_PATH] = { "PATH", "path", GM_CELL_TEXT, "the absolute path" },
+	[GM_FILE_DEVICE] = { "DEVICE", "device", GM_CELL_NUMBER, "the N of devN" },
+	[GM_FILE_SIZE] = { "SIZE", "size", GM_CELL_BYTES, "the file's size" },
+	[GM_FILE_RESIDENT] = { "RESIDENT", "resident_bytes", GM_CELL_BYTES,
+			       "how much of it is on the device" },
+	[GM_FILE_SHARE] = { "RES%", "resident_percent", GM_CELL_PERCENT, "the same as a share" },
+	[GM_FILE_STATE] = { "STATE", "state", GM_CELL_TEXT, "resident, partial or swapped" },
+	[GM_FILE_PIN] = { "PIN", "pin", GM_CELL_FLAG, "whether its own pin is set" },
+	[GM_FILE_PINS] = { "PINS", "pins", GM_CELL_NUMBER, "that pin, attaches and working sets" },
+	[GM_FILE_ATTACHES] = { "ATTACHES", "attaches", GM_CELL_NUMBER, "how often it is attached" },
+	[GM_FILE_DELETED] = { "DELETED", "deleted", GM_CELL_FLAG, "whether it has lost its name" },
+	[GM_FILE_GENERATION] = { "GENERATION", "generation", GM_CELL_NUMBER,
+				 "rises when the size changes" },
+	[GM_FILE_HANDLE] = { "HANDLE", "handle", GM_CELL_TEXT, "fixed for the file's life" },
+	[GM_FILE_OWNER] = { "OWNER", "owner", GM_CELL_TEXT, "the owner's name" },
+	[GM_FILE_UID] = { "UID", "uid", GM_CELL_NUMBER, "the owner's number" },
+	[GM_FILE_IDLE] = { "IDLE", "idle_ms", GM_CELL_MS, "since it was read, written or held" },
+	[GM_FILE_HOLDERS] = { "HOLDERS", "holders", GM_CELL_NUMBERS,
+			      "the processes that have it open, attached or in a working set" },
+};
+
+const struct gm_table gm_file_table = { "files", columns,
+					"SIZE,RES%,STATE,PIN,GENERATION,OWNER,IDLE,HOLDERS,NAME",
+					file_cell };
