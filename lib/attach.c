@@ -198,14 +198,15 @@ static int shape(int fd, const char *path, uint64_t size, uint32_t start)
 int gpumem_create(struct gpumem *mount, const char *path, uint64_t size, uint32_t start,
 		  unsigned int mode, struct gpumem_buffer **buffer)
 {
+	int err, device = gpumem_device_of_path(mount, path);
 	struct gm_fd fd;
-	int err = gpumem_device_of_path(mount, path);
 
-	if (err < 0)
-		return err;
+	/* Where only a folder of the mount is bound, a path on a device does not look like one. */
+	if (device < 0 && device != -ENODEV)
+		return device;
 	err = gm_fd_open(&fd, path, O_RDWR | O_CREAT | O_EXCL, mode);
 	if (err)
-		return gm_error(err, path);
+		return err == -EPERM && device < 0 ? device : gm_error(err, path);
 	err = shape(fd.number, path, size, start);
 	if (!err && buffer)
 		err = attach_file(mount, fd.number, path, GPUMEM_WRITE, buffer);

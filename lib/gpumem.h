@@ -12,12 +12,12 @@
  *	gpumem_close(mount);
  *
  * Errors. A function that returns int fails with a negative errno, and gpumem_error() then names
- * the path, the cause and the remedy. The library never prints or exits. A call that waits for room
- * or for a file returns -EINTR, with nothing changed, when a signal handler runs.
+ * the path, the cause and the remedy. The library never prints or exits. A call that waits for
+ * room, a swap or a file returns -EINTR when a signal handler runs, and can then be made again.
  *
  * Threads. Any thread may make any call at any time, except that nothing may use an object during
  * or after the call that frees it, and that a stage or an event stream serves one thread at a time.
- * Every call leaves the thread's CUDA context as it was.
+ * Every call leaves the thread's CUDA context as it was. None is safe for pthread_cancel().
  *
  * Processes. Descriptors are close-on-exec, and a forked child has them closed, so it keeps none of
  * its parent's holds or temporaries alive. The child may go on using a struct gpumem, as a client

@@ -104,10 +104,14 @@ static int apply_grants(struct gpumem_buffer *buffer, size_t count)
 
 int gm_mapping_make(struct gpumem_buffer *buffer)
 {
-	int err = map_extents(buffer) ?: apply_grants(buffer, buffer->grant_count);
+	int err = gm_card_enter(buffer->card, buffer->name);
 
 	if (err)
+		return err;
+	err = map_extents(buffer) ?: apply_grants(buffer, buffer->grant_count);
+	if (err)
 		gm_mapping_clear(buffer);
+	gm_card_leave(buffer->card);
 	return err;
 }
 

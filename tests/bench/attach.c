@@ -3,6 +3,7 @@
 #include <err.h>
 #include <inttypes.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "cuda/emu/control.h"
 #include "lib/gpumem.h"
@@ -49,20 +50,23 @@ static double lap(double *start)
 
 static struct cost measure(size_t size)
 {
-	double attach[RUNS], acquire[RUNS], detach[RUNS], calls[RUNS];
+	double attach[RUNS], acquire[RUNS], detach[RUNS];
 	char path[sizeof(fs.dir) + 8];
-	struct cost cost;
+	struct cost cost = { .calls = UINT64_MAX };
 
 	snprintf(path, sizeof(path), "%s/file", fs.dir);
 	write_file(path, size);
 	for (int i = 0; i < RUNS; i++) {
-		uint64_t before = emu->calls[GM_EMU_ANY].count;
+		uint64_t calls = emu->calls[GM_EMU_ANY].count;
+		uint64_t imports = emu->calls[GM_EMU_cuMemImportFromShareableHandle].count;
 		struct gpumem_buffer *buffer;
 		double start = bench_now();
 
 		check(gpumem_attach(mount, path, 0, &buffer));
 		attach[i] = lap(&start);
-		calls[i] = (double)(emu->calls[GM_EMU_ANY].count - before);
+		/* The fewest, since the daemon's background work is counted too. */
+		cost.calls = MIN(cost.calls, emu->calls[GM_EMU_ANY].count - calls);
+		cost.extents = emu->calls[GM_EMU_cuMemImportFromShareableHandle].count - imports;
 		check(gpumem_release(&buffer, 1));
 		lap(&start);
 		check(gpumem_acquire(&buffer, 1, 0, 0));
@@ -72,8 +76,6 @@ static struct cost measure(size_t size)
 	}
 	printf("%zu MiB: the first attach takes %.3f ms; ", size / MIB, attach[0]);
 	cost.attach_ms = bench_median(attach, RUNS);
-	cost.calls = (uint64_t)bench_median(calls, RUNS);
-	cost.extents = bench_read_number(fs.top, "sys/dev0/stats", "extents");
 	printf("medians: attach %.3f, reacquire %.3f, detach %.3f ms; %" PRIu64 " extents\n",
 	       cost.attach_ms, bench_median(acquire, RUNS), bench_median(detach, RUNS),
 	       cost.extents);

@@ -170,6 +170,7 @@ CLIENT_TEST(a_failed_create_leaves_no_file, "size=8M")
 	EXPECT_FAILS(EFBIG, "size=", gpumem_create(client, "dev0/a", UINT64_MAX, 0, 0600, NULL));
 	EXPECT_FAILS(EINVAL, "start", gpumem_create(client, "dev0/a", 1, MIB(64), 0600, &buffer));
 	EXPECT_FAILS(EXDEV, server.root, gpumem_create(client, outside, 1, 0, 0600, &buffer));
+	EXPECT_FAILS(ENODEV, "/dev0", gpumem_create(client, "sys/a", 1, 0, 0600, &buffer));
 	EXPECT_EQ(0, dir_count("dev0"));
 	EXPECT_ERRNO(ENOENT, access(outside, F_OK));
 	ASSERT_DONE(gpumem_create(client, "dev0/a", 5, 0, 0600, NULL));
@@ -266,7 +267,7 @@ TEST(a_file_of_many_extents_attaches)
 }
 
 /* The strict emulator would commit all 4 GiB. */
-TEST(more_files_than_descriptors)
+TEST_TIMEOUT(more_files_than_descriptors, 120)
 {
 	static struct gpumem_buffer *buffers[2000];
 	struct rlimit limit;

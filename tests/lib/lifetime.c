@@ -260,4 +260,24 @@ TEST(a_container_needs_only_two_folders)
 	mount_stop(&server);
 }
 
+TEST(one_bound_folder_is_enough_to_attach)
+{
+	struct gpumem_buffer *buffer;
+	struct gpumem *part;
+
+	if (unshare(CLONE_NEWNS))
+		SKIP(return, "no namespaces: %m");
+	ASSERT_OK(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL));
+	client_start("");
+	ASSERT_OK(mount("dev0", folder("part"), NULL, MS_BIND, NULL));
+	ASSERT_DONE(gpumem_open("../part", &part));
+	EXPECT_FAILS(ENOTCONN, "whole mount", gpumem_alloc(part, 0, 1, 0, &buffer));
+	ASSERT_DONE(gpumem_create(part, "../part/a", 10, 0, 0600, &buffer));
+	buffer_fill(buffer, 1);
+	EXPECT_DONE(gpumem_detach(buffer));
+	EXPECT_TRUE(file_holds("dev0/a", 10, 1));
+	gpumem_close(part);
+	client_stop();
+}
+
 TEST_HARNESS_MAIN
