@@ -178,14 +178,15 @@ static int run_workers(struct gm_plan_solver *solver)
 
 	if (!GM_PLAN_ALLOC(workers, threads))
 		return -ENOMEM;
-	for (unsigned int i = 0; i < threads; i++)
-		workers[i] = (struct worker){ .solver = solver, .seed = mix64(i) };
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &old);
-	for (started = 1; started < threads; started++)
+	for (started = 1; started < threads; started++) {
+		workers[started] = (struct worker){ .solver = solver, .seed = mix64(started) };
 		if (pthread_create(&workers[started].thread, NULL, work, &workers[started]))
 			break;
+	}
 	pthread_sigmask(SIG_SETMASK, &old, NULL);
+	workers[0] = (struct worker){ .solver = solver, .seed = mix64(0) };
 	work(&workers[0]);
 	while (--started)
 		pthread_join(workers[started].thread, NULL);

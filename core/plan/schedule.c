@@ -359,7 +359,8 @@ int gm_plan_schedule_derive(const struct gm_plan_schedule *schedule,
 	int ret;
 
 	if (GM_PLAN_ALLOC(run.extents, schedule->body_count) &&
-	    GM_PLAN_ALLOC(run.visible, schedule->value_count))
+	    GM_PLAN_ALLOC(run.visible, schedule->value_count) && !GM_PLAN_GROW(run.instances, 0) &&
+	    !GM_PLAN_GROW(run.lives, 0))
 		ret = measure(&run, 0, 0) ?: run_program(&run) ?: assign_buffers(&run, problem);
 	else
 		ret = no_memory(&run);

@@ -176,6 +176,13 @@ class Arena(Case):
 
 
 class Examples(Case):
+    def test_a_recorded_run_gives_the_same_result_in_its_arena(self) -> None:
+        arena = mount.start(self, "size=128M").root / "dev0/arena"
+        command = [tap.BUILDDIR / "examples/plan_arena", arena]
+        done = subprocess.run(command, capture_output=True, text=True)
+        self.assertEqual((0, ""), (done.returncode, done.stderr))
+        self.assertRegex(done.stdout, r"34 allocations.* (\w{16})\n.*optimal.* \1\n")
+
     def test_schedule(self) -> None:
         err = self.plan("", str(tap.SRCDIR / "examples/schedule.json"))[1]
         self.assertIn(f"heap {30 << 20} bytes", err)
