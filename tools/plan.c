@@ -304,7 +304,7 @@ static int solve(struct plan_table *table, struct request *request)
 /* Only CSV comes with offsets, and there each row is a buffer. */
 static void validate(const struct plan_table *table, uint64_t capacity)
 {
-	uint64_t *offsets = plan_need(calloc(table->count + 1, sizeof(*offsets)));
+	uint64_t *offsets = gm_need(calloc(table->count + 1, sizeof(*offsets)));
 	int ret;
 
 	for (size_t i = 0; i < table->count; i++)
@@ -363,7 +363,7 @@ static int run(struct plan_table *table, struct request *request)
 int gm_command_plan(int argc, char **argv)
 {
 	struct request request = { .capacity = GPUMEM_PLAN_NONE, .alignment = 1, .timeout = 10 };
-	struct plan_table table = { .plan = plan_need(gpumem_plan_new()) };
+	struct plan_table table = { .plan = gm_need(gpumem_plan_new()) };
 	char *text;
 	int status;
 

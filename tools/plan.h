@@ -9,6 +9,7 @@
 #include <stdlib.h>
 
 #include "lib/gpumem_plan.h"
+#include "tools/text.h"
 
 #define obstack_chunk_alloc malloc
 #define obstack_chunk_free free
@@ -31,7 +32,7 @@ struct plan_table {
 	const char *header; /* in the form of a row's cells */
 	bool has_offsets; /* the input has that column */
 	struct plan_row *rows;
-	size_t count, capacity;
+	size_t count;
 	struct obstack strings;
 };
 
@@ -49,9 +50,6 @@ struct plan_selection {
  */
 _Noreturn void plan_die(const char *source, unsigned int line, const char *format, ...)
 	__attribute__((format(printf, 3, 4)));
-
-/** plan_need() - return @pointer, the result of an allocation, or exit if it is NULL */
-void *plan_need(void *pointer);
 
 /** plan_add_row() - append @row, whose strings are in @table's obstack */
 void plan_add_row(struct plan_table *table, const struct plan_row *row);

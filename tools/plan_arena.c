@@ -33,7 +33,7 @@ static bool is_gpumemfs(dev_t device)
 
 void plan_check_arena(const char *path)
 {
-	char *copy = plan_need(strdup(path));
+	char *copy = gm_need(strdup(path));
 	struct stat status;
 
 	if (stat(dirname(copy), &status))

@@ -428,7 +428,7 @@ static void check_ids(const struct plan_table *table)
 	struct slot {
 		uint32_t line, tag;
 		const char *id;
-	} *slots = plan_need(calloc(size, sizeof(*slots)));
+	} *slots = gm_need(calloc(size, sizeof(*slots)));
 
 	for (const struct plan_row *row = table->rows; row < table->rows + table->count; row++) {
 		uint64_t hash = hash_id(row->id);
@@ -465,7 +465,7 @@ void plan_read_csv(struct plan_table *table, const char *text)
 	table->header = "id,lower,upper,size,";
 	if (!text[strspn(text, SEPARATORS "\r\n")])
 		return;
-	reader.cells = plan_need(calloc(MAX_COLUMNS, sizeof(*reader.cells)));
+	reader.cells = gm_need(calloc(MAX_COLUMNS, sizeof(*reader.cells)));
 	obstack_init(&reader.scratch);
 	find_header(&reader, text);
 	table->has_offsets = reader.index[OFFSET] >= 0;

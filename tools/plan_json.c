@@ -122,7 +122,7 @@ static const char *name_at(const struct reader *reader, const json_t *object, co
 static void set_number(json_t *numbers, const char *name, int number)
 {
 	if (json_object_set_new(numbers, name, json_integer(number)))
-		plan_need(NULL);
+		gm_need(NULL);
 }
 
 static void read_value(struct reader *reader, const char *name, json_t *json)
@@ -203,7 +203,7 @@ static void read_values(struct reader *reader, const json_t *root,
 	json_t *buffers = get_typed(reader, root, "buffers", JSON_OBJECT), *json;
 	const char *name;
 
-	reader->values = plan_need(calloc(json_object_size(buffers) + 1, sizeof(struct value)));
+	reader->values = gm_need(calloc(json_object_size(buffers) + 1, sizeof(struct value)));
 	json_object_foreach(buffers, name, json)
 		read_value(reader, name, json);
 	set_flags(reader, root, "parameters", GPUMEM_PLAN_PARAMETER);
@@ -246,7 +246,7 @@ static void add_reads(const struct reader *reader, int body, const json_t *opera
 			     json_is_true(reuse) ? GPUMEM_PLAN_MAY_REUSE : GPUMEM_PLAN_READS);
 		return;
 	}
-	reusable = plan_need(json_object());
+	reusable = gm_need(json_object());
 	for (size_t i = 0; (name = name_at(reader, operation, "reuse", i)); i++)
 		set_number(reusable, name, 0);
 	for (size_t i = 0; (name = name_at(reader, operation, "reads", i)); i++)
@@ -317,7 +317,7 @@ static const char *next_id(const struct reader *reader, struct value *value)
 
 static void add_rows(const struct reader *reader, int instances)
 {
-	int *row_of = plan_need(calloc(instances + 1, sizeof(*row_of)));
+	int *row_of = gm_need(calloc(instances + 1, sizeof(*row_of)));
 	struct plan_table *table = reader->table;
 	struct obstack *strings = &table->strings;
 
@@ -359,9 +359,9 @@ void plan_read_json(struct plan_table *table, const char *text,
 	if (!root)
 		plan_die(table->source, error.line > 0 ? error.line : 0, "bad JSON: %s",
 			 error.text);
-	reader.schedule = plan_need(gpumem_plan_schedule_new());
-	reader.value_numbers = plan_need(json_object());
-	reader.body_numbers = plan_need(json_object());
+	reader.schedule = gm_need(gpumem_plan_schedule_new());
+	reader.value_numbers = gm_need(json_object());
+	reader.body_numbers = gm_need(json_object());
 
 	begin(&reader, "the schedule", NULL);
 	check_keys(&reader, root,

@@ -47,7 +47,7 @@ static struct text load(const char *source, FILE *in)
 	do {
 		if (capacity - text.size <= READ_SIZE) {
 			capacity = 2 * (capacity + READ_SIZE);
-			text.bytes = plan_need(realloc(text.bytes, capacity));
+			text.bytes = gm_need(realloc(text.bytes, capacity));
 		}
 		got = fread(text.bytes + text.size, 1, READ_SIZE, in);
 		if (ferror(in))
@@ -64,7 +64,7 @@ static struct text from_utf16(const char *source, struct text wide)
 {
 	iconv_t converter = iconv_open("UTF-8", "UTF-16");
 	size_t room = 2 * wide.size;
-	struct text text = { .bytes = plan_need(malloc(room + 1)) };
+	struct text text = { .bytes = gm_need(malloc(room + 1)) };
 	char *in = wide.bytes, *out = text.bytes;
 
 	if ((intptr_t)converter == -1 || iconv(converter, &in, &wide.size, &out, &room) == SIZE_MAX)

@@ -31,38 +31,6 @@ static double y_of(const struct canvas *canvas, uint64_t offset)
 	return TOP + HEIGHT - HEIGHT * (double)offset / (double)(canvas->heap_size ?: 1);
 }
 
-/* The length of the UTF-8 character at @text, or 0 if it is malformed or XML forbids it. */
-static size_t character_length(const unsigned char *text)
-{
-	static const uint32_t least[] = { 0, ' ', 0xa0, 0x800, 0x10000 };
-	size_t length = *text < 0x80 ? 1 : *text < 0xe0 ? 2 : *text < 0xf0 ? 3 : 4;
-	uint32_t code = length == 1 ? *text : *text & (0xff >> (length + 1));
-
-	if ((*text & 0xc0) == 0x80 || *text > 0xf4)
-		return 0;
-	for (size_t i = 1; i < length; i++) {
-		if ((text[i] & 0xc0) != 0x80)
-			return 0;
-		code = code << 6 | (text[i] & 0x3f);
-	}
-	if (code < least[length] || code > 0x10ffff || code >> 11 == 0x1b || (code | 1) == 0xffff)
-		return 0;
-	return length;
-}
-
-static void put_text(FILE *out, const char *text)
-{
-	for (size_t length; *text; text += length ?: 1) {
-		length = character_length((const unsigned char *)text);
-		if (!length)
-			fputs("&#xfffd;", out);
-		else if (strchr("<>&", *text))
-			fprintf(out, "&#%d;", *text);
-		else
-			fwrite(text, 1, length, out);
-	}
-}
-
 /* Also writes @label inside, if it fits. Return: whether it did. */
 static bool draw_box(const struct canvas *canvas, int64_t lower, int64_t upper, uint64_t bottom,
 		     uint64_t top, const char *label)
@@ -79,7 +47,7 @@ static bool draw_box(const struct canvas *canvas, int64_t lower, int64_t upper, 
 		return false;
 	fprintf(canvas->out, "<text x=\"%.1f\" y=\"%.1f\" fill=\"#000\">", x + width / 2,
 		y + height / 2 + 4);
-	put_text(canvas->out, label);
+	gm_text_put_xml(label, canvas->out);
 	fputs("</text>", canvas->out);
 	return true;
 }
@@ -96,7 +64,7 @@ static void draw_row(const struct canvas *canvas, const struct plan_table *table
 
 	fprintf(canvas->out, "<g fill=\"%s\"><title>",
 		colours[row->buffer % (sizeof(colours) / sizeof(*colours))]);
-	put_text(canvas->out, row->id);
+	gm_text_put_xml(row->id, canvas->out);
 	fprintf(canvas->out, ": %" PRIu64 " bytes at %" PRIu64 ", live [%" PRId64 ", %" PRId64 ")",
 		row->size, row->offset, row->lower, row->upper);
 	fputs("</title>", canvas->out);

@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
 /* The table of rows that the readers fill and the writers print. */
-#include <err.h>
 #include <inttypes.h>
 #include <stdarg.h>
 #include <string.h>
@@ -12,37 +11,20 @@
 void plan_die(const char *source, unsigned int line, const char *format, ...)
 {
 	char message[MAX_MESSAGE], place[16] = "";
-	size_t length;
 	va_list args;
 
 	if (line)
 		snprintf(place, sizeof(place), ":%u", line);
-	snprintf(message, sizeof(message) / 2, "%s%s: ", source, place);
-	length = strlen(message);
 	va_start(args, format);
-	vsnprintf(message + length, sizeof(message) - length, format, args);
+	vsnprintf(message, sizeof(message), format, args);
 	va_end(args);
-
-	fputs("gpumem: ", stderr);
-	for (const unsigned char *c = (unsigned char *)message; *c; c++)
-		fprintf(stderr, *c < ' ' || *c == 0x7f ? "\\x%02x" : "%c", *c);
-	fputc('\n', stderr);
+	gm_warn("%s%s: %s", source, place, message);
 	exit(EXIT_FAILURE);
-}
-
-void *plan_need(void *pointer)
-{
-	if (!pointer)
-		errx(EXIT_FAILURE, "out of memory");
-	return pointer;
 }
 
 void plan_add_row(struct plan_table *table, const struct plan_row *row)
 {
-	if (table->count == table->capacity) {
-		table->capacity = 2 * table->capacity + 1;
-		table->rows = plan_need(reallocarray(table->rows, table->capacity, sizeof(*row)));
-	}
+	table->rows = gm_grow(table->rows, table->count, sizeof(*row));
 	table->rows[table->count++] = *row;
 }
 

@@ -57,7 +57,7 @@ static size_t list_events(const struct plan_table *table, struct event *events)
 
 void plan_write_trace(FILE *out, const struct plan_table *table)
 {
-	struct event *events = plan_need(calloc(2 * table->count + 1, sizeof(*events)));
+	struct event *events = gm_need(calloc(2 * table->count + 1, sizeof(*events)));
 	size_t count = list_events(table, events);
 	struct obstack line;
 

@@ -156,7 +156,7 @@ class Options(Case):
         for text, boxes in (rows, 4), (b"", 0):
             svg = self.plan(text, "--output=/dev/null", "--svg=-")[0]
             self.assertEqual(boxes, len(ElementTree.fromstring(svg).findall(".//{*}rect")))
-            self.assertEqual(bool(text), "&#60;b&#62;&#38;é&#xfffd;&#xfffd;" in svg)
+            self.assertEqual(bool(text), "&#60;b&#62;&#38;é\\xff\\x01" in svg)
 
 
 class Arena(Case):
@@ -182,6 +182,15 @@ class Examples(Case):
         done = subprocess.run(command, capture_output=True, text=True)
         self.assertEqual((0, ""), (done.returncode, done.stderr))
         self.assertRegex(done.stdout, r"34 allocations.* (\w{16})\n.*optimal.* \1\n")
+
+    def test_events_of_a_mount_can_be_planned(self) -> None:
+        device = mount.start(self, "size=8M").root / "dev0"
+        for name, size in ("a", 4096), ("b", 8192):
+            (device / name).touch()
+            os.truncate(device / name, size)
+        command = [PLAN[0], "events", "--csv", "--no-follow", str(device)]
+        events = subprocess.run(command, capture_output=True, check=True).stdout
+        self.assertIn("heap 12288 bytes", self.plan(events)[1])
 
     def test_schedule(self) -> None:
         err = self.plan("", str(tap.SRCDIR / "examples/schedule.json"))[1]
