@@ -7,6 +7,8 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/param.h>
+#include <time.h>
 
 #include "fs/events.h"
 
@@ -16,6 +18,7 @@ struct batch {
 	struct gm_attachment *const *set;
 	const struct gm_wire_wish *wishes;
 	uint32_t count, *failed;
+	uint64_t began_ms, wait_ms;
 };
 
 typedef int step_fn(const struct batch *batch, uint32_t i);
@@ -24,6 +27,20 @@ typedef void undo_fn(const struct batch *batch, uint32_t i);
 static struct gm_alloc *alloc_of(const struct batch *batch, uint32_t i)
 {
 	return batch->set[i]->holder.node->alloc;
+}
+
+static uint64_t now_ms(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / 1000000;
+}
+
+/* The steps share one timeout. */
+static void allow_time_left(const struct batch *batch)
+{
+	batch->op->wait_ms = batch->wait_ms - MIN(batch->wait_ms, now_ms() - batch->began_ms);
 }
 
 static void undo_each(const struct batch *batch, undo_fn *undo, uint32_t count)
@@ -124,6 +141,7 @@ static int reshape(const struct batch *batch, uint32_t i)
 	gm_alloc_stat(alloc_of(batch, i), &stat);
 	if (stat.granted >= batch->fs->devices[stat.device].config.granularity)
 		return 0;
+	allow_time_left(batch);
 	err = attach_reader(batch, i);
 	if (!err)
 		detach_reader(batch, i);
@@ -137,10 +155,10 @@ static int attach_readers_together(const struct batch *batch)
 
 	for (uint32_t i = 0; !err && i < batch->count; i++)
 		allocs[i] = alloc_of(batch, i);
+	allow_time_left(batch);
 	if (!err)
 		err = gm_alloc_hold(batch->op, allocs, NULL, batch->count);
 	if (!err) {
-		batch->op->own_wait = true;
 		batch->op->wait_ms = 0;
 		err = each(batch, attach_reader, detach_reader);
 		for (uint32_t i = 0; i < batch->count; i++)
@@ -180,7 +198,7 @@ static void announce(struct gm_fs *fs, const struct gm_attachment *attachment, e
 int gm_attach_acquire(struct gm_op *op, struct gm_fs *fs, struct gm_attachment *const *set,
 		      const struct gm_wire_wish *wishes, uint32_t count, uint32_t *failed)
 {
-	const struct batch batch = { op, fs, set, wishes, count, failed };
+	const struct batch batch = { op, fs, set, wishes, count, failed, now_ms(), op->wait_ms };
 	int err = each(&batch, find, lose);
 
 	if (err)

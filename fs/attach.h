@@ -22,6 +22,7 @@ struct gm_attachment {
 
 /**
  * gm_attach_acquire() - attach them all, each as its wish says, or none.
+ * @op: has a wait of its own
  * @failed: set to the index of the one at fault, if any one is
  */
 int gm_attach_acquire(struct gm_op *op, struct gm_fs *fs, struct gm_attachment *const *set,

@@ -186,8 +186,9 @@ static int acquire(struct server *server)
 	int err = claim(server, set, &count);
 
 	server->op.park = park;
-	server->op.own_wait = request->flags & GM_WIRE_TIMEOUT;
-	server->op.wait_ms = request->timeout_ms;
+	server->op.own_wait = true;
+	server->op.wait_ms = request->flags & GM_WIRE_TIMEOUT ? request->timeout_ms :
+								connection->fs->options->wait_ms;
 	if (!err)
 		err = gm_attach_acquire(&server->op, connection->fs, set, server->in.wishes, count,
 					&server->reply.failed);

@@ -154,6 +154,26 @@ static int run_on_file(struct gm_call *call, const struct entry *entry)
 	return err;
 }
 
+static int run(struct gm_call *call, const struct entry *entry)
+{
+	return entry->file_at ? run_on_file(call, entry) : entry->handler(call);
+}
+
+/* A user who has too many calls waiting gets no time for another. */
+static int run_timed(struct gm_call *call, const struct entry *entry, uint32_t timeout_ms)
+{
+	struct gm_quotas *quotas = &call->fs->quotas;
+	bool may_wait = !gm_quota_take(quotas, call->caller.uid, GM_QUOTA_WAITS, 1);
+	int err;
+
+	call->op->own_wait = true;
+	call->op->wait_ms = may_wait ? timeout_ms : 0;
+	err = run(call, entry);
+	if (may_wait)
+		gm_quota_give(quotas, call->caller.uid, GM_QUOTA_WAITS, 1);
+	return err;
+}
+
 static bool works_here(const struct gm_call *call, const struct entry *entry)
 {
 	if (call->client)
@@ -176,9 +196,5 @@ int gm_ioctl(struct gm_call *call, unsigned int command)
 		return -ENODEV;
 	if (entry->needs & ADMIN && !gm_fs_is_admin(call->fs, call->caller.uid))
 		return -EPERM;
-	if (head[0] & GPUMEM_IOC_TIMEOUT) {
-		call->op->own_wait = true;
-		call->op->wait_ms = head[1];
-	}
-	return entry->file_at ? run_on_file(call, entry) : entry->handler(call);
+	return head[0] & GPUMEM_IOC_TIMEOUT ? run_timed(call, entry, head[1]) : run(call, entry);
 }

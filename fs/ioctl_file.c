@@ -15,7 +15,7 @@ static uint32_t status_of(const struct gm_node *node, const struct gm_alloc_stat
 	return (stat->pin ? GPUMEM_IOC_STATUS_PIN : 0) |
 	       (stat->deleted ? GPUMEM_IOC_STATUS_DELETED : 0) |
 	       (gm_temp_root(node) ? GPUMEM_IOC_STATUS_TEMPORARY : 0) |
-	       (stat->finalized || stat->discarded ? GPUMEM_IOC_STATUS_FINALIZED : 0) |
+	       (stat->finalized ? GPUMEM_IOC_STATUS_FINALIZED : 0) |
 	       (node->share_readers ? GPUMEM_IOC_STATUS_SHARED : 0);
 }
 

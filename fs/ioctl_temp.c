@@ -241,7 +241,7 @@ int gm_ioctl_finalize(struct gm_call *call)
 int gm_ioctl_is_finalized(struct gm_call *call)
 {
 	struct gpumem_ioc_file *request = call->request;
-	struct gm_alloc_stat stat = { .discarded = true };
+	struct gm_alloc_stat stat = { .finalized = true };
 	struct gm_node *node;
 	int err;
 
@@ -252,7 +252,7 @@ int gm_ioctl_is_finalized(struct gm_call *call)
 	gm_tree_unlock(&call->fs->tree);
 	if (err == -EACCES)
 		return err;
-	request->value = stat.finalized || stat.discarded;
+	request->value = stat.finalized;
 	return 0;
 }
 

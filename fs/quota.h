@@ -8,7 +8,8 @@
 
 enum gm_quota {
 	GM_QUOTA_CONNECTIONS,
-	GM_QUOTA_WAITS, /* requests on the socket that have a thread to themselves */
+	GM_QUOTA_WAITS, /* requests that may keep a thread for as long as their caller likes */
+	GM_QUOTA_STREAMS, /* open files in sys/ that are read line by line, and so have a buffer */
 	GM_QUOTA_TICKETS,
 	GM_QUOTA_HOLDS,
 	GM_QUOTAS

@@ -113,9 +113,14 @@ int gm_sys_open(struct gm_fs *fs, struct gm_file *file)
 	/* The kernel lets root open anything. */
 	if ((file->flags & O_ACCMODE) != O_RDONLY && !(mode_of(kind) & S_IWUSR))
 		return -EACCES;
-	handle = file->sys = calloc(1, sizeof(*handle));
+	handle = calloc(1, sizeof(*handle));
 	if (!handle)
 		return -ENOMEM;
+	if (kind->next && gm_quota_take(&fs->quotas, file->uid, GM_QUOTA_STREAMS, 1)) {
+		free(handle);
+		return -ENFILE;
+	}
+	file->sys = handle;
 	pthread_mutex_init(&handle->lock, NULL);
 	handle->reader.uid = file->uid;
 	handle->reader.sees_all = gm_fs_is_admin(fs, file->uid);
@@ -133,6 +138,8 @@ void gm_sys_close(struct gm_fs *fs, struct gm_file *file)
 	gm_events_leave(fs->events, &file->sys->reader);
 	if (file->sys->client)
 		gm_client_free(fs, file->sys->client);
+	if (file->node->sys->next)
+		gm_quota_give(&fs->quotas, file->uid, GM_QUOTA_STREAMS, 1);
 	pthread_mutex_destroy(&file->sys->lock);
 	free(file->sys->text);
 	free(file->sys);

@@ -47,7 +47,7 @@ extern const struct gm_sys_file gm_sys_memory, gm_sys_map, gm_sys_metrics;
 /** gm_sys_populate() - make each devN, and sys/ with all that is in it. */
 int gm_sys_populate(struct gm_fs *fs);
 
-/** gm_sys_open() - set @file->sys. Return: 0, -EACCES to write what is read-only, or -ENOMEM. */
+/** gm_sys_open() - set @file->sys. Return: 0, -EACCES if it is read-only, -ENFILE or -ENOMEM. */
 int gm_sys_open(struct gm_fs *fs, struct gm_file *file);
 void gm_sys_close(struct gm_fs *fs, struct gm_file *file);
 

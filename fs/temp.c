@@ -41,7 +41,7 @@ static bool is_finalized(const struct gm_node *node)
 	if (!node->temporary || !gm_node_is_file(node) || node->freed)
 		return false;
 	gm_alloc_stat(node->alloc, &stat);
-	return stat.finalized || stat.discarded;
+	return stat.finalized;
 }
 
 bool gm_temp_may_vanish(const struct gm_node *node)

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
-/* The attach socket's name, and its guards against clients that misbehave. */
+/* The attach socket's name, and the guards against clients that misbehave. */
 #include <libgen.h>
+#include <pthread.h>
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -42,6 +43,44 @@ DOOR_TEST(tickets_are_limited_for_each_user, "size=8M")
 		EXPECT_EQ(0, AS_USER(BOB, CALL(file_open("dev0/a", O_RDWR), TICKET, ticket)));
 	EXPECT_EQ(0, wire_redeem(wire_open(), last).error);
 	EXPECT_EQ(0, CALL(ctl, TICKET, ticket, .handle = a));
+}
+
+static void *wait_for_room(void *ctl)
+{
+	EXPECT_EQ(0, CALL(*(int *)ctl, ALLOC, alloc, GPUMEM_IOC_TIMEOUT, UINT32_MAX, .count = 1,
+			  .size = 1));
+	return NULL;
+}
+
+DOOR_TEST(waits_are_limited_for_each_user, "size=2M,swap=0")
+{
+	uint64_t full = temp_new(ctl, MIB(2));
+	pthread_t threads[256];
+
+	for (size_t i = 0; i < ARRAY_SIZE(threads); i++)
+		ASSERT_EQ(0, pthread_create(&threads[i], NULL, wait_for_room, &ctl));
+	ASSERT_TRUE(EVENTUALLY(mount_stat(0, "waiters") == ARRAY_SIZE(threads)));
+	EXPECT_EQ(ENOSPC,
+		  CALL(ctl, ALLOC, alloc, GPUMEM_IOC_TIMEOUT, UINT32_MAX, .count = 1, .size = 1));
+	EXPECT_EQ(0, CALL(ctl, RELEASE, file, .handle = full));
+	for (size_t i = 0; i < ARRAY_SIZE(threads); i++)
+		pthread_join(threads[i], NULL);
+}
+
+DOOR_TEST(control_descriptors_are_limited_for_each_user, "size=2M")
+{
+	struct rlimit files;
+
+	ASSERT_OK(getrlimit(RLIMIT_NOFILE, &files));
+	files.rlim_cur = 4200;
+	if (setrlimit(RLIMIT_NOFILE, &files))
+		th_skip("the limit on open files is below 4200");
+	for (int i = 1; i < 4096; i++)
+		file_open("sys/events", O_RDONLY);
+	EXPECT_ERRNO(ENFILE, open("sys/ctl", O_RDWR));
+	EXPECT_EQ(0, mount_stat(0, "files"));
+	close(ctl);
+	EXPECT_TRUE(EVENTUALLY(open("sys/ctl", O_RDWR) >= 0));
 }
 
 TEST(connections_are_limited_for_each_user)
