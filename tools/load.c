@@ -29,7 +29,7 @@ static const char help[] =
 	"      --delete     remove from a folder all that its source lacks, whoever put it there\n"
 	"  -T, --no-target-directory\n"
 	"                   DEST is the name of the copy, even if it is a folder already\n"
-	"  -j, --jobs N     read with N threads, from 1 to 32 (default 8)\n"
+	"  -j, --jobs N     read with up to N threads, from 1 to 32 (default 8)\n"
 	"  -q, --quiet      print only errors\n"
 	"\n"
 	"Examples:\n"

@@ -16,6 +16,8 @@
 #define CHUNK (2u << 20)
 /* Below this, attaching costs more than it saves, and would give each file a granule to itself. */
 #define SMALL_FILE (8u << 20)
+#define THREAD_SHARE (32u << 20) /* a thread with less to do would not repay pinning its buffers \
+				  */
 #define FUSE_CHUNK (1u << 20)
 #define LFS_POINTER "version https://git-lfs"
 
@@ -106,7 +108,8 @@ static void *work(void *data)
 
 static bool upload_direct(struct transfer *transfer, const char *path)
 {
-	unsigned int jobs = (unsigned int)MIN(transfer->load->jobs, transfer->size / CHUNK / 2);
+	unsigned int jobs =
+		(unsigned int)MIN(transfer->load->jobs, transfer->size / THREAD_SHARE + 1);
 	struct worker workers[GM_LOAD_MAX_JOBS] = { { .transfer = transfer } };
 	unsigned int started = 1;
 

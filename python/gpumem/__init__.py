@@ -12,6 +12,7 @@ from ._frameworks import empty
 from ._load import CopyWarning, Weights, load_safetensors
 from ._mount import device_dir
 from ._native import lib as _lib
+from ._pool import Location, cupy_pool, locate, torch_pool
 from ._save import save_safetensors
 from ._transformers import from_pretrained, weights_of
 
@@ -21,21 +22,25 @@ __all__ = [
     "Buffer",
     "CopyWarning",
     "FormatError",
+    "Location",
     "Stat",
     "View",
     "Weights",
     "WorkingSet",
     "attach",
     "create",
+    "cupy_pool",
     "device_dir",
     "empty",
     "evict",
     "from_pretrained",
     "load_safetensors",
+    "locate",
     "pin",
     "prefetch",
     "save_safetensors",
     "stat",
+    "torch_pool",
     "unpin",
     "wait",
     "weights_of",

@@ -63,6 +63,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "gpumem_copy": (c_int, c_void_p, c_uint64, c_uint64, c_size_t),
     "gpumem_set_pin": (c_int, c_void_p, c_void_p, c_void_p, c_size_t, c_int, c_void_p),
     "gpumem_set_unpin": (None, c_void_p),
+    "gpumem_pool_use": (c_int, c_void_p, c_int, c_uint),
     "gm_py_mapping_new": (c_void_p, c_void_p),
     "gm_py_mapping_put": (None, c_void_p),
 }
@@ -100,10 +101,11 @@ def encode(path: StrPath) -> bytes:
 
 def _failure(code: int, path: StrPath | None) -> OSError:
     message = os.fsdecode(lib.gpumem_error())
-    if path is None:
-        return OSError(code, repr(message)[1:-1] if not message.isprintable() else message)
-    name = os.fsdecode(path)
-    return OSError(code, message.removeprefix(f"{name}: "), name)
+    name = None if path is None else os.fsdecode(path)
+    message = message.removeprefix(f"{name}: ") if name else message
+    if not message.isprintable():
+        message = repr(message)[1:-1]
+    return OSError(code, message) if name is None else OSError(code, message, name)
 
 
 def call(function: Callable[..., int], *args: object, path: StrPath | None = None) -> int:

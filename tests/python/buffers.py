@@ -6,11 +6,16 @@ import errno
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import threading
 import time
+import unittest.mock
+from ctypes import CDLL, CFUNCTYPE, c_int, c_size_t, c_void_p
+from types import SimpleNamespace
 
 import tap
-from rig import MIB, Case, gpumem
+from rig import COMMAND, MIB, Case, gpumem
 
 DATA = bytes(range(256)) * 16
 
@@ -261,6 +266,69 @@ class Files(Case):
         self.assertRaises(TimeoutError, wait, lambda *_: None, 0.2)
         self.assertGreater(time.monotonic() - began, 0.19)
         self.assertRaises(KeyboardInterrupt, wait, signal.default_int_handler, 20)
+
+
+class Pools(Case):
+    """The frameworks' pools need a GPU, so here stand-ins call the hooks as they would."""
+
+    def test_locate_finds_attached_memory(self):
+        path = self.put("a", DATA)
+        buffer = gpumem.attach(path)
+        self.assertEqual((path, 0), gpumem.locate(buffer))
+        self.assertEqual((path, 12), gpumem.locate(buffer.view("int32", 1, 12)))
+        with self.fails(errno.ENOENT, "in no file"):
+            gpumem.locate(buffer.ptr + buffer.size + 4 * MIB)
+        if not tap.ON_GPU:
+            array = tap.need("numpy").from_dlpack(buffer)
+            self.assertEqual((path, 100), gpumem.locate(array[100::2]))
+
+    def check_block(self, address, free):
+        path, offset = gpumem.locate(address + 5)
+        self.assertEqual((self.dev, 5, 3 * MIB), (path.parents[1], offset, path.stat().st_size))
+        free()
+        self.eventually(lambda: not path.exists())
+
+    def test_torch_pool_hands_over_working_hooks(self):
+        torch = unittest.mock.MagicMock()
+        with (
+            unittest.mock.patch.dict(sys.modules, torch=torch),
+            gpumem.torch_pool(self.dev) as pool,
+        ):
+            torch.cuda.use_mem_pool.assert_called_once_with(pool, 0)
+        library, *names = torch.cuda.memory.CUDAPluggableAllocator.call_args.args
+        allocate, free = ((name, CDLL(library)) for name in names)
+        allocate = CFUNCTYPE(c_void_p, c_size_t, c_int, c_void_p)(allocate)
+        free = CFUNCTYPE(None, c_void_p, c_size_t, c_int, c_void_p)(free)
+        address = allocate(3 * MIB, 0, None)
+        self.check_block(address, lambda: free(address, 3 * MIB, 0, None))
+
+    def test_cupy_pool_hands_over_working_hooks(self):
+        cupy = unittest.mock.MagicMock()
+        cupy.cuda.runtime.CUDARuntimeError = MemoryError
+        with unittest.mock.patch.dict(sys.modules, cupy=cupy):
+            gpumem.cupy_pool(self.dev)
+        data, malloc, free, _ = cupy.cuda.CFunctionAllocator.call_args.args
+        malloc = CFUNCTYPE(c_void_p, c_void_p, c_size_t, c_int)(malloc)
+        free = CFUNCTYPE(None, c_void_p, c_void_p, c_int)(free)
+        cupy.cuda.CFunctionAllocator().malloc = lambda n: SimpleNamespace(ptr=malloc(data, n, 0))
+        (allocate,) = cupy.cuda.MemoryPool.call_args.args
+        address = allocate(3 * MIB).ptr
+        self.check_block(address, lambda: free(data, address, 0))
+        self.assertRaises(MemoryError, allocate, 65 * MIB)
+
+    def test_locate_finds_what_gpumem_run_allocated(self):
+        code = """
+import ctypes, gpumem
+cuda, context, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
+assert not cuda.cuInit(0) and not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+assert not cuda.cuCtxSetCurrent(context)
+assert not cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(3 << 20))
+path, offset = gpumem.locate(address.value + 5)
+print(path.stat().st_size, offset)
+"""
+        command = [COMMAND, "run", "--", sys.executable, "-c", code]
+        seen = subprocess.check_output(command, env={**os.environ, "GPUMEM_ROOT": self.mount.root})
+        self.assertEqual(b"%d 5\n" % (3 * MIB), seen)
 
 
 class Devices(Case):

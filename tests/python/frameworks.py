@@ -111,6 +111,16 @@ class Torch(TorchCase):
             self.assertEqual(self.dev, gpumem.device_dir(device, self.mount.root))
         with gpumem.attach(self.dev / "t") as buffer:
             self.assert_same(tensor, self.torch.from_dlpack(buffer.view(tensor.dtype, (2, 2))))
+            self.assertEqual((self.dev / "t", 4), gpumem.locate(tensor[1]))
+
+    def test_a_pool_puts_tensors_in_files(self):
+        if not tap.ON_GPU:
+            self.skipTest("no GPU, and PyTorch's CUDA allocator does not run on the emulator")
+        with gpumem.torch_pool(self.dev):
+            tensor = self.torch.full((3 << 20,), 7, dtype=self.torch.uint8, device="cuda")
+        self.assertEqual(7, tensor[-1].item())
+        path, offset = gpumem.locate(tensor)
+        self.assertEqual(b"\7" * 16, path.read_bytes()[offset : offset + 16])
 
 
 class CuPy(Case):
@@ -128,6 +138,14 @@ class CuPy(Case):
         self.assertEqual(4, int(octets.sum()))
         self.assertEqual(b"\1\0\0\0" * 4, (self.dev / "a").read_bytes())
         self.assertEqual(self.dev, gpumem.device_dir(words, self.mount.root))
+
+    def test_a_pool_puts_arrays_in_files(self):
+        with self.cupy.cuda.using_allocator(gpumem.cupy_pool(self.dev).malloc):
+            array = self.cupy.full(3 << 20, 7, "uint8")
+            self.assertRaises(MemoryError, self.cupy.empty, 65 << 20, "uint8")
+        self.assertEqual(7, int(array[-1]))
+        path, offset = gpumem.locate(array)
+        self.assertEqual(b"\7" * 16, path.read_bytes()[offset : offset + 16])
 
     def test_arrays_are_saved_and_loaded(self):
         array = self.cupy.arange(64, dtype="float32").reshape(8, 8)

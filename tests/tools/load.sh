@@ -53,6 +53,14 @@ test_copies_a_folder_and_skips_it_the_second_time() {
 	mount_stop
 }
 
+test_threads_share_a_large_file() {
+	start size=80M
+	fill big 67108865 1
+	load -q big "$DEV"
+	cmp big "$DEV/big"
+	mount_stop
+}
+
 test_an_update_swaps_the_folder_and_keeps_what_is_not_ours() {
 	start
 	load -q --pin model "$DEV"
