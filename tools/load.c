@@ -3,20 +3,18 @@
 #include "tools/load.h"
 
 #include <errno.h>
-#include <getopt.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
-#include <unistd.h>
 
 #include "fs/size.h"
 #include "tools/commands.h"
+#include "tools/text.h"
 
 #define DEFAULT_JOBS 8
 #define REDRAW_SECONDS 0.1
-#define CLEAR_LINE "\r\033[K"
 
 static const char help[] =
 	"Usage: gpumem load [OPTION]... SOURCE... DEST\n"
@@ -39,21 +37,6 @@ static const char help[] =
 
 atomic_int gm_load_signal;
 
-static bool progress_shown;
-
-static void clear_progress(void)
-{
-	if (progress_shown)
-		fputs(CLEAR_LINE, stderr);
-	progress_shown = false;
-}
-
-static void put_text(const char *text, FILE *out)
-{
-	for (; *text; text++)
-		fprintf(out, *text >= ' ' && *text <= '~' ? "%c" : "\\x%02x", (unsigned char)*text);
-}
-
 bool gm_load_fail(const char *path, const char *format, ...)
 {
 	char message[2 * PATH_MAX];
@@ -62,15 +45,7 @@ bool gm_load_fail(const char *path, const char *format, ...)
 	va_start(args, format);
 	vsnprintf(message, sizeof(message), format, args);
 	va_end(args);
-	flockfile(stderr);
-	clear_progress();
-	fputs("gpumem: ", stderr);
-	put_text(path, stderr);
-	fputs(": ", stderr);
-	put_text(message, stderr);
-	fputc('\n', stderr);
-	funlockfile(stderr);
-	return false;
+	return gm_warn("%s: %s", path, message);
 }
 
 bool gm_load_check(int err, const char *path)
@@ -105,18 +80,17 @@ static struct gm_size_text rate(const struct gm_load *load)
 void gm_load_progress(struct gm_load *load)
 {
 	uint64_t done = load->done_bytes;
+	char *line;
 
-	if (now() - load->drawn < REDRAW_SECONDS)
+	if (load->quiet || now() - load->drawn < REDRAW_SECONDS)
 		return;
 	load->drawn = now();
-	if (load->quiet || !isatty(STDERR_FILENO))
-		return;
-	flockfile(stderr);
-	fprintf(stderr, CLEAR_LINE "%3.0f%%  %s of %s  %s/s",
-		100.0 * (double)done / (double)load->total_bytes, gm_size_format(done).text,
-		gm_size_format(load->total_bytes).text, rate(load).text);
-	progress_shown = true;
-	funlockfile(stderr);
+	line = gm_format("%s: %.0f%%, %s of %s, %s/s", load->target,
+			 100.0 * (double)done / (double)load->total_bytes,
+			 gm_size_format(done).text, gm_size_format(load->total_bytes).text,
+			 rate(load).text);
+	gm_text_status(line);
+	free(line);
 }
 
 static void summarize(const struct gm_load *load, const struct gm_load_list *list)
@@ -127,7 +101,7 @@ static void summarize(const struct gm_load *load, const struct gm_load_list *lis
 		if (S_ISREG(list->items[i].stat.st_mode))
 			++*(list->items[i].unchanged ? &unchanged : &loaded);
 	}
-	put_text(load->target, stdout);
+	gm_text_put(load->target, stdout);
 	printf(": %zu loaded", loaded);
 	if (loaded)
 		printf(" (%s at %s/s)", gm_size_format(load->done_bytes).text, rate(load).text);
@@ -158,7 +132,7 @@ static bool load_source(struct gm_load *load, const char *given, const char *sou
 	load->total_bytes = load->done_bytes = 0;
 	load->began = load->drawn = now();
 	ok = gm_load_list(source, &list) && gm_load_tree(load, &list, given);
-	clear_progress();
+	gm_text_status(NULL);
 	if (ok && !load->quiet)
 		summarize(load, &list);
 	gm_load_list_free(&list);
@@ -168,12 +142,10 @@ static bool load_source(struct gm_load *load, const char *given, const char *sou
 
 static bool load_into(struct gm_load *load, char **sources, int count, const char *folder)
 {
-	char(*names)[NAME_MAX + 1] = calloc((size_t)count, sizeof(*names));
+	char(*names)[NAME_MAX + 1] = gm_need(calloc((size_t)count, sizeof(*names)));
 	char source[PATH_MAX], prefix[PATH_MAX], target[PATH_MAX];
 	int loaded = 0;
 
-	if (!names)
-		return gm_load_fail(folder, "%m");
 	for (int i = 0; i < count && !gm_load_signal; i++) {
 		char *name = names[loaded];
 		int twin = 0;
@@ -230,14 +202,8 @@ static void catch_signals(void)
 	}
 }
 
-static int usage_error(const char *problem)
-{
-	fprintf(stderr, "gpumem: %s; see 'gpumem load --help'\n", problem);
-	return GM_EXIT_USAGE;
-}
-
-/* Return: -1 to go on, or the exit status. */
-static int parse(int argc, char **argv, struct gm_load *load, bool *exact)
+/* Return: whether DEST is the exact name of the copy. */
+static bool parse(int argc, char **argv, struct gm_load *load)
 {
 	static const struct option options[] = {
 		{ "pin", no_argument, NULL, 'p' },
@@ -247,45 +213,41 @@ static int parse(int argc, char **argv, struct gm_load *load, bool *exact)
 		{ "no-target-directory", no_argument, NULL, 'T' },
 		{ "jobs", required_argument, NULL, 'j' },
 		{ "quiet", no_argument, NULL, 'q' },
-		{ "help", no_argument, NULL, 'h' },
-		{ 0 },
+		GM_LAST_OPTIONS,
 	};
+	static const struct gm_syntax syntax = { .letters = "Tj:q",
+						 .options = options,
+						 .help = help };
 	uint64_t jobs = DEFAULT_JOBS;
+	bool exact = false;
 	int option;
 
-	while ((option = getopt_long(argc, argv, "Tj:qh", options, NULL)) != -1) {
+	while ((option = gm_next_option(argc, argv, &syntax))) {
 		load->pin |= option == 'p';
 		load->share |= option == 's';
 		load->force |= option == 'f';
 		load->delete |= option == 'd';
 		load->quiet |= option == 'q';
-		*exact |= option == 'T';
-		if (option == 'h')
-			return fputs(help, stdout) < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
-		if (option == '?')
-			return usage_error("bad option");
+		exact |= option == 'T';
 		if (option == 'j' &&
 		    (gm_count_parse(optarg, &jobs) || !jobs || jobs > GM_LOAD_MAX_JOBS))
-			return usage_error("--jobs takes a number from 1 to 32");
+			gm_usage_error("--jobs takes a number from 1 to %d", GM_LOAD_MAX_JOBS);
 	}
 	load->jobs = (unsigned int)jobs;
 	if (argc - optind < 2)
-		return usage_error("load needs a source and a destination");
-	if (*exact && argc - optind > 2)
-		return usage_error("-T takes one source");
-	return -1;
+		gm_usage_error("load needs a source and a destination");
+	if (exact && argc - optind > 2)
+		gm_usage_error("-T takes one source");
+	return exact;
 }
 
 int gm_command_load(int argc, char **argv)
 {
 	struct gm_load load = { .umask = umask(0) };
-	bool exact = false, ok;
-	int status;
+	bool exact, ok;
 
 	umask(load.umask);
-	status = parse(argc, argv, &load, &exact);
-	if (status >= 0)
-		return status;
+	exact = parse(argc, argv, &load);
 	if (!gm_load_check(gpumem_open(argv[argc - 1], &load.mount), argv[argc - 1]))
 		return EXIT_FAILURE;
 	catch_signals();
@@ -294,5 +256,5 @@ int gm_command_load(int argc, char **argv)
 	gpumem_close(load.mount);
 	if (gm_load_signal)
 		raise(gm_load_signal);
-	return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+	return gm_exit_status(ok);
 }

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "tools/load.h"
+#include "tools/text.h"
 
 #define CACHE_PREFIX "models--"
 
@@ -68,22 +69,14 @@ bool gm_load_resolve(const char *given, char source[PATH_MAX], char name[NAME_MA
 	return true;
 }
 
-static bool add(struct gm_load_list *list, const FTSENT *entry, size_t top_length)
+static void add(struct gm_load_list *list, const FTSENT *entry, size_t top_length)
 {
-	struct gm_load_item item = { .source = strdup(entry->fts_path), .stat = *entry->fts_statp };
-	bool full = !(list->count & (list->count - 1)); /* it doubles at each power of two */
-	struct gm_load_item *items =
-		full ? reallocarray(list->items, 2 * list->count + 1, sizeof(item)) : list->items;
+	char *source = gm_need(strdup(entry->fts_path));
 
-	if (items)
-		list->items = items;
-	if (!items || !item.source) {
-		free(item.source);
-		return gm_load_fail(entry->fts_path, "%s", strerror(ENOMEM));
-	}
-	item.name = item.source + top_length;
-	items[list->count++] = item;
-	return true;
+	list->items = gm_grow(list->items, list->count, sizeof(*list->items));
+	list->items[list->count++] = (struct gm_load_item){ .source = source,
+							    .name = source + top_length,
+							    .stat = *entry->fts_statp };
 }
 
 static bool visit(struct gm_load_list *list, FTS *walk, FTSENT *entry, size_t top_length)
@@ -93,9 +86,11 @@ static bool visit(struct gm_load_list *list, FTS *walk, FTSENT *entry, size_t to
 		/* A clone made with Git LFS has a second copy of the weights there. */
 		if (entry->fts_level == 1 && !strcmp(entry->fts_name, ".git"))
 			return !fts_set(walk, entry, FTS_SKIP);
-		return add(list, entry, top_length);
+		add(list, entry, top_length);
+		return true;
 	case FTS_F:
-		return add(list, entry, top_length);
+		add(list, entry, top_length);
+		return true;
 	case FTS_DP:
 		return true;
 	case FTS_SLNONE:

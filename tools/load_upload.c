@@ -16,8 +16,9 @@
 #define CHUNK (2u << 20)
 /* Below this, attaching costs more than it saves, and would give each file a granule to itself. */
 #define SMALL_FILE (8u << 20)
-#define THREAD_SHARE (32u << 20) /* a thread with less to do would not repay pinning its buffers \
-				  */
+#define THREAD_SHARE                                                                \
+	(32u << 20) /* a thread with less to do would not repay pinning its buffers \
+		     */
 #define FUSE_CHUNK (1u << 20)
 #define LFS_POINTER "version https://git-lfs"
 
