@@ -187,10 +187,6 @@ static int advance(struct gm_fs *fs, const struct gm_file *file, uint64_t offset
 	uint64_t end;
 	int err = 0;
 
-	if (offset < handle->base || (!offset && handle->position)) {
-		file->node->sys->rewind(fs, file);
-		handle->base = handle->size = handle->position = 0;
-	}
 	do {
 		end = end_of(handle);
 		if (end < offset + size)
@@ -225,6 +221,10 @@ ssize_t gm_sys_read(struct gm_fs *fs, struct gm_file *file, uint64_t offset, cha
 	pthread_mutex_lock(&handle->lock);
 	if (kind->next && !kind->rewind)
 		offset = handle->position;
+	if (kind->rewind && (offset < handle->base || (!offset && handle->position))) {
+		kind->rewind(fs, file);
+		handle->base = handle->size = handle->position = 0;
+	}
 	if (kind->next)
 		result = advance(fs, file, offset, size);
 	else if (!offset || !handle->text)
