@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0
-/* What it costs to attach a resident file, in time and in calls to the driver. */
+/* What it costs to attach a resident file, in time and driver calls, and to lose a client. */
 #include <err.h>
 #include <inttypes.h>
+#include <signal.h>
 #include <string.h>
 #include <sys/param.h>
+#include <sys/wait.h>
 
 #include "cuda/emu/control.h"
 #include "lib/gpumem.h"
@@ -83,6 +85,49 @@ static struct cost measure(size_t size)
 	return cost;
 }
 
+/* The client forks a worker, which lives until the pipe closes. */
+static _Noreturn void be_victim(int lifeline)
+{
+	struct gpumem_buffer *buffer;
+	char byte;
+
+	unsetenv("GPUMEM_EMU_CONTROL");
+	if (gpumem_alloc(mount, 0, 256 * MIB, 0, &buffer)) {
+		warnx("%s", gpumem_error());
+		_exit(EXIT_FAILURE);
+	}
+	if (fork())
+		raise(SIGSTOP);
+	_exit(read(lifeline, &byte, 1) != 0);
+}
+
+/* Return: the milliseconds from kill -9 until its memory is free. Call it before CUDA starts. */
+static double measure_kill(void)
+{
+	int lifeline[2], status;
+	double start, ms;
+	pid_t victim;
+
+	if (pipe(lifeline) || (victim = fork()) < 0)
+		err(EXIT_FAILURE, "cannot start a client");
+	if (!victim) {
+		close(lifeline[1]);
+		be_victim(lifeline[0]);
+	}
+	if (waitpid(victim, &status, WUNTRACED) < 0 || !WIFSTOPPED(status))
+		errx(EXIT_FAILURE, "the client failed");
+	start = bench_now();
+	kill(victim, SIGKILL);
+	while (bench_read_number(fs.top, "sys/dev0/stats", "used_bytes") &&
+	       bench_now() < start + 10)
+		usleep(100);
+	ms = lap(&start);
+	waitpid(victim, NULL, 0);
+	close(lifeline[0]);
+	close(lifeline[1]);
+	return ms;
+}
+
 static void count_calls(char *control)
 {
 	int fd = mkstemp(control);
@@ -102,20 +147,22 @@ int main(void)
 	count_calls(control);
 	bench_mount_gpumemfs(&fs, "");
 	check(gpumem_open(fs.top, &mount));
+	met = bench_verdict("kill -9 of a client until its memory is free: ms", measure_kill(),
+			    BENCH_AT_MOST, 1000);
 	check(gpumem_device_ordinal(mount, 0));
 	unlink(control);
 	small = measure(MIB);
 	large = measure(1024 * MIB);
 	gpumem_close(mount);
-	/* The targets are the emulator's, and only it counts calls. */
+	/* The other targets are the emulator's, and only it counts calls. */
 	if (!large.calls)
-		return EXIT_SUCCESS;
+		return !met;
 
 	each = (double)(large.calls - small.calls) / (double)(large.extents - small.extents);
 	printf("driver calls, the daemon's included: %" PRIu64 " for 1 MiB, %" PRIu64
 	       " for 1 GiB\n",
 	       small.calls, large.calls);
-	met = bench_verdict("attach a resident 1 GiB file: ms", large.attach_ms, BENCH_AT_MOST, 2);
+	met &= bench_verdict("attach a resident 1 GiB file: ms", large.attach_ms, BENCH_AT_MOST, 2);
 	met &= bench_verdict("attach: driver calls for each extent", each, BENCH_AT_MOST, 4);
 	return !met;
 }
