@@ -14,7 +14,7 @@ const char *gpumem_error(void)
 	return message;
 }
 
-int gm_error_say(int err, const char *name, const char *format, ...)
+void gm_error_format(const char *name, const char *format, ...)
 {
 	int used = snprintf(message, sizeof(message), "%.*s: ", PATH_MAX, name);
 	va_list args;
@@ -22,7 +22,6 @@ int gm_error_say(int err, const char *name, const char *format, ...)
 	va_start(args, format);
 	vsnprintf(message + used, sizeof(message) - used, format, args);
 	va_end(args);
-	return err;
 }
 
 static const char *explanation(int err)
@@ -56,14 +55,11 @@ static const char *explanation(int err)
 	}
 }
 
-int gm_error(int err, const char *name)
+void gm_error_describe(int err, const char *name)
 {
 	char text[128];
 
-	if (err >= 0)
-		return err;
-	return gm_error_say(err, name, "%s",
-			    explanation(err) ?: strerror_r(-err, text, sizeof(text)));
+	gm_error_format(name, "%s", explanation(err) ?: strerror_r(-err, text, sizeof(text)));
 }
 
 int gm_error_flags(unsigned int flags, unsigned int known, const char *name)

@@ -34,12 +34,25 @@
 #define GM_NO_SUCH_DEVICE "the mount has no such device; see gpumem df"
 #define GM_START_TOO_LARGE "the start offset is too large; keep it under one granule"
 
-/** gm_error_say() - make the message "@name: ...". Return: @err. */
-__attribute__((format(printf, 3, 4))) int gm_error_say(int err, const char *name,
-						       const char *format, ...);
+__attribute__((format(printf, 2, 3))) void gm_error_format(const char *name, const char *format,
+							   ...);
+void gm_error_describe(int err, const char *name);
+
+/** gm_error_say() - make the message "@name: ...". Return: @err, where an analyzer can see it. */
+#define gm_error_say(err, name, ...)                \
+	({                                          \
+		int said = (err);                   \
+		gm_error_format(name, __VA_ARGS__); \
+		said;                               \
+	})
 
 /** gm_error() - the same, with the usual cause and remedy of @err. A success passes through. */
-int gm_error(int err, const char *name);
+static inline int gm_error(int err, const char *name)
+{
+	if (err < 0)
+		gm_error_describe(err, name);
+	return err;
+}
 
 /** gm_error_flags() - refuse any of @flags that are not @known. */
 int gm_error_flags(unsigned int flags, unsigned int known, const char *name);
