@@ -129,7 +129,8 @@ static bool load_source(struct gm_load *load, const char *given, const char *sou
 	load->device = (unsigned int)device;
 	/* It is the folder that gets replaced, not a link to it or its "." entry. */
 	load->target = is_directory(target) && realpath(target, real) ? real : target;
-	load->total_bytes = load->done_bytes = 0;
+	load->total_bytes = 0;
+	load->done_bytes = 0;
 	load->began = load->drawn = now();
 	ok = gm_load_list(source, &list) && gm_load_tree(load, &list, given);
 	gm_text_status(NULL);

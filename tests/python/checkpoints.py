@@ -10,7 +10,7 @@ import unittest.mock
 import warnings
 
 import tap
-from rig import COMMAND, MIB, Case, entry, gpumem, is_inside, pack
+from rig import COMMAND, MIB, Case, entry, gpumem, is_inside, on_host, pack
 
 INDEX = "model.safetensors.index.json"
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
@@ -30,8 +30,9 @@ def contents(weights, name):
 
 
 class Loading(Case):
+    @on_host
     def test_every_numpy_dtype_is_in_place(self):
-        numpy, stock = self.need_host_memory(), tap.need("safetensors.numpy")
+        numpy, stock = tap.need("numpy"), tap.need("safetensors.numpy")
         kinds = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8"]
         arrays = {kind: numpy.arange(48).reshape(3, 16).astype(kind) for kind in kinds}
         arrays["empty"] = numpy.zeros((2, 0, 3), "f4")
@@ -48,8 +49,9 @@ class Loading(Case):
                     self.assertTrue(all(is_inside(weights[k].ctypes.data, buffer) for k in kinds))
                     buffer.close()
 
+    @on_host
     def test_only_write_mode_changes_the_file(self):
-        self.need_host_memory()
+        tap.need("numpy")
         path = self.put("m.safetensors", GOOD)
         gpumem.load_safetensors(path, "numpy", "copy")["a"][0] = 99
         self.assertEqual(GOOD, path.read_bytes())

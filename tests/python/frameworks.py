@@ -30,6 +30,8 @@ warnings.simplefilter("error", gpumem.CopyWarning)
 
 
 class TorchCase(Case):
+    strict = False
+
     def setUp(self):
         self.torch = tap.need("torch")
         if tap.ON_GPU and not self.torch.cuda.is_available():

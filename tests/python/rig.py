@@ -29,20 +29,22 @@ MIB = 1 << 20
 COMMAND = str(tap.BUILDDIR / "tools/gpumem")
 
 
+def on_host(test):
+    """Mark a case that uses device memory from the CPU, as NumPy does."""
+    test.strict = False
+    return unittest.skipIf(tap.ON_GPU, "only for the emulator")(test)
+
+
 class Case(unittest.TestCase):
-    """Has a mount, whose first device is ``dev``. The CPU can use its memory, except on a GPU."""
+    """Has a mount, whose first device is ``dev``. The emulator is strict where it can be."""
 
     options = "size=64M"
+    strict = True
 
     def setUp(self) -> None:
-        self.mount = mount.start(self, self.options, strict=False)
+        test = getattr(self, self.id().rpartition(".")[2], None)
+        self.mount = mount.start(self, self.options, getattr(test, "strict", self.strict))
         self.dev = self.mount.root / "dev0"
-
-    def need_host_memory(self):
-        """NumPy, which cannot use a GPU's memory in place."""
-        if tap.ON_GPU:
-            self.skipTest("only for the emulator")
-        return tap.need("numpy")
 
     def put(self, name: str, data: bytes) -> Path:
         path = self.dev / name
