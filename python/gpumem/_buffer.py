@@ -138,7 +138,7 @@ class View:
         versioned = max_version is not None and max_version[0] >= 1
         return self._usable().capsule(self._dtype, self.shape, self.offset, versioned)
 
-    def _interface(self) -> dict[str, Any]:
+    def _interface(self, nowhere: int) -> dict[str, Any]:
         if self._dtype.kind == "V":
             raise AttributeError(f"the array interfaces have no {self.dtype}; use DLPack")
         return {
@@ -146,18 +146,18 @@ class View:
             "shape": self.shape,
             "typestr": self._dtype.typestr,
             "strides": None,
-            "data": (0 if 0 in self.shape else self.ptr, not self._usable().writable),
+            "data": (nowhere if 0 in self.shape else self.ptr, not self._usable().writable),
         }
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return self._interface()
+        return self._interface(nowhere=0)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
         if not self._mapping.on_host:
             raise AttributeError("the CPU cannot reach this memory")
-        return self._interface()
+        return self._interface(nowhere=256)  # NumPy 1 takes a null address for a scalar
 
     def __repr__(self) -> str:
         return f"<gpumem.View {self.dtype}{list(self.shape)} at {self.ptr:#x}>"

@@ -101,7 +101,7 @@ def main():
     ran = False
     for bench in (bench_load, bench_tensors):
         case = Case()
-        case.options, case.strict = "size=2G", False
+        case.options = "size=2G"
         try:
             case.setUp()
             bench(case)

@@ -15,7 +15,7 @@ from ctypes import CDLL, CFUNCTYPE, c_int, c_size_t, c_void_p
 from types import SimpleNamespace
 
 import tap
-from rig import COMMAND, MIB, Case, gpumem, on_host
+from rig import COMMAND, MIB, Case, gpumem
 
 DATA = bytes(range(256)) * 16
 
@@ -118,9 +118,8 @@ class Buffers(Case):
             del capsule
             self.assertEqual(0, gpumem.stat(path).attaches)
 
-    @on_host
     def test_a_tensor_outlives_close_and_rm(self):
-        numpy = tap.need("numpy")
+        numpy = self.need_host_memory()
         path = self.put("a", DATA)
         with gpumem.attach(path) as buffer:
             array = numpy.from_dlpack(buffer.view("uint16", (2, 3), 8))
@@ -131,9 +130,8 @@ class Buffers(Case):
         del array
         self.eventually(lambda: self.mount.stat("deleted_bytes") == 0)
 
-    @on_host
     def test_a_tensor_is_valid_through_interpreter_exit(self):
-        tap.need("numpy")
+        self.need_host_memory()
         code = """
 import numpy, os
 class Late:
@@ -203,9 +201,8 @@ print(os.wait()[1], gpumem.stat(sys.argv[1]).attaches, buffer.read(1, 7))
         self.assertEqual([DATA] * 80, seen)
         self.assertEqual(before, len(os.listdir("/proc/self/fd")))
 
-    @on_host
     def test_empty_is_a_file(self):
-        numpy = tap.need("numpy")
+        numpy = self.need_host_memory()
         array = gpumem.empty(self.dev / "t", (2, 3), numpy.int16)
         array[1, 2] = 0x4142
         self.assertEqual(bytes(10) + b"BA", (self.dev / "t").read_bytes())
@@ -281,13 +278,9 @@ class Pools(Case):
         self.assertEqual((path, 12), gpumem.locate(buffer.view("int32", 1, 12)))
         with self.fails(errno.ENOENT, "in no file"):
             gpumem.locate(buffer.ptr + buffer.size + 4 * MIB)
-
-    @on_host
-    def test_locate_takes_a_strided_array(self):
-        numpy = tap.need("numpy")
-        path = self.put("a", DATA)
-        array = numpy.from_dlpack(gpumem.attach(path))
-        self.assertEqual((path, 100), gpumem.locate(array[100::2]))
+        if not tap.ON_GPU:
+            array = tap.need("numpy").from_dlpack(buffer)
+            self.assertEqual((path, 100), gpumem.locate(array[100::2]))
 
     def check_block(self, address, free):
         path, offset = gpumem.locate(address + 5)

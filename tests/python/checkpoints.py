@@ -10,12 +10,13 @@ import unittest.mock
 import warnings
 
 import tap
-from rig import COMMAND, MIB, Case, entry, gpumem, is_inside, on_host, pack
+from rig import COMMAND, MIB, Case, entry, gpumem, is_inside, pack
 
 INDEX = "model.safetensors.index.json"
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
 GOOD = pack({"a": entry(0, 32), "b": entry(32, 64, [4, 2], "F32")}, bytes(range(64)))
 
+Case.strict = True
 warnings.simplefilter("error", gpumem.CopyWarning)
 
 
@@ -30,33 +31,16 @@ def contents(weights, name):
 
 
 class Loading(Case):
-    @on_host
-    def test_every_numpy_dtype_is_in_place(self):
-        numpy, stock = tap.need("numpy"), tap.need("safetensors.numpy")
-        kinds = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8"]
-        arrays = {kind: numpy.arange(48).reshape(3, 16).astype(kind) for kind in kinds}
-        arrays["empty"] = numpy.zeros((2, 0, 3), "f4")
-        arrays["\N{SNOWMAN} scalar"] = numpy.array(True)
-        path = self.put("m.safetensors", stock.save(arrays, {"note": "hi"}))
-        for mode in ("read", "write", "copy"):
-            with gpumem.load_safetensors(path, "numpy", mode) as weights:
-                self.assertEqual((set(arrays), {"note": "hi"}), (set(weights), weights.metadata))
-                self.assertEqual(mode != "copy", gpumem.stat(path).attaches)
-                for name, array in arrays.items():
-                    numpy.testing.assert_array_equal(weights[name], array, strict=True)
-                self.assertEqual(mode != "read", weights["f4"].flags.writeable)
-                for buffer in weights.buffers:
-                    self.assertTrue(all(is_inside(weights[k].ctypes.data, buffer) for k in kinds))
-                    buffer.close()
-
-    @on_host
-    def test_only_write_mode_changes_the_file(self):
+    def test_device_memory_is_cuda_and_reaches_numpy_only_as_a_copy(self):
         tap.need("numpy")
         path = self.put("m.safetensors", GOOD)
-        gpumem.load_safetensors(path, "numpy", "copy")["a"][0] = 99
-        self.assertEqual(GOOD, path.read_bytes())
-        gpumem.load_safetensors(path, "numpy", "write")["a"][0] = 99
-        self.assertEqual(99, path.read_bytes()[-64])
+        self.assertEqual(2, load(path)["a"].__dlpack_device__()[0])
+        with self.fails(errno.ENOTSUP, path, "mode='copy'"):
+            gpumem.load_safetensors(path, "numpy")
+        self.assertEqual(GOOD[-32:], gpumem.load_safetensors(path, "numpy", "copy")["b"].tobytes())
+        with self.fails(errno.ENOTSUP):
+            gpumem.empty(self.dev / "t", 4, "uint8", "numpy")
+        self.assertFalse((self.dev / "t").exists())
 
     def test_copy_mode_lets_go_of_the_file(self):
         path = self.put("m.safetensors", GOOD)

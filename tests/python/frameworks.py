@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""PyTorch, CuPy and transformers: on the CPU over the emulator, and on CUDA over a GPU.
+"""NumPy, PyTorch, CuPy and transformers: on the CPU over the emulator, and on CUDA over a GPU.
 
 They are in one script because importing them takes longer than the cases do.
 """
@@ -29,9 +29,36 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", OMP_NUM_
 warnings.simplefilter("error", gpumem.CopyWarning)
 
 
-class TorchCase(Case):
-    strict = False
+class NumPy(Case):
+    def test_every_numpy_dtype_is_in_place(self):
+        numpy, stock = self.need_host_memory(), tap.need("safetensors.numpy")
+        kinds = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8"]
+        arrays = {kind: numpy.arange(48).reshape(3, 16).astype(kind) for kind in kinds}
+        arrays["empty"] = numpy.zeros((2, 0, 3), "f4")
+        arrays["\N{SNOWMAN} scalar"] = numpy.array(True)
+        path = self.put("m.safetensors", stock.save(arrays, {"note": "hi"}))
+        for mode in ("read", "write", "copy"):
+            with gpumem.load_safetensors(path, "numpy", mode) as weights:
+                self.assertEqual((set(arrays), {"note": "hi"}), (set(weights), weights.metadata))
+                self.assertEqual(mode != "copy", gpumem.stat(path).attaches)
+                for name, array in arrays.items():
+                    numpy.testing.assert_array_equal(weights[name], array, strict=True)
+                self.assertEqual(mode != "read", weights["f4"].flags.writeable)
+                for buffer in weights.buffers:
+                    self.assertTrue(all(is_inside(weights[k].ctypes.data, buffer) for k in kinds))
+                    buffer.close()
 
+    def test_only_write_mode_changes_the_file(self):
+        self.need_host_memory()
+        original = pack({"a": entry(0, 64)}, bytes(64))
+        path = self.put("m.safetensors", original)
+        gpumem.load_safetensors(path, "numpy", "copy")["a"][0] = 99
+        self.assertEqual(original, path.read_bytes())
+        gpumem.load_safetensors(path, "numpy", "write")["a"][0] = 99
+        self.assertEqual(99, path.read_bytes()[-64])
+
+
+class TorchCase(Case):
     def setUp(self):
         self.torch = tap.need("torch")
         if tap.ON_GPU and not self.torch.cuda.is_available():

@@ -29,22 +29,21 @@ MIB = 1 << 20
 COMMAND = str(tap.BUILDDIR / "tools/gpumem")
 
 
-def on_host(test):
-    """Mark a case that uses device memory from the CPU, as NumPy does."""
-    test.strict = False
-    return unittest.skipIf(tap.ON_GPU, "only for the emulator")(test)
-
-
 class Case(unittest.TestCase):
-    """Has a mount, whose first device is ``dev``. The emulator is strict where it can be."""
+    """Has a mount, whose first device is ``dev``."""
 
     options = "size=64M"
-    strict = True
+    strict = False  # the same throughout a script, since a process starts the emulator only once
 
     def setUp(self) -> None:
-        test = getattr(self, self.id().rpartition(".")[2], None)
-        self.mount = mount.start(self, self.options, getattr(test, "strict", self.strict))
+        self.mount = mount.start(self, self.options, self.strict)
         self.dev = self.mount.root / "dev0"
+
+    def need_host_memory(self):
+        """NumPy, which cannot use a GPU's memory in place."""
+        if tap.ON_GPU:
+            self.skipTest("only for the emulator")
+        return tap.need("numpy")
 
     def put(self, name: str, data: bytes) -> Path:
         path = self.dev / name
