@@ -117,6 +117,7 @@ int gm_ioctl_compact(struct gm_call *call)
 int gm_ioctl_make_room(struct gm_call *call)
 {
 	struct gpumem_ioc_room *wish = call->room;
+	const struct gm_fs_device *device = &call->fs->devices[wish->device];
 	struct gm_room room = {
 		.bytes = wish->bytes,
 		.hold_ms = wish->hold_ms,
@@ -129,7 +130,9 @@ int gm_ioctl_make_room(struct gm_call *call)
 	_Static_assert(GM_ROOM_VICTIMS <= GPUMEM_IOC_MAX_VICTIMS, "the victims must fit");
 	if (room.owner)
 		call->client->holds_room = true;
-	err = gm_device_make_room(call->op, call->fs->devices[wish->device].core, &room);
+	/* Without NVML, nothing else would bring a closed GPU's figure up to date. */
+	gm_gpu_probe(device->config.gpu, &room.free_bytes);
+	err = gm_device_make_room(call->op, device->core, &room);
 	wish->free_bytes = room.free_bytes;
 	wish->possible_bytes = room.possible_bytes;
 	wish->evicted_bytes = room.evicted_bytes;

@@ -20,7 +20,7 @@ static const struct field {
 } fields[] = {
 	{ GM_FILE_SIZE, 6, 0 },	  { GM_FILE_RESIDENT, 9, 100 },	   { GM_FILE_SHARE, 5, 0 },
 	{ GM_FILE_STATE, 8, 60 }, { GM_FILE_PIN, 4, 0 },	   { GM_FILE_IDLE, 5, 50 },
-	{ GM_FILE_OWNER, 8, 80 }, { GM_FILE_GENERATION, 16, 140 }, { GM_FILE_HOLDERS, 8, 70 },
+	{ GM_FILE_OWNER, 8, 90 }, { GM_FILE_GENERATION, 16, 140 }, { GM_FILE_HOLDERS, 8, 70 },
 	{ GM_FILE_NAME, 0, 0 },
 };
 
@@ -99,7 +99,7 @@ static void draw_figures(int y, const struct gm_top_device *device)
 	add_figure(GM_PAINT_RESIDENT, "unpinned", usage->used_bytes - usage->pinned_bytes);
 	add_figure(GM_PAINT_SPARE, "spare", usage->spare_bytes);
 	add_figure(GM_PAINT_FREE, "avail", usage->available_bytes);
-	add_figure(GM_PAINT_TAKEN, "other programs", usage->other_bytes);
+	add_figure(GM_PAINT_TAKEN, "others", usage->other_bytes);
 	draw_line(y + 1, A_NORMAL,
 		  gm_format("      swapped %s  in %s/s  out %s/s  deleted %s  waiting %" PRIu64
 			    "%s",

@@ -174,7 +174,7 @@ static void add_programs(struct census *census, struct gm_nvml *nvml, const stru
 				       .device = usage->index,
 				       .size = programs[i].usedGpuMemory };
 
-		snprintf(row.label, sizeof(row.label), "%s (outside the mount)", usage->device);
+		snprintf(row.label, sizeof(row.label), "%s (holds no listed file)", usage->device);
 		if (row.pid != daemon && !holds_a_file(census, row.pid))
 			add(census, row);
 	}
