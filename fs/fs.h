@@ -49,6 +49,7 @@ struct gm_fs {
 	char socket[sizeof(((struct sockaddr_un *)0)->sun_path)];
 	struct gm_node *ctl;
 	struct fuse_session *session;
+	dev_t mount_device; /* tells our mount from a later one at the same path */
 	bool direct_io; /* the kernel can map files that bypass its cache */
 
 	struct gm_tree tree;

@@ -2,6 +2,7 @@
 #include "fs/mount.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <fnmatch.h>
 #include <libgen.h>
 #include <mntent.h>
@@ -9,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mount.h>
+#include <sys/sysmacros.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -158,14 +160,28 @@ __attribute__((format(printf, 2, 0))) static void log_fuse(enum fuse_log_level l
 	gm_vlog((int)level, format, args); /* its levels are syslog's */
 }
 
+/* Return: the device number of what is on top at @path, or 0. No daemon is asked. */
+static dev_t device_at(const char *path)
+{
+	struct statx st;
+
+	if (statx(AT_FDCWD, path, AT_STATX_DONT_SYNC | AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT, 0,
+		  &st))
+		return 0;
+	return makedev(st.stx_dev_major, st.stx_dev_minor);
+}
+
 int gm_mount(struct gm_fs *fs, const char *mountpoint)
 {
 	fuse_set_log_func(log_fuse);
 	fs->session = new_session(fs);
 	if (!fs->session)
 		return gm_fail(-EINVAL, "cannot start a FUSE session");
-	if (!fuse_session_mount(fs->session, mountpoint) && !gm_compat_mounted(fs->session))
-		return 0;
+	if (!fuse_session_mount(fs->session, mountpoint)) {
+		fs->mount_device = device_at(mountpoint);
+		if (!gm_compat_mounted(fs->session))
+			return 0;
+	}
 	gm_unmount(fs);
 	return gm_fail(-EIO,
 		       "cannot mount on %s; that needs /dev/fuse, and either root or fusermount3 "
@@ -173,8 +189,26 @@ int gm_mount(struct gm_fs *fs, const char *mountpoint)
 		       mountpoint);
 }
 
+/*
+ * libfuse unmounts whatever is at the path, unless its descriptor polls as broken. So give it a
+ * pipe that has no reader in place of the connection, which ends with that.
+ */
+static void hang_up(struct fuse_session *session)
+{
+	int ends[2];
+
+	if (pipe2(ends, O_CLOEXEC))
+		return;
+	dup3(ends[1], fuse_session_fd(session), O_CLOEXEC);
+	close(ends[0]);
+	close(ends[1]);
+}
+
 void gm_unmount(struct gm_fs *fs)
 {
+	/* After umount -l, the path may be another daemon's, whose files would be lost. */
+	if (fs->mount_device && fs->mount_device != device_at(fs->mountpoint))
+		hang_up(fs->session);
 	fuse_session_unmount(fs->session);
 	fuse_session_destroy(fs->session);
 	fs->session = NULL;

@@ -128,6 +128,21 @@ test_second_daemon_leaves_the_first_alone() {
 	mount_stop
 }
 
+test_detached_daemon_leaves_its_successor_alone() {
+	local first
+
+	mount_start "size=8M,socket=$SCRATCH/first.socket"
+	first=$MOUNT_PID
+	exec 5>"$MNT/dev0/a"
+	fusermount3 -uz "$MNT" 2>/dev/null || umount -l "$MNT"
+	mount_start size=8M 5>&-
+	echo data >"$MNT/dev0/b"
+	kill "$first"
+	wait "$first" || fail "the first daemon's status was $?"
+	assert_eq data "$(cat "$MNT/dev0/b")"
+	mount_stop
+}
+
 test_help_and_version() {
 	local option
 
