@@ -55,9 +55,9 @@ static bool is_ours(const char *path)
 	return ours;
 }
 
-static bool detach(char *path)
+static bool detach(const char *path)
 {
-	char *argv[] = { "fusermount3", "-u", "-z", "--", path, NULL };
+	char *argv[] = { "fusermount3", "-u", "-z", "--", (char *)path, NULL };
 	int status;
 	pid_t pid;
 
@@ -67,7 +67,7 @@ static bool detach(char *path)
 	       waitpid(pid, &status, 0) == pid && !status;
 }
 
-static int clear_dead(char *path)
+static int clear_dead(const char *path)
 {
 	struct statvfs st;
 
@@ -173,6 +173,11 @@ static dev_t device_at(const char *path)
 
 int gm_mount(struct gm_fs *fs, const char *mountpoint)
 {
+	/* Loading a driver takes seconds, in which another daemon may have mounted. */
+	int err = clear_dead(mountpoint);
+
+	if (err)
+		return err;
 	fuse_set_log_func(log_fuse);
 	fs->session = new_session(fs);
 	if (!fs->session)

@@ -128,6 +128,23 @@ test_second_daemon_leaves_the_first_alone() {
 	mount_stop
 }
 
+# A full pipe holds the slow one at its first message, once it has loaded the driver.
+test_slow_daemon_leaves_a_quicker_one_alone() {
+	local slow
+
+	mount_prepare
+	mkfifo pipe
+	exec 5<>pipe
+	dd if=/dev/zero of=pipe bs=4096 oflag=nonblock 2>/dev/null || true
+	"$GPUMEMFS" "$MNT" -f -o "$MOUNT_OPTIONS,socket=$SCRATCH/slow.socket" 2>pipe &
+	slow=$!
+	eventually grep -q libcuda "/proc/$slow/maps"
+	mount_start size=8M
+	assert_status 0 timeout 20 grep -aq "already mounted" pipe
+	! wait "$slow" || fail "it mounted over the other"
+	mount_stop
+}
+
 test_detached_daemon_leaves_its_successor_alone() {
 	local first
 
