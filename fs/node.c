@@ -352,6 +352,10 @@ void gm_tree_destroy(struct gm_tree *tree)
 		else if (gm_dir_unlink(tree, entry) == -ENOTEMPTY)
 			dir = entry->node;
 	}
+	/* The event for an allocation has its path, so these go before any directory does. */
+	LIST_FOREACH(entry, &tree->orphans, orphans)
+		if (gm_node_is_file(entry->node) && !entry->node->freed)
+			free_alloc(tree, entry->node);
 	for (entry = LIST_FIRST(&tree->orphans); entry; entry = next) {
 		next = LIST_NEXT(entry, orphans);
 		node_free(tree, entry->node);

@@ -35,7 +35,9 @@ static void op_lookup(fuse_req_t req, fuse_ino_t parent, const char *name)
 	err = gm_dir_find(gm_req_node(req, parent), name, &entry);
 	if (!err) {
 		entry->node->refs++;
-		if (gm_node_is_file(entry->node) && gm_req_is_retry(req))
+		/* The kernel may never forget a name that we remove by ourselves. */
+		if (gm_node_is_file(entry->node) && gm_req_is_retry(req) &&
+		    !gm_temp_may_vanish(entry->node))
 			entry->node->lingers = true;
 		gm_ops_describe(entry->node, &reply);
 	}

@@ -110,4 +110,17 @@ MOUNT_TEST(successor_clears_away_a_dead_mount, "size=16M")
 	EXPECT_EQ(0, file_make("dev0/a", 100, 1));
 }
 
+TEST(sigterm_with_a_file_kept_for_the_kernel)
+{
+	struct mount mount = { 0 };
+
+	/* So that a use of freed memory is fatal without a sanitizer too. */
+	setenv("GLIBC_TUNABLES", "glibc.malloc.perturb=85:glibc.malloc.tcache_count=0", 1);
+	mount_start(&mount, "size=8M");
+	ASSERT_OK(mkdir("dev0/d", 0700));
+	ASSERT_EQ(0, file_make("dev0/d/a", 100, 1));
+	mount_look_up_again("dev0/d/a");
+	mount_stop(&mount);
+}
+
 TEST_HARNESS_MAIN

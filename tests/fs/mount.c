@@ -166,6 +166,18 @@ bool mount_present(const struct mount *mount)
 	return found;
 }
 
+void mount_look_up_again(const char *path)
+{
+	int fd;
+
+	ASSERT_EQ(0, file_make("dev0/stale", 0, 1));
+	fd = file_open("dev0/stale", O_PATH);
+	ASSERT_OK(unlink("dev0/stale"));
+	EXPECT_ERRNO(ESTALE, open(th_format("/proc/self/fd/%d", fd), O_RDONLY));
+	EXPECT_ERRNO(EEXIST, open(path, O_CREAT | O_EXCL, 0600));
+	close(fd);
+}
+
 const char *mount_log(const struct mount *mount)
 {
 	return text_read(mount->log);

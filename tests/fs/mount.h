@@ -80,6 +80,9 @@ uint64_t mount_stat(unsigned int device, const char *key);
 /** mount_info() - a value from sys/devN/info, likewise, or NULL. */
 const char *mount_info(unsigned int device, const char *key);
 
+/** mount_look_up_again() - look a file up as the kernel does when it retries after ESTALE. */
+void mount_look_up_again(const char *path);
+
 /** mount_daemon_status() - a figure from the daemon's /proc/PID/status, such as "RssAnon:". */
 uint64_t mount_daemon_status(const struct mount *mount, const char *key);
 

@@ -205,4 +205,11 @@ DOOR_TEST(the_modes_of_the_mount_hold, "size=8M")
 	EXPECT_EQ(0, AS_USER(ALICE, CALL(door_open(), ALLOC, alloc)));
 }
 
+DOOR_TEST(a_retried_lookup_keeps_no_memory, "size=8M")
+{
+	mount_look_up_again(temp_path(ctl, temp_new(ctl, MIB(2))));
+	close(ctl);
+	EXPECT_TRUE(EVENTUALLY(!mount_stat(0, "used_bytes")));
+}
+
 TEST_HARNESS_MAIN
