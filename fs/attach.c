@@ -191,6 +191,9 @@ static void announce(struct gm_fs *fs, const struct gm_attachment *attachment, e
 
 	gm_tree_lock(&fs->tree);
 	gm_node_touch(node, GM_ACCESSED | (attachment->right.writable ? GM_MODIFIED : 0));
+	/* Even a reader could change the program through the GPU. */
+	if (gm_node_drop_setid(node))
+		gm_node_touch(node, GM_CHANGED);
 	gm_events_note(&fs->tree, act, node, attachment->pid);
 	gm_tree_unlock(&fs->tree);
 }

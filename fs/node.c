@@ -254,6 +254,15 @@ void gm_node_touch(struct gm_node *node, unsigned int times)
 			gm_node_set_time(node, which, now);
 }
 
+bool gm_node_drop_setid(struct gm_node *node)
+{
+	unsigned int bits =
+		node->permissions & (node->permissions & S_IXGRP ? S_ISUID | S_ISGID : S_ISUID);
+
+	node->permissions &= ~bits;
+	return bits;
+}
+
 static struct timespec get_time(const struct gm_node *node, enum gm_time which)
 {
 	return (struct timespec){ node->seconds[which], node->nanoseconds[which] };

@@ -180,6 +180,9 @@ void gm_node_orphan(struct gm_tree *tree, struct gm_node *node);
 void gm_node_touch(struct gm_node *node, unsigned int times);
 void gm_node_set_time(struct gm_node *node, enum gm_time which, struct timespec time);
 
+/** gm_node_drop_setid() - as a write does. Return: whether the mode has changed. */
+bool gm_node_drop_setid(struct gm_node *node);
+
 /** gm_node_stat() - Return: whether @st stays true until a request from the kernel changes it. */
 bool gm_node_stat(const struct gm_node *node, struct stat *st);
 

@@ -131,13 +131,12 @@ static void reply_count(fuse_req_t req, ssize_t count)
 /* For a direct write the kernel leaves this to us. */
 static void drop_setid(struct gm_fs *fs, struct gm_node *node)
 {
-	unsigned int bits;
+	bool changed;
 
 	gm_tree_lock(&fs->tree);
-	bits = node->permissions & (node->permissions & S_IXGRP ? S_ISUID | S_ISGID : S_ISUID);
-	node->permissions &= ~bits;
+	changed = gm_node_drop_setid(node);
 	gm_tree_unlock(&fs->tree);
-	if (bits)
+	if (changed)
 		gm_fs_invalidate(fs, node, false);
 }
 

@@ -210,4 +210,21 @@ MOUNT_TEST(a_wait_blocks_nothing_and_can_be_ended, "size=2M")
 	EXPECT_TRUE(EVENTUALLY(mount_stat(0, "waiters") == 1));
 }
 
+MOUNT_TEST(any_attach_drops_set_id_bits, "size=8M")
+{
+	int wire = wire_open();
+
+	handle_make("dev0/a", 100, 1);
+	for (int writable = 0; writable < 2; writable++) {
+		uint64_t id;
+
+		ASSERT_OK(chmod("dev0/a", 06755));
+		id = wire_attach(wire, "dev0/a", writable);
+		EXPECT_EQ(S_IFREG | 0755, file_stat("dev0/a").st_mode);
+		ASSERT_OK(chmod("dev0/a", 06755));
+		ASSERT_EQ(0, WIRE(wire, FORGET, .id = id).error);
+		EXPECT_EQ(S_IFREG | 0755, file_stat("dev0/a").st_mode);
+	}
+}
+
 TEST_HARNESS_MAIN
