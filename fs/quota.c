@@ -11,6 +11,7 @@
 
 #define MAX_WAITS 256 /* well below GM_MAX_PARKED, which all users share */
 #define MAX_STREAMS 4096
+#define MAX_COPIES 16384
 #define DESCRIPTOR_SHARE 4 /* one user's connections may take a quarter of them */
 
 struct gm_account {
@@ -29,6 +30,7 @@ void gm_quotas_init(struct gm_quotas *quotas)
 		(unsigned int)MIN(GM_WIRE_MAX_CONNECTIONS, files.rlim_cur / DESCRIPTOR_SHARE);
 	quotas->limits[GM_QUOTA_WAITS] = MAX_WAITS;
 	quotas->limits[GM_QUOTA_STREAMS] = MAX_STREAMS;
+	quotas->limits[GM_QUOTA_COPIES] = MAX_COPIES;
 	quotas->limits[GM_QUOTA_TICKETS] = GPUMEM_IOC_MAX_TICKETS;
 	quotas->limits[GM_QUOTA_HOLDS] = GPUMEM_IOC_MAX_HOLDS;
 }

@@ -10,6 +10,7 @@ enum gm_quota {
 	GM_QUOTA_CONNECTIONS,
 	GM_QUOTA_WAITS, /* requests that may keep a thread for as long as their caller likes */
 	GM_QUOTA_STREAMS, /* open files in sys/ that are read line by line, and so have a buffer */
+	GM_QUOTA_COPIES, /* pages of text in the other open files in sys/ */
 	GM_QUOTA_TICKETS,
 	GM_QUOTA_HOLDS,
 	GM_QUOTAS

@@ -13,6 +13,8 @@
 
 /* kept after a read, since shells read a block and then seek back into it */
 #define LOOK_BACK 8192
+#define QUOTA_PAGE 4096
+#define LARGE_COPIES 4 /* that one user may have, however large they are */
 
 static const struct gm_sys_file *const files[] = {
 	&gm_sys_info, &gm_sys_stats,  &gm_sys_limit, &gm_sys_allocations, &gm_sys_events,
@@ -133,8 +135,25 @@ int gm_sys_open(struct gm_fs *fs, struct gm_file *file)
 	return handle->client ? 0 : -ENOMEM;
 }
 
+/* Count a copy of @size bytes against its reader, in place of the one that the file has now. */
+static int charge(struct gm_fs *fs, const struct gm_file *file, size_t size)
+{
+	unsigned int most = fs->quotas.limits[GM_QUOTA_COPIES] / LARGE_COPIES;
+	unsigned int pages = (unsigned int)MIN(size / QUOTA_PAGE, most), had = file->sys->pages;
+	int err = 0;
+
+	if (pages > had)
+		err = gm_quota_take(&fs->quotas, file->uid, GM_QUOTA_COPIES, pages - had);
+	else if (pages < had)
+		gm_quota_give(&fs->quotas, file->uid, GM_QUOTA_COPIES, had - pages);
+	if (!err)
+		file->sys->pages = pages;
+	return err;
+}
+
 void gm_sys_close(struct gm_fs *fs, struct gm_file *file)
 {
+	charge(fs, file, 0);
 	gm_events_leave(fs->events, &file->sys->reader);
 	if (file->sys->client)
 		gm_client_free(fs, file->sys->client);
@@ -158,7 +177,7 @@ static int refill(struct gm_fs *fs, const struct gm_file *file, uint64_t from, s
 	char *text = NULL;
 	size_t size;
 	FILE *out = open_memstream(&text, &size);
-	int failed;
+	int failed, err;
 
 	if (!out)
 		return -ENOMEM;
@@ -169,9 +188,12 @@ static int refill(struct gm_fs *fs, const struct gm_file *file, uint64_t from, s
 	while (kind->next && (size_t)ftell(out) < wanted && kind->next(fs, file, out))
 		continue;
 	failed = ferror(out);
-	if (fclose(out) || failed || !text) {
+	err = fclose(out) || failed || !text ? -ENOMEM : 0;
+	if (!err && kind->show)
+		err = charge(fs, file, size);
+	if (err) {
 		free(text);
-		return -ENOMEM;
+		return err;
 	}
 	free(handle->text);
 	handle->text = text;

@@ -36,6 +36,7 @@ struct gm_sys_handle {
 	pthread_mutex_t lock; /* taken before the tree's; guards the rest */
 	char *text;
 	size_t size;
+	unsigned int pages; /* of GM_QUOTA_COPIES */
 	uint64_t base, position; /* the second: where the last read ended */
 	uint64_t last_handle; /* that allocations has passed */
 };
@@ -51,7 +52,7 @@ int gm_sys_populate(struct gm_fs *fs);
 int gm_sys_open(struct gm_fs *fs, struct gm_file *file);
 void gm_sys_close(struct gm_fs *fs, struct gm_file *file);
 
-/** gm_sys_read() - Return: the bytes put in @data, or -ENOMEM. */
+/** gm_sys_read() - Return: the bytes put in @data, -EDQUOT or -ENOMEM. */
 ssize_t gm_sys_read(struct gm_fs *fs, struct gm_file *file, uint64_t offset, char *data,
 		    size_t size);
 

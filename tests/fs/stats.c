@@ -159,4 +159,24 @@ MOUNT_TEST(small_files_are_packed, "size=64M")
 		ASSERT_TRUE(file_holds(th_format("dev0/%d", i), 1024, i + 1));
 }
 
+MOUNT_TEST(open_copies_are_limited_for_each_user, "size=8M")
+{
+	size_t size, opened = 0;
+	char byte;
+	int fd;
+
+	for (int i = 0; i < 1500; i++)
+		ASSERT_EQ(0, file_make(th_format("dev0/%d", i), 1, 1));
+	size = strlen(text_read("sys/dev0/map"));
+	do {
+		ASSERT_GT(MIB(70), size * opened++);
+		fd = file_open("sys/dev0/map", O_RDONLY);
+	} while (read(fd, &byte, 1) == 1);
+	EXPECT_EQ(EDQUOT, errno);
+	EXPECT_LT(MIB(60), size * opened);
+	EXPECT_EQ(1500, mount_stat(0, "files"));
+	close(fd - 1);
+	EXPECT_TRUE(EVENTUALLY(read(fd, &byte, 1) == 1));
+}
+
 TEST_HARNESS_MAIN
