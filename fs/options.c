@@ -186,7 +186,8 @@ static const char *const ignored[] = {
 	"", "defaults", "auto", "noauto", "nofail", "_netdev", "user", "user=*", "users", "nouser",
 	"owner", "group", "comment=*", "[xX]-*", "atime", "relatime", "norelatime", "strictatime",
 	"nostrictatime", "lazytime", "nolazytime", "diratime", "nodiratime", "default_permissions",
-	"nonempty", "subtype=*", "clone_fd", "max_threads=*", "max_idle_threads=*", NULL,
+	"nonempty", "subtype=*", "clone_fd", "max_threads=*", "max_idle_threads=*", "iversion",
+	"noiversion", "nomand", "silent", "loud", "symfollow", NULL,
 };
 /* clang-format on */
 
@@ -216,7 +217,7 @@ static int refuse_unknown(struct gm_options *options, const char *word)
 
 	for (const struct option *option = table; option->help && used < sizeof(names); option++)
 		used += (size_t)snprintf(names + used, sizeof(names) - used, "%s, ", option->name);
-	return refuse(options, "unknown option '%.100s'; the options are %sand those of mount(8)",
+	return refuse(options, "unknown option '%.100s'; the options are %sand mount's usual flags",
 		      word, names);
 }
 
@@ -244,6 +245,9 @@ static int parse_word(struct gm_options *options, const char *word)
 			return set_option(options, option, word);
 	if (matches(ignored, word))
 		return 0;
+	if (!strcmp(word, "remount"))
+		return refuse(options,
+			      "remount: options are fixed; to resize, write sys/devN/limit");
 	if (!matches(for_libfuse, word))
 		return refuse_unknown(options, word);
 	if (options->fuse_count == GM_MAX_FUSE_OPTIONS)

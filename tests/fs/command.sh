@@ -39,7 +39,7 @@ test_returns_once_the_mount_works() {
 test_takes_what_mount_and_fstab_pass() {
 	mount_prepare
 	start_detached gpus "$MNT" -o rw,defaults,noatime,nodev,nosuid,noexec,nofail,_netdev,noauto \
-		-o "x-systemd.automount,$MOUNT_OPTIONS" -osize=8M
+		-o "x-systemd.automount,noiversion,nomand,silent,$MOUNT_OPTIONS" -osize=8M
 	assert_contains "gpus $MNT fuse.gpumemfs rw,nosuid,nodev,noexec,noatime" "$(</proc/self/mounts)"
 	assert_eq 8388608 "$(mount_stat 0 limit_bytes)"
 	stop_detached
@@ -92,6 +92,7 @@ test_bad_option_is_named_with_what_it_accepts() {
 		emu_devices=0 1
 		emu_memory=0
 		sync_copies=perhaps
+		remount sys/devN/limit
 		colour=red
 	END
 }
