@@ -61,6 +61,9 @@ struct gm_backend {
 	/* What the driver has free. On a GPU that is not open it may give the last known figure. */
 	int (*free_bytes)(struct gm_gpu *gpu, uint64_t *bytes);
 
+	/* The same, but fresh, even if that takes a brief context. It becomes the last known. */
+	int (*probe)(struct gm_gpu *gpu, uint64_t *bytes);
+
 	/* Whether a GM_MOVE on @gpu can read memory of another GPU. No driver call. */
 	bool (*reaches)(struct gm_gpu *gpu, struct gm_gpu *source);
 

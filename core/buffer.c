@@ -56,9 +56,8 @@ static struct gm_buffer *buffer_map(struct gm_core *core, bool huge)
 	return buffer;
 }
 
-struct gm_buffer *gm_buffer_new(struct gm_core *core, size_t likely_size)
+static struct gm_buffer *take_idle(struct gm_core *core, bool huge)
 {
-	bool huge = likely_size >= BULK_BYTES;
 	struct gm_buffer *buffer;
 
 	pthread_mutex_lock(&core->buffer_lock);
@@ -68,9 +67,28 @@ struct gm_buffer *gm_buffer_new(struct gm_core *core, size_t likely_size)
 	if (buffer)
 		TAILQ_REMOVE(&core->idle_buffers, buffer, link);
 	pthread_mutex_unlock(&core->buffer_lock);
-	if (!buffer)
-		buffer = buffer_map(core, huge);
+	return buffer;
+}
+
+struct gm_buffer *gm_buffer_new(struct gm_core *core, size_t likely_size)
+{
+	bool huge = likely_size >= BULK_BYTES;
+	struct gm_buffer *buffer = take_idle(core, huge) ?: buffer_map(core, huge);
+
 	return buffer ? gm_buffer_get(buffer) : NULL;
+}
+
+/* The same under the core's lock. mmap() waits for any thread that is pinning a stage. */
+struct gm_buffer *gm_buffer_take(struct gm_core *core, size_t likely_size)
+{
+	struct gm_buffer *buffer = take_idle(core, likely_size >= BULK_BYTES);
+
+	if (buffer)
+		return gm_buffer_get(buffer);
+	gm_unlock(core);
+	buffer = gm_buffer_new(core, likely_size);
+	gm_lock(core);
+	return buffer;
 }
 
 char *gm_buffer_data(struct gm_buffer *buffer)

@@ -13,7 +13,7 @@
 
 void gm_claim_init(struct gm_claim *claim, struct gm_op *op, struct gm_device *device)
 {
-	*claim = (struct gm_claim){ .op = op, .device = device, .ceiling = INT64_MAX };
+	*claim = (struct gm_claim){ .op = op, .device = device };
 	gm_moves_init(&claim->out);
 	gm_moves_init(&claim->in);
 }
@@ -21,8 +21,9 @@ void gm_claim_init(struct gm_claim *claim, struct gm_op *op, struct gm_device *d
 static int64_t claim_cap(const struct gm_claim *claim)
 {
 	const struct gm_device *device = claim->device;
+	int64_t ceiling = claim->refused_by == device ? claim->ceiling : INT64_MAX;
 
-	return gm_round_down(MIN(gm_device_cap(device), claim->ceiling), device->granule);
+	return gm_round_down(MIN(gm_device_cap(device), ceiling), device->granule);
 }
 
 /* What it could take from the driver now. Negative when the device holds too much. */
@@ -58,6 +59,8 @@ int gm_claim_gate(struct gm_claim *claim, uint64_t bytes)
 	claim->patience = 0;
 	gm_claim_set(claim, (int64_t)bytes);
 	gm_device_refresh(device);
+	if (device->ceiling < (int64_t)bytes)
+		gm_device_probe(claim->op, device);
 	while (gm_claim_room(claim) + device->spare_bytes < (int64_t)bytes &&
 	       gm_device_discard_one(device))
 		;
@@ -140,6 +143,24 @@ static int create(struct gm_claim *claim, uint64_t size, struct gm_extent **exte
 	return err;
 }
 
+/*
+ * The driver knows better than its own figure: try with a granule less. It may be far off, so each
+ * refusal doubles the step, as far as eviction can follow.
+ */
+static void note_refusal(struct gm_claim *claim, uint64_t size)
+{
+	struct gm_device *device = claim->device;
+	uint64_t step = MIN(size, MAX(device->granule, size / 16) << claim->refusals);
+	struct gm_paper paper;
+
+	claim->refused_by = device;
+	claim->ceiling = device->bytes + (int64_t)(size - device->granule);
+	gm_paper_begin(&paper, claim);
+	if (gm_paper_take(&paper, claim->bytes, false))
+		claim->ceiling -= gm_paper_take_some(
+			&paper, gm_round_down((int64_t)(step - device->granule), device->granule));
+}
+
 /* An extent of @least to @most bytes. Only @least is worth an eviction. */
 static int take_extent(struct gm_claim *claim, uint64_t least, uint64_t most,
 		       struct gm_extent **extent)
@@ -159,8 +180,7 @@ static int take_extent(struct gm_claim *claim, uint64_t least, uint64_t most,
 			err = create(claim, least, extent);
 	}
 	if (err == -ENOSPC) {
-		/* The driver knows better than its own figure: try with a granule less. */
-		claim->ceiling = device->bytes + (int64_t)(least - device->granule);
+		note_refusal(claim, least);
 		return -EAGAIN;
 	}
 	if (!err)

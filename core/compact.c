@@ -126,6 +126,8 @@ static int exodus_plan(struct exodus *exodus, const struct gm_region *region)
 	/* Even when no memory comes free, joining holes lets the next region's blocks in. */
 	exodus->gainful = gm_round_up(exodus->homeless, device->granule) < region->span.size ||
 			  exodus->homeless < bytes || holes > 1;
+	/* A lone block that begins its region can grow in place, or take the region over. */
+	exodus->gainful |= exodus->count == 1 && !range_piece(region->span.first);
 	return 0;
 }
 
@@ -257,6 +259,36 @@ int gm_compact_all(struct gm_op *op, struct gm_device *device)
 
 	while (step > 0 && gm_device_holes(device) >= (int64_t)device->granule)
 		step = op->cancelled ? -EINTR : gm_compact_step(op, device, pass);
+	return MIN(step, 0);
+}
+
+/* The region of an allocation's block, if that is alone there and yet cannot annex it. */
+static struct gm_region *lone_region(const struct gm_alloc *alloc)
+{
+	const struct gm_range *block = alloc->count ? alloc->pieces[0]->place.block : NULL;
+	struct gm_region *region = block ? gm_block_region(block) : NULL;
+
+	if (!region || region->span.used - region->retired_bytes != block->size)
+		return NULL;
+	return block->offset || region->retired_bytes ? region : NULL;
+}
+
+/* If the allocation is such a block, move it to where it can grow with no room for two. */
+int gm_compact_lone(struct gm_op *op, struct gm_alloc *alloc)
+{
+	struct gm_device *device = alloc->device;
+	struct gm_region *region;
+	int step;
+
+	if (!lone_region(alloc))
+		return 0;
+	step = gm_gate_enter(op, device->core, &device->gate);
+	if (step)
+		return step;
+	region = lone_region(alloc);
+	if (region)
+		step = empty_region(op, device, region, ++device->passes);
+	gm_gate_leave(device->core, &device->gate);
 	return MIN(step, 0);
 }
 

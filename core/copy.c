@@ -47,6 +47,9 @@ static ssize_t fill_through_host(struct gm_op *op, struct gm_alloc *source, uint
 
 	size = MIN(size, GM_IO_MAX);
 	got = gm_read_into(op, source, offset, size, &buffer);
+	/* The source has no gate: what it has lost meanwhile was read as zeros. */
+	if (!got && offset + size > source->size)
+		got = gm_alloc_check(source, 0) ?: -ENODATA;
 	/* The target's gate keeps its piece from going away, but not from moving. */
 	while (!got) {
 		if (target->motion != GM_STILL)
@@ -117,7 +120,9 @@ ssize_t gm_alloc_copy(struct gm_op *op, struct gm_alloc *target, uint64_t target
 		part = MIN(part, source->size - from.offset);
 		got = gm_write_from(op, target, target_offset + done, part, &from);
 		done += (size_t)MAX(got, 0);
-		if (got != (ssize_t)part || op->cancelled)
+		if (got == -ENODATA)
+			got = 0;
+		else if (got != (ssize_t)part || op->cancelled)
 			break;
 	}
 	gm_unlock(core);

@@ -131,6 +131,20 @@ void gm_device_refresh(struct gm_device *device)
 	gm_reserves_expire(device, gm_now_ms());
 }
 
+/* A closed GPU's figure may be old. One that says "full" would keep it closed, and so stay. */
+void gm_device_probe(struct gm_op *op, struct gm_device *device)
+{
+	uint64_t bytes;
+
+	if (device->open)
+		return;
+	gm_op_park(op, device->core);
+	gm_unlock(device->core);
+	device->core->config.backend->probe(device->gpu, &bytes);
+	gm_lock(device->core);
+	gm_device_refresh(device);
+}
+
 int gm_device_ask_free(struct gm_device *device, uint64_t *bytes)
 {
 	int err;

@@ -63,6 +63,7 @@ int gm_device_use(struct gm_op *op, struct gm_device *device);
 void gm_device_unuse(struct gm_device *device);
 void gm_device_close(struct gm_device *device); /* unlocks */
 void gm_device_refresh(struct gm_device *device); /* unlocks */
+void gm_device_probe(struct gm_op *op, struct gm_device *device);
 int gm_device_measure(struct gm_device *device, int64_t *ceiling); /* driver_lock only */
 int gm_device_ask_free(struct gm_device *device, uint64_t *bytes); /* unlocks */
 
@@ -110,9 +111,10 @@ int gm_writes_step(struct gm_op *op, struct gm_copy *write);
 int gm_writes_settle(struct gm_op *op, struct gm_piece *piece);
 void gm_writes_forget(struct gm_piece *piece);
 
-/* buffer.c: these need no lock */
-struct gm_buffer *gm_buffer_get(struct gm_buffer *buffer);
-void gm_buffers_release(struct gm_core *core, uint64_t freed_by); /* and must not have it */
+/* buffer.c */
+struct gm_buffer *gm_buffer_take(struct gm_core *core, size_t likely_size); /* unlocks */
+struct gm_buffer *gm_buffer_get(struct gm_buffer *buffer); /* needs no lock */
+void gm_buffers_release(struct gm_core *core, uint64_t freed_by); /* with no lock */
 
 /* extent.c */
 int gm_extent_create(struct gm_op *op, struct gm_device *device, uint64_t size, bool scratch,
@@ -198,7 +200,6 @@ void gm_alloc_notify(struct gm_alloc *alloc, enum gm_event_kind kind, uint64_t b
 void gm_alloc_set_size(struct gm_alloc *alloc, uint64_t size);
 void gm_alloc_set_pins(struct gm_alloc *alloc, bool pin, uint32_t holds);
 void gm_alloc_unref(struct gm_alloc *alloc);
-void gm_alloc_describe(const struct gm_alloc *alloc, struct gm_alloc_stat *stat);
 int gm_alloc_check(const struct gm_alloc *alloc, uint64_t generation);
 bool gm_device_discard_one(struct gm_device *device);
 
@@ -235,6 +236,7 @@ struct gm_piece *gm_lru_victim(struct gm_device *device);
 int gm_piece_trim(struct gm_op *op, struct gm_piece *piece);
 int gm_compact_step(struct gm_op *op, struct gm_device *device, uint64_t pass);
 int gm_compact_all(struct gm_op *op, struct gm_device *device);
+int gm_compact_lone(struct gm_op *op, struct gm_alloc *alloc);
 
 /* claim.c */
 void gm_claim_init(struct gm_claim *claim, struct gm_op *op, struct gm_device *device);
@@ -326,8 +328,6 @@ ssize_t gm_write_from(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset,
 ssize_t gm_write_piece(struct gm_op *op, struct gm_piece *piece, uint32_t from, size_t size,
 		       struct gm_buffer *buffer, const char *data);
 int gm_write_prepare(struct gm_op *op, struct gm_piece *piece, uint32_t from, uint32_t to);
-int gm_write_zeros(struct gm_piece *piece, uint32_t to); /* unlocks */
-int gm_write_flush(struct gm_op *op, struct gm_alloc *alloc);
 
 /* keeper.c */
 int gm_keeper_start(struct gm_device *device); /* with no lock */

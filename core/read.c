@@ -128,7 +128,7 @@ int gm_read_into(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset, size
 	struct gm_copy *copy;
 	int err;
 
-	*buffer = gm_buffer_new(alloc->device->core, size);
+	*buffer = gm_buffer_take(alloc->device->core, size);
 	if (!*buffer)
 		return -ENOMEM;
 	err = gm_read_gather(op, alloc, offset, size, *buffer, &copy);

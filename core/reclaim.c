@@ -176,10 +176,13 @@ int gm_reclaim(struct gm_claim *claim, struct gm_need need)
 	return step;
 }
 
-static void set_waiting(struct gm_claim *claim, bool waiting)
+static void set_waiting(struct gm_claim *claim, struct gm_device *device)
 {
-	claim->device->totals.waiters += waiting - claim->waiting;
-	claim->waiting = waiting;
+	if (claim->waiting)
+		claim->waiting->totals.waiters--;
+	if (device)
+		device->totals.waiters++;
+	claim->waiting = device;
 }
 
 static int await_room(struct gm_claim *claim)
@@ -198,7 +201,7 @@ static int await_room(struct gm_claim *claim)
 	if (op->impatient)
 		return -ENOSPC;
 	if (!op->cancelled && !core->stopping) {
-		set_waiting(claim, true);
+		set_waiting(claim, device);
 		gm_wait_ms(core, &core->room, MIN(POLL_MS, claim->deadline - now));
 	}
 	if (op->cancelled)
@@ -213,7 +216,7 @@ static bool worth_retrying(struct gm_claim *claim, int *err)
 	if (*err != -EAGAIN && *err != -ENOSPC)
 		return false;
 	*err = await_room(claim);
-	claim->ceiling = INT64_MAX;
+	claim->refused_by = NULL;
 	claim->refusals = 0;
 	if (*err == -ENOSPC) {
 		claim->device->totals.alloc_failures++;
@@ -227,7 +230,7 @@ bool gm_reclaim_retry(struct gm_claim *claim, int *err)
 {
 	if (worth_retrying(claim, err))
 		return true;
-	set_waiting(claim, false);
+	set_waiting(claim, NULL);
 	return false;
 }
 

@@ -153,8 +153,6 @@ static int wish_load(struct gm_claim *claim, const struct wish *wish)
 
 		for (end = i + 1; end < wish->count && wish->set[end]->device == device;)
 			end++;
-		if (claim->device != device)
-			claim->ceiling = INT64_MAX;
 		claim->device = device;
 		err = gm_set_load(claim, wish->set + i, end - i, wish->purpose != PREFETCH);
 	}

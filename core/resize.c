@@ -92,6 +92,18 @@ static void annex_region(struct gm_alloc *alloc)
 	gm_piece_end(piece);
 }
 
+/* A block is about to need @end bytes. Without room for them beside it, see to its own region. */
+static int ready_region(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t end)
+{
+	struct gm_device *device = alloc->device;
+	int64_t room = gm_claim_room(claim) + device->spare_bytes;
+
+	if (!in_block(alloc) || end <= capacity(alloc) || gm_device_overfull(device) ||
+	    room >= (int64_t)gm_round_up(end, device->granule))
+		return 0;
+	return gm_compact_lone(claim->op, alloc);
+}
+
 static int grow_block(struct gm_claim *claim, struct gm_alloc *alloc)
 {
 	struct gm_device *device = alloc->device;
@@ -164,6 +176,9 @@ int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 		return -EBUSY;
 	if (alloc->device->lost)
 		return -EIO;
+	err = ready_region(claim, alloc, alloc->start + size);
+	if (err)
+		return err;
 	gm_pieces_await(claim->op, alloc, UINT64_MAX);
 	alloc->growing = size;
 	refit(alloc);
@@ -229,8 +244,10 @@ int gm_alloc_leave_region(struct gm_claim *claim, struct gm_alloc *alloc)
 {
 	uint64_t granule = alloc->device->granule;
 	struct gm_place place;
-	int err;
+	int err = ready_region(claim, alloc, granule);
 
+	if (err)
+		return err;
 	annex_region(alloc);
 	if (!in_block(alloc))
 		return 0;

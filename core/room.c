@@ -281,6 +281,7 @@ int gm_device_make_room(struct gm_op *op, struct gm_device *device, struct gm_ro
 
 	gm_lock(core);
 	gm_op_park(op, core);
+	gm_device_probe(op, device);
 	err = plan_add(plan, device);
 	gm_for_each_sibling(sibling, device)
 		if (!err && sibling != device)

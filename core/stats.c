@@ -4,7 +4,7 @@
 
 #define REPORT_BATCH 1024 /* allocations visited without letting others have the lock */
 
-void gm_alloc_describe(const struct gm_alloc *alloc, struct gm_alloc_stat *stat)
+static void alloc_describe(const struct gm_alloc *alloc, struct gm_alloc_stat *stat)
 {
 	uint64_t end = alloc->start + alloc->size;
 	bool resident = false, swapped = false;
@@ -43,7 +43,7 @@ void gm_alloc_describe(const struct gm_alloc *alloc, struct gm_alloc_stat *stat)
 void gm_alloc_stat(struct gm_alloc *alloc, struct gm_alloc_stat *stat)
 {
 	gm_lock(alloc->device->core);
-	gm_alloc_describe(alloc, stat);
+	alloc_describe(alloc, stat);
 	gm_unlock(alloc->device->core);
 }
 
@@ -130,7 +130,7 @@ static void report_rank(struct gm_report *report, const struct gm_alloc *alloc)
 	size_t most = sizeof(report->largest) / sizeof(report->largest[0]), at = most;
 	struct gm_alloc_stat stat;
 
-	gm_alloc_describe(alloc, &stat);
+	alloc_describe(alloc, &stat);
 	while (at && stat.resident_bytes > report->largest[at - 1].resident_bytes)
 		at--;
 	if (at == most)

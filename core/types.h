@@ -309,10 +309,11 @@ struct gm_claim {
 	uint64_t pass, patience;
 
 	/* What lasts from one attempt to the next */
-	int64_t ceiling;
+	struct gm_device *refused_by; /* or NULL; a set may lie on several devices */
+	int64_t ceiling; /* what that one may hold, judging by the refusal */
 	unsigned int refusals;
 	uint64_t deadline;
-	bool waiting; /* counted among the waiters, also while it tries again */
+	struct gm_device *waiting; /* whose waiters count it, also while it tries again; or NULL */
 };
 
 #endif

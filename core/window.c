@@ -84,11 +84,12 @@ static bool window_fetch(struct gm_op *op, struct gm_alloc *alloc, uint64_t offs
 	struct gm_window *window;
 	int err;
 
-	made.buffer = core->window_count < GM_WINDOWS ? gm_buffer_new(core, size) : NULL;
-	if (!made.buffer)
+	if (core->window_count >= GM_WINDOWS)
 		return false;
 	core->window_count++;
-	err = gm_read_gather(op, alloc, offset, size, made.buffer, &made.copy);
+	made.buffer = gm_buffer_take(core, size);
+	err = made.buffer ? gm_read_gather(op, alloc, offset, size, made.buffer, &made.copy) :
+			    -ENOMEM;
 	window = err ? NULL : window_vacancy(core);
 	if (window)
 		*window = made;

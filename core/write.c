@@ -12,7 +12,7 @@
 #define UPLOADS_MOST 8 /* in flight on a device, each holding a buffer */
 
 /* Start zeroing a resident piece from what is written up to @to. No write may overlap that. */
-int gm_write_zeros(struct gm_piece *piece, uint32_t to)
+static int write_zeros(struct gm_piece *piece, uint32_t to)
 {
 	struct gm_copy *copy = gm_copy_new_write(piece, piece->valid, to);
 
@@ -35,7 +35,7 @@ int gm_write_prepare(struct gm_op *op, struct gm_piece *piece, uint32_t from, ui
 	gm_piece_drop_clean(piece);
 	if (from <= piece->valid)
 		return 0;
-	step = gm_write_zeros(piece, from);
+	step = write_zeros(piece, from);
 	return step ? step : 1;
 }
 
@@ -95,7 +95,7 @@ ssize_t gm_write_piece(struct gm_op *op, struct gm_piece *piece, uint32_t from, 
 }
 
 /* Land the writes that were made before now. */
-int gm_write_flush(struct gm_op *op, struct gm_alloc *alloc)
+static int write_flush(struct gm_op *op, struct gm_alloc *alloc)
 {
 	uint64_t issued = alloc->device->issued;
 
@@ -139,7 +139,7 @@ static ssize_t store(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset, 
 	/* Once more, for a window that was fetched meanwhile. */
 	alloc->version++;
 	/* Whoever has it mapped must see the bytes as soon as the write returns. */
-	if (done && alloc->attaches && (got = gm_write_flush(op, alloc)))
+	if (done && alloc->attaches && (got = write_flush(op, alloc)))
 		return got;
 	return done ? (ssize_t)done : got;
 }
@@ -237,7 +237,7 @@ int gm_alloc_sync(struct gm_op *op, struct gm_alloc *alloc, struct gm_cursor *cu
 	int err, told;
 
 	gm_lock(alloc->device->core);
-	err = gm_write_flush(op, alloc);
+	err = write_flush(op, alloc);
 	told = cursor_tell(cursor, alloc);
 	gm_unlock(alloc->device->core);
 	return err ? err : told;

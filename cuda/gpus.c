@@ -19,6 +19,7 @@ const struct gm_backend gm_cuda_backend = {
 	.open = gm_gpu_open,
 	.close = gm_gpu_close,
 	.free_bytes = gm_gpu_free_bytes,
+	.probe = gm_gpu_probe,
 	.reaches = gm_gpu_reaches,
 	.bind_thread = gm_numa_bind_thread,
 	.host_forget = gm_host_forget,

@@ -229,7 +229,4 @@ void gm_numa_discover(struct gm_gpu *gpu);
 void gm_numa_bind_thread(struct gm_gpu *gpu);
 void gm_numa_place(struct gm_gpu *gpu, void *base, size_t size);
 
-/* locate.c */
-
-
 #endif

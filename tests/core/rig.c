@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 #include <sys/param.h>
 
+#include "cuda/internal.h"
 #include "tests/core/rig.h"
 
 #define RIG_DEVICES_MOST 2
@@ -31,6 +32,10 @@ static void load_driver(struct rig *rig, const struct rig_config *config)
 	if (config->no_peers)
 		setenv("GPUMEM_EMU_PEERS", "0", 1);
 	ASSERT_EQ(0, gm_cuda_load(&driver, &rig->cuda, why, sizeof(why))) TH_LOG("%s", why);
+	if (config->no_nvml) {
+		gm_nvml_close(rig->cuda->nvml);
+		rig->cuda->nvml = NULL;
+	}
 }
 
 void rig_start(struct rig *rig, struct rig_config config)
