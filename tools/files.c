@@ -12,6 +12,12 @@
 
 #define DELETED " (deleted)"
 
+enum {
+	KEY_END = 1,
+	KEY_SLASH,
+	KEY_ESCAPE
+};
+
 static const char *const states[] = {
 	[GPUMEM_RESIDENT] = "resident",
 	[GPUMEM_PARTIAL] = "partial",
@@ -27,12 +33,17 @@ struct reader {
 			  */
 };
 
+static void append(struct gm_files *files, const struct gm_file_row *row)
+{
+	files->rows = gm_grow(files->rows, files->count, sizeof(*row));
+	files->rows[files->count++] = *row;
+}
+
 static void add(struct reader *reader, struct gm_file_row *row, const char *path,
 		const char *holders)
 {
 	const char *root = gpumem_root(reader->target->mount);
 	size_t name_size = sizeof(reader->prefix) + strlen(path);
-	struct gm_files *files = reader->files;
 	char *end;
 
 	row->path = gm_need(malloc(strlen(root) + strlen(holders) + 2 + name_size +
@@ -47,8 +58,7 @@ static void add(struct reader *reader, struct gm_file_row *row, const char *path
 		stpcpy(stpcpy(stpcpy(end, reader->prefix), path), DELETED);
 	}
 	row->device = reader->device;
-	files->rows = gm_grow(files->rows, files->count, sizeof(*row));
-	files->rows[files->count++] = *row;
+	append(reader->files, row);
 }
 
 static void take_member(struct gm_file_row *row, const char *key, const char *value)
@@ -139,36 +149,60 @@ bool gm_files_read(struct gm_target *target, void *context)
 	return !stat(target->path, &st) || gm_target_fail(target->path);
 }
 
-static int by_name(const void *left, const void *right)
-{
-	const struct gm_file_row *a = left, *b = right;
-	const char *x = a->path, *y = b->path;
+struct ranked {
+	char *key;
+	const struct gm_file_row *row;
+};
 
-	while (*x && *x == *y)
-		x++, y++;
-	if (*x == *y)
-		return strcmp(a->handle, b->handle);
-	/* What is in a directory stays together. */
-	if (!*x || !*y || *x == '/' || *y == '/')
-		return !*x || (*y && *x == '/') ? -1 : 1;
-	while (x > a->path && x[-1] >= '0' && x[-1] <= '9')
-		x--, y--;
-	return strverscmp(x, y);
+/*
+ * Text that strcmp() puts in the order that people expect: a slash comes before all else, so that a
+ * directory stays together, and a number has its length in front. The handle ends it.
+ */
+static char *sort_key(const struct gm_file_row *row)
+{
+	char *key = gm_need(malloc(3 * strlen(row->path) + 1 + sizeof(row->handle))), *end = key;
+	bool in_number = false;
+
+	for (const char *at = row->path; *at; at++) {
+		bool digit = *at >= '0' && *at <= '9';
+
+		if (digit && !in_number) {
+			*end++ = '0';
+			*end++ = (char)strspn(at, "0123456789");
+		} else if ((unsigned char)*at <= KEY_ESCAPE) {
+			*end++ = KEY_ESCAPE;
+		}
+		*end++ = (char)(*at == '/' ? KEY_SLASH : *at);
+		in_number = digit;
+	}
+	*end++ = KEY_END;
+	end = mempcpy(end, row->handle, sizeof(row->handle));
+	return gm_need(realloc(key, (size_t)(end - key)));
+}
+
+static int by_key(const void *left, const void *right)
+{
+	return strcmp(((const struct ranked *)left)->key, ((const struct ranked *)right)->key);
 }
 
 void gm_files_settle(struct gm_files *files)
 {
-	size_t kept = 0;
+	struct ranked *ranks = gm_need(calloc(files->count + 1, sizeof(*ranks)));
+	struct gm_files sorted = { 0 };
 
-	if (files->count)
-		qsort(files->rows, files->count, sizeof(*files->rows), by_name);
+	for (size_t i = 0; i < files->count; i++)
+		ranks[i] = (struct ranked){ sort_key(&files->rows[i]), &files->rows[i] };
+	qsort(ranks, files->count, sizeof(*ranks), by_key);
 	for (size_t i = 0; i < files->count; i++) {
-		if (kept && !by_name(&files->rows[kept - 1], &files->rows[i]))
-			free(files->rows[i].path);
+		if (i + 1 < files->count && !by_key(&ranks[i], &ranks[i + 1]))
+			free(ranks[i].row->path);
 		else
-			files->rows[kept++] = files->rows[i];
+			append(&sorted, ranks[i].row);
+		free(ranks[i].key);
 	}
-	files->count = kept;
+	free(ranks);
+	free(files->rows);
+	*files = sorted;
 }
 
 static int handle_order(const void *handle, const void *row)

@@ -107,6 +107,13 @@ static unsigned int row_depth(const void *row)
 	return ((const struct gm_file_row *)row)->depth;
 }
 
+static int by_label(const void *left, const void *right)
+{
+	const struct gm_file_row *a = left, *b = right;
+
+	return strverscmp(a->label, b->label);
+}
+
 static void print_tree(struct gm_listing *listing, const struct gm_files *files)
 {
 	struct node top = { 0 }, *at = &top;
@@ -115,6 +122,7 @@ static void print_tree(struct gm_listing *listing, const struct gm_files *files)
 
 	for (size_t i = 0; i < files->count; i++)
 		at = tree_add(at, &files->rows[i]);
+	listing->tie = by_label;
 	rows = tree_flatten(listing, &top, &count);
 	gm_listing_print(listing, rows, count);
 	for (size_t i = 0; i < count; i++) {

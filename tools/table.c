@@ -8,6 +8,8 @@
 #include "tools/commands.h"
 #include "tools/text.h"
 
+#define LONG_TABLE 2000 /* rows */
+
 struct selection {
 	unsigned int columns[GM_MAX_COLUMNS];
 	size_t count;
@@ -114,7 +116,8 @@ int gm_listing_compare(const void *left, const void *right, void *context)
 	const void *a = *(const void *const *)left, *b = *(const void *const *)right;
 	int order = listing->sort ? compare_cells(table, listing->sort - table->columns, a, b) : 0;
 
-	order = order ?: compare_cells(table, 0, a, b);
+	if (!order)
+		order = listing->tie ? listing->tie(a, b) : (a > b) - (a < b);
 	return listing->reverse ? -order : order;
 }
 
@@ -265,6 +268,50 @@ static void print_table(const struct gm_listing *listing, const void **rows, siz
 	scols_unref_table(layout);
 }
 
+static void put_cell(const struct gm_column *column, const char *text, int width, bool last)
+{
+	int padding = width - gm_text_columns(text);
+
+	for (; is_figure(column) && padding > 0; padding--)
+		putchar_unlocked(' ');
+	fputs_unlocked(text, stdout);
+	for (; !last && padding > 0; padding--)
+		putchar_unlocked(' ');
+	putchar_unlocked(last ? '\n' : ' ');
+}
+
+/* The same without colour, for libsmartcols takes half a second over 100,000 rows. */
+static void print_long_table(const struct gm_listing *listing, const void **rows, size_t count)
+{
+	const struct gm_table *table = listing->table;
+	struct selection selection = select_columns(listing);
+	char **texts = gm_need(calloc(count + 1, selection.count * sizeof(*texts))), **text = texts;
+	size_t first = listing->no_headings;
+	int widths[GM_MAX_COLUMNS] = { 0 };
+
+	for (size_t i = first; i <= count; i++) {
+		for (size_t at = 0; at < selection.count; at++, text++) {
+			unsigned int index = selection.columns[at];
+			const struct gm_column *column = &table->columns[index];
+			int width;
+
+			*text = i ? safe_text(listing, column, table->cell(rows[i - 1], index)) :
+				    gm_need(strdup(column->heading));
+			width = gm_text_columns(*text);
+			widths[at] = width > widths[at] ? width : widths[at];
+		}
+	}
+	text = texts;
+	for (size_t i = first; i <= count; i++) {
+		for (size_t at = 0; at < selection.count; at++, text++) {
+			put_cell(&table->columns[selection.columns[at]], *text, widths[at],
+				 at + 1 == selection.count);
+			free(*text);
+		}
+	}
+	free(texts);
+}
+
 static void print_vertical(const struct gm_listing *listing, const void **rows, size_t count)
 {
 	const struct gm_table *table = listing->table;
@@ -294,6 +341,8 @@ void gm_listing_print(struct gm_listing *listing, const void **rows, size_t coun
 		print_json(listing, rows, count);
 	else if (listing->vertical && !listing->raw && !listing->no_headings)
 		print_vertical(listing, rows, count);
+	else if (count > LONG_TABLE && !listing->raw && !listing->depth)
+		print_long_table(listing, rows, count);
 	else
 		print_table(listing, rows, count);
 }

@@ -53,11 +53,13 @@ struct gm_table {
 /**
  * struct gm_listing - how to print one. Set @table, and @depth for a tree; the options do the rest.
  * @vertical: a line for each cell, unless the options ask for a form that scripts read
+ * @tie: orders rows that --sort does not; without it, those of an array keep their order
  * @depth: the rows are in depth-first order, and column 0 shows the tree
  */
 struct gm_listing {
 	const struct gm_table *table;
 	unsigned int (*depth)(const void *row);
+	int (*tie)(const void *left, const void *right);
 	bool vertical, json, bytes, no_headings, raw, reverse;
 	const char *output;
 	const struct gm_column *sort;
@@ -85,10 +87,7 @@ void gm_listing_option(struct gm_listing *listing, int option);
 /** gm_table_help() - describe those options, and the columns. */
 void gm_table_help(const struct gm_table *table);
 
-/**
- * gm_listing_compare() - for qsort_r() on pointers to rows, with the listing. Figures go from large
- * to small; ties, and everything without --sort, go by column 0.
- */
+/** gm_listing_compare() - for qsort_r() on pointers to rows. Figures go from large to small. */
 int gm_listing_compare(const void *left, const void *right, void *listing);
 
 /** gm_listing_print() - print @rows, which are sorted first if --sort asks and this is no tree. */

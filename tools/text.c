@@ -124,7 +124,7 @@ static int advance(const char **text, int most)
 	while (**text) {
 		uint32_t code;
 		size_t length = decode(*text, &code);
-		int width = wcwidth((wchar_t)code);
+		int width = code < 0x80 ? 1 : wcwidth((wchar_t)code);
 
 		if (width > most - columns)
 			break;
@@ -132,6 +132,11 @@ static int advance(const char **text, int most)
 		*text += length;
 	}
 	return columns;
+}
+
+int gm_text_columns(const char *safe)
+{
+	return advance(&safe, INT32_MAX);
 }
 
 char *gm_text_fit(const char *text, int width)

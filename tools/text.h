@@ -32,6 +32,9 @@ char *gm_text_escape(const char *text) __attribute__((returns_nonnull));
 /** gm_text_fit() - the same in exactly @width columns: padded, or with its middle left out. */
 char *gm_text_fit(const char *text, int width) __attribute__((returns_nonnull));
 
+/** gm_text_columns() - how wide escaped text is on a terminal. */
+int gm_text_columns(const char *safe);
+
 /** gm_text_put() - print what gm_text_escape() would give. */
 void gm_text_put(const char *text, FILE *out);
 

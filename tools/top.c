@@ -50,6 +50,14 @@ static const struct gm_file_row *chosen(const struct gm_top *top)
 	return top->files.count ? top->rows[top->selected] : NULL;
 }
 
+/* Comparing names would double the cost of an update. */
+static int by_age(const void *left, const void *right)
+{
+	const struct gm_file_row *a = left, *b = right;
+
+	return (a->generation > b->generation) - (a->generation < b->generation);
+}
+
 /* The selection stays on its file. */
 static void sort_rows(struct gm_top *top, const struct gm_file_row *selected)
 {
@@ -292,7 +300,8 @@ int gm_command_top(int argc, char **argv)
 						 GM_LAST_OPTIONS };
 	struct gm_syntax syntax = { "d:s:", options, help, NULL };
 	struct gm_top top = {
-		.listing = { &gm_file_table, .sort = &gm_file_table.columns[GM_FILE_SIZE] },
+		.listing = { &gm_file_table, .tie = by_age,
+			     .sort = &gm_file_table.columns[GM_FILE_SIZE] },
 		.delay_ms = DEFAULT_DELAY_MS,
 	};
 

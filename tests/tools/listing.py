@@ -54,6 +54,17 @@ class Ls(Case):
         self.assertRegex(self.out("ls", "-o", "+handle"), "^ *SIZE .* NAME +HANDLE\n")
         self.assertEqual([{"size": 1}], self.rows("ls", "-o", "size", "dev0/f9"))
 
+    def test_a_long_table_looks_like_a_short_one(self) -> None:
+        self.mount()
+        self.make("a/語\n", 3 * MIB)
+        (self.dev / "b").mkdir()
+        for number in range(2001):
+            (self.dev / f"b/{number}").touch()
+        for options in ["-o", "name,size,state"], ["-o", "size,name,pin,res%"]:
+            long, short = self.out("ls", *options), self.out("ls", *options, "dev0/a", "dev0/b/0")
+            self.assertEqual(short, long[: len(short)])
+            self.assertIn(" dev0/b/2000 ", " " + long.splitlines()[-1])
+
     def test_paths_select(self) -> None:
         self.mount("split=16M:16M")
         self.make("a/x")
