@@ -161,6 +161,7 @@ static inline uint64_t gm_place_size(const struct gm_place *place)
 int64_t gm_staging_room(const struct gm_core *core);
 int gm_stage_new(struct gm_op *op, struct gm_device *device, uint32_t size,
 		 struct gm_stage **stage);
+void gm_stage_shrink(struct gm_op *op, struct gm_piece *piece);
 void gm_stage_set_clean(struct gm_stage *stage, struct gm_piece *piece);
 void gm_stage_free(struct gm_stage *stage);
 void gm_stage_put(struct gm_stage *stage);

@@ -236,7 +236,10 @@ void gm_alloc_commit(struct gm_op *op, struct gm_alloc *alloc, uint64_t size)
 		return;
 	refit(alloc);
 	pthread_cond_broadcast(&alloc->device->core->room);
-	return_to_region(op, alloc);
+	if (alloc->count && !gm_piece_resident(last_piece(alloc)))
+		gm_stage_shrink(op, last_piece(alloc));
+	else
+		return_to_region(op, alloc);
 }
 
 /* Give a small allocation an extent of its own. */

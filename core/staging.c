@@ -246,6 +246,30 @@ int gm_stage_new(struct gm_op *op, struct gm_device *device, uint32_t size,
 	return 0;
 }
 
+/*
+ * A swapped piece has been cut short, under its allocation's gate. Its stage counts for no more
+ * from now on, and moves to a smaller mapping once that would give half of the memory back.
+ */
+void gm_stage_shrink(struct gm_op *op, struct gm_piece *piece)
+{
+	struct gm_device *device = piece->alloc->device;
+	struct gm_stage *old = piece->stage, *stage;
+	uint32_t valid = piece->valid;
+
+	if (old->size <= piece->size)
+		return;
+	staging_count(device, (int64_t)piece->size - old->size);
+	old->size = piece->size;
+	if (old->size > (old->range ? old->range->size : old->chunk->host.size) / 2 ||
+	    gm_stage_new(op, device, old->size, &stage))
+		return;
+	gm_unlock(device->core);
+	memcpy(stage->data, old->data, valid);
+	gm_lock(device->core);
+	piece->stage = stage;
+	gm_stage_free(old);
+}
+
 /* Say that @stage is a copy of the resident @piece and may be dropped, or with NULL that it isn't.
  */
 void gm_stage_set_clean(struct gm_stage *stage, struct gm_piece *piece)

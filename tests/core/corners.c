@@ -166,6 +166,21 @@ TEST_F(corner, a_copy_fails_if_its_room_was_made_from_its_source)
 	drop(self, 0);
 }
 
+TEST_F(corner, cutting_a_swapped_file_frees_its_staging)
+{
+	struct rig *rig = start(self, (struct rig_config){ .limit = 512 * G, .swap = 32 * G });
+	struct file *file = add(self, 0, 0);
+
+	ASSERT_EQ(0, file_resize(file, 32 * G));
+	ASSERT_EQ(MIB, file_write(file, 0, MIB));
+	ASSERT_EQ(0, gm_alloc_evict(OP, file->alloc));
+	ASSERT_EQ(0, file_resize(file, 17 * G));
+	EXPECT_EQ(17 * G, rig_stats(rig).staging_bytes);
+	ASSERT_EQ(0, file_resize(file, 2 * G));
+	EXPECT_EQ(2 * G, rig_stats(rig).staging_bytes);
+	EXPECT_EQ(0, gm_alloc_evict(OP, add(self, 0, 30 * G)->alloc));
+}
+
 struct cutter {
 	struct gm_op op;
 	struct file *file;
