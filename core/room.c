@@ -241,13 +241,13 @@ static int make_room(struct gm_op *op, struct plan *plan)
 	}
 }
 
-/* The devices may still share whatever is free beyond the wish. */
+/* The devices may still share whatever is free beyond the wish. A dry run has no reserves. */
 static void hold_room(struct plan *plan)
 {
 	const struct gm_room *room = plan->room;
 	int64_t surplus = (int64_t)((room->free_bytes - room->bytes) / plan->count);
 
-	for (unsigned int i = 0; i < plan->count; i++) {
+	for (unsigned int i = 0; i < plan->count && plan->shares[i].reserve; i++) {
 		struct share *share = &plan->shares[i];
 
 		gm_reserve_set_cap(share->device, share->reserve, share->device->bytes + surplus);
@@ -288,7 +288,7 @@ int gm_device_make_room(struct gm_op *op, struct gm_device *device, struct gm_ro
 			err = plan_add(plan, sibling);
 	if (!err)
 		err = make_room(op, plan);
-	if (!err && room->hold_ms && !room->dry_run)
+	if (!err && room->hold_ms)
 		hold_room(plan);
 	for (unsigned int i = 0; i < plan->count; i++)
 		if (plan->shares[i].reserve)

@@ -125,7 +125,7 @@ bool gm_files_read(struct gm_target *target, void *context)
 {
 	struct reader reader = { .target = target, .files = context };
 	size_t before = reader.files->count;
-	struct gpumem_stat file;
+	struct gpumem_stat file = { 0 };
 	bool good = true;
 	struct stat st = { 0 };
 	int err = 0;

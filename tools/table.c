@@ -131,7 +131,7 @@ static char *cell_text(const struct gm_listing *listing, const struct gm_column 
 {
 	if (is_absent(column, cell) || (cell.text && !*cell.text))
 		return gm_need(strdup("-"));
-	if (column->type <= GM_CELL_NUMBERS)
+	if (cell.text)
 		return gm_need(strdup(cell.text));
 	if (column->type == GM_CELL_FLAG)
 		return gm_need(strdup(cell.number ? "yes" : "no"));

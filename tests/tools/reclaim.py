@@ -7,6 +7,7 @@ from __future__ import annotations
 import fcntl
 import os
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tap
@@ -140,6 +141,19 @@ class Room(Case):
         for name in "abc":
             self.make(name, 16 * MIB)
         self.assertLessEqual(32, self.free())
+
+    def test_small_files_and_a_busy_writer(self) -> None:
+        self.mount(GPU)
+        paths = [self.make(f"f{i}", 300_000) for i in range(100)]
+        with ThreadPoolExecutor() as pool:
+            rewrites = pool.submit(lambda: [self.make("hot", 3 * MIB) for _ in range(30)])
+            for size in "40M", "48M", "56M":
+                self.out("evict", "--free", size, "--hold", "1h", "dev0")
+                self.out("map")
+            paths.append(rewrites.result()[0])
+        self.assertTrue(mount.eventually(lambda: self.free() >= 56))
+        for path in paths:
+            self.assertEqual(b"x" * path.stat().st_size, path.read_bytes())
 
     def test_virtual_devices_share_the_gpu(self) -> None:
         self.mount(GPU + ",split=32M:32M")
