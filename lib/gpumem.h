@@ -93,6 +93,13 @@ int gpumem_find(const char *path, char *root, size_t size);
 int gpumem_open(const char *path, struct gpumem **mount);
 
 /**
+ * gpumem_open_primary() - the same, but every call for one mount gives the same client
+ *
+ * It lasts until each call has had its gpumem_close(), and its buffers, sets and stages are freed.
+ */
+int gpumem_open_primary(const char *path, struct gpumem **mount);
+
+/**
  * gpumem_close() - finish the frees in stream order and give up @mount, which may be NULL
  *
  * Objects made from it stay valid. Its remaining temporaries go when the last of those is freed.

@@ -116,6 +116,8 @@ int gm_deadline_left(uint64_t deadline, int most);
 struct gpumem {
 	/* All but @root is under the lock. */
 	unsigned int refs;
+	bool primary;
+	LIST_ENTRY(gpumem) link; /* if it is */
 	struct gm_session *session; /* the latest, or NULL */
 	struct gm_cuda_state *cuda; /* set once */
 	struct {

@@ -20,6 +20,8 @@
 #define FUSE_SUPER_MAGIC 0x65735546
 #endif
 
+static LIST_HEAD(, gpumem) primaries; /* under the lock; it holds no references */
+
 int gm_mount_resolve(const char *path, char real[PATH_MAX])
 {
 	char copy[PATH_MAX], *part = copy;
@@ -144,6 +146,30 @@ int gpumem_open(const char *path, struct gpumem **result)
 	return 0;
 }
 
+int gpumem_open_primary(const char *path, struct gpumem **result)
+{
+	struct gpumem *fresh, *mount;
+	int err = gpumem_open(path, &fresh);
+
+	if (err)
+		return err;
+	gm_process_lock();
+	LIST_FOREACH(mount, &primaries, link)
+		if (!strcmp(mount->root, fresh->root))
+			break;
+	if (mount) {
+		mount->refs++;
+	} else {
+		fresh->primary = true;
+		LIST_INSERT_HEAD(&primaries, fresh, link);
+	}
+	gm_process_unlock();
+	*result = mount ?: fresh;
+	if (mount)
+		gm_mount_put(fresh);
+	return 0;
+}
+
 void gm_mount_get(struct gpumem *mount)
 {
 	gm_process_lock();
@@ -157,6 +183,8 @@ void gm_mount_put(struct gpumem *mount)
 
 	gm_process_lock();
 	last = !--mount->refs;
+	if (last && mount->primary)
+		LIST_REMOVE(mount, link);
 	gm_process_unlock();
 	if (!last)
 		return;

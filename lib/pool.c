@@ -30,8 +30,9 @@ static struct {
 	struct source source;
 	void *by_address;
 	LIST_HEAD(, lot) lots;
-	unsigned int
-		granting; /* threads that walk the list without the lock; nothing may leave it */
+	/* Threads that walk the list without the lock. Nothing may leave it meanwhile. */
+	unsigned int granting;
+	unsigned int epoch; /* in which they were counted */
 	uint64_t peers[PEERS_MOST]; /* for each GPU, a bit for each that may use its memory */
 } pool;
 
@@ -103,7 +104,7 @@ static int get_source(struct source *source)
 		gm_process_unlock();
 		if (source->mount)
 			return 0;
-		err = gpumem_open(NULL, &mount);
+		err = gpumem_open_primary(NULL, &mount);
 		if (err)
 			return err;
 		set_source((struct source){ mount, GPUMEM_ANY_DEVICE, -1, 0 }, false);
@@ -160,12 +161,21 @@ static int enlist(struct lot *lot, uint64_t *peers)
 	return listed ? 0 : gm_error(-ENOMEM, lot->buffer->name);
 }
 
+/* A forked child has none of the threads that were granting. */
+static void lock_lots(void)
+{
+	gm_process_lock();
+	if (pool.epoch != gm_process_epoch())
+		pool.granting = 0;
+	pool.epoch = gm_process_epoch();
+}
+
 /* Take the lot that starts at @pointer off the lists. Silent. */
 static int delist(uint64_t pointer, struct lot **lot)
 {
 	int err = 0;
 
-	gm_process_lock();
+	lock_lots();
 	while (pool.granting)
 		gm_process_wait();
 	*lot = find(pointer);
@@ -244,7 +254,7 @@ int gpumem_pool_grant(int ordinal, int peer)
 
 	if (ordinal < 0 || ordinal >= PEERS_MOST || peer < 0 || peer >= PEERS_MOST)
 		return gm_error_say(-EINVAL, "pool", "peers need ordinals below %d", PEERS_MOST);
-	gm_process_lock();
+	lock_lots();
 	before = pool.peers[ordinal];
 	pool.peers[ordinal] |= (uint64_t)1 << peer;
 	pool.granting++;

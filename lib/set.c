@@ -5,6 +5,7 @@
 #include "lib/internal.h"
 
 struct gpumem_set {
+	struct gpumem *mount;
 	struct gm_session *session; /* NULL for an empty set */
 	uint64_t number;
 };
@@ -71,6 +72,8 @@ int gpumem_set_pin(struct gpumem *mount, const uint64_t *handles, const uint64_t
 	set = calloc(1, sizeof(*set));
 	if (!set)
 		return gm_error(-ENOMEM, mount->root);
+	gm_mount_get(mount);
+	set->mount = mount;
 	err = pin(mount, set, &members, timeout_ms);
 	if (err)
 		gpumem_set_unpin(set);
@@ -87,5 +90,6 @@ void gpumem_set_unpin(struct gpumem_set *set)
 		gm_session_ioctl(set->session, GPUMEM_IOC_UNPIN_SET,
 				 &(struct gpumem_ioc_unset){ .set = set->number });
 	gm_session_put(set->session);
+	gm_mount_put(set->mount);
 	free(set);
 }

@@ -4,21 +4,27 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import re
 import sys
-import weakref
 from pathlib import Path
 from typing import Any
 
-from ._native import PATH_MAX, Owner, StrPath, call, encode, lib, text
+from ._native import PATH_MAX, Owner, StrPath, call, encode, lib
 
 
 class Mount(Owner):
-    """A client of one mount. It lasts only while something uses it, so it never blocks umount."""
+    """The process's client of one mount. It lasts only while used, so it never blocks umount.
 
-    def __init__(self, root: str, pointer: ctypes.c_void_p) -> None:
+    The library keeps the count, since a tensor uses the client after our objects have gone.
+    """
+
+    def __init__(self, pointer: ctypes.c_void_p) -> None:
         super().__init__(pointer, lib.gpumem_close)
-        self.root = Path(root)
+
+    @property
+    def root(self) -> Path:
+        return Path(os.fsdecode(lib.gpumem_root(self)))
 
     def device_of(self, path: StrPath) -> int:
         return call(lib.gpumem_device_of_path, self, encode(path), path=path)
@@ -28,18 +34,12 @@ class Mount(Owner):
         return bool(call(lib.gpumem_driver_path, self, unused, PATH_MAX))
 
 
-_mounts: weakref.WeakValueDictionary[str, Mount] = weakref.WeakValueDictionary()
-
-
 def mount_of(path: StrPath | None) -> Mount:
     """The mount that holds ``path``, or for None the one at $GPUMEM_ROOT or /gpumem."""
-    root = text(lib.gpumem_find, None if path is None else encode(path), path=path)
-    mount = _mounts.get(root)
-    if mount is None:
-        pointer = ctypes.c_void_p()
-        call(lib.gpumem_open, encode(root), ctypes.byref(pointer), path=root)
-        mount = _mounts.setdefault(root, Mount(root, pointer))
-    return mount
+    pointer = ctypes.c_void_p()
+    where = None if path is None else encode(path)
+    call(lib.gpumem_open_primary, where, ctypes.byref(pointer), path=path)
+    return Mount(pointer)
 
 
 def _current_ordinal() -> int:

@@ -29,8 +29,8 @@ _INT_MAX = 2**31 - 1
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "gpumem_version": (c_char_p,),
     "gpumem_error": (c_char_p,),
-    "gpumem_find": (c_int, c_char_p, c_char_p, c_size_t),
-    "gpumem_open": (c_int, c_char_p, c_void_p),
+    "gpumem_open_primary": (c_int, c_char_p, c_void_p),
+    "gpumem_root": (c_char_p, c_void_p),
     "gpumem_close": (None, c_void_p),
     "gpumem_driver_path": (c_int, c_void_p, c_char_p, c_size_t),
     "gpumem_device_of_path": (c_int, c_void_p, c_char_p),

@@ -12,6 +12,21 @@ static const char *root_of(const char *path)
 	return gpumem_find(path, root, sizeof(root)) ? gpumem_error() : root;
 }
 
+CLIENT_TEST(there_is_one_primary_client_while_it_is_open, "")
+{
+	struct gpumem *first, *second;
+
+	ASSERT_OK(gpumem_open_primary(".", &first));
+	ASSERT_OK(gpumem_open_primary("dev0/new", &second));
+	EXPECT_TRUE(first == second && first != client);
+	gpumem_close(first);
+	EXPECT_STREQ(server.root, gpumem_root(second));
+	gpumem_close(second);
+	ASSERT_OK(gpumem_open_primary(".", &first));
+	EXPECT_STREQ(server.root, gpumem_root(first));
+	gpumem_close(first);
+}
+
 CLIENT_TEST(the_mount_is_found_from_any_path, "")
 {
 	const char *link = th_format("%s/link", th_scratch());

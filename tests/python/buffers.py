@@ -130,6 +130,15 @@ class Buffers(Case):
         del array
         self.eventually(lambda: self.mount.stat("deleted_bytes") == 0)
 
+    def test_tensors_and_working_sets_take_no_descriptor_each(self):
+        path = self.put("a", DATA)
+        for make in (lambda: gpumem.attach(path).__dlpack__(), lambda: gpumem.working_set(path)):
+            kept = [make()]
+            before = len(os.listdir("/proc/self/fd"))
+            kept += [make() for _ in range(20)]
+            self.assertEqual(before, len(os.listdir("/proc/self/fd")))
+            del kept
+
     def test_a_tensor_is_valid_through_interpreter_exit(self):
         self.need_host_memory()
         code = """

@@ -2,9 +2,12 @@
 /* The pool, through the C signatures that PyTorch and CuPy call. */
 #include <errno.h>
 #include <limits.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 
 #include "lib/gpumem.h"
 #include "tests/fs/mount.h"
@@ -73,6 +76,38 @@ MOUNT_TEST(cupy_hooks_use_the_chosen_device_of_a_gpu, "split=16M:16M,emu_devices
 	cupy_free(NULL, second, 0);
 	cupy_free(NULL, other, 1);
 	EXPECT_TRUE(EVENTUALLY(!mount_stat(0, "files") && !mount_stat(1, "files")));
+}
+
+static void *grant_until(void *stop)
+{
+	while (!*(atomic_bool *)stop)
+		EXPECT_EQ(0, gpumem_pool_grant(0, 0));
+	return NULL;
+}
+
+MOUNT_TEST(a_child_frees_though_a_grant_was_under_way, "size=16M")
+{
+	atomic_bool stop = false;
+	pthread_t granter;
+	uint64_t pointer;
+
+	use(mount, GPUMEM_ANY_DEVICE);
+	ASSERT_EQ(0, gpumem_pool_alloc(0, 1, &pointer));
+	ASSERT_EQ(0, pthread_create(&granter, NULL, grant_until, &stop));
+	for (int i = 0; i < 20; i++) {
+		pid_t child = fork();
+		int status;
+
+		if (!child) {
+			alarm(10);
+			_exit(-gpumem_pool_free(pointer));
+		}
+		ASSERT_EQ(child, waitpid(child, &status, 0));
+		ASSERT_EQ(0, status);
+	}
+	stop = true;
+	pthread_join(granter, NULL);
+	EXPECT_EQ(0, gpumem_pool_free(pointer));
 }
 
 TEST_HARNESS_MAIN
