@@ -56,6 +56,15 @@ static void alloc(size_t size)
 	last_size = size;
 }
 
+/* The emulator has no stream-ordered allocator, so this is the preload library's or nothing. */
+static void free_in_stream_order(const char *name)
+{
+	CUresult (*function)(CUdeviceptr, CUstream) = dlsym(RTLD_DEFAULT, name);
+
+	CHECK(function && !cuMemsetD8Async(last, 'y', last_size, NULL));
+	CHECK(!function(last, NULL) && !cuCtxSynchronize());
+}
+
 static void describe(void)
 {
 	CUpointer_attribute attributes[] = { CU_POINTER_ATTRIBUTE_RANGE_SIZE,
@@ -163,6 +172,8 @@ static void obey(const char *command, char **rest)
 		shell(value);
 	else if (!strcmp(command, "free"))
 		CHECK(!release(last));
+	else if (!strncmp(command, "free=", 5))
+		free_in_stream_order(value);
 	else if (!strcmp(command, "describe"))
 		describe();
 	else if (!strcmp(command, "threads"))

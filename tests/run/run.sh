@@ -61,6 +61,13 @@ test_cold_files_make_room_and_pins_do_not() {
 	mount_stop
 }
 
+test_a_free_in_stream_order_takes_our_pointers() {
+	start size=64M
+	prints "" "$PROGRAM" link alloc=$((2 * MIB)) free=cuMemFreeAsync \
+		alloc=$((2 * MIB)) free=cuMemFreeAsync_ptsz "$SIZES"
+	mount_stop
+}
+
 test_threads() {
 	start size=64M
 	prints "" "$PROGRAM" dlsym threads "$SIZES"

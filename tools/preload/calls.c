@@ -56,6 +56,23 @@ CUresult cuMemFree_v2(CUdeviceptr address)
 	return queued ? queued : CUDA_ERROR_UNKNOWN;
 }
 
+static bool is_ours(CUdeviceptr address)
+{
+	return !gpumem_pool_find(address, &(struct gpumem_block){ 0 });
+}
+
+/* These may be given memory from cuMemAlloc() too. Waiting for every stream keeps the order. */
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream)
+{
+	return is_ours(address) ? cuMemFree_v2(address) : GM_REAL(cuMemFreeAsync, address, stream);
+}
+
+CUresult cuMemFreeAsync_ptsz(CUdeviceptr address, CUstream stream)
+{
+	return is_ours(address) ? cuMemFree_v2(address) :
+				  GM_REAL(cuMemFreeAsync_ptsz, address, stream);
+}
+
 CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *size, CUdeviceptr address)
 {
 	struct gpumem_block block;

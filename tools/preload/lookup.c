@@ -24,9 +24,10 @@
 static const struct hook {
 	const char *name, *plain;
 	int since;
+	cuuint64_t flags;
 	void *function;
 } hooks[] = {
-#define HOOK(name, plain, since) { #name, #plain, since, (void *)(name) },
+#define HOOK(name, plain, since, flags) { #name, #plain, since, flags, (void *)(name) },
 	GM_HOOKS(HOOK){ 0 }
 #undef HOOK
 };
@@ -67,10 +68,12 @@ GM_EXPORT OPTIMIZED void *dlsym(void *restrict library, const char *restrict nam
 	JUMP return next_dlsym()(library, name);
 }
 
-static CUresult substitute(CUresult err, const char *symbol, void **function, int version)
+static CUresult substitute(CUresult err, const char *symbol, void **function, int version,
+			   cuuint64_t flags)
 {
 	for (const struct hook *hook = hooks; !err && *function && hook->name; hook++) {
-		if (version >= hook->since && !strcmp(hook->plain, symbol)) {
+		if (version >= hook->since && (flags & hook->flags) == hook->flags &&
+		    !strcmp(hook->plain, symbol)) {
 			*function = hook->function;
 			break;
 		}
@@ -82,7 +85,7 @@ CUresult cuGetProcAddress(const char *symbol, void **function, int version, cuui
 {
 	CUresult err = GM_REAL(cuGetProcAddress, symbol, function, version, flags);
 
-	return substitute(err, symbol, function, version);
+	return substitute(err, symbol, function, version, flags);
 }
 
 CUresult cuGetProcAddress_v2(const char *symbol, void **function, int version, cuuint64_t flags,
@@ -90,5 +93,5 @@ CUresult cuGetProcAddress_v2(const char *symbol, void **function, int version, c
 {
 	CUresult err = GM_REAL(cuGetProcAddress_v2, symbol, function, version, flags, status);
 
-	return substitute(err, symbol, function, version);
+	return substitute(err, symbol, function, version, flags);
 }

@@ -13,31 +13,44 @@
 
 /* clang-format off */
 
-/* X(exact name, plain name, the first CUDA version in which the plain name means it) */
+/* Calls that no part of gpumemfs makes itself. The second is for per-thread default streams. */
+#define GM_FOREIGN_FUNCTIONS(X) \
+	X(cuMemFreeAsync, (CUdeviceptr address, CUstream stream)) \
+	X(cuMemFreeAsync_ptsz, (CUdeviceptr address, CUstream stream))
+
+#define GM_PER_THREAD_STREAM 0x2 /* a flag of cuGetProcAddress() */
+
+/*
+ * X(exact name, plain name, the first CUDA version in which the plain name means it, and the flags
+ * with which it does). The first that fits is taken.
+ */
 #define GM_HOOKS(X) \
-	X(cuGetProcAddress_v2, cuGetProcAddress, 12000) \
-	X(cuGetProcAddress, cuGetProcAddress, 0) \
-	X(cuMemAlloc_v2, cuMemAlloc, 3020) \
-	X(cuMemFree_v2, cuMemFree, 3020) \
-	X(cuMemGetInfo_v2, cuMemGetInfo, 3020) \
-	X(cuMemGetAddressRange_v2, cuMemGetAddressRange, 3020) \
-	X(cuPointerGetAttribute, cuPointerGetAttribute, 0) \
-	X(cuPointerGetAttributes, cuPointerGetAttributes, 0) \
-	X(cuCtxEnablePeerAccess, cuCtxEnablePeerAccess, 0) \
-	X(cuMemCreate, cuMemCreate, 0)
+	X(cuGetProcAddress_v2, cuGetProcAddress, 12000, 0) \
+	X(cuGetProcAddress, cuGetProcAddress, 0, 0) \
+	X(cuMemAlloc_v2, cuMemAlloc, 3020, 0) \
+	X(cuMemFree_v2, cuMemFree, 3020, 0) \
+	X(cuMemFreeAsync_ptsz, cuMemFreeAsync, 0, GM_PER_THREAD_STREAM) \
+	X(cuMemFreeAsync, cuMemFreeAsync, 0, 0) \
+	X(cuMemGetInfo_v2, cuMemGetInfo, 3020, 0) \
+	X(cuMemGetAddressRange_v2, cuMemGetAddressRange, 3020, 0) \
+	X(cuPointerGetAttribute, cuPointerGetAttribute, 0, 0) \
+	X(cuPointerGetAttributes, cuPointerGetAttributes, 0, 0) \
+	X(cuCtxEnablePeerAccess, cuCtxEnablePeerAccess, 0, 0) \
+	X(cuMemCreate, cuMemCreate, 0, 0)
+
+#define GM_REAL_FUNCTIONS(X) \
+	GM_CUDA_FUNCTIONS(X) GM_CUDA_LOOKUP_FUNCTIONS(X) GM_FOREIGN_FUNCTIONS(X)
 
 /* Only those of GM_HOOKS are defined. */
 #define GM_DECLARE(name, parameters) GM_EXPORT CUresult name parameters;
-GM_CUDA_FUNCTIONS(GM_DECLARE)
-GM_CUDA_LOOKUP_FUNCTIONS(GM_DECLARE)
+GM_REAL_FUNCTIONS(GM_DECLARE)
 #undef GM_DECLARE
 
-/** struct gm_real - the driver's own functions. An old driver lacks the last. */
+/** struct gm_real - the driver's own functions. Any that it lacks is NULL. */
 struct gm_real {
 	void *library;
 #define GM_POINTER(name, parameters) CUresult (*name) parameters;
-	GM_CUDA_FUNCTIONS(GM_POINTER)
-	GM_CUDA_LOOKUP_FUNCTIONS(GM_POINTER)
+	GM_REAL_FUNCTIONS(GM_POINTER)
 #undef GM_POINTER
 };
 

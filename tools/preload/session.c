@@ -23,8 +23,7 @@ static void find_driver(void)
 	if (!real.library)
 		return;
 #define FIND(name, parameters) real.name = (typeof(real.name))gm_real_dlsym(real.library, #name);
-	GM_CUDA_FUNCTIONS(FIND)
-	GM_CUDA_LOOKUP_FUNCTIONS(FIND)
+	GM_REAL_FUNCTIONS(FIND)
 #undef FIND
 }
 
