@@ -42,12 +42,15 @@ static inline int gm_exit_status(bool good)
  * struct gm_syntax - a command's options, as for getopt_long().
  * @options: they end with GM_LAST_OPTIONS
  * @table: NULL, or the listing whose options and columns follow @help
+ * @in_order: the first operand ends the options
+ * @one_dash: long options may have one dash too
  */
 struct gm_syntax {
 	const char *letters;
 	const struct option *options;
 	const char *help;
 	const struct gm_table *table;
+	bool in_order, one_dash;
 };
 
 /** gm_next_option() - Return: the next option, or 0. It exits after --help or a mistake. */

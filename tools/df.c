@@ -74,7 +74,9 @@ static bool read_devices(struct gm_target *target, void *context)
 int gm_command_df(int argc, char **argv)
 {
 	static const struct option options[] = { GM_LISTING_OPTIONS, GM_LAST_OPTIONS };
-	struct gm_syntax syntax = { GM_LISTING_LETTERS, options, help, &table };
+	struct gm_syntax syntax = {
+		.letters = GM_LISTING_LETTERS, .options = options, .help = help, .table = &table
+	};
 	struct gm_listing listing = { .table = &table };
 	struct devices devices = { 0 };
 	bool good;

@@ -336,7 +336,9 @@ int gm_command_doctor(int argc, char **argv)
 	struct doctor doctor = { 0 };
 	bool json = false, good = true;
 
-	while (gm_next_option(argc, argv, &(struct gm_syntax){ "J", options, help, NULL }))
+	while (gm_next_option(
+		argc, argv,
+		&(struct gm_syntax){ .letters = "J", .options = options, .help = help }))
 		json = true;
 	if (argc - optind > 1)
 		gm_usage_error("name one path at most");

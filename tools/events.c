@@ -238,7 +238,7 @@ int gm_command_events(int argc, char **argv)
 						 { "no-follow", no_argument, NULL,
 						   OPTION_NO_FOLLOW },
 						 GM_LAST_OPTIONS };
-	struct gm_syntax syntax = { "Jb", options, help, NULL };
+	struct gm_syntax syntax = { .letters = "Jb", .options = options, .help = help };
 	struct follower follower = { 0 };
 
 	for (int option; (option = gm_next_option(argc, argv, &syntax));) {

@@ -7,10 +7,10 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-#include <time.h>
 
 #include "fs/size.h"
 #include "tools/commands.h"
+#include "tools/progress.h"
 #include "tools/text.h"
 
 #define DEFAULT_JOBS 8
@@ -64,17 +64,9 @@ bool gm_load_join(char path[PATH_MAX], const char *a, const char *b)
 	       gm_load_fail(a, "%s", strerror(ENAMETOOLONG));
 }
 
-static double now(void)
-{
-	struct timespec time;
-
-	clock_gettime(CLOCK_MONOTONIC, &time);
-	return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
-}
-
 static struct gm_size_text rate(const struct gm_load *load)
 {
-	return gm_size_format((uint64_t)((double)load->done_bytes / (now() - load->began)));
+	return gm_size_format((uint64_t)((double)load->done_bytes / (gm_now() - load->began)));
 }
 
 void gm_load_progress(struct gm_load *load)
@@ -82,9 +74,9 @@ void gm_load_progress(struct gm_load *load)
 	uint64_t done = load->done_bytes;
 	char *line;
 
-	if (load->quiet || now() - load->drawn < REDRAW_SECONDS)
+	if (load->quiet || gm_now() - load->drawn < REDRAW_SECONDS)
 		return;
-	load->drawn = now();
+	load->drawn = gm_now();
 	line = gm_format("%s: %.0f%%, %s of %s, %s/s", load->target,
 			 100.0 * (double)done / (double)load->total_bytes,
 			 gm_size_format(done).text, gm_size_format(load->total_bytes).text,
@@ -131,7 +123,7 @@ static bool load_source(struct gm_load *load, const char *given, const char *sou
 	load->target = is_directory(target) && realpath(target, real) ? real : target;
 	load->total_bytes = 0;
 	load->done_bytes = 0;
-	load->began = load->drawn = now();
+	load->began = load->drawn = gm_now();
 	ok = gm_load_list(source, &list) && gm_load_tree(load, &list, given);
 	gm_text_status(NULL);
 	if (ok && !load->quiet)

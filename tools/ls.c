@@ -141,7 +141,10 @@ int gm_command_ls(int argc, char **argv)
 	static const struct option options[] = { { "tree", no_argument, NULL, 't' },
 						 GM_LISTING_OPTIONS,
 						 GM_LAST_OPTIONS };
-	struct gm_syntax syntax = { GM_LISTING_LETTERS "t", options, ls_help, &gm_file_table };
+	struct gm_syntax syntax = { .letters = GM_LISTING_LETTERS "t",
+				    .options = options,
+				    .help = ls_help,
+				    .table = &gm_file_table };
 	struct gm_listing listing = { .table = &gm_file_table };
 	struct gm_files files = { 0 };
 	bool good;
@@ -173,7 +176,10 @@ static bool read_file(struct gm_target *target, void *files)
 int gm_command_stat(int argc, char **argv)
 {
 	static const struct option options[] = { GM_LISTING_OPTIONS, GM_LAST_OPTIONS };
-	struct gm_syntax syntax = { GM_LISTING_LETTERS, options, stat_help, &gm_file_table };
+	struct gm_syntax syntax = { .letters = GM_LISTING_LETTERS,
+				    .options = options,
+				    .help = stat_help,
+				    .table = &gm_file_table };
 	struct gm_table table = gm_file_table;
 	struct gm_listing listing = { .table = &table, .vertical = true };
 	struct gm_files files = { 0 };

@@ -170,7 +170,7 @@ int gm_command_map(int argc, char **argv)
 	static const struct option options[] = { { "all", no_argument, NULL, 'a' },
 						 { "svg", optional_argument, NULL, OPTION_SVG },
 						 GM_LAST_OPTIONS };
-	struct gm_syntax syntax = { "a", options, help, NULL };
+	struct gm_syntax syntax = { .letters = "a", .options = options, .help = help };
 	struct album album = { .most = STRIPS_SHOWN };
 	const char *svg = NULL;
 	bool good;

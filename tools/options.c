@@ -35,8 +35,9 @@ int gm_next_option(int argc, char **argv, const struct gm_syntax *syntax)
 	int option;
 
 	command = argv[0];
-	snprintf(letters, sizeof(letters), ":h%s", syntax->letters);
-	option = getopt_long(argc, argv, letters, syntax->options, NULL);
+	snprintf(letters, sizeof(letters), "%s:h%s", syntax->in_order ? "+" : "", syntax->letters);
+	option = (syntax->one_dash ? getopt_long_only : getopt_long)(argc, argv, letters,
+								     syntax->options, NULL);
 	if (option == 'h')
 		show_help(syntax);
 	if (option == ':')

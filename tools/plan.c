@@ -1,17 +1,16 @@
 // SPDX-License-Identifier: Apache-2.0
 /* gpumem plan: reads lifetimes, has libgpumem choose offsets, and writes them out. */
 #include <err.h>
-#include <getopt.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <signal.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "fs/size.h"
 #include "tools/commands.h"
 #include "tools/plan.h"
+#include "tools/progress.h"
 
 /* Checking and writing a plan take about as long as reading it; this leaves room to spare. */
 #define TIME_KEPT_PER_READ 3
@@ -33,7 +32,12 @@ static const char help[] =
 	"  --only A,B,...    plan only these buffers of a schedule\n"
 	"  --trace FILE      write the allocate, share and free events as CSV\n"
 	"  --svg FILE        draw time against offset\n"
-	"  --create PATH     allocate the arena as a new file on a gpumemfs mount\n";
+	"  --create PATH     allocate the arena as a new file on a gpumemfs mount\n"
+	"\n"
+	"Examples:\n"
+	"  gpumem plan buffers.csv --capacity 1M --output plan.csv\n"
+	"  gpumem plan plan.csv --validate --svg plan.svg\n"
+	"  gpumem plan schedule.json --create /gpumem/dev0/arena\n";
 
 struct request {
 	const char *input, *output, *trace, *svg, *arena;
@@ -45,17 +49,9 @@ struct request {
 
 static struct gpumem_plan *interruptible;
 
-static double now(void)
-{
-	struct timespec time;
-
-	clock_gettime(CLOCK_MONOTONIC, &time);
-	return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
-}
-
 static _Noreturn void bad_value(const char *option, const char *why)
 {
-	errx(GM_EXIT_USAGE, "--%s '%s': %s", option, optarg, why);
+	gm_usage_error("--%s '%s': %s", option, optarg, why);
 }
 
 static uint64_t parse_size(const char *option, uint64_t least)
@@ -101,8 +97,8 @@ static void set_threads(struct gpumem_plan *plan)
 static void set_input(struct request *request, const char *path)
 {
 	if (request->input)
-		errx(GM_EXIT_USAGE, "two inputs, '%s' and '%s'; plan one at a time", request->input,
-		     path);
+		gm_usage_error("two inputs, '%s' and '%s'; plan one at a time", request->input,
+			       path);
 	request->input = path;
 }
 
@@ -146,14 +142,8 @@ static void apply_option(struct request *request, struct gpumem_plan *plan, int 
 	case 's':
 		request->svg = optarg;
 		break;
-	case 'C':
-		request->arena = optarg;
-		break;
-	case 'h':
-		fputs(help, stdout);
-		exit(EXIT_SUCCESS);
 	default:
-		errx(GM_EXIT_USAGE, "'gpumem plan --help' lists the options");
+		request->arena = optarg;
 	}
 }
 
@@ -174,18 +164,20 @@ static void parse_arguments(struct request *request, struct gpumem_plan *plan, i
 		{ "trace", required_argument, NULL, 'T' },
 		{ "svg", required_argument, NULL, 's' },
 		{ "create", required_argument, NULL, 'C' },
-		{ "help", no_argument, NULL, 'h' },
-		{ 0 },
+		GM_LAST_OPTIONS,
+	};
+	/* minimalloc's flags work with one dash too. */
+	static const struct gm_syntax syntax = {
+		.letters = "o:", .options = options, .help = help, .one_dash = true
 	};
 	int option;
 
-	/* minimalloc's flags work with one dash too. */
-	while ((option = getopt_long_only(argc, argv, "ho:", options, NULL)) != -1)
+	while ((option = gm_next_option(argc, argv, &syntax)))
 		apply_option(request, plan, option);
 	while (optind < argc)
 		set_input(request, argv[optind++]);
 	if (!request->input && isatty(STDIN_FILENO))
-		errx(GM_EXIT_USAGE, "no input; give a file, or see 'gpumem plan --help'");
+		gm_usage_error("no input; give a file");
 	if (request->input && !strcmp(request->input, "-"))
 		request->input = NULL;
 }
@@ -228,29 +220,26 @@ static void constrain(const struct plan_table *table, uint64_t alignment, bool f
 	}
 }
 
-static void describe(uint64_t heap_size, uint64_t lower_bound)
-{
-	fprintf(stderr,
-		"heap %" PRIu64 " bytes, lower bound %" PRIu64 ", fragmentation %" PRIu64
-		" bytes (%.2f%%)",
-		heap_size, lower_bound, heap_size - lower_bound,
-		100 * (double)(heap_size - lower_bound) / (double)(lower_bound ?: 1));
-}
-
 static void summarize(const struct plan_table *table, bool optimal)
 {
-	describe(plan_heap_size(table), gpumem_plan_lower_bound(table->plan));
-	fprintf(stderr, ", %s\n", optimal ? "proven optimal" : "optimality not proven");
+	uint64_t heap_size = plan_heap_size(table), bound = gpumem_plan_lower_bound(table->plan);
+
+	fprintf(stderr,
+		"heap %" PRIu64 " bytes, lower bound %" PRIu64 ", fragmentation %" PRIu64
+		" bytes (%.2f%%), %s\n",
+		heap_size, bound, heap_size - bound,
+		100 * (double)(heap_size - bound) / (double)(bound ?: 1),
+		optimal ? "proven optimal" : "optimality not proven");
 }
 
 static void show_progress(void *data, uint64_t heap_size, uint64_t lower_bound)
 {
 	const struct request *request = data;
+	char *line = gm_format("%.1f s: heap %" PRIu64 " bytes, lower bound %" PRIu64,
+			       gm_now() - request->start, heap_size, lower_bound);
 
-	/* With wrapping off, a narrow terminal cuts the line instead of scrolling. */
-	fprintf(stderr, "\r\033[?7l%.1f s: ", now() - request->start);
-	describe(heap_size, lower_bound);
-	fputs("\033[K\033[?7h", stderr);
+	gm_text_status(line);
+	free(line);
 }
 
 static void on_signal(int number)
@@ -277,18 +266,16 @@ static void release_signals(void)
 
 static int solve(struct plan_table *table, struct request *request)
 {
-	double left = request->timeout - (1 + TIME_KEPT_PER_READ) * (now() - request->start);
+	double left = request->timeout - (1 + TIME_KEPT_PER_READ) * (gm_now() - request->start);
 	struct gpumem_plan *plan = table->plan;
-	bool on_terminal = isatty(STDERR_FILENO);
 	int outcome;
 
 	gpumem_plan_set_capacity(plan, request->capacity);
 	gpumem_plan_set_timeout(plan, left > 0 ? left : 0);
-	gpumem_plan_set_progress(plan, on_terminal ? show_progress : NULL, request);
+	gpumem_plan_set_progress(plan, isatty(STDERR_FILENO) ? show_progress : NULL, request);
 	catch_signals(plan);
 	outcome = gpumem_plan_solve(plan);
-	if (on_terminal)
-		fputs("\r\033[K", stderr);
+	gm_text_status(NULL);
 	if (outcome < 0)
 		die_blaming(table, "conflicting fixed offsets");
 
@@ -373,7 +360,7 @@ int gm_command_plan(int argc, char **argv)
 	obstack_init(&table.strings);
 	text = plan_load(&table, request.input);
 	/* The clock starts here: waiting on a slow pipe says nothing of the input's size. */
-	request.start = now();
+	request.start = gm_now();
 	plan_read(&table, text, &request.selection);
 	free(text);
 	status = run(&table, &request);

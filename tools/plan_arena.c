@@ -4,42 +4,23 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <libgen.h>
+#include <limits.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/sysmacros.h>
 #include <unistd.h>
 
+#include "lib/gpumem.h"
 #include "tools/plan.h"
-
-#define MOUNTS "/proc/self/mountinfo"
-
-static bool is_gpumemfs(dev_t device)
-{
-	FILE *mounts = fopen(MOUNTS, "re");
-	char *line = NULL, number[32];
-	bool found = false;
-	size_t size = 0;
-
-	if (!mounts)
-		plan_die(MOUNTS, 0, "cannot open it: %s", strerror(errno));
-	/* Spaces within paths are escaped there, so neither string can match one. */
-	snprintf(number, sizeof(number), " %u:%u ", major(device), minor(device));
-	while (!found && getline(&line, &size, mounts) > 0)
-		found = strstr(line, number) && strstr(line, " - fuse.gpumemfs ");
-	free(line);
-	fclose(mounts);
-	return found;
-}
 
 void plan_check_arena(const char *path)
 {
-	char *copy = gm_need(strdup(path));
+	char *copy = gm_need(strdup(path)), root[PATH_MAX];
 	struct stat status;
 
 	if (stat(dirname(copy), &status))
 		plan_die(path, 0, "cannot create the arena: %s", strerror(errno));
 	free(copy);
-	if (!is_gpumemfs(status.st_dev))
+	if (gpumem_find(path, root, sizeof(root)))
 		plan_die(path, 0, "not on a gpumemfs mount; give a path such as /gpumem/dev0/NAME");
 	if (!lstat(path, &status))
 		plan_die(path, 0, "it exists already; remove it or choose another name");

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "fs/size.h"
 #include "tools/plan.h"
 
 #define LEFT 90
@@ -102,7 +103,6 @@ static void draw_time_axis(const struct canvas *canvas)
 
 static void draw_offset_axis(const struct canvas *canvas)
 {
-	static const char *const units[] = { "B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB" };
 	int shift = 0;
 
 	while (canvas->heap_size >> shift > MAX_TICKS)
@@ -112,8 +112,8 @@ static void draw_offset_axis(const struct canvas *canvas)
 
 		fprintf(canvas->out,
 			"<path d=\"M%d %.1fh-5\" stroke=\"#000\"/>"
-			"<text x=\"%d\" y=\"%.1f\" text-anchor=\"end\">%" PRIu64 " %s</text>\n",
-			LEFT, y, LEFT - 8, y + 4, i << shift % 10, units[shift / 10]);
+			"<text x=\"%d\" y=\"%.1f\" text-anchor=\"end\">%s</text>\n",
+			LEFT, y, LEFT - 8, y + 4, gm_size_format(i << shift).text);
 	}
 	fprintf(canvas->out, "<text transform=\"translate(16 %d) rotate(-90)\">offset</text>\n",
 		TOP + HEIGHT / 2);

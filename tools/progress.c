@@ -24,6 +24,14 @@ static struct {
 	char task[512];
 } progress = { .lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER };
 
+double gm_now(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return (double)now.tv_sec + (double)now.tv_nsec / NANOSECONDS;
+}
+
 /* Failures are left to the work itself to report. */
 static uint64_t bytes_moved(void)
 {

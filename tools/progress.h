@@ -8,6 +8,9 @@
 
 #include "tools/target.h"
 
+/** gm_now() - seconds on a clock that is never set. */
+double gm_now(void);
+
 void gm_progress_start(const struct gm_target *target);
 
 /** gm_progress_say() - name what is being done now. */

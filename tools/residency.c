@@ -233,7 +233,7 @@ static int run_simple(int argc, char **argv, const char *help, struct job job)
 	static const struct option options[] = { { "recursive", no_argument, NULL, 'r' },
 						 { "verbose", no_argument, NULL, 'v' },
 						 GM_LAST_OPTIONS };
-	struct gm_syntax syntax = { "rRv", options, help, NULL };
+	struct gm_syntax syntax = { .letters = "rRv", .options = options, .help = help };
 
 	for (int option; (option = gm_next_option(argc, argv, &syntax));)
 		*(option == 'v' ? &job.wish.verbose : &job.recursive) = true;
@@ -277,7 +277,7 @@ int gm_command_evict(int argc, char **argv)
 						 { "unpin", no_argument, NULL, OPTION_UNPIN },
 						 { "dry-run", no_argument, NULL, 'n' },
 						 GM_LAST_OPTIONS };
-	struct gm_syntax syntax = { "rRvn", options, evict_help, NULL };
+	struct gm_syntax syntax = { .letters = "rRvn", .options = options, .help = evict_help };
 	struct job job = { gpumem_evict, "evicting", .done = "evicted" };
 	struct gm_wish *wish = &job.wish;
 	const char *hold = NULL;
@@ -342,6 +342,8 @@ int gm_command_compact(int argc, char **argv)
 {
 	static const struct option options[] = { GM_LAST_OPTIONS };
 
-	gm_next_option(argc, argv, &(struct gm_syntax){ "", options, compact_help, NULL });
+	gm_next_option(
+		argc, argv,
+		&(struct gm_syntax){ .letters = "", .options = options, .help = compact_help });
 	return gm_exit_status(gm_targets_visit(argv + optind, compact, NULL));
 }

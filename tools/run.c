@@ -5,7 +5,6 @@
  */
 #include <err.h>
 #include <errno.h>
-#include <getopt.h>
 #include <inttypes.h>
 #include <libgen.h>
 #include <limits.h>
@@ -82,8 +81,7 @@ static int choose_driver(struct gpumem *mount)
 		if (word)
 			set(name, word);
 	}
-	/* Preloading beats a program's own search path; the folder serves those who look by name.
-	 */
+	/* Preloading beats a program's search path; the folder serves those who look by name. */
 	if (strchr(path, '/')) {
 		prepend("LD_PRELOAD", path);
 		prepend("LD_LIBRARY_PATH", dirname(path));
@@ -139,33 +137,23 @@ int gm_command_run(int argc, char **argv)
 		{ "min-size", required_argument, NULL, 'm' },
 		{ "keep", no_argument, NULL, 'k' },
 		{ "root", required_argument, NULL, 'r' },
-		{ "help", no_argument, NULL, 'h' },
-		{ 0 },
+		GM_LAST_OPTIONS,
+	};
+	static const struct gm_syntax syntax = {
+		.letters = "", .options = options, .help = help, .in_order = true
 	};
 	struct request request = { .min_size = GM_RUN_MIN_SIZE_DEFAULT };
 	int option, cause;
 
-	while ((option = getopt_long(argc, argv, "+h", options, NULL)) != -1) {
-		switch (option) {
-		case 'm':
-			if (gm_size_parse(optarg, 0, &request.min_size))
-				errx(GM_EXIT_USAGE, "--min-size takes a size, such as 2M");
-			break;
-		case 'k':
-			request.keep = true;
-			break;
-		case 'r':
+	while ((option = gm_next_option(argc, argv, &syntax))) {
+		request.keep |= option == 'k';
+		if (option == 'r')
 			request.root = optarg;
-			break;
-		case 'h':
-			fputs(help, stdout);
-			return EXIT_SUCCESS;
-		default:
-			errx(GM_EXIT_USAGE, "'gpumem run --help' lists the options");
-		}
+		if (option == 'm' && gm_size_parse(optarg, 0, &request.min_size))
+			gm_usage_error("--min-size takes a size, such as 2M");
 	}
 	if (optind == argc)
-		errx(GM_EXIT_USAGE, "run needs a command, as in 'gpumem run -- python train.py'");
+		gm_usage_error("run needs a command, as in 'gpumem run -- python train.py'");
 	prepare(&request);
 	execvp(argv[optind], argv + optind);
 	cause = errno;

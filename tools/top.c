@@ -7,10 +7,10 @@
 #include <signal.h>
 #include <string.h>
 #include <sys/param.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "tools/commands.h"
+#include "tools/progress.h"
 #include "tools/text.h"
 
 #define DEFAULT_DELAY_MS 2000
@@ -39,10 +39,7 @@ static void on_signal(int number)
 
 static uint64_t now_ms(void)
 {
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / 1000000;
+	return (uint64_t)(gm_now() * 1000);
 }
 
 static const struct gm_file_row *chosen(const struct gm_top *top)
@@ -298,7 +295,7 @@ int gm_command_top(int argc, char **argv)
 	static const struct option options[] = { { "delay", required_argument, NULL, 'd' },
 						 { "sort", required_argument, NULL, 's' },
 						 GM_LAST_OPTIONS };
-	struct gm_syntax syntax = { "d:s:", options, help, NULL };
+	struct gm_syntax syntax = { .letters = "d:s:", .options = options, .help = help };
 	struct gm_top top = {
 		.listing = { &gm_file_table, .tie = by_age,
 			     .sort = &gm_file_table.columns[GM_FILE_SIZE] },

@@ -286,7 +286,9 @@ int gm_command_who(int argc, char **argv)
 	static const struct option options[] = { { "pids", no_argument, NULL, 'p' },
 						 GM_LISTING_OPTIONS,
 						 GM_LAST_OPTIONS };
-	struct gm_syntax syntax = { GM_LISTING_LETTERS "p", options, help, &table };
+	struct gm_syntax syntax = {
+		.letters = GM_LISTING_LETTERS "p", .options = options, .help = help, .table = &table
+	};
 	struct gm_listing listing = { .table = &table };
 	struct census census = { 0 };
 	bool good;

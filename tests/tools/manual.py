@@ -36,14 +36,21 @@ class Manual(Case):
         manual = self.source("man/gpumem.1").read_text()
         for command in self.commands():
             self.assertRegex(manual, rf"\n\.Ss .*\b{command}\b")
-            if f".Xr gpumem-{command} 1" in manual:
-                continue
             text = self.out(command, "--help")
             self.assertIn(f"\n  gpumem {command} ", text)
+            if f".Xr gpumem-{command} 1" in manual:
+                continue
             for option in re.findall(r"^ +(?:-\w, )?--([-\w]+)", text, re.MULTILINE):
                 self.assertIn(f"Fl -{option}", manual)
             for column in re.findall(r"^  ([A-Z%]+) ", text, re.MULTILINE):
                 self.assertRegex(manual, rf"\n\.It .*Li {column}")
+
+    def test_a_mistake_is_one_line_of_text(self) -> None:
+        mistakes = [[command, "--\x1b[1m\n"] for command in self.commands()]
+        for words in (*mistakes, ["plan", "--timeout", "\x1b[1m\n"], ["plan", "a", "\x1b[1m\n"]):
+            done = subprocess.run([GPUMEM, *words], capture_output=True, text=True, check=False)
+            self.assertEqual(2, done.returncode)
+            self.assertRegex(done.stderr, r"\Agpumem: .*\\x1b\[1m\\x0a.*--help'\n\Z")
 
     def test_completion(self) -> None:
         self.assertEqual(sorted(self.commands()), sorted(self.complete("")))
