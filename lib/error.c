@@ -36,6 +36,8 @@ static const char *explanation(int err)
 		       "files, or raise size= or swap=";
 	case EFBIG:
 		return "larger than the device's limit; use another device, or raise size=";
+	case EEXIST:
+		return "it exists already; remove it, or choose another name";
 	case EBUSY:
 		return "it is pinned or attached; see gpumem who, or gpumem unpin";
 	case ESTALE:

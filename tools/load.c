@@ -48,14 +48,21 @@ bool gm_load_fail(const char *path, const char *format, ...)
 	return gm_warn("%s: %s", path, message);
 }
 
+/* The library's message less its path. That may be our hidden copy of @path, of the same name. */
+static const char *cause_of(const char *message, const char *path)
+{
+	char *ending = gm_format("/%s: ", basename(path));
+	const char *mark = strstr(message, ending) ? ending : ": ", *found = strstr(message, mark);
+	size_t skipped = found ? (size_t)(found - message) + strlen(mark) : 0;
+
+	free(ending);
+	return message + skipped;
+}
+
 bool gm_load_check(int err, const char *path)
 {
-	const char *message = gpumem_error(), *cause = strstr(message, ": ");
-
-	if (err >= 0)
-		return true;
-	/* The library's path may be that of our hidden copy, which would tell the user nothing. */
-	return !gm_load_signal && gm_load_fail(path, "%s", cause ? cause + 2 : message);
+	return err >= 0 ||
+	       (!gm_load_signal && gm_load_fail(path, "%s", cause_of(gpumem_error(), path)));
 }
 
 bool gm_load_join(char path[PATH_MAX], const char *a, const char *b)

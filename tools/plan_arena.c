@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <libgen.h>
-#include <limits.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -12,16 +11,30 @@
 #include "lib/gpumem.h"
 #include "tools/plan.h"
 
+static void check_device(const char *path)
+{
+	struct gpumem *mount = NULL;
+	int device = gpumem_open(path, &mount) ?: gpumem_device_of_path(mount, path);
+
+	gpumem_close(mount);
+	if (device == -ENODEV)
+		plan_die(path, 0,
+			 "not on a gpumemfs device; give a path such as /gpumem/dev0/NAME");
+	if (device < 0) {
+		gm_warn("%s", gpumem_error());
+		exit(EXIT_FAILURE);
+	}
+}
+
 void plan_check_arena(const char *path)
 {
-	char *copy = gm_need(strdup(path)), root[PATH_MAX];
+	char *copy = gm_need(strdup(path));
 	struct stat status;
 
+	check_device(path);
 	if (stat(dirname(copy), &status))
 		plan_die(path, 0, "cannot create the arena: %s", strerror(errno));
 	free(copy);
-	if (gpumem_find(path, root, sizeof(root)))
-		plan_die(path, 0, "not on a gpumemfs mount; give a path such as /gpumem/dev0/NAME");
 	if (!lstat(path, &status))
 		plan_die(path, 0, "it exists already; remove it or choose another name");
 }

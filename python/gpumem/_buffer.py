@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import importlib
 import operator
 import os
 import struct
@@ -215,7 +216,7 @@ class Buffer:
 
     def read(self, size: int | None = None, offset: int = 0) -> bytes:
         """Copy bytes to the host, after the work that is already queued on the GPU."""
-        size = self.size - offset if size is None else size
+        size = max(0, self.size - offset) if size is None else size
         self._mapping.check_range(offset, size)
         data = ctypes.create_string_buffer(size)
         call(lib.gpumem_read, self._mapping, offset, data, size)
@@ -263,6 +264,13 @@ class Buffer:
         # The consumer holds only this object, which must then hold the mapping past close().
         self._lent = self._mapping
         return self._bytes().__cuda_array_interface__
+
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
+        # Without this, numpy.asarray() would quietly make an array of one object.
+        if not self._mapping.on_host:
+            raise TypeError("NumPy cannot use GPU memory in place; copy it with read()")
+        numpy = importlib.import_module("numpy")
+        return (numpy.array if copy else numpy.asarray)(self._bytes(), dtype)
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else "released" if self.released else f"at {self.ptr:#x}"

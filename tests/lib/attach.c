@@ -174,7 +174,8 @@ CLIENT_TEST(a_failed_create_leaves_no_file, "size=8M")
 	EXPECT_EQ(0, dir_count("dev0"));
 	EXPECT_ERRNO(ENOENT, access(outside, F_OK));
 	ASSERT_DONE(gpumem_create(client, "dev0/a", 5, 0, 0600, NULL));
-	EXPECT_FAILS(EEXIST, "dev0/a", gpumem_create(client, "dev0/a", 1, 0, 0600, &buffer));
+	EXPECT_FAILS(EEXIST, "dev0/a: it exists already; remove",
+		     gpumem_create(client, "dev0/a", 1, 0, 0600, &buffer));
 	EXPECT_TRUE(file_holds("dev0/a", 5, ZEROS));
 }
 

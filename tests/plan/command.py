@@ -161,12 +161,13 @@ class Options(Case):
 
 class Arena(Case):
     def test_needs_a_mount(self) -> None:
-        self.refuses(SIMPLE, "not on a gpumemfs mount", "--create=arena")
+        self.refuses(SIMPLE, "not on a gpumemfs device", "--create=arena")
         self.assertEqual([], list(self.scratch.iterdir()))
 
     def test_is_created_whole_or_not_at_all(self) -> None:
         device = mount.start(self, "size=8M,swap=0").root / "dev0"
         self.plan(SIMPLE, f"--create={device}/arena")
+        self.refuses(SIMPLE, "not on a gpumemfs device", f"--create={device.parent}/arena")
         self.refuses(AWKWARD, "exists already", f"--create={device}/arena")
         self.plan(SIMPLE, f"--create={device}/missed", "--capacity=1", status=1)
         err = self.plan(HEADER + "a,0,1,9M", f"--create={device}/large", status=1)[1]

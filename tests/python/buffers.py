@@ -118,6 +118,14 @@ class Buffers(Case):
             del capsule
             self.assertEqual(0, gpumem.stat(path).attaches)
 
+    def test_numpy_takes_a_buffer_as_its_bytes(self):
+        numpy = self.need_host_memory()
+        with gpumem.attach(self.put("a", DATA)) as buffer:
+            shared, copied = numpy.asarray(buffer), numpy.array(buffer)
+            self.assertEqual(buffer.ptr, shared.ctypes.data)
+            self.assertNotEqual(buffer.ptr, copied.ctypes.data)
+        self.assertEqual((DATA, DATA), (shared.tobytes(), copied.tobytes()))
+
     def test_a_tensor_outlives_close_and_rm(self):
         numpy = self.need_host_memory()
         path = self.put("a", DATA)

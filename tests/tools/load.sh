@@ -237,4 +237,12 @@ test_bad_destinations_and_usage() {
 	mount_stop
 }
 
+test_a_colon_in_a_name_does_not_garble_an_error() {
+	start
+	truncate -s 65M 'model/big: one'
+	assert_status 1 load model "$DEV"
+	assert_contains "model/big: one: larger than" "$OUTPUT"
+	mount_stop
+}
+
 tap_main "$@"
