@@ -24,9 +24,21 @@ enum gm_request_kind gm_compat_kind(const void *request)
 {
 	const struct fuse_in_header *header = request;
 
-	if (header->opcode == FUSE_READ || header->opcode == FUSE_WRITE)
+	switch (header->opcode) {
+	case FUSE_READ:
+	case FUSE_WRITE:
 		return GM_REQUEST_DATA;
-	return header->opcode == FUSE_RELEASE ? GM_REQUEST_RELEASE : GM_REQUEST_OTHER;
+	case FUSE_RELEASE:
+	case FUSE_FORGET:
+		return GM_REQUEST_RELEASE;
+	case FUSE_LOOKUP:
+	case FUSE_GETATTR:
+	case FUSE_CREATE:
+	case FUSE_UNLINK:
+		return GM_REQUEST_BRIEF;
+	default:
+		return GM_REQUEST_OTHER;
+	}
 }
 
 /* No version passes this flag on, but the data still lies behind its header. */

@@ -15,7 +15,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
-#include <stdbool.h>
 #include <sys/epoll.h>
 #include <sys/param.h>
 #include <time.h>
@@ -49,21 +48,13 @@ void gm_intake_pass(struct gm_intake *intake)
 		usleep(RETRY_MICROSECONDS);
 }
 
-/* Return: whether a request came. If none did, the turn has been passed on. */
+/* Return: whether a request came. Either way the caller has the turn. */
 static bool spin(struct gm_intake *intake)
 {
 	struct pollfd device = { .fd = intake->device, .events = POLLIN };
-	int64_t deadline;
+	int64_t deadline = now() + SPIN_NANOSECONDS;
 	bool ready, late;
 
-	if (intake->rest) {
-		intake->rest--;
-		return false;
-	}
-
-	/* Removed, since a watch with no events would still wake a sleeper to look. */
-	watch(intake, EPOLL_CTL_DEL);
-	deadline = now() + SPIN_NANOSECONDS;
 	do {
 		ready = poll(&device, 1, 0) > 0;
 		late = now() > deadline;
@@ -72,22 +63,32 @@ static bool spin(struct gm_intake *intake)
 	/* Ready but late means that we lost the CPU, and kept the request from other threads. */
 	intake->rest = late ? intake->penalty : 0;
 	intake->penalty = late ? MIN(2 * intake->penalty + 1, MAX_PENALTY) : intake->penalty / 2;
-	if (!ready)
-		gm_intake_pass(intake);
 	return ready;
 }
 
-void gm_intake_wait(struct gm_intake *intake)
+bool gm_intake_wait(struct gm_intake *intake, bool has_turn)
 {
 	struct epoll_event event;
 	bool ready = false;
 
 	if (!atomic_exchange(&intake->spinning, true)) {
-		ready = spin(intake);
+		if (intake->rest) {
+			intake->rest--;
+		} else {
+			/* Removed, since a watch with no events would still wake a sleeper to look.
+			 */
+			watch(intake, EPOLL_CTL_DEL);
+			has_turn = true;
+			ready = spin(intake);
+		}
 		intake->spinning = false;
 	}
-	if (!ready)
-		epoll_wait(intake->epoll, &event, 1, -1);
+	if (ready)
+		return true;
+	if (has_turn)
+		gm_intake_pass(intake);
+	epoll_wait(intake->epoll, &event, 1, -1);
+	return false;
 }
 
 int gm_intake_init(struct gm_intake *intake, int device, int ended)

@@ -9,6 +9,7 @@
 #define GM_FS_INTAKE_H
 
 #include <stdatomic.h>
+#include <stdbool.h>
 
 struct gm_intake {
 	int device, epoll;
@@ -24,8 +25,13 @@ int gm_intake_init(struct gm_intake *intake, int device, int ended);
 /** gm_intake_destroy() - also after a failed gm_intake_init(). */
 void gm_intake_destroy(struct gm_intake *intake);
 
-/** gm_intake_wait() - return with the turn, when there is probably a request to read. */
-void gm_intake_wait(struct gm_intake *intake);
+/**
+ * gm_intake_wait() - return with the turn, when there is probably a request to read.
+ * @has_turn: the caller has not passed it on since the last call
+ *
+ * Return: whether one came without sleeping.
+ */
+bool gm_intake_wait(struct gm_intake *intake, bool has_turn);
 
 /** gm_intake_pass() - let the next request wake another thread. */
 void gm_intake_pass(struct gm_intake *intake);

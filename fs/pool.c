@@ -25,6 +25,7 @@ struct worker {
 	pthread_cond_t wake;
 	bool placed; /* another thread writes it only while this one is spare */
 	bool has_turn; /* at the intake */
+	bool spun; /* its request came while it was spinning */
 	bool receiving; /* it holds the lock of that name */
 	struct gm_buffer *buffer;
 	size_t last_size; /* of a request */
@@ -83,12 +84,11 @@ static void pass_turn(void)
 	self->has_turn = false;
 }
 
-static void stop_receiving(void)
+static void unlock_receiving(void)
 {
 	if (self->receiving)
 		pthread_rwlock_unlock(&self->pool->receiving);
 	self->receiving = false;
-	pass_turn();
 }
 
 /*
@@ -115,9 +115,16 @@ static ssize_t receive_and_handle(struct gm_pool *pool, char *request, size_t ro
 	kind = size > 0 ? gm_compat_kind(request) : GM_REQUEST_DATA;
 	if (kind == GM_REQUEST_RELEASE)
 		gm_compat_process(pool->session, request, (size_t)size);
-	stop_receiving();
+	unlock_receiving();
+	/*
+	 * Its caller's next request is close behind a release, and should not wake another thread.
+	 * And while spinning pays, passing the turn and taking it back costs as much as a brief
+	 * request.
+	 */
+	if (kind != GM_REQUEST_RELEASE && !(kind == GM_REQUEST_BRIEF && self->spun))
+		pass_turn();
 
-	if (kind == GM_REQUEST_OTHER) {
+	if (kind == GM_REQUEST_BRIEF || kind == GM_REQUEST_OTHER) {
 		pthread_rwlock_wrlock(&pool->receiving);
 		pthread_rwlock_unlock(&pool->receiving);
 	}
@@ -132,7 +139,7 @@ static void serve_one(struct gm_pool *pool)
 	size_t offset = PAYLOAD_OFFSET - gm_compat_write_header();
 	ssize_t size;
 
-	gm_intake_wait(&pool->intake);
+	self->spun = gm_intake_wait(&pool->intake, self->has_turn);
 	self->has_turn = true;
 	if (pool->stopping)
 		return;
@@ -229,7 +236,8 @@ static void interrupt(fuse_req_t req, void *context)
 
 bool gm_pool_step_aside(void)
 {
-	stop_receiving();
+	unlock_receiving();
+	pass_turn();
 	if (self->placed && fill_place(self->pool))
 		return false;
 	self->placed = false;
