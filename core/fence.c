@@ -255,7 +255,8 @@ int gm_writes_step(struct gm_op *op, struct gm_copy *write)
 
 	if (!write)
 		return 0;
-	again = write->state == GM_COPY_DONE;
+	/* Of those that have ended, only the failed still belong to a piece. */
+	again = write->state == GM_COPY_DONE && write->piece;
 	if (again && write->device->lost)
 		return -EIO;
 	write->refs++;

@@ -247,11 +247,14 @@ static void hold_room(struct plan *plan)
 	const struct gm_room *room = plan->room;
 	int64_t surplus = (int64_t)((room->free_bytes - room->bytes) / plan->count);
 
-	for (unsigned int i = 0; i < plan->count && plan->shares[i].reserve; i++) {
+	for (unsigned int i = 0; i < plan->count; i++) {
 		struct share *share = &plan->shares[i];
+		struct gm_reserve *reserve = share->reserve;
 
-		gm_reserve_set_cap(share->device, share->reserve, share->device->bytes + surplus);
-		share->reserve->until = gm_now_ms() + MIN(room->hold_ms, UINT64_MAX / 2);
+		if (!reserve)
+			break;
+		gm_reserve_set_cap(share->device, reserve, share->device->bytes + surplus);
+		reserve->until = gm_now_ms() + MIN(room->hold_ms, UINT64_MAX / 2);
 		share->reserve = NULL;
 	}
 }
