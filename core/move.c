@@ -78,6 +78,9 @@ static int move_submit(struct gm_op *op, struct gm_move *move)
 		err = gm_writes_settle(op, piece);
 	if (err || !piece->valid)
 		return err;
+	/* Now, since with sync_copies it is the submission that waits. */
+	if (piece->motion != GM_SHIFTING)
+		gm_op_park(op, piece->alloc->device->core);
 	move->copy = gm_copy_new(piece);
 	if (!move->copy)
 		return -ENOMEM;

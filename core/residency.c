@@ -98,6 +98,18 @@ static int swap_in(struct gm_claim *claim, struct gm_alloc *const *set, size_t c
 	return err;
 }
 
+/* Refuse a set that no eviction could make room for. */
+static int set_admit(struct gm_claim *claim, struct gm_alloc *const *set, size_t count, bool to_pin)
+{
+	const struct gm_device *device = claim->device;
+	int64_t unpinned = set_survey(set, count).unpinned_bytes;
+
+	claim->asked = (uint64_t)unpinned;
+	if (device->lost)
+		return -EIO;
+	return to_pin && unpinned && device->tally.pinned + unpinned > device->limit ? -ENOSPC : 0;
+}
+
 /*
  * Make a set of allocations on the claim's device resident, with their gates held. They are left
  * shielded, whatever the outcome, for the caller to pin or to let go.
@@ -107,14 +119,12 @@ int gm_set_load(struct gm_claim *claim, struct gm_alloc *const *set, size_t coun
 	struct gm_device *device = claim->device;
 	struct survey survey = set_survey(set, count);
 	uint64_t lacking = survey.extent_bytes + survey.block_bytes;
-	int err;
+	int err = set_admit(claim, set, count, to_pin);
 
-	claim->asked = lacking ? lacking : (uint64_t)survey.unpinned_bytes;
-	if (device->lost)
-		return -EIO;
-	if (to_pin && survey.unpinned_bytes &&
-	    device->tally.pinned + survey.unpinned_bytes > device->limit)
-		return -ENOSPC;
+	if (lacking)
+		claim->asked = lacking;
+	if (err)
+		return err;
 	if (!lacking && !survey.moving) {
 		for (size_t i = 0; i < count; i++)
 			gm_alloc_shield(set[i], true);
@@ -142,21 +152,32 @@ struct wish {
 	size_t count;
 };
 
-static int wish_load(struct gm_claim *claim, const struct wish *wish)
+static int each_device(struct gm_claim *claim, const struct wish *wish,
+		       int (*act)(struct gm_claim *, struct gm_alloc *const *, size_t, bool))
 {
 	int err = 0;
 
-	for (size_t i = 0; i < wish->given_count && !err; i++)
-		err = gm_alloc_check(wish->given[i], wish->generations ? wish->generations[i] : 0);
 	for (size_t i = 0, end; i < wish->count && !err; i = end) {
 		struct gm_device *device = wish->set[i]->device;
 
 		for (end = i + 1; end < wish->count && wish->set[end]->device == device;)
 			end++;
 		claim->device = device;
-		err = gm_set_load(claim, wish->set + i, end - i, wish->purpose != PREFETCH);
+		err = act(claim, wish->set + i, end - i, wish->purpose != PREFETCH);
 	}
 	return err;
+}
+
+static int wish_load(struct gm_claim *claim, const struct wish *wish)
+{
+	int err = 0;
+
+	for (size_t i = 0; i < wish->given_count && !err; i++)
+		err = gm_alloc_check(wish->given[i], wish->generations ? wish->generations[i] : 0);
+	/* Evict nothing on one device for a set that another will refuse. */
+	if (!err && wish->set[0]->device != wish->set[wish->count - 1]->device)
+		err = each_device(claim, wish, set_admit);
+	return err ? err : each_device(claim, wish, gm_set_load);
 }
 
 static void wish_grant(const struct wish *wish)

@@ -87,6 +87,43 @@ TEST_F(corner, a_set_on_two_devices_stops_waiting_where_it_began)
 	EXPECT_EQ(0, waiters(rig, 1));
 }
 
+TEST_F(corner, a_set_that_one_device_refuses_evicts_nothing_on_another)
+{
+	struct rig *rig =
+		start(self, (struct rig_config){ .limit = 8 * G, .swap = 2 * MIB, .devices = 2 });
+	struct gm_alloc *pair[] = { add(self, 0, G)->alloc, add(self, 1, G)->alloc };
+	struct file *bystander = add(self, 0, 8 * G);
+
+	ASSERT_EQ(0, gm_alloc_pin(OP, add(self, 1, 8 * G)->alloc));
+	EXPECT_EQ(-ENOSPC, gm_alloc_hold(OP, pair, NULL, 2));
+	EXPECT_EQ(GM_RESIDENT, file_stat(bystander).state);
+	EXPECT_EQ(0, rig_stats(rig).swap_in_bytes);
+}
+
+static _Atomic uint64_t downloads_at_park;
+static struct gm_emu_control *parked_emu;
+
+static bool note_park(struct gm_op *op)
+{
+	(void)op;
+	downloads_at_park = parked_emu->calls[GM_EMU_cuMemcpyDtoHAsync_v2].count;
+	return true;
+}
+
+TEST_F(corner, an_eviction_into_reused_staging_parks_before_it_copies)
+{
+	struct rig *rig = start(
+		self, (struct rig_config){ .limit = 16 * G, .swap = MIB, .sync_copies = true });
+	struct gm_op op = { .park = note_park };
+	uint64_t before;
+
+	parked_emu = rig->emu;
+	ASSERT_EQ(0, gm_alloc_evict(OP, add(self, 0, 1000)->alloc));
+	before = rig->emu->calls[GM_EMU_cuMemcpyDtoHAsync_v2].count;
+	ASSERT_EQ(0, gm_alloc_evict(&op, add(self, 0, 1000)->alloc));
+	EXPECT_EQ(before, downloads_at_park);
+}
+
 TEST_F(corner, a_set_on_two_devices_remembers_a_refusal)
 {
 	struct rig *rig =

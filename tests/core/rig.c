@@ -17,6 +17,7 @@ static void load_driver(struct rig *rig, const struct rig_config *config)
 	struct gm_cuda_config driver = {
 		.driver = "emu",
 		.copy_streams = 2,
+		.sync_copies = config->sync_copies,
 		.emu_devices = config->devices,
 		.emu_memory = 1024 * MIB,
 		.emu_strict = true,

@@ -20,7 +20,7 @@ struct rig_config {
 	uint64_t limit, swap, headroom, wait_ms;
 	uint64_t granule;
 	unsigned int devices;
-	bool no_peers, no_nvml, swap_dir;
+	bool sync_copies, no_peers, no_nvml, swap_dir;
 };
 
 struct rig {
