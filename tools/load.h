@@ -84,8 +84,12 @@ bool gm_load_came_from(const char *target, const char *given);
  */
 bool gm_load_tree(struct gm_load *load, struct gm_load_list *list, const char *given);
 
-/** gm_load_upload() - make the new file @path with @item's bytes, pinned if @load says so. */
-bool gm_load_upload(struct gm_load *load, const struct gm_load_item *item, const char *path);
+/**
+ * gm_load_upload() - make the new file @path with @item's bytes, pinned if @load says so.
+ *
+ * Return: a descriptor for it, whose close() may still report a failed write; or -1.
+ */
+int gm_load_upload(struct gm_load *load, const struct gm_load_item *item, const char *path);
 
 /** gm_load_upload_end() - free the pinned buffers. */
 void gm_load_upload_end(struct gm_load *load);

@@ -191,20 +191,30 @@ static bool keep(const char *old, const char *path)
 	return !link(old, path) || gm_load_fail(old, "cannot carry it into the new folder: %m");
 }
 
-static bool make_file(struct gm_load *load, const struct gm_load_item *item, const char *path)
+/* By descriptor, since the kernel caches no name in a directory of temporaries. */
+static bool set_attributes(const struct gm_load *load, const struct gm_load_item *item, int fd)
 {
 	const struct timespec times[] = { { .tv_nsec = UTIME_OMIT }, item->stat.st_mtim };
 	char stamp[STAMP_SIZE];
 
-	if (!gm_load_upload(load, item, path))
-		return false;
-	if (load->share && !gm_load_check(gpumem_share(path, 1), item->source))
-		return false;
-	if (setxattr(path, STAMP, stamp, stamp_item(stamp, item), 0) ||
-	    utimensat(AT_FDCWD, path, times, 0) ||
-	    chmod(path, item->stat.st_mode & ACCESSPERMS & ~load->umask))
+	if (fsetxattr(fd, STAMP, stamp, stamp_item(stamp, item), 0) || futimens(fd, times) ||
+	    fchmod(fd, item->stat.st_mode & ACCESSPERMS & ~load->umask))
 		return gm_load_fail(item->source, "cannot set the attributes of its copy: %m");
 	return true;
+}
+
+static bool make_file(struct gm_load *load, const struct gm_load_item *item, const char *path)
+{
+	int fd = gm_load_upload(load, item, path);
+	bool ok;
+
+	if (fd < 0)
+		return false;
+	ok = (!load->share || gm_load_check(gpumem_share(path, 1), item->source)) &&
+	     set_attributes(load, item, fd);
+	if (close(fd) && ok)
+		return gm_load_fail(item->source, "cannot store it: %m");
+	return ok;
 }
 
 static bool build(struct tree *tree)

@@ -25,7 +25,7 @@
 struct transfer {
 	struct gm_load *load;
 	const struct gm_load_item *item;
-	int fd;
+	int fd, copy; /* the source, and its copy once that is open */
 	uint64_t size;
 	struct gpumem_buffer *buffer;
 	_Atomic uint64_t next; /* the first offset that no thread has taken */
@@ -163,17 +163,16 @@ static bool pin_if_asked(struct transfer *transfer, const char *path)
 	return !transfer->load->pin || check(transfer, gpumem_pin(path));
 }
 
+static bool open_copy(struct transfer *transfer, const char *path, int flags)
+{
+	transfer->copy = open(path, flags | O_CLOEXEC, 0600);
+	return transfer->copy >= 0 || write_failed(transfer);
+}
+
 static bool upload_small(struct transfer *transfer, const char *path)
 {
-	int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-	bool ok;
-
-	if (fd < 0)
-		return write_failed(transfer);
-	ok = write_through(transfer, fd);
-	if (close(fd) && ok)
-		return write_failed(transfer);
-	return ok && pin_if_asked(transfer, path);
+	return open_copy(transfer, path, O_WRONLY | O_CREAT | O_EXCL) &&
+	       write_through(transfer, transfer->copy) && pin_if_asked(transfer, path);
 }
 
 static bool upload_large(struct transfer *transfer, const char *path, uint32_t start)
@@ -181,7 +180,7 @@ static bool upload_large(struct transfer *transfer, const char *path, uint32_t s
 	int err = gpumem_create(transfer->load->mount, path, transfer->size, start, 0600, NULL);
 
 	return check(transfer, err) && pin_if_asked(transfer, path) &&
-	       upload_direct(transfer, path);
+	       upload_direct(transfer, path) && open_copy(transfer, path, O_RDONLY);
 }
 
 static bool is_lfs_pointer(const char *source, const char *head)
@@ -218,21 +217,26 @@ static bool upload(struct transfer *transfer, const char *path)
 	return upload_large(transfer, path, gm_safetensors_start(head, size));
 }
 
-bool gm_load_upload(struct gm_load *load, const struct gm_load_item *item, const char *path)
+int gm_load_upload(struct gm_load *load, const struct gm_load_item *item, const char *path)
 {
 	struct transfer transfer = {
 		.load = load,
 		.item = item,
 		.fd = open(item->source, O_RDONLY | O_NONBLOCK | O_CLOEXEC),
+		.copy = -1,
 		.size = (uint64_t)item->stat.st_size,
 	};
 	bool ok;
 
-	if (transfer.fd < 0)
-		return gm_load_fail(item->source, "%m");
+	if (transfer.fd < 0) {
+		gm_load_fail(item->source, "%m");
+		return -1;
+	}
 	ok = upload(&transfer, path) && is_as_listed(&transfer);
 	close(transfer.fd);
-	return ok;
+	if (!ok && transfer.copy >= 0)
+		close(transfer.copy);
+	return ok ? transfer.copy : -1;
 }
 
 void gm_load_upload_end(struct gm_load *load)
