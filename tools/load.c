@@ -36,12 +36,15 @@ static const char help[] =
 	"  gpumem load -T checkpoints/step-9000 /gpumem/dev0/policy\n";
 
 atomic_int gm_load_signal;
+atomic_bool gm_load_failed;
 
 bool gm_load_fail(const char *path, const char *format, ...)
 {
 	char message[2 * PATH_MAX];
 	va_list args;
 
+	if (atomic_exchange(&gm_load_failed, true))
+		return false;
 	va_start(args, format);
 	vsnprintf(message, sizeof(message), format, args);
 	va_end(args);
@@ -150,6 +153,7 @@ static bool load_into(struct gm_load *load, char **sources, int count, const cha
 		char *name = names[loaded];
 		int twin = 0;
 
+		gm_load_failed = false;
 		if (!gm_load_resolve(sources[i], source, name) ||
 		    !gm_load_join(prefix, folder, "/") || !gm_load_join(target, prefix, name))
 			continue;

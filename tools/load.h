@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * gpumem load. Each source is listed (load_list.c), built under the process's directory of
- * temporaries (load_tree.c, load_upload.c), and then renamed into place. The daemon clears that
- * directory away however the process ends, so nothing half-made can remain.
+ * temporaries (load_tree.c, load_files.c, load_upload.c), and then renamed into place. The daemon
+ * clears that directory away however the process ends, so nothing half-made can remain.
  *
  * A function that returns bool has reported its failure.
  */
@@ -18,6 +18,8 @@
 #include "lib/gpumem.h"
 
 #define GM_LOAD_MAX_JOBS 32
+/* Below this, attaching costs more than it saves, and would give each file a granule to itself. */
+#define GM_LOAD_SMALL_FILE (8 << 20)
 
 /** struct gm_load_item - a regular file or a directory to be loaded. */
 struct gm_load_item {
@@ -52,7 +54,11 @@ struct gm_load {
 /** The signal that asked us to stop, or 0. */
 extern atomic_int gm_load_signal;
 
-/** gm_load_fail() - report "@path: message". Return: false. */
+/** Whether the source in hand has failed. */
+extern atomic_bool gm_load_failed;
+
+/** gm_load_fail() - report "@path: message", if it is this source's first failure. Return: false.
+ */
 bool gm_load_fail(const char *path, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /** gm_load_check() - if @err, from libgpumem, is an error, report it as one of @path's. */
@@ -75,6 +81,18 @@ bool gm_load_resolve(const char *given, char source[PATH_MAX], char name[NAME_MA
 bool gm_load_list(const char *source, struct gm_load_list *list);
 void gm_load_list_free(struct gm_load_list *list);
 
+/** gm_load_stamp_file() - mark @fd, whose bytes are written, as @item's copy. Return: 0, or -1. */
+int gm_load_stamp_file(int fd, const struct gm_load_item *item);
+
+/** gm_load_stamp_folder() - mark @path as the copy of the argument @given. Return: 0, or -1. */
+int gm_load_stamp_folder(const char *path, const char *given);
+
+/** gm_load_is_unchanged() - whether @path is a copy of @item, and neither has changed since. */
+bool gm_load_is_unchanged(const struct gm_load_item *item, const char *path);
+
+/** gm_load_is_leftover() - whether the file @path came with a folder, and is as it was left. */
+bool gm_load_is_leftover(const char *path, const struct stat *stat);
+
 /** gm_load_came_from() - whether an earlier load made the directory @target from @given. */
 bool gm_load_came_from(const char *target, const char *given);
 
@@ -84,12 +102,33 @@ bool gm_load_came_from(const char *target, const char *given);
  */
 bool gm_load_tree(struct gm_load *load, struct gm_load_list *list, const char *given);
 
+/** gm_load_files() - copy the files of @list that have changed into their folders under @top. */
+bool gm_load_files(struct gm_load *load, const struct gm_load_list *list, const char *top);
+
+/** struct gm_load_copy - one file on its way. */
+struct gm_load_copy {
+	struct gm_load *load;
+	const struct gm_load_item *item;
+	const char *path; /* of the copy */
+	int folder; /* the one that @path is in */
+	mode_t mode; /* to create it with */
+	unsigned int thread; /* 0 for the main one, which alone may copy a file that is not small */
+};
+
 /**
- * gm_load_upload() - make the new file @path with @item's bytes, pinned if @load says so.
+ * gm_load_upload() - make the new file with its item's bytes, pinned if the options say so.
  *
  * Return: a descriptor for it, whose close() may still report a failed write; or -1.
  */
-int gm_load_upload(struct gm_load *load, const struct gm_load_item *item, const char *path);
+int gm_load_upload(const struct gm_load_copy *copy);
+
+/**
+ * gm_load_crew() - call @work on up to @count threads, numbered from 0, which is the caller's.
+ *
+ * Return: false if the source in hand has failed, or a signal came.
+ */
+bool gm_load_crew(unsigned int count, void (*work)(void *context, unsigned int thread),
+		  void *context);
 
 /** gm_load_upload_end() - free the pinned buffers. */
 void gm_load_upload_end(struct gm_load *load);

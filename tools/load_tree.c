@@ -14,14 +14,6 @@
 
 #include "tools/load.h"
 
-/*
- * On a folder, the real path that it came from. On a file, "SIZE MTIME" as we left it, "member" if
- * it came with a folder, and the inode and ctime of its source. Size and mtime alone would confuse
- * two checkpoints of one model from a store that resets times.
- */
-#define STAMP "user.gpumem-load"
-#define STAMP_SIZE 160
-
 /* Marks on a directory of the old folder. One with both is dropped if nothing is left in it. */
 enum {
 	EXTRA = 1, /* the source lacks it */
@@ -36,57 +28,6 @@ struct tree {
 	struct stat old; /* of the target; all zeros if there is none */
 	bool differs;
 };
-
-static int stamp_contents(char stamp[STAMP_SIZE], const struct stat *stat, bool member)
-{
-	return snprintf(stamp, STAMP_SIZE, "%jd %jd.%09ld %s", (intmax_t)stat->st_size,
-			(intmax_t)stat->st_mtim.tv_sec, stat->st_mtim.tv_nsec,
-			member ? "member" : "single");
-}
-
-static size_t stamp_item(char stamp[STAMP_SIZE], const struct gm_load_item *item)
-{
-	int used = stamp_contents(stamp, &item->stat, *item->name);
-
-	snprintf(stamp + used, STAMP_SIZE - (size_t)used, " %ju %jd.%09ld",
-		 (uintmax_t)item->stat.st_ino, (intmax_t)item->stat.st_ctim.tv_sec,
-		 item->stat.st_ctim.tv_nsec);
-	return strlen(stamp);
-}
-
-/* Whether we made this file and nobody has written it since. If so, @stamp is its stamp. */
-static bool is_untouched(const char *path, const struct stat *stat, bool member,
-			 char stamp[STAMP_SIZE])
-{
-	ssize_t size = S_ISREG(stat->st_mode) ? getxattr(path, STAMP, stamp, STAMP_SIZE - 1) : -1;
-	char expected[STAMP_SIZE];
-
-	if (size < 0)
-		return false;
-	stamp[size] = '\0';
-	return !strncmp(stamp, expected, (size_t)stamp_contents(expected, stat, member));
-}
-
-static bool is_unchanged(const struct gm_load_item *item, const char *path)
-{
-	char stamp[STAMP_SIZE], wanted[STAMP_SIZE];
-	struct stat old;
-
-	if (lstat(path, &old))
-		return false;
-	if (S_ISDIR(item->stat.st_mode))
-		return S_ISDIR(old.st_mode);
-	stamp_item(wanted, item);
-	return is_untouched(path, &old, *item->name, stamp) && !strcmp(stamp, wanted);
-}
-
-bool gm_load_came_from(const char *target, const char *given)
-{
-	char real[PATH_MAX], stamp[PATH_MAX] = "";
-
-	return realpath(given, real) && getxattr(target, STAMP, stamp, sizeof(stamp) - 1) > 0 &&
-	       !strcmp(stamp, real);
-}
 
 static bool compare(struct tree *tree)
 {
@@ -107,7 +48,8 @@ static bool compare(struct tree *tree)
 
 		if (!gm_load_join(path, load->target, item->name))
 			return false;
-		item->unchanged = tree->old.st_mode && !load->force && is_unchanged(item, path);
+		item->unchanged =
+			tree->old.st_mode && !load->force && gm_load_is_unchanged(item, path);
 		tree->differs |= !item->unchanged;
 		if (!item->unchanged && S_ISREG(item->stat.st_mode))
 			load->total_bytes += (uint64_t)item->stat.st_size;
@@ -191,32 +133,6 @@ static bool keep(const char *old, const char *path)
 	return !link(old, path) || gm_load_fail(old, "cannot carry it into the new folder: %m");
 }
 
-/* By descriptor, since the kernel caches no name in a directory of temporaries. */
-static bool set_attributes(const struct gm_load *load, const struct gm_load_item *item, int fd)
-{
-	const struct timespec times[] = { { .tv_nsec = UTIME_OMIT }, item->stat.st_mtim };
-	char stamp[STAMP_SIZE];
-
-	if (fsetxattr(fd, STAMP, stamp, stamp_item(stamp, item), 0) || futimens(fd, times) ||
-	    fchmod(fd, item->stat.st_mode & ACCESSPERMS & ~load->umask))
-		return gm_load_fail(item->source, "cannot set the attributes of its copy: %m");
-	return true;
-}
-
-static bool make_file(struct gm_load *load, const struct gm_load_item *item, const char *path)
-{
-	int fd = gm_load_upload(load, item, path);
-	bool ok;
-
-	if (fd < 0)
-		return false;
-	ok = (!load->share || gm_load_check(gpumem_share(path, 1), item->source)) &&
-	     set_attributes(load, item, fd);
-	if (close(fd) && ok)
-		return gm_load_fail(item->source, "cannot store it: %m");
-	return ok;
-}
-
 static bool build(struct tree *tree)
 {
 	char old[PATH_MAX], path[PATH_MAX];
@@ -230,10 +146,10 @@ static bool build(struct tree *tree)
 			return false;
 		if (S_ISDIR(item->stat.st_mode))
 			ok = make_folder(path, old, item->stat.st_mode);
-		else
-			ok = item->unchanged ? keep(old, path) : make_file(tree->load, item, path);
+		else if (item->unchanged)
+			ok = keep(old, path);
 	}
-	return ok;
+	return ok && gm_load_files(tree->load, tree->list, tree->top);
 }
 
 /* Calls @visit for all under @top, without following links, until it fails. */
@@ -258,7 +174,7 @@ static bool walk(struct tree *tree, const char *top, bool (*visit)(struct tree *
 static bool settle_extra(struct tree *tree, FTSENT *entry)
 {
 	const char *old = entry->fts_path;
-	char path[PATH_MAX], stamp[STAMP_SIZE];
+	char path[PATH_MAX];
 	struct stat new;
 
 	if (entry->fts_info == FTS_DNR || entry->fts_info == FTS_NS || entry->fts_info == FTS_ERR)
@@ -272,7 +188,7 @@ static bool settle_extra(struct tree *tree, FTSENT *entry)
 	}
 	if (!lstat(path, &new))
 		return true;
-	if (tree->load->delete || is_untouched(old, entry->fts_statp, true, stamp)) {
+	if (tree->load->delete || gm_load_is_leftover(old, entry->fts_statp)) {
 		entry->fts_parent->fts_number |= LOST_ENTRIES;
 		tree->differs = true;
 		return true;
@@ -315,9 +231,8 @@ static bool swap_in(struct tree *tree, const char *given)
 	bool folder = S_ISDIR(tree->list->items[0].stat.st_mode);
 	unsigned int flags = folder && tree->old.st_mode ? RENAME_EXCHANGE : 0;
 	const char *target = tree->load->target;
-	char real[PATH_MAX];
 
-	if (folder && realpath(given, real) && setxattr(tree->top, STAMP, real, strlen(real), 0))
+	if (folder && gm_load_stamp_folder(tree->top, given))
 		return gm_load_fail(target, "cannot set its attributes: %m");
 	if (gm_load_signal)
 		return false;

@@ -5,20 +5,18 @@
  */
 #include <errno.h>
 #include <fcntl.h>
-#include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 #include <unistd.h>
 
 #include "fs/safetensors.h"
 #include "tools/load.h"
+#include "tools/text.h"
 
 #define CHUNK (2u << 20)
-/* Below this, attaching costs more than it saves, and would give each file a granule to itself. */
-#define SMALL_FILE (8u << 20)
-#define THREAD_SHARE                                                                \
-	(32u << 20) /* a thread with less to do would not repay pinning its buffers \
-		     */
+/* A thread with less to do would not repay pinning its buffers. */
+#define THREAD_SHARE (32u << 20)
 #define FUSE_CHUNK (1u << 20)
 #define LFS_POINTER "version https://git-lfs"
 
@@ -29,32 +27,16 @@ struct transfer {
 	uint64_t size;
 	struct gpumem_buffer *buffer;
 	_Atomic uint64_t next; /* the first offset that no thread has taken */
-	atomic_bool failed;
 };
 
-struct worker {
-	struct transfer *transfer;
-	unsigned int number;
-	pthread_t thread;
-};
-
-/* Only the first thread to fail speaks. */
-static bool is_first_failure(struct transfer *transfer)
+static bool check(const struct transfer *transfer, int err)
 {
-	return !atomic_exchange(&transfer->failed, true);
+	return gm_load_check(err, transfer->item->source);
 }
 
-static bool check(struct transfer *transfer, int err)
+static bool has_changed(const struct transfer *transfer)
 {
-	if (err < 0 && is_first_failure(transfer))
-		gm_load_check(err, transfer->item->source);
-	return err >= 0;
-}
-
-static bool has_changed(struct transfer *transfer)
-{
-	return is_first_failure(transfer) &&
-	       gm_load_fail(transfer->item->source, "changed while it was read; load it again");
+	return gm_load_fail(transfer->item->source, "changed while it was read; load it again");
 }
 
 static bool read_fully(struct transfer *transfer, char *data, size_t size, uint64_t offset)
@@ -65,8 +47,7 @@ static bool read_fully(struct transfer *transfer, char *data, size_t size, uint6
 		if (gm_load_signal)
 			return false;
 		if (got < 0)
-			return is_first_failure(transfer) &&
-			       gm_load_fail(transfer->item->source, "%m");
+			return gm_load_fail(transfer->item->source, "%m");
 		if (!got)
 			return has_changed(transfer);
 		done += (size_t)got;
@@ -87,47 +68,35 @@ static bool send_chunk(struct transfer *transfer, struct gpumem_stage **stage, u
 	return check(transfer, gpumem_stage_upload(*stage, transfer->buffer, offset, size));
 }
 
-static void *work(void *data)
+static void send_chunks(void *context, unsigned int thread)
 {
-	const struct worker *worker = data;
-	struct transfer *transfer = worker->transfer;
-	struct gpumem_stage **stages = transfer->load->stages[worker->number];
+	struct transfer *transfer = context;
+	struct gpumem_stage **stages = transfer->load->stages[thread];
 
-	for (unsigned int turn = 0; !transfer->failed; turn ^= 1) {
+	for (unsigned int turn = 0; !gm_load_failed; turn ^= 1) {
 		uint64_t offset = atomic_fetch_add(&transfer->next, CHUNK);
 
 		if (offset >= transfer->size || !send_chunk(transfer, &stages[turn], offset))
 			break;
-		if (!worker->number)
+		if (!thread)
 			gm_load_progress(transfer->load);
 	}
 	for (int i = 0; i < 2; i++)
 		if (stages[i])
 			check(transfer, gpumem_stage_wait(stages[i]));
-	return NULL;
 }
 
 static bool upload_direct(struct transfer *transfer, const char *path)
 {
 	unsigned int jobs =
 		(unsigned int)MIN(transfer->load->jobs, transfer->size / THREAD_SHARE + 1);
-	struct worker workers[GM_LOAD_MAX_JOBS] = { { .transfer = transfer } };
-	unsigned int started = 1;
+	bool ok;
 
 	if (!check(transfer,
 		   gpumem_attach(transfer->load->mount, path, GPUMEM_WRITE, &transfer->buffer)))
 		return false;
-	/* This thread works too, so a thread that cannot be started costs only speed. */
-	for (; started < jobs; started++) {
-		workers[started] = (struct worker){ .transfer = transfer, .number = started };
-		if (pthread_create(&workers[started].thread, NULL, work, &workers[started]))
-			break;
-	}
-	work(&workers[0]);
-	while (--started)
-		pthread_join(workers[started].thread, NULL);
-	check(transfer, gpumem_detach(transfer->buffer));
-	return !transfer->failed && !gm_load_signal;
+	ok = gm_load_crew(jobs, send_chunks, transfer);
+	return check(transfer, gpumem_detach(transfer->buffer)) && ok;
 }
 
 static bool write_failed(const struct transfer *transfer)
@@ -138,22 +107,21 @@ static bool write_failed(const struct transfer *transfer)
 			    full ? "; 'gpumem df' shows what holds the memory" : "");
 }
 
-static bool write_through(struct transfer *transfer, int fd)
+static bool write_through(struct transfer *transfer, char *data, unsigned int thread)
 {
-	static char data[FUSE_CHUNK];
-
 	for (uint64_t offset = 0; offset < transfer->size;) {
-		size_t size = MIN(sizeof(data), transfer->size - offset);
+		size_t size = MIN(FUSE_CHUNK, transfer->size - offset);
 		ssize_t written;
 
 		if (!read_fully(transfer, data, size, offset))
 			return false;
-		written = write(fd, data, size);
+		written = write(transfer->copy, data, size);
 		if (written < 0)
 			return write_failed(transfer);
 		offset += (uint64_t)written;
 		transfer->load->done_bytes += (uint64_t)written;
-		gm_load_progress(transfer->load);
+		if (!thread)
+			gm_load_progress(transfer->load);
 	}
 	return true;
 }
@@ -163,24 +131,29 @@ static bool pin_if_asked(struct transfer *transfer, const char *path)
 	return !transfer->load->pin || check(transfer, gpumem_pin(path));
 }
 
-static bool open_copy(struct transfer *transfer, const char *path, int flags)
+static bool open_copy(struct transfer *transfer, const struct gm_load_copy *copy, int flags)
 {
-	transfer->copy = open(path, flags | O_CLOEXEC, 0600);
+	transfer->copy = openat(copy->folder, basename(copy->path), flags | O_CLOEXEC, copy->mode);
 	return transfer->copy >= 0 || write_failed(transfer);
 }
 
-static bool upload_small(struct transfer *transfer, const char *path)
+static bool upload_small(struct transfer *transfer, const struct gm_load_copy *copy)
 {
-	return open_copy(transfer, path, O_WRONLY | O_CREAT | O_EXCL) &&
-	       write_through(transfer, transfer->copy) && pin_if_asked(transfer, path);
+	char *data = gm_need(malloc(MIN(FUSE_CHUNK, transfer->size + 1)));
+	bool ok = open_copy(transfer, copy, O_WRONLY | O_CREAT | O_EXCL) &&
+		  write_through(transfer, data, copy->thread) && pin_if_asked(transfer, copy->path);
+
+	free(data);
+	return ok;
 }
 
-static bool upload_large(struct transfer *transfer, const char *path, uint32_t start)
+static bool upload_large(struct transfer *transfer, const struct gm_load_copy *copy, uint32_t start)
 {
-	int err = gpumem_create(transfer->load->mount, path, transfer->size, start, 0600, NULL);
+	int err = gpumem_create(copy->load->mount, copy->path, transfer->size, start, copy->mode,
+				NULL);
 
-	return check(transfer, err) && pin_if_asked(transfer, path) &&
-	       upload_direct(transfer, path) && open_copy(transfer, path, O_RDONLY);
+	return check(transfer, err) && pin_if_asked(transfer, copy->path) &&
+	       upload_direct(transfer, copy->path) && open_copy(transfer, copy, O_RDONLY);
 }
 
 static bool is_lfs_pointer(const char *source, const char *head)
@@ -201,7 +174,7 @@ static bool is_as_listed(struct transfer *transfer)
 	       has_changed(transfer);
 }
 
-static bool upload(struct transfer *transfer, const char *path)
+static bool upload(struct transfer *transfer, const struct gm_load_copy *copy)
 {
 	char head[sizeof(LFS_POINTER)] = "";
 	size_t size = MIN(sizeof(head) - 1, transfer->size);
@@ -211,16 +184,17 @@ static bool upload(struct transfer *transfer, const char *path)
 	if (is_lfs_pointer(transfer->item->source, head))
 		return gm_load_fail(transfer->item->source,
 				    "is a Git LFS pointer, not the weights; run 'git lfs pull'");
-	if (transfer->size < SMALL_FILE)
-		return upload_small(transfer, path);
+	if (transfer->size < GM_LOAD_SMALL_FILE)
+		return upload_small(transfer, copy);
 	posix_fadvise(transfer->fd, 0, 0, POSIX_FADV_SEQUENTIAL);
-	return upload_large(transfer, path, gm_safetensors_start(head, size));
+	return upload_large(transfer, copy, gm_safetensors_start(head, size));
 }
 
-int gm_load_upload(struct gm_load *load, const struct gm_load_item *item, const char *path)
+int gm_load_upload(const struct gm_load_copy *copy)
 {
+	const struct gm_load_item *item = copy->item;
 	struct transfer transfer = {
-		.load = load,
+		.load = copy->load,
 		.item = item,
 		.fd = open(item->source, O_RDONLY | O_NONBLOCK | O_CLOEXEC),
 		.copy = -1,
@@ -232,7 +206,7 @@ int gm_load_upload(struct gm_load *load, const struct gm_load_item *item, const 
 		gm_load_fail(item->source, "%m");
 		return -1;
 	}
-	ok = upload(&transfer, path) && is_as_listed(&transfer);
+	ok = upload(&transfer, copy) && is_as_listed(&transfer);
 	close(transfer.fd);
 	if (!ok && transfer.copy >= 0)
 		close(transfer.copy);

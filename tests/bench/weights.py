@@ -77,22 +77,35 @@ def bench_tensors(case):
 
 
 def bench_load(case):
-    source, target = case.mount.scratch / "model", case.dev / "model"
-    source.mkdir()
-    for shard in range(4):
-        (source / f"{shard}").write_bytes(os.urandom(MIB) * 256)
+    target = case.dev / "model"
 
     def remove():
         run("rm", "-rf", target)
 
-    def load(**variables):
+    def load(source, **variables):
         run(COMMAND, "load", "-q", source, target, **variables)
 
-    ours, theirs = medians(load, lambda: run("cp", "-r", source, target), before=remove)
-    print(f"4 files of 256 MiB: load {1 / ours:.2f} GiB/s, cp {1 / theirs:.2f} GiB/s")
-    verdict("gpumem load, times as fast as cp", theirs / ours, ">=", 1)
+    def race(what, source, runs=9):
+        actions = lambda: load(source), lambda: run("cp", "-rL", source, target)
+        ours, theirs = medians(*actions, runs=runs, before=remove)
+        print(f"{what}: load {ours * 1e3:.0f} ms, cp {theirs * 1e3:.0f} ms")
+        verdict("gpumem load, times as fast as cp", theirs / ours, ">=", 1)
+
+    def folder(count, data):
+        source = case.mount.scratch / f"{count}"
+        source.mkdir()
+        for shard in range(count):
+            (source / f"{shard}").write_bytes(data)
+        return source
+
+    shards = folder(4, os.urandom(MIB) * 256)
+    race("4 files of 256 MiB", shards)
+    race("200 files of 100 KiB", folder(200, os.urandom(100 * 1024)), runs=25)
+    if os.environ.get("GPUMEM_TEST_MODEL"):
+        race("GPT-2's folder", os.environ["GPUMEM_TEST_MODEL"])
     if not tap.ON_GPU:
-        (slow,) = medians(lambda: load(GPUMEM_EMU_BANDWIDTH=str(LINK)), runs=3, before=remove)
+        slowed = {"GPUMEM_EMU_BANDWIDTH": str(LINK)}
+        (slow,) = medians(lambda: load(shards, **slowed), runs=3, before=remove)
         verdict("gpumem load, % of a link of 512 MiB/s", 100 * 1024 * MIB / slow / LINK, ">=", 90)
 
 

@@ -61,6 +61,26 @@ test_threads_share_a_large_file() {
 	mount_stop
 }
 
+test_threads_share_small_files_and_only_one_reports_a_failure() {
+	start size=16M,swap=0
+	mkdir -p many/{a,ab,ab/c}
+	for i in {1..30}; do
+		for folder in many many/{a,ab,ab/c}; do
+			fill "$folder/$i" $((i * 1000)) "$i"
+		done
+	done
+	chmod 400 many/a/1
+	chmod 755 many/a/2
+	load -q many "$DEV"
+	diff -r many "$DEV/many"
+	assert_eq "400 755" "$(stat -c %a "$DEV"/many/a/{1,2} | paste -sd ' ')"
+	truncate -s 1M many/ab/{,c/}{1..30}
+	assert_status 1 load many "$DEV"
+	assert_contains "cannot store it: No space" "$OUTPUT"
+	assert_eq 1 "$(wc -l <<<"$OUTPUT")"
+	mount_stop
+}
+
 test_an_update_swaps_the_folder_and_keeps_what_is_not_ours() {
 	start
 	load -q --pin model "$DEV"
