@@ -33,7 +33,10 @@ enum gm_request_kind gm_compat_kind(const void *request)
 		return GM_REQUEST_RELEASE;
 	case FUSE_LOOKUP:
 	case FUSE_GETATTR:
+	case FUSE_SETATTR:
+	case FUSE_SETXATTR:
 	case FUSE_CREATE:
+	case FUSE_FLUSH:
 	case FUSE_UNLINK:
 		return GM_REQUEST_BRIEF;
 	default:

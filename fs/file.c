@@ -187,6 +187,7 @@ ssize_t gm_file_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, 
 	uint32_t start = offset ? 0 : gm_safetensors_start(data, size);
 	ssize_t written;
 
+	file->wrote = true;
 	if (start)
 		align_payload(op, file->node->alloc, start);
 	written = gm_alloc_write(op, file->node->alloc, cursor, offset, data, size, buffer);
@@ -221,6 +222,7 @@ int gm_file_allocate(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, i
 	if (mode & ~(zeroing | FALLOC_FL_KEEP_SIZE) || (mode == FALLOC_FL_KEEP_SIZE && end > size))
 		return -EOPNOTSUPP;
 
+	file->wrote = true;
 	if (!(mode & FALLOC_FL_KEEP_SIZE) && end > size)
 		err = gm_alloc_resize(op, file->node->alloc, end, true);
 	if (!err && mode & zeroing)
@@ -237,6 +239,7 @@ ssize_t gm_file_copy(struct gm_op *op, struct gm_fs *fs, struct gm_file *target,
 	ssize_t copied;
 	size_t done = 0;
 
+	target->wrote = true;
 	size = MIN(size, MAX_COPY);
 	do {
 		copied = gm_alloc_copy(op, target->node->alloc, target_offset + done,

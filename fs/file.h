@@ -13,6 +13,7 @@ struct gm_file {
 	struct gm_node *node;
 	uid_t uid; /* who opened it */
 	int flags; /* as given to open() */
+	atomic_bool wrote; /* so closing it must wait for uploads */
 	struct gm_cursor cursor; /* of a user's file */
 	_Atomic uint64_t unfinished; /* where a write() that the kernel has cut up may go on */
 	struct gm_sys_handle *sys; /* of one in sys/; NULL otherwise */

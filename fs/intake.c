@@ -41,6 +41,8 @@ static int watch(struct gm_intake *intake, int operation)
 
 void gm_intake_pass(struct gm_intake *intake)
 {
+	if (atomic_exchange(&intake->unwatched, false) && !watch(intake, EPOLL_CTL_ADD))
+		return;
 	if (!watch(intake, EPOLL_CTL_MOD))
 		return;
 	/* EEXIST: another thread has just done it. Anything else is a lack of memory. */
@@ -75,9 +77,9 @@ bool gm_intake_wait(struct gm_intake *intake, bool has_turn)
 		if (intake->rest) {
 			intake->rest--;
 		} else {
-			/* Removed, since a watch with no events would still wake a sleeper to look.
-			 */
-			watch(intake, EPOLL_CTL_DEL);
+			/* A watch with no events would still wake a sleeper to look. */
+			if (!atomic_exchange(&intake->unwatched, true))
+				watch(intake, EPOLL_CTL_DEL);
 			has_turn = true;
 			ready = spin(intake);
 		}

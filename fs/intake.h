@@ -14,6 +14,7 @@
 struct gm_intake {
 	int device, epoll;
 	atomic_bool spinning;
+	atomic_bool unwatched; /* a hint, which saves calls that would fail */
 	/* Written by whoever set @spinning. */
 	unsigned int penalty; /* how many waits the next fruitless spin sits out */
 	unsigned int rest; /* how many are still to be sat out */

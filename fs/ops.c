@@ -33,7 +33,7 @@ int gm_ops_create(fuse_req_t req, fuse_ino_t parent, const char *name, struct gm
 		return -EPERM;
 	if (file && !gm_file_may_open(fs, spec.uid))
 		return -ENFILE;
-	err = gm_node_create(gm_pool_begin(req), &fs->tree, dir, name, &spec, &node);
+	err = gm_node_create(gm_pool_begin_brief(req), &fs->tree, dir, name, &spec, &node);
 	gm_pool_end();
 	if (err)
 		return err;

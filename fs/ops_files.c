@@ -159,7 +159,7 @@ static void op_write(fuse_req_t req, fuse_ino_t id, const char *data, size_t siz
 	reply_count(req, count);
 }
 
-static void op_flush(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
+static void op_fsync(fuse_req_t req, fuse_ino_t id, int data_only, struct fuse_file_info *info)
 {
 	struct gm_file *file = gm_req_file(info);
 	int err = 0;
@@ -171,9 +171,12 @@ static void op_flush(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 	gm_reply_status(req, err);
 }
 
-static void op_fsync(fuse_req_t req, fuse_ino_t id, int data_only, struct fuse_file_info *info)
+static void op_flush(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 {
-	op_flush(req, id, info);
+	if (gm_req_file(info)->wrote)
+		op_fsync(req, id, 0, info);
+	else
+		gm_reply_status(req, 0);
 }
 
 static void op_fallocate(fuse_req_t req, fuse_ino_t id, int mode, off_t offset, off_t length,

@@ -256,11 +256,17 @@ struct gm_buffer *gm_pool_buffer(void)
 	return self->buffer;
 }
 
-struct gm_op *gm_pool_begin(fuse_req_t req)
+struct gm_op *gm_pool_begin_brief(fuse_req_t req)
 {
 	self->req = req;
 	self->op = (struct gm_op){ .park = park };
 	return &self->op;
+}
+
+struct gm_op *gm_pool_begin(fuse_req_t req)
+{
+	pass_turn();
+	return gm_pool_begin_brief(req);
 }
 
 void gm_pool_end(void)

@@ -41,6 +41,9 @@ bool gm_pool_step_aside(void);
 /** gm_pool_begin() - an op for the request's core calls, which parks and can be interrupted. */
 struct gm_op *gm_pool_begin(fuse_req_t req);
 
+/** gm_pool_begin_brief() - the same for calls that never reach the driver, and seldom park. */
+struct gm_op *gm_pool_begin_brief(fuse_req_t req);
+
 /** gm_pool_end() - call it after those calls, and before the reply. */
 void gm_pool_end(void);
 
