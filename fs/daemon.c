@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "fs/log.h"
+#include "fs/notify.h"
 
 /* Otherwise one of our own descriptors would take a closed stream's number. */
 static void open_standard_streams(void)
@@ -94,6 +95,7 @@ int gm_daemon_start(struct gm_daemon *daemon, bool foreground)
 
 	daemon->parent = -1;
 	open_standard_streams();
+	gm_log_detect_journal();
 	raise_file_limit();
 	if (!foreground)
 		err = go_to_background(daemon);
@@ -106,8 +108,11 @@ void gm_daemon_ready(struct gm_daemon *daemon)
 {
 	int null;
 
-	if (daemon->parent < 0)
+	/* One that forks is not the service: it would only have inherited the socket's name. */
+	if (daemon->parent < 0) {
+		gm_notify_ready();
 		return;
+	}
 	gm_log_to_syslog();
 	if (chdir("/"))
 		gm_log(LOG_WARNING, "cannot leave the working directory: %s", strerror(errno));

@@ -17,7 +17,10 @@ struct gm_daemon {
  */
 int gm_daemon_start(struct gm_daemon *daemon, bool foreground);
 
-/** gm_daemon_ready() - the mount works. In the background, leave the terminal and use syslog. */
+/**
+ * gm_daemon_ready() - the mount works. In the foreground, tell the service manager. In the
+ * background, leave the terminal and use syslog.
+ */
 void gm_daemon_ready(struct gm_daemon *daemon);
 
 /** gm_daemon_wait() - sleep until a signal asks us to stop, or @fd is readable. */

@@ -3,12 +3,17 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #define MAX_LINE 2048
 
 static atomic_bool use_syslog;
+static bool use_journal; /* set before any thread starts */
 
 static void escape(char *out, const char *text, size_t length)
 {
@@ -37,6 +42,8 @@ void gm_vlog(int priority, const char *format, va_list args)
 
 	if (use_syslog)
 		syslog(priority, "%s", line);
+	else if (use_journal)
+		fprintf(stderr, "<%d>%s\n", priority, line);
 	else
 		fprintf(stderr, "gpumemfs: %s%s\n", priority == LOG_WARNING ? "warning: " : "",
 			line);
@@ -49,6 +56,19 @@ void gm_log(int priority, const char *format, ...)
 	va_start(args, format);
 	gm_vlog(priority, format, args);
 	va_end(args);
+}
+
+/* The variable is inherited by programs whose stderr leads elsewhere; see systemd.exec(5). */
+void gm_log_detect_journal(void)
+{
+	const char *journal = secure_getenv("JOURNAL_STREAM");
+	char ours[48];
+	struct stat st;
+
+	if (!journal || fstat(STDERR_FILENO, &st))
+		return;
+	snprintf(ours, sizeof(ours), "%ju:%ju", (uintmax_t)st.st_dev, (uintmax_t)st.st_ino);
+	use_journal = !strcmp(journal, ours);
 }
 
 void gm_log_to_syslog(void)

@@ -17,6 +17,9 @@ __attribute__((format(printf, 2, 0))) void gm_vlog(int priority, const char *for
 /** gm_fail() - log an error. Return: @err. */
 #define gm_fail(err, ...) (gm_log(LOG_ERR, __VA_ARGS__), (err))
 
+/** gm_log_detect_journal() - if stderr is systemd's journal, give each line its priority. */
+void gm_log_detect_journal(void);
+
 void gm_log_to_syslog(void);
 
 #endif
