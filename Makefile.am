@@ -27,4 +27,5 @@ include tools/Makemodule.am
 include examples/Makemodule.am
 include python/Makemodule.am
 include man/Makemodule.am
+include system/Makemodule.am
 include tests/Makemodule.am

@@ -1,6 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Compiles libgpumem into the package. That takes a C compiler and libc's headers, nothing more."""
+"""Compiles libgpumem into the package. That takes a C compiler and libc's headers, nothing more.
 
+A distribution that ships libgpumem sets GPUMEM_LINK_FROM to the folder that holds libgpumem.so, and
+the package then links to that.
+"""
+
+import os
 import re
 import shutil
 from pathlib import Path
@@ -12,6 +17,7 @@ from setuptools.command.sdist import sdist
 HERE = Path(__file__).resolve().parent
 CARRIED = "carried"  # where a source distribution keeps what it needs of the repository
 TOP = HERE / CARRIED if (HERE / CARRIED).is_dir() else HERE.parent
+LINK_FROM = os.environ.get("GPUMEM_LINK_FROM")
 
 VERSION = re.search(r"AC_INIT\(.*, \[(.*)\]\)", (TOP / "configure.ac").read_text())[1]
 SOURCES = [
@@ -30,7 +36,7 @@ class BuildLibrary(build_ext):
 
     def build_extension(self, extension):
         # Named only now, since setuptools refuses to list files from outside this folder.
-        extension.sources = list(map(str, SOURCES))
+        extension.sources = list(map(str, [TOP / "python/dlpack.c"] if LINK_FROM else SOURCES))
         extension.depends = list(map(str, HEADERS))
         super().build_extension(extension)
 
@@ -56,7 +62,8 @@ setup(
             extra_compile_args=["-std=gnu11", "-pthread"],
             # Its calls stay inside it, even in a process that has another libgpumem.
             extra_link_args=["-pthread", "-Wl,-Bsymbolic"],
-            libraries=["dl"],
+            libraries=["gpumem" if LINK_FROM else "dl"],
+            library_dirs=[LINK_FROM] if LINK_FROM else [],
         )
     ],
 )
