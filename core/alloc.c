@@ -4,6 +4,8 @@
 
 #include "core/internal.h"
 
+#define WALK_BATCH 512 /* allocations visited without letting others have the lock */
+
 static int alloc_compare(const struct gm_alloc *a, const struct gm_alloc *b)
 {
 	return (a->handle > b->handle) - (a->handle < b->handle);
@@ -18,6 +20,31 @@ struct gm_alloc *gm_alloc_after(struct gm_core *core, uint64_t handle)
 	struct gm_alloc key = { .handle = handle + 1 };
 
 	return key.handle ? RB_NFIND(gm_alloc_tree, &core->allocs, &key) : NULL;
+}
+
+/* The same among @device's. Its first comes after 0. */
+struct gm_alloc *gm_device_alloc_after(struct gm_device *device, uint64_t handle)
+{
+	uint64_t first = (uint64_t)device->index << GM_HANDLE_BITS;
+	struct gm_alloc *alloc = gm_alloc_after(device->core, MAX(handle, first));
+
+	return alloc && alloc->device == device ? alloc : NULL;
+}
+
+/* For a walk over them all that holds nobody up. Now and then it unlocks. */
+struct gm_alloc *gm_walk_next(struct gm_walk *walk)
+{
+	struct gm_alloc *alloc;
+
+	if (++walk->visited % WALK_BATCH == 0) {
+		gm_unlock(walk->device->core);
+		sched_yield();
+		gm_lock(walk->device->core);
+	}
+	alloc = gm_device_alloc_after(walk->device, walk->handle);
+	if (alloc)
+		walk->handle = alloc->handle;
+	return alloc;
 }
 
 void gm_alloc_notify(struct gm_alloc *alloc, enum gm_event_kind kind, uint64_t bytes)
@@ -126,13 +153,6 @@ void gm_alloc_unref(struct gm_alloc *alloc)
 	free(alloc);
 }
 
-void gm_alloc_get(struct gm_alloc *alloc)
-{
-	gm_lock(alloc->device->core);
-	alloc->refs++;
-	gm_unlock(alloc->device->core);
-}
-
 void gm_alloc_put(struct gm_alloc *alloc)
 {
 	struct gm_core *core = alloc->device->core;
@@ -142,32 +162,28 @@ void gm_alloc_put(struct gm_alloc *alloc)
 	gm_unlock(core);
 }
 
-/* A new reference to the lowest handle from @first to @last. */
-static struct gm_alloc *alloc_between(struct gm_core *core, uint64_t first, uint64_t last)
+struct gm_alloc *gm_alloc_find(struct gm_core *core, uint64_t handle)
 {
-	struct gm_alloc *alloc;
+	struct gm_alloc key = { .handle = handle }, *alloc;
 
 	gm_lock(core);
-	alloc = gm_alloc_after(core, first ? first - 1 : 0);
-	if (alloc && alloc->handle <= last)
+	alloc = RB_FIND(gm_alloc_tree, &core->allocs, &key);
+	if (alloc)
 		alloc->refs++;
-	else
-		alloc = NULL;
 	gm_unlock(core);
 	return alloc;
 }
 
-struct gm_alloc *gm_alloc_find(struct gm_core *core, uint64_t handle)
-{
-	return alloc_between(core, handle, handle);
-}
-
 struct gm_alloc *gm_alloc_next(struct gm_device *device, uint64_t after)
 {
-	uint64_t first = (uint64_t)device->index << GM_HANDLE_BITS;
-	uint64_t last = first | (((uint64_t)1 << GM_HANDLE_BITS) - 1);
+	struct gm_alloc *alloc;
 
-	return after < last ? alloc_between(device->core, MAX(first, after + 1), last) : NULL;
+	gm_lock(device->core);
+	alloc = gm_device_alloc_after(device, after);
+	if (alloc)
+		alloc->refs++;
+	gm_unlock(device->core);
+	return alloc;
 }
 
 void *gm_alloc_owner(struct gm_alloc *alloc)

@@ -120,15 +120,13 @@ static const char *audit_memory(const struct gm_device *device, const struct sum
 
 static const char *audit_device(struct gm_device *device, struct sums *sums)
 {
-	uint64_t handle = (uint64_t)device->index << GM_HANDLE_BITS;
 	const struct gm_alloc *alloc;
 	const char *problem;
 
-	while ((alloc = gm_alloc_after(device->core, handle)) && alloc->device == device) {
+	gm_for_each_alloc(alloc, device) {
 		problem = audit_alloc(alloc, sums);
 		if (problem)
 			return problem;
-		handle = alloc->handle;
 	}
 	CHECK(!memcmp(&sums->tally, &device->tally, sizeof(sums->tally)));
 	CHECK(sums->files == device->totals.files);

@@ -70,14 +70,12 @@ struct gm_backend {
 	/* Move the calling thread next to the GPU, where the machine says which CPUs those are. */
 	void (*bind_thread)(struct gm_gpu *gpu);
 
-	/* Forget a mapping that no copy uses, before it is unmapped. It may never have been used.
-	 */
+	/* Forget a mapping that no copy uses, or ever did, before it is unmapped. */
 	void (*host_forget)(struct gm_gpu *any, struct gm_host *host);
 
 	/* The rest need the GPU open. */
 
-	/* Place an untouched mapping on the GPU's node and pin it. Copies work even if that fails.
-	 */
+	/* Pin an untouched mapping on the GPU's node. Copies work even if that fails. */
 	void (*host_prepare)(struct gm_gpu *gpu, struct gm_host *host);
 
 	/* @size is a multiple of the granularity. The contents are arbitrary. */

@@ -21,7 +21,6 @@
 #define GM_BUFFER_SIZE (GM_IO_MAX + 8192u) /* room for a request's header too */
 #define GM_DATA_ALIGN 256u /* of every allocation's first piece on the device */
 #define GM_SIZE_CLASSES 21 /* 256 bytes to 256 MiB, by powers of two */
-#define GM_APPEND UINT64_MAX /* as an offset: the end of the allocation */
 
 struct gm_core;
 struct gm_device;
@@ -296,8 +295,6 @@ struct gm_alloc_stat {
 /** gm_alloc_new() - an empty allocation with one reference. @owner and @uid come back in events. */
 int gm_alloc_new(struct gm_device *device, void *owner, uid_t uid, struct gm_alloc **alloc);
 
-void gm_alloc_get(struct gm_alloc *alloc);
-
 /** gm_alloc_put() - drop a reference; the last one frees the memory. */
 void gm_alloc_put(struct gm_alloc *alloc);
 
@@ -398,7 +395,7 @@ ssize_t gm_alloc_read(struct gm_op *op, struct gm_alloc *alloc, struct gm_cursor
 void gm_view_release(struct gm_view *view);
 
 /**
- * gm_alloc_write() - write at @offset or GM_APPEND, growing as needed, and return once staged.
+ * gm_alloc_write() - write at @offset, growing as needed, and return once staged.
  * @buffer: the buffer that @data lies in, which the upload then reads in place; or NULL, and up
  *	to GM_IO_MAX bytes are copied into one
  *
@@ -433,8 +430,7 @@ int gm_alloc_attach(struct gm_op *op, struct gm_alloc *alloc, uint64_t generatio
 uint64_t gm_alloc_span(struct gm_alloc *alloc);
 
 /** gm_alloc_export() - a descriptor, the caller's to close, for one extent of an attached one. */
-int gm_alloc_export(struct gm_op *op, struct gm_alloc *alloc, unsigned int index, int *fd,
-		    uint64_t *size);
+int gm_alloc_export(struct gm_alloc *alloc, unsigned int index, int *fd, uint64_t *size);
 
 /** gm_alloc_detach() - end one attach and drop its reference. Return: the version it leaves. */
 uint64_t gm_alloc_detach(struct gm_alloc *alloc, bool writable);

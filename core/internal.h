@@ -20,6 +20,10 @@
 #define gm_for_each_piece(piece, alloc) \
 	for (uint32_t at_ = 0; at_ < (alloc)->count && ((piece) = (alloc)->pieces[at_]); at_++)
 
+#define gm_for_each_alloc(alloc, device)                          \
+	for ((alloc) = gm_device_alloc_after(device, 0); (alloc); \
+	     (alloc) = gm_device_alloc_after(device, (alloc)->handle))
+
 /* The devices that lie on @device's GPU, itself included. */
 #define gm_for_each_sibling(sibling, device)                                            \
 	for ((sibling) = (device)->core->devices;                                       \
@@ -180,9 +184,16 @@ void gm_piece_drop_last(struct gm_alloc *alloc);
 void gm_piece_set_place(struct gm_piece *piece, const struct gm_place *place);
 void gm_piece_drop_clean(struct gm_piece *piece);
 void gm_piece_touch(struct gm_piece *piece);
+struct gm_piece *gm_lru_next(struct gm_device *device, struct gm_piece *piece);
+struct gm_piece *gm_lru_victim(struct gm_device *device);
 struct gm_piece *gm_piece_at(const struct gm_alloc *alloc, uint64_t position);
 bool gm_pieces_moving(const struct gm_alloc *alloc, uint64_t from);
 void gm_pieces_await(struct gm_op *op, struct gm_alloc *alloc, uint64_t from);
+
+static inline struct gm_piece *gm_piece_last(const struct gm_alloc *alloc)
+{
+	return alloc->count ? alloc->pieces[alloc->count - 1] : NULL;
+}
 
 static inline bool gm_piece_resident(const struct gm_piece *piece)
 {
@@ -196,7 +207,16 @@ static inline uint32_t gm_piece_stage_size(const struct gm_piece *piece)
 }
 
 /* alloc.c */
+
+/** struct gm_walk - a place among a device's allocations. Set @device, and zero the rest. */
+struct gm_walk {
+	struct gm_device *device;
+	uint64_t handle, visited;
+};
+
 struct gm_alloc *gm_alloc_after(struct gm_core *core, uint64_t handle);
+struct gm_alloc *gm_device_alloc_after(struct gm_device *device, uint64_t handle);
+struct gm_alloc *gm_walk_next(struct gm_walk *walk); /* unlocks */
 void gm_alloc_notify(struct gm_alloc *alloc, enum gm_event_kind kind, uint64_t bytes);
 void gm_alloc_set_size(struct gm_alloc *alloc, uint64_t size);
 void gm_alloc_set_pins(struct gm_alloc *alloc, bool pin, uint32_t holds);
@@ -230,8 +250,6 @@ int gm_move_now(struct gm_op *op, struct gm_piece *piece, struct gm_place *place
 bool gm_moves_full(const struct gm_moves *moves);
 int gm_moves_step(struct gm_op *op, struct gm_moves *moves, bool wait);
 int gm_moves_drain(struct gm_op *op, struct gm_moves *moves);
-struct gm_piece *gm_lru_next(struct gm_device *device, struct gm_piece *piece);
-struct gm_piece *gm_lru_victim(struct gm_device *device);
 
 /* compact.c */
 int gm_piece_trim(struct gm_op *op, struct gm_piece *piece);

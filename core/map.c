@@ -2,7 +2,7 @@
 /* A list of what lies where on a device. It is gathered in batches, so as to hold nobody up. */
 #include "core/internal.h"
 
-#define BATCH 512 /* allocations visited without letting others have the lock */
+#define FIRST_CAPACITY 512
 
 struct list {
 	struct gm_map_entry *entries;
@@ -13,7 +13,7 @@ struct list {
 static void add(struct list *list, struct gm_map_entry entry)
 {
 	if (list->count == list->capacity) {
-		size_t capacity = 2 * list->capacity + BATCH;
+		size_t capacity = 2 * list->capacity + FIRST_CAPACITY;
 		void *entries = reallocarray(list->entries, capacity, sizeof(entry));
 
 		list->failed |= !entries;
@@ -48,24 +48,17 @@ static void add_piece(struct list *list, const struct gm_piece *piece)
 
 static void gather(struct gm_device *device, struct list *list)
 {
-	uint64_t handle = (uint64_t)device->index << GM_HANDLE_BITS, visited = 0;
+	struct gm_walk walk = { .device = device };
 	const struct gm_region *region;
 	const struct gm_extent *extent;
 	const struct gm_alloc *alloc;
 	const struct gm_piece *piece;
 
 	gm_lock(device->core);
-	while ((alloc = gm_alloc_after(device->core, handle)) && alloc->device == device) {
+	while ((alloc = gm_walk_next(&walk)))
 		gm_for_each_piece(piece, alloc)
 			if (gm_piece_resident(piece))
 				add_piece(list, piece);
-		handle = alloc->handle;
-		if (++visited % BATCH == 0) {
-			gm_unlock(device->core);
-			sched_yield();
-			gm_lock(device->core);
-		}
-	}
 	TAILQ_FOREACH(region, &device->regions, link)
 		add_extent(list, GM_MAP_REGION, region->extent);
 	TAILQ_FOREACH(extent, &device->spare, link)

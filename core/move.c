@@ -25,28 +25,6 @@ bool gm_moves_full(const struct gm_moves *moves)
 	       (moves->count >= AHEAD_PIECES && moves->bytes >= AHEAD_BYTES);
 }
 
-/* The order of eviction: the piece after @piece, or the first if that is NULL. */
-struct gm_piece *gm_lru_next(struct gm_device *device, struct gm_piece *piece)
-{
-	struct gm_piece *next =
-		piece ? TAILQ_NEXT(piece, lru_link) : TAILQ_FIRST(&device->lru[GM_LRU_DELETED]);
-
-	if (next || (piece && piece->lru == GM_LRU_NAMED))
-		return next;
-	return TAILQ_FIRST(&device->lru[GM_LRU_NAMED]);
-}
-
-/* The first piece that can be swapped out now, or NULL. */
-struct gm_piece *gm_lru_victim(struct gm_device *device)
-{
-	int64_t room = gm_staging_room(device->core);
-	struct gm_piece *piece = room ? gm_lru_next(device, NULL) : NULL;
-
-	while (piece && (piece->motion != GM_STILL || gm_piece_stage_size(piece) > room))
-		piece = gm_lru_next(device, piece);
-	return piece;
-}
-
 static void move_describe(const struct gm_move *move, struct gm_transfer *transfer)
 {
 	const struct gm_piece *piece = move->piece;

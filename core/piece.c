@@ -149,7 +149,7 @@ static int pieces_make_room(struct gm_alloc *alloc)
 /* Add a piece that lives in @place or in @stage. It takes them over, even when it fails. */
 int gm_piece_append(struct gm_alloc *alloc, struct gm_place *place, struct gm_stage *stage)
 {
-	const struct gm_piece *last = alloc->count ? alloc->pieces[alloc->count - 1] : NULL;
+	const struct gm_piece *last = gm_piece_last(alloc);
 	struct gm_piece *piece = calloc(1, sizeof(*piece));
 
 	if (!piece || pieces_make_room(alloc)) {
@@ -201,6 +201,28 @@ void gm_piece_touch(struct gm_piece *piece)
 	piece->alloc->touched = gm_now_ms();
 	piece_list(piece, GM_LRU_NONE, piece->has_tail);
 	piece_list(piece, lru, piece->has_tail);
+}
+
+/* The order of eviction: the piece after @piece, or the first if that is NULL. */
+struct gm_piece *gm_lru_next(struct gm_device *device, struct gm_piece *piece)
+{
+	struct gm_piece *next =
+		piece ? TAILQ_NEXT(piece, lru_link) : TAILQ_FIRST(&device->lru[GM_LRU_DELETED]);
+
+	if (next || (piece && piece->lru == GM_LRU_NAMED))
+		return next;
+	return TAILQ_FIRST(&device->lru[GM_LRU_NAMED]);
+}
+
+/* The first piece that can be swapped out now, or NULL. */
+struct gm_piece *gm_lru_victim(struct gm_device *device)
+{
+	int64_t room = gm_staging_room(device->core);
+	struct gm_piece *piece = room ? gm_lru_next(device, NULL) : NULL;
+
+	while (piece && (piece->motion != GM_STILL || gm_piece_stage_size(piece) > room))
+		piece = gm_lru_next(device, piece);
+	return piece;
 }
 
 /* The piece that holds @position, counted like a piece's offset, or NULL. */

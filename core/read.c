@@ -101,8 +101,7 @@ static ssize_t gather_some(struct gm_op *op, struct gm_alloc *alloc, uint64_t po
 	return (ssize_t)size;
 }
 
-/* Fill @buffer from its beginning. The last download is left running, in *@last, if there is one.
- */
+/* Fill @buffer from its beginning. The last download, if any, is left running in *@last. */
 int gm_read_gather(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset, size_t size,
 		   struct gm_buffer *buffer, struct gm_copy **last)
 {

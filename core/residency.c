@@ -366,8 +366,7 @@ static int evict(struct gm_op *op, struct gm_alloc *alloc)
 			return -EIO;
 		if (cost > gm_staging_room(alloc->device->core))
 			return -ENOSPC;
-		/* Clean pieces first, before staging drops their copies to make way for the rest.
-		 */
+		/* Clean pieces first, before staging drops their copies for the rest. */
 		gm_for_each_piece(piece, alloc)
 			if (gm_piece_resident(piece) && piece->stage)
 				gm_move_now(op, piece, NULL);

@@ -8,14 +8,9 @@
  */
 #include "core/internal.h"
 
-static struct gm_piece *last_piece(const struct gm_alloc *alloc)
-{
-	return alloc->count ? alloc->pieces[alloc->count - 1] : NULL;
-}
-
 static uint64_t capacity(const struct gm_alloc *alloc)
 {
-	const struct gm_piece *last = last_piece(alloc);
+	const struct gm_piece *last = gm_piece_last(alloc);
 
 	return last ? last->offset + last->size : 0;
 }
@@ -36,7 +31,7 @@ static void refit(struct gm_alloc *alloc)
 	uint64_t end = gm_alloc_end(alloc);
 	struct gm_piece *last;
 
-	while ((last = last_piece(alloc)) && last->offset >= end)
+	while ((last = gm_piece_last(alloc)) && last->offset >= end)
 		gm_piece_drop_last(alloc);
 	if (!last)
 		return;
@@ -81,7 +76,7 @@ static bool grow_in_place(struct gm_piece *piece, uint64_t size)
 /* Leaving a region that way takes no copy, and no room for the block and its extent at once. */
 static void annex_region(struct gm_alloc *alloc)
 {
-	struct gm_piece *piece = last_piece(alloc);
+	struct gm_piece *piece = gm_piece_last(alloc);
 
 	if (!piece || !piece->place.block || piece->motion != GM_STILL ||
 	    gm_device_overfull(alloc->device))
@@ -109,7 +104,7 @@ static int grow_block(struct gm_claim *claim, struct gm_alloc *alloc)
 	struct gm_device *device = alloc->device;
 	uint64_t size = gm_round_up(gm_alloc_end(alloc), GM_RANGE_ALIGN);
 	uint64_t ample = MAX(size, MIN(2 * capacity(alloc), device->granule - GM_RANGE_ALIGN));
-	struct gm_piece *piece = last_piece(alloc);
+	struct gm_piece *piece = gm_piece_last(alloc);
 	struct gm_place place;
 	int err;
 
@@ -200,7 +195,7 @@ int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 /* A file that has shrunk to a block's size gives up its extent, if a region has room as it is. */
 static void return_to_region(struct gm_op *op, struct gm_alloc *alloc)
 {
-	struct gm_piece *piece = last_piece(alloc);
+	struct gm_piece *piece = gm_piece_last(alloc);
 	struct gm_device *device = alloc->device;
 	uint64_t size = gm_round_up(gm_alloc_end(alloc), GM_RANGE_ALIGN);
 	struct gm_claim claim;
@@ -236,8 +231,8 @@ void gm_alloc_commit(struct gm_op *op, struct gm_alloc *alloc, uint64_t size)
 		return;
 	refit(alloc);
 	pthread_cond_broadcast(&alloc->device->core->room);
-	if (alloc->count && !gm_piece_resident(last_piece(alloc)))
-		gm_stage_shrink(op, last_piece(alloc));
+	if (alloc->count && !gm_piece_resident(gm_piece_last(alloc)))
+		gm_stage_shrink(op, gm_piece_last(alloc));
 	else
 		return_to_region(op, alloc);
 }
@@ -309,7 +304,7 @@ static bool is_blank(const struct gm_alloc *alloc)
 	return !alloc->exported && !alloc->attaches;
 }
 
-static int move_start(struct gm_op *op, struct gm_alloc *alloc, uint32_t start)
+static int change_start(struct gm_op *op, struct gm_alloc *alloc, uint32_t start)
 {
 	struct gm_claim claim;
 	int err = 0;
@@ -344,7 +339,7 @@ int gm_alloc_set_start(struct gm_op *op, struct gm_alloc *alloc, uint32_t start)
 	gm_lock(core);
 	err = gm_gate_enter(op, core, &alloc->gate);
 	if (!err) {
-		err = move_start(op, alloc, start);
+		err = change_start(op, alloc, start);
 		gm_gate_leave(core, &alloc->gate);
 	}
 	gm_unlock(core);

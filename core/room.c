@@ -116,6 +116,7 @@ static int by_last_use(const void *left, const void *right)
 /* List what nothing but its own pin keeps resident. */
 static int list_pins(struct plan *plan)
 {
+	struct gm_alloc *alloc;
 	size_t most = 1;
 
 	for (unsigned int i = 0; i < plan->count; i++)
@@ -124,17 +125,10 @@ static int list_pins(struct plan *plan)
 	plan->pins = calloc(most, sizeof(struct gm_alloc *));
 	if (!plan->pins)
 		return -ENOMEM;
-	for (unsigned int i = 0; i < plan->count; i++) {
-		struct gm_device *device = plan->shares[i].device;
-		uint64_t handle = (uint64_t)device->index << GM_HANDLE_BITS;
-		struct gm_alloc *alloc;
-
-		while ((alloc = gm_alloc_after(device->core, handle)) && alloc->device == device) {
+	for (unsigned int i = 0; i < plan->count; i++)
+		gm_for_each_alloc(alloc, plan->shares[i].device)
 			if (alloc->pin && !alloc->holds && !alloc->gate && plan->pin_count < most)
 				plan->pins[plan->pin_count++] = alloc;
-			handle = alloc->handle;
-		}
-	}
 	qsort(plan->pins, plan->pin_count, sizeof(struct gm_alloc *), by_last_use);
 	return 0;
 }

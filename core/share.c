@@ -26,7 +26,7 @@ static int trim(struct gm_op *op, struct gm_alloc *alloc)
 	int step = 1;
 
 	while (alloc->count) {
-		struct gm_piece *last = alloc->pieces[alloc->count - 1];
+		struct gm_piece *last = gm_piece_last(alloc);
 
 		gm_pieces_await(op, alloc, 0);
 		if (!last->has_tail || step == -ENOSPC)
@@ -132,13 +132,11 @@ uint64_t gm_alloc_span(struct gm_alloc *alloc)
 	return span;
 }
 
-int gm_alloc_export(struct gm_op *op, struct gm_alloc *alloc, unsigned int index, int *fd,
-		    uint64_t *size)
+int gm_alloc_export(struct gm_alloc *alloc, unsigned int index, int *fd, uint64_t *size)
 {
 	struct gm_device *device = alloc->device;
 	int err = -EINVAL;
 
-	(void)op;
 	gm_lock(device->core);
 	if (alloc->attaches && index < alloc->count) {
 		struct gm_memory memory = alloc->pieces[index]->place.extent->memory;
@@ -162,7 +160,7 @@ uint64_t gm_alloc_detach(struct gm_alloc *alloc, bool writable)
 	set_attaches(alloc, -1, writable);
 	/* Whatever the writers left past the end must not appear when the file grows. */
 	if (writable && !alloc->writers && alloc->count) {
-		struct gm_piece *last = alloc->pieces[alloc->count - 1];
+		struct gm_piece *last = gm_piece_last(alloc);
 
 		last->valid = (uint32_t)(gm_alloc_end(alloc) - last->offset);
 		last->zeroed = false;

@@ -270,8 +270,7 @@ void gm_stage_shrink(struct gm_op *op, struct gm_piece *piece)
 	gm_stage_free(old);
 }
 
-/* Say that @stage is a copy of the resident @piece and may be dropped, or with NULL that it isn't.
- */
+/* Mark @stage as a copy of the resident @piece, which may be dropped; with NULL, unmark it. */
 void gm_stage_set_clean(struct gm_stage *stage, struct gm_piece *piece)
 {
 	struct gm_core *core = stage->chunk->device->core;

@@ -2,8 +2,6 @@
 /* Figures about allocations and devices. */
 #include "core/internal.h"
 
-#define REPORT_BATCH 1024 /* allocations visited without letting others have the lock */
-
 static void alloc_describe(const struct gm_alloc *alloc, struct gm_alloc_stat *stat)
 {
 	uint64_t end = alloc->start + alloc->size;
@@ -145,7 +143,7 @@ static void report_rank(struct gm_report *report, const struct gm_alloc *alloc)
 
 void gm_device_report(struct gm_device *device, struct gm_report *report)
 {
-	uint64_t handle = (uint64_t)device->index << GM_HANDLE_BITS, visited = 0;
+	struct gm_walk walk = { .device = device };
 	struct gm_core *core = device->core;
 	const struct gm_alloc *alloc;
 
@@ -154,14 +152,7 @@ void gm_device_report(struct gm_device *device, struct gm_report *report)
 	device_describe(device, &report->stats);
 	report->free_bytes = (uint64_t)MAX(0, gm_device_cap(device) - device->bytes);
 	report_classes(device, report->classes);
-	while ((alloc = gm_alloc_after(core, handle)) && alloc->device == device) {
+	while ((alloc = gm_walk_next(&walk)))
 		report_rank(report, alloc);
-		handle = alloc->handle;
-		if (++visited % REPORT_BATCH == 0) {
-			gm_unlock(core);
-			sched_yield();
-			gm_lock(core);
-		}
-	}
 	gm_unlock(core);
 }

@@ -152,8 +152,6 @@ static ssize_t try_write(struct gm_claim *claim, struct gm_alloc *alloc, uint64_
 
 	if (got)
 		return got;
-	if (offset == GM_APPEND)
-		offset = alloc->size;
 	if (offset >= most) {
 		/* Nobody's letting go would help, so do not wait. */
 		claim->asked = size;

@@ -218,8 +218,8 @@ int gm_attach_acquire(struct gm_op *op, struct gm_fs *fs, struct gm_attachment *
 	return 0;
 }
 
-int gm_attach_export(struct gm_op *op, const struct gm_attachment *attachment, uint32_t first,
-		     uint32_t count, struct gm_wire_reply *reply, int *fds)
+int gm_attach_export(const struct gm_attachment *attachment, uint32_t first, uint32_t count,
+		     struct gm_wire_reply *reply, int *fds)
 {
 	struct gm_alloc *alloc = attachment->holder.node->alloc;
 	struct gm_alloc_stat stat;
@@ -237,7 +237,7 @@ int gm_attach_export(struct gm_op *op, const struct gm_attachment *attachment, u
 	reply->extents = attachment->extents;
 
 	for (uint32_t i = 0; !err && i < count && first + i < attachment->extents; i++) {
-		err = gm_alloc_export(op, alloc, first + i, &fds[i], &reply->sizes[i]);
+		err = gm_alloc_export(alloc, first + i, &fds[i], &reply->sizes[i]);
 		reply->count += !err;
 	}
 	/* Short of descriptors, a smaller batch still gets the client somewhere. */

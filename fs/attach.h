@@ -29,8 +29,8 @@ int gm_attach_acquire(struct gm_op *op, struct gm_fs *fs, struct gm_attachment *
 		      const struct gm_wire_wish *wishes, uint32_t count, uint32_t *failed);
 
 /** gm_attach_export() - describe the file in @reply, with up to @count descriptors in @fds. */
-int gm_attach_export(struct gm_op *op, const struct gm_attachment *attachment, uint32_t first,
-		     uint32_t count, struct gm_wire_reply *reply, int *fds);
+int gm_attach_export(const struct gm_attachment *attachment, uint32_t first, uint32_t count,
+		     struct gm_wire_reply *reply, int *fds);
 
 /** gm_attach_release() - Return: the version of the contents that it leaves. */
 uint64_t gm_attach_release(struct gm_fs *fs, struct gm_attachment *attachment);

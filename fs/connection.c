@@ -208,8 +208,8 @@ static int export(struct server *server)
 		return -EBADF;
 	/* Otherwise a client that does not read would keep a batch of our descriptors open. */
 	poll(&(struct pollfd){ server->connection->fd, POLLOUT | POLLRDHUP, 0 }, 1, -1);
-	return gm_attach_export(&server->op, &slot->attachment, request->first, request->count,
-				&server->reply, server->fds);
+	return gm_attach_export(&slot->attachment, request->first, request->count, &server->reply,
+				server->fds);
 }
 
 static int release(struct server *server, bool forget)

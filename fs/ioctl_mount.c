@@ -130,8 +130,6 @@ int gm_ioctl_make_room(struct gm_call *call)
 	_Static_assert(GM_ROOM_VICTIMS <= GPUMEM_IOC_MAX_VICTIMS, "the victims must fit");
 	if (room.owner)
 		call->client->holds_room = true;
-	/* Without NVML, nothing else would bring a closed GPU's figure up to date. */
-	gm_gpu_probe(device->config.gpu, &room.free_bytes);
 	err = gm_device_make_room(call->op, device->core, &room);
 	wish->free_bytes = room.free_bytes;
 	wish->possible_bytes = room.possible_bytes;

@@ -173,12 +173,12 @@ TEST_F(alloc, attach_gives_an_extent_of_its_own_for_good)
 	EXPECT_EQ(-ESTALE, gm_alloc_attach(OP, self->a->alloc, 1, false));
 	ASSERT_EQ(1, gm_alloc_attach(OP, self->a->alloc, 0, false));
 	EXPECT_EQ(2 * MIB - 1000, self->rig.emu->devices[0].copied[GM_EMU_FILL]);
-	ASSERT_EQ(0, gm_alloc_export(OP, self->a->alloc, 0, &fd, &size));
+	ASSERT_EQ(0, gm_alloc_export(self->a->alloc, 0, &fd, &size));
 	close(fd);
 	EXPECT_EQ(2 * MIB, size);
-	EXPECT_EQ(-EINVAL, gm_alloc_export(OP, self->a->alloc, 1, &fd, &size));
+	EXPECT_EQ(-EINVAL, gm_alloc_export(self->a->alloc, 1, &fd, &size));
 	EXPECT_EQ(-EBUSY, file_resize(self->a, 10));
-	EXPECT_EQ(-EBUSY, file_write(self->a, GM_APPEND, 1));
+	EXPECT_EQ(-EBUSY, file_write(self->a, self->a->size, 1));
 	gm_alloc_detach(self->a->alloc, false);
 
 	ASSERT_EQ(0, gm_device_compact(OP, self->rig.device));

@@ -54,7 +54,7 @@ static void do_write(struct actor *actor, struct slot *slot)
 	size_t size = pick_size(actor);
 
 	if (!pick(actor, 3))
-		offset = pick(actor, 4) ? GM_APPEND : slot->file->size + pick_size(actor);
+		offset = slot->file->size + (pick(actor, 4) ? 0 : pick_size(actor));
 	expect_done_or_refused(slot, file_write(slot->file, offset, size));
 }
 

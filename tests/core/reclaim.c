@@ -91,7 +91,7 @@ TEST_F(ladder, tails_go_before_any_swap)
 {
 	struct rig *rig = start(self, (struct rig_config){ .swap = LIMIT });
 
-	ASSERT_EQ(1, file_write(add(self, 32 * G), GM_APPEND, 1));
+	ASSERT_EQ(1, file_write(add(self, 32 * G), 32 * G, 1));
 	add(self, 31 * G);
 	EXPECT_EQ(0, rig_stats(rig).swap_out_bytes);
 }

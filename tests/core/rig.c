@@ -156,7 +156,7 @@ ssize_t file_write(struct file *file, uint64_t offset, size_t size)
 
 	make_noise(file, data, size);
 	got = gm_alloc_write(OP, file->alloc, &file->cursor, offset, data, size, NULL);
-	reference_write(file, offset == GM_APPEND ? file->size : offset, data, got);
+	reference_write(file, offset, data, got);
 	free(data);
 	return got;
 }
