@@ -129,6 +129,8 @@ int gm_value_to_text(char *text, size_t text_size, const char *value, size_t siz
 		size--;
 	if (size >= text_size || memchr(value, '\0', size))
 		return -EINVAL;
+	while (size && strchr(" \t\r\n", value[size - 1]))
+		size--;
 	memcpy(text, value, size);
 	text[size] = '\0';
 	return 0;

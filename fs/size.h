@@ -23,7 +23,7 @@ int gm_count_parse(const char *text, uint64_t *count);
 
 /**
  * gm_value_to_text() - make a string of the bytes written to an attribute or a control file, less
- * a final newline or NUL.
+ * a final NUL and the white space at their end.
  *
  * Return: 0, or -EINVAL if they do not fit or hold another NUL.
  */

@@ -244,15 +244,21 @@ static int parse_integer(const char *text, char separator, int64_t *value)
 	return 0;
 }
 
-/* Takes 1.024e+03, as NumPy writes it, but not 1.02E+03, to which a spreadsheet has rounded it. */
+/*
+ * Takes 1.024e+03, as NumPy writes it, and 5E+00. But 1.02E+03 is -EDOM, as a spreadsheet may have
+ * rounded it.
+ */
 static int parse_scientific(const char *text, int64_t *value)
 {
-	char digits[32], plain[sizeof(digits) + 4], whole[3];
+	char digits[32] = "", plain[sizeof(digits) + 4], whole[3];
 	int end = 0, exponent;
 
-	if (sscanf(text, "%2[-0-9].%30[0-9]%*1[eE]%n", whole, digits, &end) != 2 || !end ||
-	    parse_integer(text + end, ',', value) || *value < 0 || *value > (int64_t)strlen(digits))
+	if (sscanf(text, "%2[-0-9].%30[0-9]%*1[eE]%n", whole, digits, &end) != 2)
+		(void)sscanf(text, "%2[-0-9]%*1[eE]%n", whole, &end);
+	if (!end || parse_integer(text + end, ',', value) || *value < 0)
 		return -EINVAL;
+	if (*value > (int64_t)strlen(digits))
+		return -EDOM;
 	exponent = (int)*value;
 	if (digits[exponent + strspn(digits + exponent, "0")])
 		return -EINVAL;
@@ -280,6 +286,9 @@ static int64_t read_number(const struct reader *reader, enum column column)
 	}
 	if (ret == -ERANGE)
 		DIE(reader, "overflow: the %s '%.80s' does not fit in 63 bits", name, text);
+	if (ret == -EDOM)
+		DIE(reader, "the %s '%.80s' may have been rounded; write it in plain digits", name,
+		    text);
 	if (ret)
 		DIE(reader, "the %s '%.80s' is not a whole number; write it in plain digits", name,
 		    text);

@@ -358,7 +358,9 @@ void plan_read_json(struct plan_table *table, const char *text,
 	root = json_loads(text, JSON_REJECT_DUPLICATES, &error);
 	if (!root)
 		plan_die(table->source, error.line > 0 ? error.line : 0, "bad JSON: %s",
-			 error.text);
+			 json_error_code(&error) == json_error_null_character ?
+				 "a string holds a NUL character; remove it" :
+				 error.text);
 	reader.schedule = gm_need(gpumem_plan_schedule_new());
 	reader.value_numbers = gm_need(json_object());
 	reader.body_numbers = gm_need(json_object());

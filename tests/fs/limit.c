@@ -17,7 +17,7 @@ MOUNT_TEST(reads_back, "size=8M")
 
 MOUNT_TEST(takes_a_share_of_the_gpu, "emu_memory=1G")
 {
-	ASSERT_EQ(0, text_write(LIMIT, "25%"));
+	ASSERT_EQ(0, text_write(LIMIT, "25% \r\n\n"));
 	EXPECT_EQ(MIB(256), mount_stat(0, "limit_bytes"));
 }
 

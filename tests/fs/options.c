@@ -104,8 +104,8 @@ TEST(values_lose_their_terminator)
 
 	ASSERT_EQ(0, gm_value_to_text(text, sizeof(text), "abc\n", 5));
 	EXPECT_STREQ("abc", text);
-	ASSERT_EQ(0, gm_value_to_text(text, sizeof(text), "a\n\n", 3));
-	EXPECT_STREQ("a\n", text);
+	ASSERT_EQ(0, gm_value_to_text(text, sizeof(text), "a \r\n", 4));
+	EXPECT_STREQ("a", text);
 	EXPECT_EQ(-EINVAL, gm_value_to_text(text, sizeof(text), "abcd", 4));
 	EXPECT_EQ(-EINVAL, gm_value_to_text(text, sizeof(text), "a\0b", 3));
 }

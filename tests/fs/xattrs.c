@@ -65,14 +65,14 @@ MOUNT_TEST(handle_names_the_device_and_lasts, "split=8M:8M")
 	EXPECT_STREQ(handle, attr_get("dev1/a", "handle"));
 }
 
-MOUNT_TEST(one_terminator_is_accepted, "size=8M")
+MOUNT_TEST(a_line_ending_or_a_nul_is_accepted, "size=8M")
 {
 	ASSERT_EQ(0, file_make("dev0/a", 1, 1));
 	EXPECT_EQ(0, attr_set("dev0/a", "pin", "1\n"));
 	EXPECT_STREQ("1", attr_get("dev0/a", "pin"));
 	EXPECT_OK(setxattr("dev0/a", "user.gpumem.pin", "0", 2, 0));
 	EXPECT_STREQ("0", attr_get("dev0/a", "pin"));
-	EXPECT_EQ(0, attr_set("dev0/a", "share", "readers\n"));
+	EXPECT_EQ(0, attr_set("dev0/a", "share", "readers\r\n"));
 	EXPECT_STREQ("readers", attr_get("dev0/a", "share"));
 	EXPECT_ERRNO(EINVAL, setxattr("dev0/a", "user.gpumem.pin", "1\0x", 3, 0));
 }

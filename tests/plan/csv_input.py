@@ -30,6 +30,7 @@ class Forms(Case):
             "thousands": CLEAN.replace("1048576", '"1,048,576"').replace("4096", "4 096"),
             "decimals": CLEAN.replace("4096", "4096.0"),
             "exponents": CLEAN.replace("4096", "4.096000e+03"),
+            "exponents of zero": CLEAN.replace(",3,", ",3E+00,"),
             "units": CLEAN.replace("4096", "4KiB").replace("1048576", "1M"),
         }
         expected = self.plan(CLEAN)
@@ -72,7 +73,8 @@ class Errors(Case):
             "d,0,1,9223372036854775807": "buffer 'd': overflow",
             "d,0,1,1.024": "the size '1.024' is not a whole number",
             "d,0,1,1.000": "the size '1.000' is not a whole number",
-            "d,0,1,1.05E+06": "the size '1.05E+06' is not a whole number",
+            "d,0,1,1.05E+06": "the size '1.05E+06' may have been rounded",
+            "d,0,1,1e+05": "the size '1e+05' may have been rounded",
             "d,0,1,1.25e+01": "the size '1.25e+01' is not a whole number",
             "Total,3,21,1056768": "'Total' looks like a row of totals",
             "d,0,1,1,024": "the row has 5 cells, but the header has 4",

@@ -121,6 +121,7 @@ class Errors(Case):
         for text, message in {
             '{\n"buffers": }': ":2: bad JSON",
             '{"buffers": {"a": 1, "a": 2}}': "duplicate",
+            '{"outputs": "a\\u0000"}': ":1: bad JSON: a string holds a NUL character",
             "[]": "must be an object",
             '{"operations": {}}': "'operations' must be a list",
             schedule(op("z")): "'z' is not in \"buffers\"",
