@@ -3,7 +3,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import errno
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -90,8 +92,18 @@ def _each(function: Callable[[bytes], int], path: StrPath) -> None:
 
 def pin(path: StrPath) -> None:
     """Make a file, or all those in a folder, resident until :func:`unpin`: all or none."""
-    with working_set([path]):
-        _each(lib.gpumem_pin, path)
+    files = [file for file in _files(path) if not stat(file).pin]
+    with contextlib.ExitStack() as hold, contextlib.ExitStack() as undo:
+        # A set that cannot fit evicts nothing. But it takes only so many files, and only ours.
+        try:
+            hold.enter_context(working_set(files))
+        except OSError as error:
+            if error.errno not in (errno.E2BIG, errno.EACCES):
+                raise
+        for file in files:
+            call(lib.gpumem_pin, encode(file), path=file)
+            undo.callback(lib.gpumem_unpin, encode(file))
+        undo.pop_all()
 
 
 def unpin(path: StrPath) -> None:

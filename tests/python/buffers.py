@@ -248,6 +248,27 @@ class Files(Case):
             gpumem.pin(self.dev / "model")
         self.assertEqual([0, 0], [gpumem.stat(path).pins for path in paths])
 
+    def test_whoever_may_write_can_pin_all_or_none(self):
+        if os.geteuid():
+            self.skipTest("needs root")
+        self.mount.scratch.chmod(0o755)
+        paths = [self.put(f"model/{name}", DATA) for name in "abc"]
+        for path, mode in zip(paths, (0o666, 0o666, 0o644)):
+            path.chmod(mode)
+        os.seteuid(4242)
+        try:
+            gpumem.pin(paths[0])
+            with self.fails(errno.EACCES, paths[2]):
+                gpumem.pin(self.dev / "model")
+        finally:
+            os.seteuid(0)
+        self.assertEqual([1, 0, 0], [gpumem.stat(path).pins for path in paths])
+
+    def test_a_folder_too_large_for_a_working_set_can_be_pinned(self):
+        last = [self.put(f"many/{number}", b"") for number in range(16385)][-1]
+        gpumem.pin(self.dev / "many")
+        self.assertTrue(gpumem.stat(last).pin)
+
     def test_a_working_set_holds_until_it_is_closed(self):
         path = self.put("a", DATA)
         generation = gpumem.stat(path).generation
