@@ -8,15 +8,12 @@
  */
 #include <poll.h>
 #include <semaphore.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
-#include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
 
+#include "lib/address.h"
 #include "lib/internal.h"
 
 #define GREETING_MS 10000
@@ -26,22 +23,6 @@ struct gm_waiter {
 	sem_t wake;
 	bool asleep, done;
 };
-
-static int locate(const struct gm_session *session, struct sockaddr_un *address)
-{
-	const char *chosen = secure_getenv("GPUMEM_SOCKET"), *named = session->info.socket;
-	const size_t size = sizeof(address->sun_path);
-	struct stat st;
-	int length;
-
-	if (!chosen || !*chosen)
-		length = snprintf(address->sun_path, size, "%s", named);
-	else if (!stat(chosen, &st) && S_ISDIR(st.st_mode))
-		length = snprintf(address->sun_path, size, "%s/%s", chosen, basename(named));
-	else
-		length = snprintf(address->sun_path, size, "%s", chosen);
-	return (size_t)length < size ? 0 : -ENAMETOOLONG;
-}
 
 static int dial(struct gm_fd *fd, const struct sockaddr_un *address)
 {
@@ -71,14 +52,14 @@ static int await_greeting(int fd, uint64_t instance)
 
 int gm_wire_connect(struct gpumem *mount, struct gm_session *session)
 {
-	struct sockaddr_un address = { .sun_family = AF_UNIX };
+	struct sockaddr_un address;
 	struct gm_fd fd = GM_FD_CLOSED;
 	char text[128];
 	int err;
 
 	if (gm_session_has(&session->socket))
 		return 0;
-	err = locate(session, &address) ?: dial(&fd, &address);
+	err = gm_wire_address(session->info.socket, &address) ?: dial(&fd, &address);
 	if (!err)
 		err = await_greeting(fd.number, session->info.instance);
 	if (!err)

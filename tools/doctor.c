@@ -6,12 +6,11 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
-#include <sys/un.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
 #include "cuda/gpus.h"
+#include "lib/address.h"
 #include "lib/gpumem_ioctl.h"
 #include "tools/commands.h"
 #include "tools/table.h"
@@ -239,39 +238,26 @@ static void check_devices(struct doctor *doctor)
 }
 
 /* Return: 0, or why there is no connection. */
-static int try_socket(const char *path)
+static int try_socket(const struct sockaddr_un *address)
 {
-	struct sockaddr_un address = { .sun_family = AF_UNIX };
-	int fd, err;
+	int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), err;
 
-	if (strlen(path) >= sizeof(address.sun_path))
-		return ENAMETOOLONG;
-	memcpy(address.sun_path, path, strlen(path));
-	fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
 	if (fd < 0)
 		return errno;
-	err = connect(fd, (struct sockaddr *)&address, sizeof(address)) ? errno : 0;
+	err = connect(fd, (const struct sockaddr *)address, sizeof(*address)) ? errno : 0;
 	close(fd);
 	return err;
 }
 
 static void check_socket(struct doctor *doctor)
 {
-	const char *chosen = getenv("GPUMEM_SOCKET");
-	struct stat st;
-	char *path;
-	int err;
+	struct sockaddr_un address;
+	int err = -gm_wire_address(doctor->info.socket, &address) ?: try_socket(&address);
 
-	chosen = chosen && *chosen ? chosen : doctor->info.socket;
-	path = !stat(chosen, &st) && S_ISDIR(st.st_mode) ?
-		       gm_format("%s/%s", chosen, basename(doctor->info.socket)) :
-		       gm_format("%s", chosen);
-	err = try_socket(path);
 	NOTE("socket", err ? FAILURE : GOOD,
 	     "nothing can attach: in a container, bind the socket in and set GPUMEM_SOCKET; if it "
 	     "was removed, mount again",
-	     "%s: %s", path, err ? strerror(err) : "accepts connections");
-	free(path);
+	     "%s: %s", address.sun_path, err ? strerror(err) : "accepts connections");
 }
 
 static struct gm_cell finding_cell(const void *row, unsigned int column)
