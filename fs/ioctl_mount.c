@@ -34,6 +34,7 @@ int gm_ioctl_info(struct gm_call *call)
 	const struct gm_fs *fs = call->fs;
 	const struct gm_cuda_info *driver = gm_cuda_describe(fs->cuda);
 	struct gpumem_ioc_info *info = call->info;
+	struct stat ns;
 
 	*info = (struct gpumem_ioc_info){
 		.version = GPUMEM_IOC_VERSION,
@@ -46,6 +47,7 @@ int gm_ioctl_info(struct gm_call *call)
 		.pid = (uint32_t)getpid(),
 		.uid = fs->uid,
 		.driver_version = (uint32_t)driver->version,
+		.pid_namespace = stat("/proc/self/ns/pid", &ns) ? 0 : ns.st_ino,
 	};
 	COPY_TEXT(info->driver, driver->kind);
 	COPY_TEXT(info->chardev, fs->chardev ? fs->chardev : "");

@@ -65,6 +65,8 @@
  * @socket: the attach socket, in the daemon's mount namespace, as are the next two
  * @driver_path: the library that the daemon has loaded
  * @emu_settings: the emulator's environment, as lines of GPUMEM_EMU_NAME=value
+ * @pid_namespace: the inode of the daemon's /proc/self/ns/pid, or 0. Every process ID that the
+ *	daemon gives is of that namespace.
  */
 struct gpumem_ioc_info {
 	__u32 flags;
@@ -81,7 +83,8 @@ struct gpumem_ioc_info {
 	char mountpoint[4096];
 	char driver_path[4096];
 	char emu_settings[2048];
-	__u64 reserved[16];
+	__u64 pid_namespace;
+	__u64 reserved[15];
 };
 
 /**

@@ -2,7 +2,9 @@
 /* gpumem who. */
 #include <limits.h>
 #include <string.h>
+#include <sys/stat.h>
 
+#include "cuda/driver.h"
 #include "cuda/nvml.h"
 #include "lib/gpumem_ioctl.h"
 #include "tools/commands.h"
@@ -35,6 +37,7 @@ struct census {
 	struct holding *rows;
 	size_t count;
 	bool pids_only;
+	bool foreign; /* some of the IDs are of another PID namespace */
 };
 
 enum {
@@ -198,35 +201,51 @@ static bool open_driver(struct gpumem *mount, struct gm_driver *driver)
 	return !gm_driver_open(driver, path, text, sizeof(text));
 }
 
-static void add_outsiders(struct census *census, const struct gm_target *target)
+static void add_outsiders(struct census *census, const struct gm_target *target, pid_t daemon)
 {
-	struct gpumem_ioc_info info = { 0 };
 	struct gm_usage usage, last = { 0 };
 	struct gm_driver driver;
 	struct gm_nvml *nvml;
 
-	if (gm_target_ioctl(target, GPUMEM_IOC_INFO, &info) || !open_driver(target->mount, &driver))
+	if (!open_driver(target->mount, &driver))
 		return;
 	nvml = gm_nvml_open(&driver);
 	for (unsigned int i = target->first; i < target->end && gm_usage_read(target, i, &usage);
 	     i++) {
 		/* Virtual devices of one GPU are neighbours. */
 		if (strcmp(usage.uuid, last.uuid) != 0)
-			add_programs(census, nvml, &usage, (pid_t)info.pid);
+			add_programs(census, nvml, &usage, daemon);
 		last = usage;
 	}
 	gm_nvml_close(nvml);
 	gm_driver_close(&driver);
 }
 
+static bool is_foreign(uint64_t pid_namespace)
+{
+	struct stat ours;
+
+	return pid_namespace && !stat("/proc/self/ns/pid", &ours) && ours.st_ino != pid_namespace;
+}
+
 static bool survey(struct gm_target *target, void *context)
 {
+	struct gpumem_ioc_info info = { 0 };
 	struct census *census = context;
+	bool answered = !gm_target_ioctl(target, GPUMEM_IOC_INFO, &info);
 
+	/* Here those numbers name other processes, which kill would end. */
+	if (is_foreign(info.pid_namespace)) {
+		gm_warn("%s: its process IDs are of another PID namespace; run this where the daemon runs",
+			target->path);
+		if (census->pids_only)
+			return false;
+		census->foreign = true;
+	}
 	if (!gm_files_read(target, &census->files))
 		return false;
-	if (!*target->within && !census->pids_only)
-		add_outsiders(census, target);
+	if (answered && !*target->within && !census->pids_only)
+		add_outsiders(census, target, (pid_t)info.pid);
 	return true;
 }
 
@@ -264,13 +283,15 @@ static void print(struct gm_listing *listing, struct census *census)
 	for (size_t i = 0; i < census->count; i++) {
 		struct holding *row = &census->rows[i];
 
-		if (is_next_process(census, i)) {
+		if (census->foreign) {
+			row->uid = (uid_t)-1;
+		} else if (is_next_process(census, i)) {
 			describe_process(row);
-			continue;
+		} else {
+			row->uid = row[-1].uid;
+			row->command = row[-1].command;
+			row->cgroup = row[-1].cgroup;
 		}
-		row->uid = row[-1].uid;
-		row->command = row[-1].command;
-		row->cgroup = row[-1].cgroup;
 	}
 	gm_listing_print_array(listing, census->rows, census->count, sizeof(*census->rows));
 	for (size_t i = 0; i < census->count; i++) {

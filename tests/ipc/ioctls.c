@@ -59,7 +59,7 @@ DOOR_TEST(refuses_what_is_malformed, "size=16M")
 	char rubbish[256] = { 0 };
 
 	EXPECT_EQ(EINVAL, CALL(ctl, INFO, info, .flags = 1));
-	EXPECT_EQ(EINVAL, CALL(ctl, INFO, info, .reserved[15] = 1ull << 63));
+	EXPECT_EQ(EINVAL, CALL(ctl, INFO, info, .reserved[14] = 1ull << 63));
 	EXPECT_EQ(EINVAL, CALL(ctl, ALLOC, alloc, .flags = GPUMEM_IOC_MORE));
 	EXPECT_EQ(EINVAL, CALL(ctl, ALLOC, alloc, .mode = 04755));
 	EXPECT_EQ(EINVAL, CALL(ctl, ALLOC, alloc, .start = 1ull << 32));

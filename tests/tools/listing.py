@@ -141,6 +141,20 @@ class Holders(Case):
         figures = [device[f"{key}_bytes"] // MIB for key in ("limit", "used", "pinned", "deleted")]
         self.assertEqual([64, 6, 2, 4], figures)
 
+    def test_another_pid_namespace(self) -> None:
+        self.mount()
+        pid = self.holder(self.make("a"))
+        inside = ["unshare", "--pid", "--fork", "--mount-proc", GPUMEM, "who"]
+        if subprocess.run([*inside, "--help"], capture_output=True).returncode:
+            self.skipTest("cannot make a PID namespace")
+        done = subprocess.run([*inside, "--pids"], capture_output=True, text=True)
+        self.assertEqual((1, ""), (done.returncode, done.stdout))
+        self.assertIn("PID namespace", done.stderr)
+        done = subprocess.run([*inside, "--json"], capture_output=True, text=True, check=True)
+        [row] = json.loads(done.stdout)["holders"]
+        self.assertEqual((pid, None, "dev0/a"), (row["pid"], row["command"], row["name"]))
+        self.assertIn("PID namespace", done.stderr)
+
     def test_programs_outside(self) -> None:
         self.mount("emu_memory=256M,headroom=0")
         self.make("a", 2 * MIB)
