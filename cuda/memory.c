@@ -60,6 +60,7 @@ static int release_step(struct gm_gpu *gpu, const struct gm_memory *memory)
 		return gm_call(gpu, cuMemUnmap, memory->address, memory->size);
 	case UNMAPPED:
 		return gm_call(gpu, cuMemRelease, memory->handle);
+	case HANDLE_RELEASED:
 	default:
 		return gm_call(gpu, cuMemAddressFree, memory->address, memory->size);
 	}
