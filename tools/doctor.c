@@ -161,6 +161,9 @@ static void check_fuse(struct doctor *doctor)
 	else if (geteuid() && !is_on_path("fusermount3"))
 		NOTE("fuse", lack, "install the package fuse3",
 		     "only root can mount: no fusermount3");
+	else if (geteuid() && access("/etc/mtab", F_OK))
+		NOTE("fuse", WARNING, "run 'ln -s ../proc/self/mounts /etc/mtab'",
+		     "only root can unmount: there is no /etc/mtab");
 	else
 		NOTE("fuse", GOOD, NULL, "/dev/fuse can be opened");
 }

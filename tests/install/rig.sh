@@ -37,7 +37,8 @@ unpack_tarball() {
 
 # A Python of tester's own at ~tester/venv, into which pip installs its argument with no network.
 pip_install() {
-	python3 -c 'import pip, setuptools, venv, wheel' || skip "no pip, setuptools, venv or wheel"
+	python3 -c 'import pip, venv, wheel' || skip "no pip, venv or wheel"
+	python3 -c 'import setuptools' || skip "no setuptools"
 	as_tester python3 -m venv --without-pip --system-site-packages ~tester/venv
 	CFLAGS=-O0 quietly as_tester ~tester/venv/bin/python -m pip install --no-index \
 		--no-build-isolation "$1"
