@@ -66,8 +66,13 @@ int gm_wire_connect(struct gpumem *mount, struct gm_session *session)
 		gm_session_keep(&session->socket, &fd);
 	gm_fd_close(&fd);
 
-	if (!err || err == -EMFILE || err == -EPROTO)
+	if (!err || err == -EMFILE)
 		return gm_error(err, address.sun_path);
+	if (err == -EPROTO)
+		return gm_error_say(
+			err, address.sun_path,
+			"the daemon speaks another protocol; if it predates an upgrade, "
+			"restart it, which drops its files, or else upgrade libgpumem");
 	if (err == -EUSERS)
 		return gm_error_say(err, mount->root,
 				    "this user has too many connections; end some clients");
