@@ -17,6 +17,7 @@ TESTS =
 CLEANFILES =
 EXTRA_DIST = LICENSE docs quickstart ruff.toml scripts
 
+include common/Makemodule.am
 include core/Makemodule.am
 include core/plan/Makemodule.am
 include cuda/Makemodule.am

@@ -3,8 +3,7 @@
  * The keeper: a thread for each device, which does what no request is waiting for. It gives idle
  * memory back, keeps the headroom free, and closes a GPU that holds nothing.
  */
-#include <signal.h>
-
+#include "common/thread.h"
 #include "core/internal.h"
 
 #define TICK_MS 100
@@ -116,13 +115,8 @@ static void *keeper_main(void *argument)
 
 int gm_keeper_start(struct gm_device *device)
 {
-	sigset_t all, old;
-	int err;
+	int err = gm_thread_start(&device->keeper, keeper_main, device);
 
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &old);
-	err = pthread_create(&device->keeper, NULL, keeper_main, device);
-	pthread_sigmask(SIG_SETMASK, &old, NULL);
 	device->has_keeper = !err;
-	return -err;
+	return err;
 }

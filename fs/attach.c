@@ -8,8 +8,8 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/param.h>
-#include <time.h>
 
+#include "common/clock.h"
 #include "fs/events.h"
 
 struct batch {
@@ -18,7 +18,7 @@ struct batch {
 	struct gm_attachment *const *set;
 	const struct gm_wire_wish *wishes;
 	uint32_t count, *failed;
-	uint64_t began_ms, wait_ms;
+	uint64_t began_ns, wait_ms;
 };
 
 typedef int step_fn(const struct batch *batch, uint32_t i);
@@ -29,18 +29,12 @@ static struct gm_alloc *alloc_of(const struct batch *batch, uint32_t i)
 	return batch->set[i]->holder.node->alloc;
 }
 
-static uint64_t now_ms(void)
-{
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / 1000000;
-}
-
 /* The steps share one timeout. */
 static void allow_time_left(const struct batch *batch)
 {
-	batch->op->wait_ms = batch->wait_ms - MIN(batch->wait_ms, now_ms() - batch->began_ms);
+	uint64_t spent_ms = (gm_now_ns() - batch->began_ns) / GM_NS_PER_MS;
+
+	batch->op->wait_ms = batch->wait_ms - MIN(batch->wait_ms, spent_ms);
 }
 
 static void undo_each(const struct batch *batch, undo_fn *undo, uint32_t count)
@@ -201,7 +195,7 @@ static void announce(struct gm_fs *fs, const struct gm_attachment *attachment, e
 int gm_attach_acquire(struct gm_op *op, struct gm_fs *fs, struct gm_attachment *const *set,
 		      const struct gm_wire_wish *wishes, uint32_t count, uint32_t *failed)
 {
-	const struct batch batch = { op, fs, set, wishes, count, failed, now_ms(), op->wait_ms };
+	const struct batch batch = { op, fs, set, wishes, count, failed, gm_now_ns(), op->wait_ms };
 	int err = each(&batch, find, lose);
 
 	if (err)

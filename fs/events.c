@@ -6,16 +6,15 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
-#include <time.h>
 #include <unistd.h>
 
+#include "common/clock.h"
 #include "fs/chore.h"
 #include "fs/compat.h"
 #include "fs/json.h"
 
 #define RING_BYTES (1u << 20)
 #define WAKE_GAP_MICROSECONDS 2000 /* so that a flood of events reaches readers in batches */
-#define NANOSECONDS 1000000000u
 
 /* In the ring, its path follows each. */
 struct record {
@@ -83,12 +82,10 @@ static void step(const struct record *record, uint64_t *position, uint64_t *seq)
 static void push(struct gm_events *events, struct record *record, const char *path)
 {
 	struct record old;
-	struct timespec now;
 
 	record->path_length = (uint16_t)strlen(path);
 	pthread_mutex_lock(&events->lock);
-	clock_gettime(CLOCK_REALTIME, &now);
-	record->time = (uint64_t)now.tv_sec * NANOSECONDS + (uint64_t)now.tv_nsec;
+	record->time = gm_clock_ns(CLOCK_REALTIME);
 	while (events->end - events->oldest + sizeof(*record) + record->path_length > RING_BYTES) {
 		ring_read(events, events->oldest, &old, sizeof(old));
 		step(&old, &events->oldest, &events->oldest_seq);
@@ -175,7 +172,7 @@ static void print(const struct record *record, uint64_t seq, const char *path, F
 	enum gm_act act = record->act;
 
 	fprintf(out, "{\"seq\":%" PRIu64 ",\"time\":%" PRIu64 ".%09" PRIu64, seq,
-		record->time / NANOSECONDS, record->time % NANOSECONDS);
+		record->time / GM_NS_PER_SECOND, record->time % GM_NS_PER_SECOND);
 	fprintf(out, ",\"event\":\"%s\",\"device\":%u", act_names[act], record->device);
 	if (!is_of_device(record)) {
 		fputc(',', out);

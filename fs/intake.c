@@ -17,20 +17,13 @@
 #include <poll.h>
 #include <sys/epoll.h>
 #include <sys/param.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "common/clock.h"
 
 #define SPIN_NANOSECONDS 50000
 #define MAX_PENALTY 1024u
 #define RETRY_MICROSECONDS 10000
-
-static int64_t now(void)
-{
-	struct timespec time;
-
-	clock_gettime(CLOCK_MONOTONIC, &time);
-	return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
-}
 
 static int watch(struct gm_intake *intake, int operation)
 {
@@ -54,12 +47,12 @@ void gm_intake_pass(struct gm_intake *intake)
 static bool spin(struct gm_intake *intake)
 {
 	struct pollfd device = { .fd = intake->device, .events = POLLIN };
-	int64_t deadline = now() + SPIN_NANOSECONDS;
+	uint64_t deadline = gm_now_ns() + SPIN_NANOSECONDS;
 	bool ready, late;
 
 	do {
 		ready = poll(&device, 1, 0) > 0;
-		late = now() > deadline;
+		late = gm_now_ns() > deadline;
 	} while (!ready && !late);
 
 	/* Ready but late means that we lost the CPU, and kept the request from other threads. */

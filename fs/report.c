@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "fs/chore.h"
 #include "fs/log.h"
 #include "fs/size.h"
 
@@ -20,10 +21,8 @@ struct news {
 
 struct gm_reporter {
 	struct gm_fs *fs;
-	pthread_t thread;
-	pthread_mutex_t lock; /* taken last of all; guards the rest */
-	pthread_cond_t wake;
-	bool pending, stopping;
+	struct gm_chore chore;
+	pthread_mutex_t lock; /* guards the rest; only the chore's is taken after it */
 	struct {
 		struct news news;
 		uint64_t unreported;
@@ -99,36 +98,22 @@ static void log_lost(struct gm_fs *fs, unsigned int device)
 	       error);
 }
 
-/* The lock is held, and dropped for the logging. */
-static void log_news(struct gm_reporter *reporter, unsigned int device)
-{
-	struct news news = reporter->devices[device].news;
-
-	reporter->devices[device].news = (struct news){ 0 };
-	pthread_mutex_unlock(&reporter->lock);
-	if (news.lost)
-		log_lost(reporter->fs, device);
-	if (news.no_room)
-		log_no_room(reporter->fs, device, &news);
-	pthread_mutex_lock(&reporter->lock);
-}
-
-static void *run(void *context)
+static void log_news(void *context)
 {
 	struct gm_reporter *reporter = context;
 
-	pthread_mutex_lock(&reporter->lock);
-	while (reporter->pending || !reporter->stopping) {
-		if (!reporter->pending) {
-			pthread_cond_wait(&reporter->wake, &reporter->lock);
-			continue;
-		}
-		reporter->pending = false;
-		for (unsigned int i = 0; i < reporter->fs->device_count; i++)
-			log_news(reporter, i);
+	for (unsigned int i = 0; i < reporter->fs->device_count; i++) {
+		struct news news;
+
+		pthread_mutex_lock(&reporter->lock);
+		news = reporter->devices[i].news;
+		reporter->devices[i].news = (struct news){ 0 };
+		pthread_mutex_unlock(&reporter->lock);
+		if (news.lost)
+			log_lost(reporter->fs, i);
+		if (news.no_room)
+			log_no_room(reporter->fs, i, &news);
 	}
-	pthread_mutex_unlock(&reporter->lock);
-	return NULL;
 }
 
 /* Return: whether there is something to log. */
@@ -158,10 +143,8 @@ void gm_reporter_note(struct gm_reporter *reporter, const struct gm_event *event
 	pthread_mutex_lock(&reporter->lock);
 	if (event->kind == GM_EVENT_LOST)
 		reporter->devices[event->device].news.lost = true;
-	if (event->kind == GM_EVENT_LOST || note_no_room(reporter, event)) {
-		reporter->pending = true;
-		pthread_cond_signal(&reporter->wake);
-	}
+	if (event->kind == GM_EVENT_LOST || note_no_room(reporter, event))
+		gm_chore_ask(&reporter->chore);
 	pthread_mutex_unlock(&reporter->lock);
 }
 
@@ -175,9 +158,7 @@ int gm_reporter_new(struct gm_fs *fs, struct gm_reporter **out)
 		return -ENOMEM;
 	reporter->fs = fs;
 	pthread_mutex_init(&reporter->lock, NULL);
-	pthread_cond_init(&reporter->wake, NULL);
-
-	err = -pthread_create(&reporter->thread, NULL, run, reporter);
+	err = gm_chore_start(&reporter->chore, log_news, reporter);
 	if (err)
 		gm_reporter_free(reporter);
 	else
@@ -187,18 +168,14 @@ int gm_reporter_new(struct gm_fs *fs, struct gm_reporter **out)
 
 void gm_reporter_stop(struct gm_reporter *reporter)
 {
-	pthread_mutex_lock(&reporter->lock);
-	reporter->stopping = true;
-	pthread_cond_signal(&reporter->wake);
-	pthread_mutex_unlock(&reporter->lock);
-	pthread_join(reporter->thread, NULL);
+	gm_chore_stop(&reporter->chore);
+	log_news(reporter);
 }
 
 void gm_reporter_free(struct gm_reporter *reporter)
 {
 	if (!reporter)
 		return;
-	pthread_cond_destroy(&reporter->wake);
 	pthread_mutex_destroy(&reporter->lock);
 	free(reporter);
 }

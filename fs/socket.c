@@ -16,6 +16,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "common/fnv.h"
+#include "common/path.h"
 #include "fs/connection.h"
 #include "fs/log.h"
 
@@ -91,13 +93,6 @@ static int make_folder(const char *path)
 	return err;
 }
 
-static bool lies_in(const char *path, const char *top)
-{
-	size_t length = strlen(top);
-
-	return !strncmp(path, top, length) && (!path[length] || path[length] == '/');
-}
-
 static int listen_as_asked(struct gm_socket *socket, const struct gm_fs *fs)
 {
 	const char *asked = fs->options->socket;
@@ -111,7 +106,7 @@ static int listen_as_asked(struct gm_socket *socket, const struct gm_fs *fs)
 	err = make_folder(parent);
 	if (!err && !realpath(parent, folder))
 		err = -errno;
-	if (!err && lies_in(folder, fs->mountpoint))
+	if (!err && gm_path_within(folder, fs->mountpoint))
 		return gm_fail(-EINVAL, "socket=%s: the mount would hide it", asked);
 	if (!err)
 		err = listen_at(socket, folder, basename(for_name), PAUSES_FOR_EXIT);
@@ -126,16 +121,6 @@ static int listen_as_asked(struct gm_socket *socket, const struct gm_fs *fs)
 	return err ? gm_fail(err, "socket=%s: %s", asked, strerror(-err)) : 0;
 }
 
-/* FNV-1a */
-static uint64_t hash(const char *text)
-{
-	uint64_t sum = 0xcbf29ce484222325;
-
-	while (*text)
-		sum = (sum ^ (unsigned char)*text++) * 0x100000001b3;
-	return sum;
-}
-
 /* Whoever can write to the folder can pose as the daemon, so it must be ours alone. */
 static int listen_in(struct gm_socket *socket, const struct gm_fs *fs, const char *folder)
 {
@@ -146,12 +131,12 @@ static int listen_in(struct gm_socket *socket, const struct gm_fs *fs, const cha
 	if (err)
 		return err;
 	if (lstat(folder, &st) || !S_ISDIR(st.st_mode) || st.st_uid != geteuid() ||
-	    st.st_mode & (S_IWGRP | S_IWOTH) || lies_in(folder, fs->mountpoint))
+	    st.st_mode & (S_IWGRP | S_IWOTH) || gm_path_within(folder, fs->mountpoint))
 		return -EPERM;
 
 	err = -EADDRINUSE;
 	for (int i = 0; err == -EADDRINUSE && !socket->bound && i < MAX_NAMESAKES; i++) {
-		snprintf(name, sizeof(name), "%016" PRIx64 ".socket", hash(fs->mountpoint) + i);
+		snprintf(name, sizeof(name), "%016" PRIx64 ".socket", gm_fnv(fs->mountpoint) + i);
 		err = listen_at(socket, folder, name, i ? 0 : PAUSES_FOR_EXIT);
 	}
 	return err;

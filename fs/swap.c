@@ -9,6 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/path.h"
 #include "fs/log.h"
 #include "fs/size.h"
 
@@ -64,18 +65,9 @@ static uint64_t host_memory(void)
 /* What does not exist yet, such as DIR/dev0, is judged by its nearest ancestor that does. */
 static bool lies_under(const char *dir, const char *mountpoint)
 {
-	char path[PATH_MAX], resolved[PATH_MAX], *slash;
-	size_t length = strlen(mountpoint);
+	char real[PATH_MAX];
 
-	snprintf(path, sizeof(path), "%s%s", *dir == '/' ? "" : "./", dir);
-	while (!realpath(path, resolved)) {
-		slash = strrchr(path, '/');
-		if (!slash)
-			return false;
-		*slash = '\0';
-	}
-	return !strncmp(resolved, mountpoint, length) &&
-	       (resolved[length] == '/' || !resolved[length]);
+	return gm_path_resolve(dir, real) && gm_path_within(real, mountpoint);
 }
 
 int gm_swap_configure(struct gm_fs *fs, const char *mountpoint)

@@ -4,9 +4,8 @@
 #include <stddef.h>
 #include <string.h>
 
+#include "common/clock.h"
 #include "fs/sys.h"
-
-#define NS_PER_SECOND 1000000000
 
 /** struct figure - a member of struct gm_stats. Those whose name ends in _total are counters. */
 struct figure {
@@ -15,14 +14,10 @@ struct figure {
 	const char *help;
 };
 
-#define GAUGE(key, help)                                   \
-	{                                                  \
-#key, offsetof(struct gm_stats, key), help \
-	}
-#define COUNTER(key, help)                                          \
-	{                                                           \
-#key "_total", offsetof(struct gm_stats, key), help \
-	}
+/* clang-format off */
+#define GAUGE(key, help) { #key, offsetof(struct gm_stats, key), help }
+#define COUNTER(key, help) { #key "_total", offsetof(struct gm_stats, key), help }
+/* clang-format on */
 
 static const struct figure figures[] = {
 	GAUGE(limit_bytes, "The most that files may take of the device."),
@@ -128,14 +123,14 @@ static void show_histogram(const struct gm_fs *fs, unsigned int device, enum gm_
 		count += histogram.counts[i];
 		begin_sample(fs, device, name, "_bucket", out);
 		if (i < GM_BUCKETS)
-			fprintf(out, ",le=\"%g\"", (double)gm_bucket_ns[i] / NS_PER_SECOND);
+			fprintf(out, ",le=\"%g\"", (double)gm_bucket_ns[i] / GM_NS_PER_SECOND);
 		else
 			fputs(",le=\"+Inf\"", out);
 		fprintf(out, "} %" PRIu64 "\n", count);
 	}
 	begin_sample(fs, device, name, "_sum", out);
-	fprintf(out, "} %" PRIu64 ".%09" PRIu64 "\n", histogram.sum_ns / NS_PER_SECOND,
-		histogram.sum_ns % NS_PER_SECOND);
+	fprintf(out, "} %" PRIu64 ".%09" PRIu64 "\n", histogram.sum_ns / GM_NS_PER_SECOND,
+		histogram.sum_ns % GM_NS_PER_SECOND);
 	begin_sample(fs, device, name, "_count", out);
 	fprintf(out, "} %" PRIu64 "\n", count);
 }

@@ -10,9 +10,9 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/ioctl.h>
-#include <time.h>
 #include <unistd.h>
 
+#include "common/clock.h"
 #include "lib/internal.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -158,10 +158,7 @@ int gm_fd_ioctl(int number, unsigned long request, void *argument)
 
 static uint64_t now_ms(void)
 {
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return (uint64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
+	return gm_now_ns() / GM_NS_PER_MS;
 }
 
 uint64_t gm_deadline(int timeout_ms)

@@ -25,7 +25,13 @@ SOURCES = [
     TOP / "cuda/driver.c",
     TOP / "python/dlpack.c",
 ]
-HEADERS = [*TOP.glob("lib/*.h"), TOP / "cuda/abi.h", TOP / "cuda/driver.h", TOP / "python/dlpack.h"]
+HEADERS = [
+    *TOP.glob("lib/*.h"),
+    *TOP.glob("common/*.h"),
+    TOP / "cuda/abi.h",
+    TOP / "cuda/driver.h",
+    TOP / "python/dlpack.h",
+]
 
 
 class BuildLibrary(build_ext):

@@ -19,7 +19,6 @@
 
 #define DESCRIPTORS_WANTED 1024
 #define MAPPINGS_WANTED 65530
-#define SIZE(bytes) gm_brief_size(bytes).text
 
 static const char help[] = "Usage: gpumem doctor [--json] [PATH]\n"
 			   "Check this machine and the mount, and say how to mend what is wrong.\n"
@@ -101,7 +100,7 @@ static void check_gpus(struct doctor *doctor, struct gm_cuda *cuda)
 			     "GPU %u, %s, cannot be used: %s", i, gpu->name, gpu->unusable);
 		else
 			NOTE("gpu", gpu->exclusive ? WARNING : GOOD, "run 'nvidia-smi -c DEFAULT'",
-			     "GPU %u, %s, %s%s", i, gpu->name, SIZE(gpu->memory),
+			     "GPU %u, %s, %s%s", i, gpu->name, GM_SIZE(gpu->memory),
 			     gpu->exclusive ? ", is in exclusive mode" : "");
 	}
 }
@@ -220,7 +219,7 @@ static void check_limits(struct doctor *doctor)
 		     "run 'sysctl vm.max_map_count=65530'", "%lu memory mappings", mappings);
 	if (!getrlimit(RLIMIT_AS, &limit) && limit.rlim_cur != RLIM_INFINITY)
 		NOTE("limits", WARNING, "CUDA reserves a great deal: run 'ulimit -v unlimited'",
-		     "the address space is limited to %s", SIZE(limit.rlim_cur));
+		     "the address space is limited to %s", GM_SIZE(limit.rlim_cur));
 }
 
 static void check_devices(struct doctor *doctor)
@@ -235,8 +234,8 @@ static void check_devices(struct doctor *doctor)
 			NOTE("device", usage.pinned_bytes < usage.limit_bytes ? GOOD : WARNING,
 			     "nothing more fits: unpin files, or raise sys/devN/limit",
 			     "%s (%s): limit %s, %s pinned, swap %s", usage.device,
-			     doctor->info.driver, SIZE(usage.limit_bytes), SIZE(usage.pinned_bytes),
-			     SIZE(usage.swap_limit_bytes));
+			     doctor->info.driver, GM_SIZE(usage.limit_bytes),
+			     GM_SIZE(usage.pinned_bytes), GM_SIZE(usage.swap_limit_bytes));
 	}
 }
 

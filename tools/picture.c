@@ -8,7 +8,6 @@
 #include "tools/record.h"
 #include "tools/text.h"
 
-#define SIZE(bytes) gm_brief_size(bytes).text
 #define PLURAL(count) (count), (count) == 1 ? "" : "s"
 
 const struct gm_palette gm_palette[GM_PAINTS] = {
@@ -191,10 +190,12 @@ static char *section_title(const struct gm_section *section, int kind)
 
 	if (kind == GM_SECTION_REGIONS)
 		return gm_format("Small files: %s in %zu region%s, of which %s is holes",
-				 SIZE(sums.size), PLURAL(section->count), SIZE(sums.spare));
+				 GM_SIZE(sums.size), PLURAL(section->count), GM_SIZE(sums.spare));
 	if (kind == GM_SECTION_SPARE)
-		return gm_format("Freed, and on its way back to the driver: %s", SIZE(sums.size));
-	return gm_format("Large files: %s in %zu extent%s", SIZE(sums.size), PLURAL(sums.extents));
+		return gm_format("Freed, and on its way back to the driver: %s",
+				 GM_SIZE(sums.size));
+	return gm_format("Large files: %s in %zu extent%s", GM_SIZE(sums.size),
+			 PLURAL(sums.extents));
 }
 
 static int by_size(const void *left, const void *right)
@@ -214,9 +215,9 @@ static void finish_section(struct gm_section *section, int kind, size_t most)
 	section->title = section_title(section, kind);
 	section->shown = MIN(section->count, most);
 	if (section->shown < section->count)
-		section->rest =
-			gm_format("and %zu more, with %s; --all shows them", section->count - most,
-				  SIZE(sum_up(section->strips + most, section->count - most).size));
+		section->rest = gm_format(
+			"and %zu more, with %s; --all shows them", section->count - most,
+			GM_SIZE(sum_up(section->strips + most, section->count - most).size));
 }
 
 bool gm_picture_read(struct gm_picture *picture, const struct gm_target *target,
@@ -236,8 +237,8 @@ bool gm_picture_read(struct gm_picture *picture, const struct gm_target *target,
 	if (reader.failed)
 		return gm_warn("%s: the daemon is out of host memory", usage->device);
 	picture->title = gm_format("%s  %s  %s of %s used, %s swapped out", usage->device,
-				   usage->name, SIZE(usage->used_bytes), SIZE(usage->limit_bytes),
-				   SIZE(usage->swapped_bytes));
+				   usage->name, GM_SIZE(usage->used_bytes),
+				   GM_SIZE(usage->limit_bytes), GM_SIZE(usage->swapped_bytes));
 	for (int i = 0; i < GM_SECTIONS; i++)
 		finish_section(&picture->sections[i], i, most);
 	return true;

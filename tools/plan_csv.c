@@ -6,6 +6,7 @@
 #include <limits.h>
 #include <string.h>
 
+#include "common/fnv.h"
 #include "fs/size.h"
 #include "tools/plan.h"
 
@@ -419,18 +420,7 @@ static void take_row(struct reader *reader)
 		add_buffer(reader);
 }
 
-/* FNV-1a. */
-static uint64_t hash_id(const char *id)
-{
-	uint64_t hash = 0xcbf29ce484222325;
-
-	for (; *id; id++)
-		hash = (hash ^ (unsigned char)*id) * 0x100000001b3;
-	return hash;
-}
-
-/* A flat table, since chained ones spend more on cache misses than the heuristics do on planning.
- */
+/* A flat table: a chained one spends more on cache misses than the heuristics on planning. */
 static void check_ids(const struct plan_table *table)
 {
 	size_t size = 2 * table->count + 1;
@@ -440,7 +430,7 @@ static void check_ids(const struct plan_table *table)
 	} *slots = gm_need(calloc(size, sizeof(*slots)));
 
 	for (const struct plan_row *row = table->rows; row < table->rows + table->count; row++) {
-		uint64_t hash = hash_id(row->id);
+		uint64_t hash = gm_fnv(row->id);
 		size_t at = hash % size;
 
 		for (; slots[at].id; at = (at + 1) % size)

@@ -4,14 +4,12 @@
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "lib/gpumem_ioctl.h"
 #include "tools/text.h"
 
 #define TICKS_PER_SECOND 4
-#define NANOSECONDS 1000000000
 
 static struct {
 	const struct gm_target *target;
@@ -23,14 +21,6 @@ static struct {
 	bool stopping;
 	char task[512];
 } progress = { .lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER };
-
-double gm_now(void)
-{
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return (double)now.tv_sec + (double)now.tv_nsec / NANOSECONDS;
-}
 
 /* Failures are left to the work itself to report. */
 static uint64_t bytes_moved(void)
@@ -61,14 +51,13 @@ static void draw(uint64_t ticks)
 
 static void *watch(void *unused)
 {
-	struct timespec due;
+	uint64_t began = gm_now_ns();
 
-	clock_gettime(CLOCK_MONOTONIC, &due);
 	pthread_mutex_lock(&progress.lock);
 	for (uint64_t ticks = 1; !progress.stopping; ticks++) {
-		due.tv_nsec += NANOSECONDS / TICKS_PER_SECOND;
-		due.tv_sec += due.tv_nsec / NANOSECONDS;
-		due.tv_nsec %= NANOSECONDS;
+		struct timespec due =
+			gm_timespec(began + ticks * GM_NS_PER_SECOND / TICKS_PER_SECOND);
+
 		while (!progress.stopping && !pthread_cond_clockwait(&progress.wake, &progress.lock,
 								     CLOCK_MONOTONIC, &due))
 			;

@@ -6,10 +6,8 @@
 #ifndef GM_TOOLS_PROGRESS_H
 #define GM_TOOLS_PROGRESS_H
 
+#include "common/clock.h"
 #include "tools/target.h"
-
-/** gm_now() - seconds on a clock that is never set. */
-double gm_now(void);
 
 void gm_progress_start(const struct gm_target *target);
 

@@ -13,7 +13,6 @@
 #include "tools/text.h"
 
 #define OBSTACLES_SHOWN 10
-#define SIZE(bytes) gm_brief_size(bytes).text
 
 static bool refuse(const struct gm_target *target, int err)
 {
@@ -58,24 +57,26 @@ static void list_victims(const struct gm_wish *wish, const struct gpumem_ioc_roo
 			continue;
 		snprintf(handle, sizeof(handle), "%016" PRIx64, (uint64_t)victim->handle);
 		file = gm_files_find(files, handle);
-		printf("%s %s of ", verbs[wish->dry_run][!!victim->unpinned], SIZE(victim->bytes));
+		printf("%s %s of ", verbs[wish->dry_run][!!victim->unpinned],
+		       GM_SIZE(victim->bytes));
 		gm_text_put(file ? file->label : handle, stdout);
 		putchar('\n');
 	}
 	if (unlisted && (all || room->unpinned))
-		printf("and %s of other files\n", SIZE(unlisted));
+		printf("and %s of other files\n", GM_SIZE(unlisted));
 }
 
 static void summarize(const struct gm_wish *wish, const struct gpumem_ioc_room *room)
 {
-	printf("dev%u: %s free", room->device, SIZE(room->free_bytes));
+	printf("dev%u: %s free", room->device, GM_SIZE(room->free_bytes));
 	if (room->free_bytes < room->bytes)
-		printf("; %s can be, by swapping out %s", SIZE(room->bytes),
-		       SIZE(room->evicted_bytes));
+		printf("; %s can be, by swapping out %s", GM_SIZE(room->bytes),
+		       GM_SIZE(room->evicted_bytes));
 	else if (room->evicted_bytes)
-		printf(" after swapping out %s", SIZE(room->evicted_bytes));
+		printf(" after swapping out %s", GM_SIZE(room->evicted_bytes));
 	if (wish->hold_ms && !wish->dry_run)
-		printf("; holding %s for %s", SIZE(room->bytes), gm_brief_time(wish->hold_ms).text);
+		printf("; holding %s for %s", GM_SIZE(room->bytes),
+		       gm_brief_time(wish->hold_ms).text);
 	putchar('\n');
 }
 
@@ -89,9 +90,9 @@ static int by_resident_bytes(const void *left, const void *right)
 static void name_obstacle(const struct gm_file_row *file)
 {
 	if (file->pins == file->pin)
-		gm_warn("%7s  %s: pinned", SIZE(file->resident_bytes), file->label);
+		gm_warn("%7s  %s: pinned", GM_SIZE(file->resident_bytes), file->label);
 	else
-		gm_warn("%7s  %s: %s by process %s", SIZE(file->resident_bytes), file->label,
+		gm_warn("%7s  %s: %s by process %s", GM_SIZE(file->resident_bytes), file->label,
 			file->attaches ? "attached" : "held", *file->holders ? file->holders : "?");
 }
 
@@ -102,7 +103,7 @@ static void explain(const struct gm_wish *wish, const struct gpumem_ioc_room *ro
 	size_t obstacles = 0;
 
 	gm_warn("%s: cannot free %s: %s is free, and at most %s could be", usage->device,
-		SIZE(room->bytes), SIZE(room->free_bytes), SIZE(room->possible_bytes));
+		GM_SIZE(room->bytes), GM_SIZE(room->free_bytes), GM_SIZE(room->possible_bytes));
 	if (files->count)
 		qsort(files->rows, files->count, sizeof(*files->rows), by_resident_bytes);
 	for (size_t i = 0; i < files->count && files->rows[i].resident_bytes; i++) {
@@ -118,23 +119,23 @@ static void explain(const struct gm_wish *wish, const struct gpumem_ioc_room *ro
 	if (obstacles > OBSTACLES_SHOWN)
 		gm_warn("%7s  and %zu smaller files", "", obstacles - OBSTACLES_SHOWN);
 	if (pinned)
-		gm_warn("%s is pinned; --unpin may take it", SIZE(pinned));
+		gm_warn("%s is pinned; --unpin may take it", GM_SIZE(pinned));
 	if (held)
-		gm_warn("%s is in use; 'gpumem who %s' names the processes", SIZE(held),
+		gm_warn("%s is in use; 'gpumem who %s' names the processes", GM_SIZE(held),
 			usage->device);
 	if (movable > room->possible_bytes - room->free_bytes)
 		gm_warn("staging has too little room (swap=%s); delete files, or mount with more",
-			SIZE(usage->swap_limit_bytes));
+			GM_SIZE(usage->swap_limit_bytes));
 	if (usage->other_bytes)
 		gm_warn("other programs and the daemon's context have %s of the GPU's %s",
-			SIZE(usage->other_bytes), SIZE(usage->total_bytes));
+			GM_SIZE(usage->other_bytes), GM_SIZE(usage->total_bytes));
 }
 
 static int ask(const struct gm_target *target, struct gpumem_ioc_room *room)
 {
 	int err;
 
-	gm_progress_say("freeing %s on dev%u", SIZE(room->bytes), room->device);
+	gm_progress_say("freeing %s on dev%u", GM_SIZE(room->bytes), room->device);
 	gm_progress_start(target);
 	err = gm_target_ioctl(target, GPUMEM_IOC_MAKE_ROOM, room);
 	gm_progress_stop();
@@ -161,7 +162,7 @@ bool gm_room_make(struct gm_target *target, void *context)
 		return false;
 	if (gm_size_parse(wish->size, usage.total_bytes, &bytes) || bytes > usage.total_bytes)
 		return gm_warn("%s: cannot free %s: the GPU has only %s", usage.device, wish->size,
-			       SIZE(usage.total_bytes));
+			       GM_SIZE(usage.total_bytes));
 	room.bytes = bytes;
 	err = ask(target, &room);
 	if (err && err != -ENOSPC)

@@ -63,6 +63,7 @@ struct gm_brief {
 
 /** gm_brief_size() - "0", "512B", "1.5G", "230M". */
 struct gm_brief gm_brief_size(uint64_t bytes);
+#define GM_SIZE(bytes) gm_brief_size(bytes).text
 
 /** gm_brief_time() - "0s", "59s", "12m", "3h", "20d". */
 struct gm_brief gm_brief_time(uint64_t ms);

@@ -9,7 +9,6 @@
 #include "tools/text.h"
 #include "tools/top.h"
 
-#define SIZE(bytes) gm_brief_size(bytes).text
 #define FIELDS (int)(sizeof(fields) / sizeof(fields[0]))
 #define DEVICE_LINES 3
 
@@ -72,14 +71,14 @@ static void draw_bar(int y, const struct gm_usage *usage)
 		addstr(gm_paint_glyph(paint));
 	}
 	attrset(A_BOLD);
-	printw(" %5s / %s", SIZE(usage->used_bytes), SIZE(usage->limit_bytes));
+	printw(" %5s / %s", GM_SIZE(usage->used_bytes), GM_SIZE(usage->limit_bytes));
 	attrset(A_NORMAL);
 }
 
 /* A figure that does not fit on the line is left out. */
 static void add_figure(enum gm_paint paint, const char *name, uint64_t bytes)
 {
-	char *text = gm_format(" %s %s  ", name, SIZE(bytes));
+	char *text = gm_format(" %s %s  ", name, GM_SIZE(bytes));
 
 	if (getcurx(stdscr) + (int)strlen(text) + 1 < COLS) {
 		attrset(colour_of(paint));
@@ -100,12 +99,12 @@ static void draw_figures(int y, const struct gm_top_device *device)
 	add_figure(GM_PAINT_SPARE, "spare", usage->spare_bytes);
 	add_figure(GM_PAINT_FREE, "avail", usage->available_bytes);
 	add_figure(GM_PAINT_TAKEN, "others", usage->other_bytes);
-	draw_line(y + 1, A_NORMAL,
-		  gm_format("      swapped %s  in %s/s  out %s/s  deleted %s  waiting %" PRIu64
-			    "%s",
-			    SIZE(usage->swapped_bytes), SIZE(device->in_rate),
-			    SIZE(device->out_rate), SIZE(usage->deleted_bytes), usage->waiters,
-			    strcmp(usage->status, "ok") ? "  THE GPU IS LOST" : ""));
+	draw_line(
+		y + 1, A_NORMAL,
+		gm_format("      swapped %s  in %s/s  out %s/s  deleted %s  waiting %" PRIu64 "%s",
+			  GM_SIZE(usage->swapped_bytes), GM_SIZE(device->in_rate),
+			  GM_SIZE(device->out_rate), GM_SIZE(usage->deleted_bytes), usage->waiters,
+			  strcmp(usage->status, "ok") ? "  THE GPU IS LOST" : ""));
 }
 
 /* Many devices get a line each, and never more than half of the screen. Return: the next line. */

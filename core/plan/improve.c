@@ -13,9 +13,9 @@
  */
 #include <errno.h>
 #include <limits.h>
-#include <signal.h>
 #include <stdlib.h>
 
+#include "common/thread.h"
 #include "core/plan/merge.h"
 #include "core/plan/repair.h"
 #include "core/plan/solver.h"
@@ -173,19 +173,15 @@ static int run_workers(struct gm_plan_solver *solver)
 {
 	unsigned int threads = solver->options->threads, started;
 	struct worker *workers;
-	sigset_t all, old;
 	int ret;
 
 	if (!GM_PLAN_ALLOC(workers, threads))
 		return -ENOMEM;
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &old);
 	for (started = 1; started < threads; started++) {
 		workers[started] = (struct worker){ .solver = solver, .seed = mix64(started) };
-		if (pthread_create(&workers[started].thread, NULL, work, &workers[started]))
+		if (gm_thread_start(&workers[started].thread, work, &workers[started]))
 			break;
 	}
-	pthread_sigmask(SIG_SETMASK, &old, NULL);
 	workers[0] = (struct worker){ .solver = solver, .seed = mix64(0) };
 	work(&workers[0]);
 	while (--started)

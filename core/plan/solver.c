@@ -5,7 +5,8 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
+
+#include "common/clock.h"
 
 #define REPORT_INTERVAL 0.1
 
@@ -15,14 +16,6 @@ struct gm_plan_algorithm {
 	int (*run)(struct gm_plan_solver *solver, uint64_t *scratch);
 	bool searches;
 };
-
-static double now(void)
-{
-	struct timespec time;
-
-	clock_gettime(CLOCK_MONOTONIC, &time);
-	return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
-}
 
 void gm_plan_solver_offer(struct gm_plan_solver *solver, const uint64_t *offsets)
 {
@@ -68,10 +61,10 @@ static bool cancelled(void *data)
 	const struct gm_plan_options *options = solver->options;
 
 	if (options->progress && pthread_equal(pthread_self(), solver->caller) &&
-	    solver->heap_size != GM_PLAN_NONE && now() >= solver->next_report) {
+	    solver->heap_size != GM_PLAN_NONE && gm_now() >= solver->next_report) {
 		options->progress(options->progress_data, solver->heap_size,
 				  solver->timeline.lower_bound);
-		solver->next_report = now() + REPORT_INTERVAL;
+		solver->next_report = gm_now() + REPORT_INTERVAL;
 	}
 	return options->cancel;
 }
@@ -89,7 +82,7 @@ bool gm_plan_solver_done(void *data)
 {
 	struct gm_plan_solver *solver = data;
 
-	return settled(solver) || cancelled(solver) || now() >= solver->deadline;
+	return settled(solver) || cancelled(solver) || gm_now() >= solver->deadline;
 }
 
 static int sweep(struct gm_plan_solver *solver, bool sort_runs, uint64_t *scratch)
@@ -182,7 +175,7 @@ int gm_plan_solve(const struct gm_plan_problem *problem, const struct gm_plan_op
 {
 	struct gm_plan_solver solver = {
 		.options = options,
-		.deadline = now() + options->timeout,
+		.deadline = gm_now() + options->timeout,
 		.caller = pthread_self(),
 		.lock = PTHREAD_MUTEX_INITIALIZER,
 		.heap_size = GM_PLAN_NONE,

@@ -38,6 +38,12 @@ static bool lies_in(const struct gm_plan_item *item, const struct gm_plan_valley
 	return !item->placed && item->span.end <= valley->span.end;
 }
 
+static uint64_t lowest_level(const struct gm_plan_valley *valley, struct gm_plan_skyline *skyline,
+			     const struct gm_plan_item *item)
+{
+	return item->plain ? valley->floor : gm_plan_skyline_earliest(skyline, item, valley->floor);
+}
+
 /* Return: a level that nothing starts below in a section whose floor stays empty. */
 static uint64_t list_candidates(struct gm_plan_valley *valley, struct gm_plan_skyline *skyline)
 {
@@ -52,8 +58,7 @@ static uint64_t list_candidates(struct gm_plan_valley *valley, struct gm_plan_sk
 
 		if (!lies_in(item, valley))
 			continue;
-		level = item->plain ? valley->floor :
-				      gm_plan_skyline_earliest(skyline, item, valley->floor);
+		level = lowest_level(valley, skyline, item);
 		if (level < valley->floor || level + item->reach > skyline->capacity)
 			valley->hopeless = true;
 		if (item->linked)
@@ -154,8 +159,7 @@ uint64_t gm_plan_valley_next_floor(const struct gm_plan_valley *valley,
 
 		if (!lies_in(item, valley))
 			continue;
-		level = item->plain ? valley->floor :
-				      gm_plan_skyline_earliest(skyline, item, valley->floor);
+		level = lowest_level(valley, skyline, item);
 		if (level > valley->floor)
 			next = min64(next, level);
 		else if (skyline->offsets[item->buffer] != GM_PLAN_NONE)

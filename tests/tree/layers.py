@@ -97,7 +97,8 @@ CLIENTS = ["tools/gpumem", "tools/preload/libgpumem-run.so", "python/_libgpumem.
 
 
 def interfaces(file):
-    return INTERFACES.get(layer_of(file), []) + INTERFACES.get(file, [])
+    own = INTERFACES.get(layer_of(file), []) + INTERFACES.get(file, [])
+    return own if layer_of(file) == "cuda/emu" else own + files("common")
 
 
 def calls(names, *layers):

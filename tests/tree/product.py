@@ -12,7 +12,18 @@ from typing import NamedTuple
 
 import tap
 
-LAYERS = ("core", "core/plan", "cuda", "cuda/emu", "fs", "lib", "tools", "tools/preload", "python")
+LAYERS = (
+    "common",
+    "core",
+    "core/plan",
+    "cuda",
+    "cuda/emu",
+    "fs",
+    "lib",
+    "tools",
+    "tools/preload",
+    "python",
+)
 
 _COMMENT_OR_LITERAL = re.compile(
     r"""/\*.*?\*/|//[^\n]*|("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')""", re.S

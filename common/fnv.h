@@ -1,0 +1,17 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* FNV-1a. The attach socket's name comes from it, so it must stay as it is. */
+#ifndef GM_COMMON_FNV_H
+#define GM_COMMON_FNV_H
+
+#include <stdint.h>
+
+static inline uint64_t gm_fnv(const char *text)
+{
+	uint64_t sum = 0xcbf29ce484222325;
+
+	while (*text)
+		sum = (sum ^ (unsigned char)*text++) * 0x100000001b3;
+	return sum;
+}
+
+#endif
