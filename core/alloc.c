@@ -136,6 +136,7 @@ static void alloc_drop_memory(struct gm_alloc *alloc)
 	gm_windows_drop(alloc->device->core, alloc, 0);
 	while (alloc->count)
 		gm_piece_drop_last(alloc);
+	gm_account_settle(alloc);
 	alloc_set_finalized(alloc, false);
 }
 
@@ -196,12 +197,16 @@ void *gm_alloc_owner(struct gm_alloc *alloc)
 	return owner;
 }
 
-void gm_alloc_set_owner(struct gm_alloc *alloc, void *owner, uid_t uid)
+int gm_alloc_set_owner(struct gm_alloc *alloc, void *owner, uid_t uid)
 {
+	int err;
+
 	gm_lock(alloc->device->core);
-	alloc->owner = owner;
-	alloc->uid = uid;
+	err = gm_account_transfer(alloc, uid);
+	if (!err)
+		alloc->owner = owner;
 	gm_unlock(alloc->device->core);
+	return err;
 }
 
 uint64_t gm_alloc_size(struct gm_alloc *alloc)
@@ -262,23 +267,30 @@ int gm_alloc_finalize(struct gm_alloc *alloc, uint64_t generation, bool finalize
 	return err;
 }
 
-/* Discard the allocation that was finalized first, of those that nobody is using. */
+/*
+ * Discard the allocation that was finalized first, of those that nobody is using. Those in use go
+ * to the back, or each discard would pass over them all again.
+ */
 bool gm_device_discard_one(struct gm_device *device)
 {
-	struct gm_alloc *alloc;
+	struct gm_alloc *alloc, *busy;
+	uint64_t size;
 
-	TAILQ_FOREACH(alloc, &device->finalized, final_link) {
-		uint64_t size = alloc->size;
-
-		if (gm_alloc_pinned(alloc) || alloc->gate || gm_pieces_moving(alloc, 0))
-			continue;
-		alloc_drop_memory(alloc);
-		alloc->discarded = true;
-		gm_alloc_set_size(alloc, 0);
-		gm_alloc_notify(alloc, GM_EVENT_DISCARD, size);
-		return true;
+	TAILQ_FOREACH(alloc, &device->finalized, final_link)
+		if (!gm_alloc_pinned(alloc) && !alloc->gate && !gm_pieces_moving(alloc, 0))
+			break;
+	if (!alloc)
+		return false;
+	while ((busy = TAILQ_FIRST(&device->finalized)) != alloc) {
+		TAILQ_REMOVE(&device->finalized, busy, final_link);
+		TAILQ_INSERT_TAIL(&device->finalized, busy, final_link);
 	}
-	return false;
+	size = alloc->size;
+	alloc_drop_memory(alloc);
+	alloc->discarded = true;
+	gm_alloc_set_size(alloc, 0);
+	gm_alloc_notify(alloc, GM_EVENT_DISCARD, size);
+	return true;
 }
 
 size_t gm_device_sweep(struct gm_device *device)

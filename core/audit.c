@@ -62,6 +62,7 @@ static const char *audit_alloc(const struct gm_alloc *alloc, struct sums *sums)
 		offset += piece->size;
 	}
 	CHECK(offset >= gm_alloc_end(alloc));
+	CHECK(gm_account_is_settled(alloc));
 	sums->files++;
 	sums->requested += alloc->size;
 	sums->finalized += alloc->finalized;
@@ -130,6 +131,7 @@ static const char *audit_device(struct gm_device *device, struct sums *sums)
 	}
 	CHECK(!memcmp(&sums->tally, &device->tally, sizeof(sums->tally)));
 	CHECK(sums->files == device->totals.files);
+	CHECK(sums->files || RB_EMPTY(&device->accounts));
 	CHECK(sums->requested == device->totals.requested_bytes);
 	CHECK(sums->staging_bytes == device->staging_bytes);
 	CHECK(!device->gate && !device->claims && !device->claimed && !device->scratch_bytes);

@@ -52,6 +52,7 @@ static void device_init(struct gm_core *core, unsigned int index,
 	device->granule = config->granularity;
 	device->headroom = MIN(config->headroom, GM_BYTES_MAX);
 	device->limit = (int64_t)MIN(config->limit, GM_BYTES_MAX);
+	device->user_limit = MIN(config->user_limit, (uint64_t)UINT32_MAX * GM_RANGE_ALIGN);
 	device->ceiling = GM_BYTES_MAX;
 	device->reserve_cap = GM_BYTES_MAX;
 	pthread_mutex_init(&device->driver_lock, NULL);

@@ -68,16 +68,20 @@ struct gm_event {
 	uid_t uid;
 };
 
+/** struct gm_device_config - @user_limit: 0, or the most that one uid's allocations may be granted.
+ */
 struct gm_device_config {
 	struct gm_gpu *gpu;
 	uint64_t granularity; /* a power of two */
 	uint64_t limit;
 	uint64_t headroom;
+	uint64_t user_limit;
 };
 
 /**
  * struct gm_config - how to make a core.
  * @swap_dir: a directory to keep staging files in, or -1; it stays the caller's
+ * @admin: who, besides root, is free of each device's user_limit
  * @notify: if set, called under the core's lock: it must neither sleep nor call the core
  */
 struct gm_config {
@@ -87,6 +91,7 @@ struct gm_config {
 	uint64_t swap_limit;
 	int swap_dir;
 	uint64_t wait_ms;
+	uid_t admin;
 	void (*notify)(void *context, const struct gm_event *event);
 	void *context;
 };
@@ -306,7 +311,9 @@ struct gm_alloc *gm_alloc_next(struct gm_device *device, uint64_t after);
 
 /** gm_alloc_owner() - what gm_alloc_new() or gm_alloc_set_owner() was given. */
 void *gm_alloc_owner(struct gm_alloc *alloc);
-void gm_alloc_set_owner(struct gm_alloc *alloc, void *owner, uid_t uid);
+
+/** gm_alloc_set_owner() - Return: 0, or with another @uid perhaps -ENOMEM. */
+int gm_alloc_set_owner(struct gm_alloc *alloc, void *owner, uid_t uid);
 
 /** gm_alloc_size() - the size alone, in constant time. */
 uint64_t gm_alloc_size(struct gm_alloc *alloc);
@@ -319,7 +326,8 @@ void gm_alloc_set_deleted(struct gm_alloc *alloc, bool deleted);
  * gm_alloc_resize() - set the size, all or nothing. New bytes read as zeros.
  * @grow_only: leave a larger allocation as it is
  *
- * Return: 0, -EFBIG past the device's limit, -ENOSPC, -EBUSY while attached, or -EINTR.
+ * Return: 0, -EFBIG past the device's limit, -ENOSPC, -EBUSY while attached, or -EINTR. This and
+ * all else that makes an allocation take more can also give -EDQUOT, past the user_limit.
  */
 int gm_alloc_resize(struct gm_op *op, struct gm_alloc *alloc, uint64_t size, bool grow_only);
 

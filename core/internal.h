@@ -237,6 +237,12 @@ static inline uint64_t gm_alloc_end(const struct gm_alloc *alloc)
 	return size ? alloc->start + size : 0;
 }
 
+/* account.c */
+int gm_account_charge(struct gm_alloc *alloc, uint64_t bytes);
+void gm_account_settle(struct gm_alloc *alloc);
+bool gm_account_is_settled(const struct gm_alloc *alloc);
+int gm_account_transfer(struct gm_alloc *alloc, uid_t uid);
+
 /* resize.c: with the allocation's gate */
 int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size);
 void gm_alloc_commit(struct gm_op *op, struct gm_alloc *alloc, uint64_t size);

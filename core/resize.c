@@ -161,6 +161,13 @@ static int grow_extents(struct gm_claim *claim, struct gm_alloc *alloc)
 	return err ? err : spill(claim->op, alloc, end);
 }
 
+/* What an allocation is granted if its bytes end there. */
+static uint64_t grant_for(const struct gm_device *device, uint64_t end)
+{
+	end = gm_round_up(end, GM_RANGE_ALIGN);
+	return end < device->granule ? end : gm_round_up(end, device->granule);
+}
+
 /* Find memory for @size bytes, more than it has now. On success, follow with gm_alloc_commit(). */
 int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 {
@@ -171,9 +178,13 @@ int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 		return -EBUSY;
 	if (alloc->device->lost)
 		return -EIO;
-	err = ready_region(claim, alloc, alloc->start + size);
-	if (err)
+	err = gm_account_charge(alloc, grant_for(alloc->device, alloc->start + size));
+	if (!err)
+		err = ready_region(claim, alloc, alloc->start + size);
+	if (err) {
+		gm_account_settle(alloc);
 		return err;
+	}
 	gm_pieces_await(claim->op, alloc, UINT64_MAX);
 	alloc->growing = size;
 	refit(alloc);
@@ -218,6 +229,16 @@ static void return_to_region(struct gm_op *op, struct gm_alloc *alloc)
 	gm_claim_close(&claim, 0);
 }
 
+static void shrink(struct gm_op *op, struct gm_alloc *alloc)
+{
+	refit(alloc);
+	pthread_cond_broadcast(&alloc->device->core->room);
+	if (alloc->count && !gm_piece_resident(gm_piece_last(alloc)))
+		gm_stage_shrink(op, gm_piece_last(alloc));
+	else
+		return_to_region(op, alloc);
+}
+
 /* Set the size, for which there is memory. */
 void gm_alloc_commit(struct gm_op *op, struct gm_alloc *alloc, uint64_t size)
 {
@@ -227,18 +248,12 @@ void gm_alloc_commit(struct gm_op *op, struct gm_alloc *alloc, uint64_t size)
 		gm_pieces_await(op, alloc, size ? alloc->start + size : 0);
 	alloc->growing = 0;
 	gm_alloc_set_size(alloc, size);
-	if (!shrinks)
-		return;
-	refit(alloc);
-	pthread_cond_broadcast(&alloc->device->core->room);
-	if (alloc->count && !gm_piece_resident(gm_piece_last(alloc)))
-		gm_stage_shrink(op, gm_piece_last(alloc));
-	else
-		return_to_region(op, alloc);
+	if (shrinks)
+		shrink(op, alloc);
+	gm_account_settle(alloc);
 }
 
-/* Give a small allocation an extent of its own. */
-int gm_alloc_leave_region(struct gm_claim *claim, struct gm_alloc *alloc)
+static int leave_region(struct gm_claim *claim, struct gm_alloc *alloc)
 {
 	uint64_t granule = alloc->device->granule;
 	struct gm_place place;
@@ -255,6 +270,17 @@ int gm_alloc_leave_region(struct gm_claim *claim, struct gm_alloc *alloc)
 	if (!err)
 		err = settle_in(claim, alloc, &place);
 	return gm_claim_close(claim, err);
+}
+
+/* Give a small allocation an extent of its own. */
+int gm_alloc_leave_region(struct gm_claim *claim, struct gm_alloc *alloc)
+{
+	int err = in_block(alloc) ? gm_account_charge(alloc, alloc->device->granule) : 0;
+
+	if (!err)
+		err = leave_region(claim, alloc);
+	gm_account_settle(alloc);
+	return err;
 }
 
 static int try_resize(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size, bool grow_only)
@@ -326,6 +352,7 @@ static int change_start(struct gm_op *op, struct gm_alloc *alloc, uint32_t start
 	alloc->start = start;
 	alloc->version++;
 	refit(alloc);
+	gm_account_settle(alloc);
 	return 0;
 }
 

@@ -160,10 +160,11 @@ struct gm_alloc {
 	uint32_t attaches, writers;
 	uint32_t errors; /* promised uploads that failed */
 	uid_t uid;
+	uint32_t charge; /* on the owner's account, in units of GM_RANGE_ALIGN */
 	bool gate;
-	bool pin, deleted, finalized, discarded;
-	bool shielded; /* being swapped in, so not to be swapped out */
-	bool exported; /* someone may know where its first byte lies */
+	bool pin : 1, deleted : 1, finalized : 1, discarded : 1;
+	bool shielded : 1; /* being swapped in, so not to be swapped out */
+	bool exported : 1; /* someone may know where its first byte lies */
 };
 
 /** struct gm_tally - sums over pieces. Arrays are indexed by gm_piece.small. */
@@ -190,7 +191,8 @@ struct gm_device {
 	struct gm_core *core;
 	struct gm_gpu *gpu;
 	unsigned int index;
-	uint64_t granule, headroom;
+	uint64_t granule, headroom, user_limit;
+	RB_HEAD(gm_accounts, gm_account) accounts;
 	int64_t limit;
 	int64_t ceiling; /* what we could hold, by the driver's last word, less the headroom */
 	LIST_HEAD(, gm_reserve) reserves;

@@ -194,8 +194,7 @@ int gm_chardev_serve(struct gm_chardev *chardev)
 {
 	if (!chardev)
 		return 0;
-	return gm_pool_start(chardev->session, chardev->fs->core, chardev->fs->options->threads,
-			     &chardev->pool);
+	return gm_pool_start(chardev->session, chardev->fs, &chardev->pool);
 }
 
 void gm_chardev_close(struct gm_chardev *chardev)

@@ -56,6 +56,17 @@ static uint64_t headroom_of(const struct gm_fs *fs, const struct gm_gpu_info *gp
 	return MIN(usual, gpu->memory - MIN(gpu->memory, roundup(claimed, gpu->granularity)));
 }
 
+/* A percentage is of the device's limit. The core takes 0 for none, and 1 allows no byte. */
+static uint64_t user_limit_of(const struct gm_fs *fs, uint64_t limit)
+{
+	uint64_t bytes = 0;
+
+	if (!fs->options->user_size)
+		return 0;
+	gm_size_parse(fs->options->user_size, limit, &bytes);
+	return MAX(bytes, 1);
+}
+
 static int append(struct gm_fs *fs, const struct gm_gpu_info *gpu, uint64_t limit, bool is_virtual)
 {
 	struct gm_fs_device *devices;
@@ -67,7 +78,8 @@ static int append(struct gm_fs *fs, const struct gm_gpu_info *gpu, uint64_t limi
 		return gm_fail(-ENOMEM, "out of memory");
 	fs->devices = devices;
 	devices[fs->device_count++] = (struct gm_fs_device){
-		.config = { gm_cuda_gpu(fs->cuda, gpu->ordinal), gpu->granularity, limit },
+		.config = { gm_cuda_gpu(fs->cuda, gpu->ordinal), gpu->granularity, limit,
+			    .user_limit = user_limit_of(fs, limit) },
 		.gpu = gpu,
 		.is_virtual = is_virtual,
 	};

@@ -58,7 +58,7 @@ struct gm_entry *gm_dir_next(struct gm_entry *entry)
 
 /* Entries */
 
-static struct gm_entry *entry_new(struct gm_tree *tree, struct gm_node *dir, const char *name)
+static struct gm_entry *entry_new(struct gm_node *dir, const char *name, uid_t payer)
 {
 	size_t size = strlen(name) + 1;
 	struct gm_entry *entry = malloc(sizeof(*entry) + size);
@@ -67,13 +67,14 @@ static struct gm_entry *entry_new(struct gm_tree *tree, struct gm_node *dir, con
 		return NULL;
 	entry->parent = dir;
 	entry->cookie = GM_FIRST_COOKIE + dir->dir->last_cookie++;
+	entry->payer = payer;
 	memcpy(entry->name, name, size);
-	tree->entries++;
 	return entry;
 }
 
-static void entry_free(struct gm_tree *tree, struct gm_entry *entry)
+void gm_entry_free(struct gm_tree *tree, struct gm_entry *entry)
 {
+	gm_quota_give(tree->quotas, entry->payer, GM_QUOTA_NAMES, 1);
 	tree->entries--;
 	free(entry);
 }
@@ -147,7 +148,7 @@ static void entry_delete(struct gm_tree *tree, struct gm_entry *entry)
 		node->names = entry;
 	pthread_mutex_unlock(&tree->paths);
 	if (node->names != entry) {
-		entry_free(tree, entry);
+		gm_entry_free(tree, entry);
 		return;
 	}
 	node->nlink = 0;
@@ -179,7 +180,8 @@ static int check_place(const struct gm_node *dir, const struct gm_node *node)
 	return depth > GM_MAX_DEPTH ? -ENAMETOOLONG : 0;
 }
 
-int gm_dir_link(struct gm_tree *tree, struct gm_node *dir, const char *name, struct gm_node *node)
+int gm_dir_link(struct gm_tree *tree, struct gm_node *dir, const char *name, struct gm_node *node,
+		uid_t payer)
 {
 	struct gm_entry *entry;
 	int err = gm_dir_find(dir, name, &entry);
@@ -195,10 +197,16 @@ int gm_dir_link(struct gm_tree *tree, struct gm_node *dir, const char *name, str
 		return -EMLINK;
 	if (tree->entries >= tree->max_entries)
 		return -ENOSPC;
+	err = gm_quota_take(tree->quotas, payer, GM_QUOTA_NAMES, 1);
+	if (err)
+		return err;
 
-	entry = entry_new(tree, dir, name);
-	if (!entry)
+	entry = entry_new(dir, name, payer);
+	if (!entry) {
+		gm_quota_give(tree->quotas, payer, GM_QUOTA_NAMES, 1);
 		return -ENOMEM;
+	}
+	tree->entries++;
 	entry_show(entry);
 	pthread_mutex_lock(&tree->paths);
 	entry_bind(entry, node);
@@ -244,7 +252,7 @@ static int move(struct gm_tree *tree, struct gm_entry *from, struct gm_node *dir
 
 	if (err)
 		return err;
-	entry = entry_new(tree, dir, name);
+	entry = entry_new(dir, name, from->payer);
 	if (!entry)
 		return -ENOMEM;
 
@@ -258,7 +266,7 @@ static int move(struct gm_tree *tree, struct gm_entry *from, struct gm_node *dir
 	pthread_mutex_lock(&tree->paths);
 	entry_bind(entry, entry_unbind(from));
 	pthread_mutex_unlock(&tree->paths);
-	entry_free(tree, from);
+	free(from); /* the new entry is counted in its place */
 	return 0;
 }
 

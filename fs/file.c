@@ -8,84 +8,31 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "fs/hash.h"
 #include "fs/process.h"
 #include "fs/safetensors.h"
 #include "fs/sys.h"
 
 #define MAX_COPY (1u << 30) /* in one request, whose reply has 32 bits for the count */
 
-/* A user with open files. Each has a limit of their own, so that none can lock the others out. */
-struct gm_opener {
-	uid_t uid;
-	unsigned int count;
-	LIST_HEAD(, gm_file) files;
-	UT_hash_handle hh;
-};
-
-static struct gm_opener *find_opener(struct gm_fs *fs, uid_t uid)
-{
-	struct gm_opener *opener;
-
-	HASH_FIND(hh, fs->openers, &uid, sizeof(uid), opener);
-	return opener;
-}
-
-static struct gm_opener *add_opener(struct gm_fs *fs, uid_t uid)
-{
-	struct gm_opener *opener = calloc(1, sizeof(*opener));
-
-	if (!opener)
-		return NULL;
-	opener->uid = uid;
-	if (GM_HASH_ADD(fs->openers, uid, opener))
-		return opener;
-	free(opener);
-	return NULL;
-}
-
 static int enlist(struct gm_fs *fs, struct gm_file *file, pid_t pid)
 {
-	struct gm_opener *opener = find_opener(fs, file->uid);
-	int err;
+	int err = gm_quota_take(&fs->quotas, file->uid, GM_QUOTA_FILES, 1);
 
-	if (opener && opener->count == fs->options->max_open)
-		return -ENFILE;
+	if (err)
+		return err == -EDQUOT ? -ENFILE : err;
 	err = gm_holder_add(&fs->tree, &file->holder, file->node, pid);
 	if (err)
-		return err;
-	if (!opener)
-		opener = add_opener(fs, file->uid);
-	if (!opener) {
-		gm_holder_remove(&fs->tree, &file->holder);
-		return -ENOMEM;
-	}
-	file->opener = opener;
-	LIST_INSERT_HEAD(&opener->files, file, link);
-	opener->count++;
-	return 0;
+		gm_quota_give(&fs->quotas, file->uid, GM_QUOTA_FILES, 1);
+	else
+		LIST_INSERT_HEAD(&fs->files, file, link);
+	return err;
 }
 
 static void delist(struct gm_fs *fs, struct gm_file *file)
 {
 	LIST_REMOVE(file, link);
-	if (!--file->opener->count) {
-		HASH_DEL(fs->openers, file->opener);
-		free(file->opener);
-	}
 	gm_holder_remove(&fs->tree, &file->holder);
-}
-
-bool gm_file_may_open(struct gm_fs *fs, uid_t uid)
-{
-	const struct gm_opener *opener;
-	bool may;
-
-	gm_tree_lock(&fs->tree);
-	opener = find_opener(fs, uid);
-	may = !opener || opener->count < fs->options->max_open;
-	gm_tree_unlock(&fs->tree);
-	return may;
+	gm_quota_give(&fs->quotas, file->uid, GM_QUOTA_FILES, 1);
 }
 
 int gm_file_open(struct gm_fs *fs, struct gm_node *node, const struct gm_caller *caller, int flags,
@@ -130,8 +77,10 @@ void gm_file_close(struct gm_fs *fs, struct gm_file *file)
 
 void gm_file_close_all(struct gm_fs *fs)
 {
-	while (fs->openers)
-		gm_file_close(fs, LIST_FIRST(&fs->openers->files));
+	for (struct gm_file *file = LIST_FIRST(&fs->files), *next; file; file = next) {
+		next = LIST_NEXT(file, link);
+		gm_file_close(fs, file);
+	}
 }
 
 static void touch(struct gm_fs *fs, struct gm_node *node, unsigned int times)

@@ -18,8 +18,7 @@ struct gm_file {
 	_Atomic uint64_t unfinished; /* where a write() that the kernel has cut up may go on */
 	struct gm_sys_handle *sys; /* of one in sys/; NULL otherwise */
 	struct gm_holder holder;
-	struct gm_opener *opener;
-	LIST_ENTRY(gm_file) link; /* among the opener's, under the tree's lock */
+	LIST_ENTRY(gm_file) link;
 };
 
 static inline bool gm_file_is_writable(const struct gm_file *file)
@@ -31,9 +30,6 @@ static inline bool gm_file_is_writable(const struct gm_file *file)
 int gm_file_open(struct gm_fs *fs, struct gm_node *node, const struct gm_caller *caller, int flags,
 		 struct gm_file **file);
 void gm_file_close(struct gm_fs *fs, struct gm_file *file);
-
-/** gm_file_may_open() - whether @uid is below max_open=, to ask before creating a file. */
-bool gm_file_may_open(struct gm_fs *fs, uid_t uid);
 
 /** gm_file_close_all() - at the end: the kernel sends no release once it has lost us. */
 void gm_file_close_all(struct gm_fs *fs);

@@ -62,6 +62,7 @@ static int start_core(struct gm_fs *fs)
 		.swap_limit = fs->swap_limit,
 		.swap_dir = fs->swap_dir,
 		.wait_ms = fs->options->wait_ms,
+		.admin = fs->uid,
 		.notify = notify,
 		.context = fs,
 	};
@@ -80,7 +81,7 @@ static int start_core(struct gm_fs *fs)
 
 static int build_tree(struct gm_fs *fs)
 {
-	int err = gm_tree_init(&fs->tree, fs->core, fs->events, fs->uid, fs->gid);
+	int err = gm_tree_init(&fs->tree, fs->core, fs->events, &fs->quotas, fs->uid, fs->gid);
 
 	if (!err)
 		err = gm_sys_populate(fs);
@@ -116,7 +117,7 @@ int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *
 		.mountpoint = mountpoint,
 		.tickets = { &fs->quotas, PTHREAD_MUTEX_INITIALIZER },
 	};
-	gm_quotas_init(&fs->quotas);
+	gm_quotas_init(&fs->quotas, options, fs->uid);
 	err = gm_swap_configure(fs, mountpoint);
 	if (!err)
 		err = load_driver(fs);

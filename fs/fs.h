@@ -55,7 +55,7 @@ struct gm_fs {
 	struct gm_tree tree;
 	struct gm_quotas quotas;
 	struct gm_tickets tickets;
-	struct gm_opener *openers; /* by uid, under the tree's lock */
+	LIST_HEAD(, gm_file) files; /* the open ones, under the tree's lock */
 	atomic_uint retrying[GM_RETRY_SLOTS]; /* see gm_reply_status() */
 };
 

@@ -11,6 +11,7 @@ enum {
 	WRITER = 1 << 2, /* write access to its file */
 	NO_VALUE = 1 << 3, /* of struct gpumem_ioc_file: @value is zero */
 	ANY_DEVICE = 1 << 4, /* GPUMEM_IOC_ALL_DEVICES will do for a device */
+	LOOKS = 1 << 5, /* it changes nothing, so a control descriptor may be read-only */
 };
 
 /* Every struct begins with its flags, and any timeout follows. An offset of 0 means "none". */
@@ -32,15 +33,15 @@ struct entry {
 #define TIMED .flags = GPUMEM_IOC_TIMEOUT
 
 static const struct entry table[] = {
-	{ CALL(INFO, info, info), .needs = 0 },
-	{ ON_DEVICE(DEVICE, device, device) },
+	{ CALL(INFO, info, info), .needs = LOOKS },
+	{ ON_DEVICE(DEVICE, device, device), .needs = LOOKS },
 	{ ON_DEVICE(EVICT_DEVICE, evict_device, scope), .needs = CONTROL | ADMIN },
 	{ ON_DEVICE(COMPACT, compact, scope), .needs = CONTROL | ADMIN },
 	{ ON_DEVICE(MAKE_ROOM, make_room, room), .needs = CONTROL | ADMIN,
 	  .flags = GPUMEM_IOC_DRY_RUN | GPUMEM_IOC_CLEAR_PINS | GPUMEM_IOC_KEEP },
 	{ ON_DEVICE(END_HOLDS, end_holds, scope), .needs = CONTROL | ADMIN },
 
-	{ ON_FILE(STAT, stat, stat) },
+	{ ON_FILE(STAT, stat, stat), .needs = LOOKS },
 	{ ON_FILE(PIN, pin, file), TIMED, .needs = WRITER | NO_VALUE },
 	{ ON_FILE(UNPIN, unpin, file), .needs = WRITER | NO_VALUE },
 	{ ON_FILE(PREFETCH, prefetch, file), TIMED, .needs = NO_VALUE },
@@ -54,7 +55,7 @@ static const struct entry table[] = {
 	{ ON_DEVICE(RELEASE_ALL, release_all, scope), .needs = CONTROL | ANY_DEVICE },
 	{ ON_DEVICE(DIRECTORY, directory, directory), .flags = GPUMEM_IOC_KEEP, .needs = CONTROL },
 	{ CALL(FINALIZE, finalize, file), .needs = CONTROL | NO_VALUE },
-	{ CALL(IS_FINALIZED, is_finalized, file), .needs = CONTROL },
+	{ CALL(IS_FINALIZED, is_finalized, file), .needs = CONTROL | LOOKS },
 	{ ON_DEVICE(SWEEP, sweep, scope), .needs = CONTROL | ANY_DEVICE },
 
 	{ CALL(PIN_SET, pin_set, set), .flags = GPUMEM_IOC_TIMEOUT | GPUMEM_IOC_MORE,
@@ -196,5 +197,8 @@ int gm_ioctl(struct gm_call *call, unsigned int command)
 		return -ENODEV;
 	if (entry->needs & ADMIN && !gm_fs_is_admin(call->fs, call->caller.uid))
 		return -EPERM;
+	/* The open is all that a read-only mount of the tree can refuse. */
+	if (call->client && !(entry->needs & LOOKS) && !gm_file_is_writable(call->file))
+		return -EBADF;
 	return head[0] & GPUMEM_IOC_TIMEOUT ? run_timed(call, entry, head[1]) : run(call, entry);
 }

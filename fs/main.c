@@ -9,6 +9,7 @@
 #include "fs/log.h"
 #include "fs/mount.h"
 #include "fs/pool.h"
+#include "fs/prune.h"
 #include "fs/socket.h"
 
 #define EXIT_USAGE 2
@@ -38,14 +39,17 @@ static void close_doors(struct gm_fs *fs, const struct doors *doors)
 	gm_events_stop(fs->events);
 	gm_chardev_close(doors->chardev);
 	gm_socket_close(doors->socket);
+	gm_chore_stop(&fs->tree.pruner);
 }
 
-/* It closes the doors, and does so before the workers stop, since a detach needs them. */
+/* It closes the doors, and does so before the workers stop, which a detach and the pruner need. */
 static int serve(struct gm_daemon *daemon, struct gm_fs *fs, const struct doors *doors)
 {
 	struct gm_pool *pool = NULL;
-	int err = gm_pool_start(fs->session, fs->core, fs->options->threads, &pool), late;
+	int err = gm_pool_start(fs->session, fs, &pool), late;
 
+	if (!err)
+		err = gm_pruner_start(fs);
 	if (!err)
 		err = gm_socket_serve(doors->socket);
 	if (!err)

@@ -13,24 +13,38 @@
 
 #define DIRENT_SIZE 20 /* what each name adds to a directory's size, as in tmpfs */
 
-int gm_tree_charge(struct gm_tree *tree, size_t bytes)
+int gm_tree_charge(struct gm_tree *tree, uid_t payer, size_t bytes)
 {
+	int err;
+
 	if (bytes > GM_MAX_TEXT_BYTES - tree->text_bytes)
 		return -ENOSPC;
-	tree->text_bytes += bytes;
-	return 0;
+	err = gm_quota_take(tree->quotas, payer, GM_QUOTA_TEXT, bytes);
+	if (!err)
+		tree->text_bytes += bytes;
+	return err;
+}
+
+void gm_tree_refund(struct gm_tree *tree, uid_t payer, size_t bytes)
+{
+	gm_quota_give(tree->quotas, payer, GM_QUOTA_TEXT, bytes);
+	tree->text_bytes -= bytes;
 }
 
 static int set_target(struct gm_tree *tree, struct gm_node *node, const char *target)
 {
-	char *copy = strdup(target);
-	int err = copy ? gm_tree_charge(tree, strlen(copy)) : -ENOMEM;
+	size_t length = strlen(target);
+	struct gm_symlink *symlink = malloc(sizeof(*symlink) + length + 1);
+	int err = symlink ? gm_tree_charge(tree, node->uid, length) : -ENOMEM;
 
-	if (err)
-		free(copy);
-	else
-		node->target = copy;
-	return err;
+	if (err) {
+		free(symlink);
+		return err;
+	}
+	symlink->payer = node->uid;
+	memcpy(symlink->target, target, length + 1);
+	node->symlink = symlink;
+	return 0;
 }
 
 static int init_contents(struct gm_tree *tree, struct gm_node *node,
@@ -120,13 +134,12 @@ static void node_free(struct gm_tree *tree, struct gm_node *node)
 	} else if (S_ISDIR(node->type)) {
 		free(node->dir);
 	} else if (S_ISLNK(node->type)) {
-		tree->text_bytes -= strlen(node->target);
-		free(node->target);
+		gm_tree_refund(tree, node->symlink->payer, strlen(node->symlink->target));
+		free(node->symlink);
 	}
 	if (node->names) {
 		LIST_REMOVE(node->names, orphans);
-		tree->entries--;
-		free(node->names);
+		gm_entry_free(tree, node->names);
 	}
 	gm_xattr_clear(tree, node);
 	free(node);
@@ -160,7 +173,7 @@ static int link_new(struct gm_tree *tree, struct gm_node *parent, const char *na
 		gm_alloc_stat(node->alloc, &stat);
 		snprintf(handle, sizeof(handle), "%016" PRIx64, stat.handle);
 	}
-	err = gm_dir_link(tree, parent, name ? name : handle, node);
+	err = gm_dir_link(tree, parent, name ? name : handle, node, node->uid);
 	if (!err)
 		gm_events_note(tree, GM_ACT_CREATE, node, 0);
 	return err;
@@ -307,7 +320,7 @@ bool gm_node_stat(const struct gm_node *node, struct stat *st)
 	if (S_ISDIR(node->type))
 		st->st_size = ((off_t)node->dir->count + 2) * DIRENT_SIZE;
 	else if (S_ISLNK(node->type))
-		st->st_size = (off_t)strlen(node->target);
+		st->st_size = (off_t)strlen(node->symlink->target);
 	else if (!S_ISREG(node->type))
 		st->st_rdev = node->rdev;
 	return true;
@@ -330,8 +343,8 @@ const char *gm_node_path(const struct gm_node *node, char *buffer, size_t size)
 	return path == end ? path : path + 1;
 }
 
-int gm_tree_init(struct gm_tree *tree, struct gm_core *core, struct gm_events *events, uid_t uid,
-		 gid_t gid)
+int gm_tree_init(struct gm_tree *tree, struct gm_core *core, struct gm_events *events,
+		 struct gm_quotas *quotas, uid_t uid, gid_t gid)
 {
 	struct gm_node_spec root = { S_IFDIR | 0755, uid, gid, .fixed = true };
 	int err;
@@ -341,6 +354,7 @@ int gm_tree_init(struct gm_tree *tree, struct gm_core *core, struct gm_events *e
 		.paths = PTHREAD_MUTEX_INITIALIZER,
 		.core = core,
 		.events = events,
+		.quotas = quotas,
 		.max_entries = UINT64_MAX,
 	};
 	err = node_new(tree, NULL, &root, &tree->root);
@@ -360,6 +374,10 @@ void gm_tree_destroy(struct gm_tree *tree)
 			dir = gm_dir_parent(dir);
 		else if (gm_dir_unlink(tree, entry) == -ENOTEMPTY)
 			dir = entry->node;
+	}
+	while ((entry = LIST_FIRST(&tree->unpruned))) {
+		LIST_REMOVE(entry, orphans);
+		LIST_INSERT_HEAD(&tree->orphans, entry, orphans);
 	}
 	/* The event for an allocation has its path, so these go before any directory does. */
 	LIST_FOREACH(entry, &tree->orphans, orphans)

@@ -18,11 +18,12 @@
 #include <sys/stat.h>
 
 #include "core/core.h"
+#include "fs/chore.h"
+#include "fs/quota.h"
 
 #define GM_NO_DEVICE UINT16_MAX
 #define GM_MAX_DEPTH 4096u /* of directories below the root */
 #define GM_MAX_LINKS 65000u /* to one file */
-#define GM_MAX_TEXT_BYTES (512u << 20) /* all stored xattrs and symbolic links together */
 #define GM_FIRST_COOKIE 3 /* lower ones stand for the start, "." and ".." */
 
 enum gm_time {
@@ -58,7 +59,7 @@ struct gm_node {
 		struct gm_alloc *alloc;
 		uint64_t last_size;
 		struct gm_dir *dir;
-		char *target;
+		struct gm_symlink *symlink;
 		dev_t rdev;
 		const struct gm_sys_file *sys;
 	};
@@ -73,7 +74,12 @@ struct gm_node {
 	bool freed : 1, lingers : 1, pin : 1, share_readers : 1, temporary : 1, temp_root : 1;
 };
 
-/* Without the trees' padding, a name of up to 15 bytes takes a smaller chunk of the heap. */
+struct gm_symlink {
+	uid_t payer;
+	char target[];
+};
+
+/* Without the trees' padding, a name of up to 11 bytes takes a smaller chunk of the heap. */
 #pragma pack(push, 4)
 /** struct gm_entry - a name. @cookie is its place in a listing, and never changes. */
 struct gm_entry {
@@ -85,6 +91,7 @@ struct gm_entry {
 	uint64_t cookie;
 	struct gm_node *parent, *node;
 	struct gm_entry *next; /* of the same node */
+	uid_t payer; /* who made it, and has it counted against their quota */
 	char name[];
 };
 #pragma pack(pop)
@@ -104,9 +111,11 @@ struct gm_tree {
 	pthread_mutex_t paths;
 	struct gm_core *core;
 	struct gm_events *events;
+	struct gm_quotas *quotas;
 	RB_HEAD(gm_holders, gm_holder) holders;
 	struct gm_node *root;
-	LIST_HEAD(, gm_entry) orphans;
+	LIST_HEAD(, gm_entry) orphans, unpruned; /* each orphan is on one; see prune.h */
+	struct gm_chore pruner;
 	uint64_t last_ino;
 	uint64_t entries, max_entries;
 	size_t text_bytes;
@@ -126,8 +135,8 @@ struct gm_node_spec {
 };
 
 /** gm_tree_init() - make a tree of just the root, with no limit on entries. No lock is needed. */
-int gm_tree_init(struct gm_tree *tree, struct gm_core *core, struct gm_events *events, uid_t uid,
-		 gid_t gid);
+int gm_tree_init(struct gm_tree *tree, struct gm_core *core, struct gm_events *events,
+		 struct gm_quotas *quotas, uid_t uid, gid_t gid);
 
 /** gm_tree_destroy() - free every node, whoever refers to it. No lock is needed. */
 void gm_tree_destroy(struct gm_tree *tree);
@@ -142,8 +151,13 @@ static inline void gm_tree_unlock(struct gm_tree *tree)
 	pthread_mutex_unlock(&tree->lock);
 }
 
-/** gm_tree_charge() - count bytes against GM_MAX_TEXT_BYTES. Return: 0 or -ENOSPC. */
-int gm_tree_charge(struct gm_tree *tree, size_t bytes);
+/**
+ * gm_tree_charge() - count the bytes of an xattr or a symbolic link against the mount and @payer.
+ *
+ * Return: 0, -ENOSPC, -EDQUOT or -ENOMEM.
+ */
+int gm_tree_charge(struct gm_tree *tree, uid_t payer, size_t bytes);
+void gm_tree_refund(struct gm_tree *tree, uid_t payer, size_t bytes);
 
 /* Nodes */
 
@@ -215,9 +229,13 @@ struct gm_entry *gm_dir_next(struct gm_entry *entry);
  * gm_dir_link() - give a name to a new node, or another to a node that is not a directory.
  *
  * Return: 0, -EEXIST, -ENOENT if either is deleted, -EXDEV, -EMLINK, -ENAMETOOLONG (also past
- * GM_MAX_DEPTH), -ENOSPC past the limit on entries, or -ENOMEM.
+ * GM_MAX_DEPTH), -ENOSPC past the limit on entries, -EDQUOT past @payer's, or -ENOMEM.
  */
-int gm_dir_link(struct gm_tree *tree, struct gm_node *dir, const char *name, struct gm_node *node);
+int gm_dir_link(struct gm_tree *tree, struct gm_node *dir, const char *name, struct gm_node *node,
+		uid_t payer);
+
+/** gm_entry_free() - for node.c: free an entry that is in no directory and on no list. */
+void gm_entry_free(struct gm_tree *tree, struct gm_entry *entry);
 
 /** gm_dir_unlink() - remove a name. Return: 0, or -ENOTEMPTY. */
 int gm_dir_unlink(struct gm_tree *tree, struct gm_entry *entry);

@@ -31,7 +31,7 @@ int gm_ops_create(fuse_req_t req, fuse_ino_t parent, const char *name, struct gm
 	spec.gid = caller.gid;
 	if (dir->fixed)
 		return -EPERM;
-	if (file && !gm_file_may_open(fs, spec.uid))
+	if (file && !gm_quota_has_room(&fs->quotas, spec.uid, GM_QUOTA_FILES))
 		return -ENFILE;
 	err = gm_node_create(gm_pool_begin_brief(req), &fs->tree, dir, name, &spec, &node);
 	gm_pool_end();

@@ -22,19 +22,20 @@ static void op_getattr(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *inf
 	fuse_reply_attr(req, &entry.attr, entry.attr_timeout);
 }
 
-static void change(struct gm_node *node, const struct stat *st, int what)
+static int change(struct gm_node *node, const struct stat *st, int what)
 {
 	unsigned int now = GM_CHANGED;
 
+	if (what & FUSE_SET_ATTR_UID) {
+		if (gm_node_is_file(node) && !node->freed &&
+		    gm_alloc_set_owner(node->alloc, node, st->st_uid))
+			return -ENOMEM;
+		node->uid = st->st_uid;
+	}
 	if (what & FUSE_SET_ATTR_MODE)
 		node->permissions = st->st_mode & ALLPERMS;
 	if (what & FUSE_SET_ATTR_GID)
 		node->gid = st->st_gid;
-	if (what & FUSE_SET_ATTR_UID) {
-		node->uid = st->st_uid;
-		if (gm_node_is_file(node) && !node->freed)
-			gm_alloc_set_owner(node->alloc, node, node->uid);
-	}
 
 	if (what & FUSE_SET_ATTR_ATIME_NOW)
 		now |= GM_ACCESSED;
@@ -45,6 +46,7 @@ static void change(struct gm_node *node, const struct stat *st, int what)
 	else if (what & FUSE_SET_ATTR_MTIME)
 		gm_node_set_time(node, GM_MTIME, st->st_mtim);
 	gm_node_touch(node, now);
+	return 0;
 }
 
 static int resize(fuse_req_t req, struct gm_node *node, uint64_t size)
@@ -69,15 +71,15 @@ static void op_setattr(fuse_req_t req, fuse_ino_t id, struct stat *st, int what,
 		err = -EPERM;
 	else if (what & FUSE_SET_ATTR_SIZE)
 		err = resize(req, node, (uint64_t)st->st_size);
-	if (err) {
-		gm_reply_status(req, err);
-		return;
+	if (!err) {
+		gm_tree_lock(gm_req_tree(req));
+		err = change(node, st, what);
+		gm_tree_unlock(gm_req_tree(req));
 	}
-
-	gm_tree_lock(gm_req_tree(req));
-	change(node, st, what);
-	gm_tree_unlock(gm_req_tree(req));
-	op_getattr(req, id, info);
+	if (err)
+		gm_reply_status(req, err);
+	else
+		op_getattr(req, id, info);
 }
 
 /* Return: what follows @prefix in @name, or NULL. */
@@ -182,7 +184,8 @@ static void op_setxattr(fuse_req_t req, fuse_ino_t id, const char *name, const c
 
 	if (!err && !control) {
 		gm_tree_lock(&fs->tree);
-		err = gm_xattr_set(&fs->tree, node, name, value, size, flags);
+		err = gm_xattr_set(&fs->tree, node, name, value, size, flags,
+				   fuse_req_ctx(req)->uid);
 		gm_tree_unlock(&fs->tree);
 	} else if (!err && flags & XATTR_CREATE && gm_control_get(fs, node, control, old) >= 0) {
 		err = -EEXIST;

@@ -76,20 +76,21 @@ static void op_release(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *inf
 
 	/* It may have any number of temporaries to delete. */
 	if (file->sys && file->sys->client)
-		gm_pool_step_aside();
+		gm_pool_step_aside(file->uid);
 	gm_file_close(gm_req_fs(req), file);
 	gm_reply_status(req, 0);
 }
 
 static void read_sys(fuse_req_t req, struct gm_file *file, uint64_t offset, size_t size)
 {
+	const struct gm_sys_file *kind = file->node->sys;
 	char *data = malloc(size);
 	ssize_t got = -ENOMEM;
 
 	/* A listing may have to pass over any number of other users' files. */
-	if (file->node->sys->next)
-		gm_pool_step_aside();
-	if (data)
+	if ((kind->next || kind->estimate) && gm_pool_step_aside(file->uid) == -EDQUOT)
+		got = -EDQUOT;
+	else if (data)
 		got = gm_sys_read(gm_req_fs(req), file, offset, data, size);
 	if (got < 0)
 		gm_reply_status(req, (int)got);

@@ -35,7 +35,7 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t id, unsigned int command, void *
 	}
 	memcpy(arg, in, in_size);
 	if (may_take_long(command))
-		gm_pool_step_aside();
+		gm_pool_step_aside(call.caller.uid);
 	call.op = gm_pool_begin(req);
 	err = gm_ioctl(&call, command);
 	gm_pool_end();

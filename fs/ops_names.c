@@ -87,7 +87,7 @@ static void op_symlink(fuse_req_t req, const char *target, fuse_ino_t parent, co
 
 static void op_readlink(fuse_req_t req, fuse_ino_t id)
 {
-	fuse_reply_readlink(req, gm_req_node(req, id)->target);
+	fuse_reply_readlink(req, gm_req_node(req, id)->symlink->target);
 }
 
 static void op_link(fuse_req_t req, fuse_ino_t id, fuse_ino_t parent, const char *name)
@@ -98,7 +98,7 @@ static void op_link(fuse_req_t req, fuse_ino_t id, fuse_ino_t parent, const char
 	int err;
 
 	gm_tree_lock(tree);
-	err = dir->fixed ? -EPERM : gm_temp_link(tree, dir, name, node);
+	err = dir->fixed ? -EPERM : gm_temp_link(tree, dir, name, node, fuse_req_ctx(req)->uid);
 	if (!err) {
 		node->refs++;
 		gm_ops_describe(node, &entry);

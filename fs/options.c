@@ -132,6 +132,8 @@ static const struct option table[] = {
 	  .help = "the GPUs to use, by ordinal or UUID (all usable)" },
 	{ "size", "SIZE", parse_size, FIELD(size), A_SIZE,
 	  .help = "each device's limit (its memory less the headroom)" },
+	{ "user_size", "SIZE", parse_size, FIELD(user_size), A_SIZE,
+	  .help = "limit on each user's files on a device (none)" },
 	{ "headroom", "SIZE", parse_size, FIELD(headroom), A_SIZE,
 	  .help = "GPU memory kept free for other programs (about 5%)" },
 	{ "split", "S:S/S", parse_split, FIELD(split),
@@ -212,7 +214,7 @@ __attribute__((format(printf, 2, 3))) static int refuse(struct gm_options *optio
 
 static int refuse_unknown(struct gm_options *options, const char *word)
 {
-	char names[256] = "";
+	char names[320] = "";
 	size_t used = 0;
 
 	for (const struct option *option = table; option->help && used < sizeof(names); option++)

@@ -18,7 +18,7 @@ struct gm_options {
 
 	const char *driver, *devices, *swap_dir, *chardev, *socket;
 	/* Well-formed, but a percentage has no value until the hardware is known. */
-	const char *size, *headroom, *split, *swap;
+	const char *size, *user_size, *headroom, *split, *swap;
 	uint64_t wait_ms, emu_memory;
 	unsigned int min_sms; /* GM_AUTO_SMS if not given */
 	unsigned int copy_streams, threads, emu_devices, nr_inodes, max_open, max_read;

@@ -24,6 +24,7 @@ struct worker {
 	pthread_t thread;
 	pthread_cond_t wake;
 	bool placed; /* another thread writes it only while this one is spare */
+	uid_t parked_for; /* whose request cost it its place */
 	bool has_turn; /* at the intake */
 	bool spun; /* its request came while it was spinning */
 	bool receiving; /* it holds the lock of that name */
@@ -38,6 +39,7 @@ struct worker {
 struct gm_pool {
 	struct fuse_session *session;
 	struct gm_core *core;
+	struct gm_quotas *quotas;
 	struct gm_intake intake;
 	int ended;
 	atomic_int error;
@@ -130,6 +132,8 @@ static ssize_t receive_and_handle(struct gm_pool *pool, char *request, size_t ro
 	}
 	if (size > 0 && kind != GM_REQUEST_RELEASE)
 		gm_compat_process(pool->session, request, (size_t)size);
+	if (!self->placed)
+		gm_quota_give(pool->quotas, self->parked_for, GM_QUOTA_PARKED, 1);
 	pool->busy--;
 	return size;
 }
@@ -234,21 +238,33 @@ static void interrupt(fuse_req_t req, void *context)
 	gm_op_cancel(worker->pool->core, &worker->op);
 }
 
-bool gm_pool_step_aside(void)
+int gm_pool_step_aside(uid_t uid)
 {
+	struct gm_pool *pool = self->pool;
+	int err;
+
 	unlock_receiving();
 	pass_turn();
-	if (self->placed && fill_place(self->pool))
-		return false;
+	if (!self->placed)
+		return 0;
+	err = gm_quota_take(pool->quotas, uid, GM_QUOTA_PARKED, 1);
+	if (err)
+		return err;
+	err = fill_place(pool);
+	if (err) {
+		gm_quota_give(pool->quotas, uid, GM_QUOTA_PARKED, 1);
+		return err;
+	}
 	self->placed = false;
-	return true;
+	self->parked_for = uid;
+	return 0;
 }
 
 static bool park(struct gm_op *op)
 {
 	self->interruptible = true;
 	fuse_req_interrupt_func(self->req, interrupt, self);
-	return gm_pool_step_aside();
+	return !gm_pool_step_aside(fuse_req_ctx(self->req)->uid);
 }
 
 struct gm_buffer *gm_pool_buffer(void)
@@ -286,8 +302,7 @@ static unsigned int default_places(void)
 	return (unsigned int)MIN(MAX(CPU_COUNT(&cpus), 4), 16);
 }
 
-int gm_pool_start(struct fuse_session *session, struct gm_core *core, unsigned int places,
-		  struct gm_pool **out)
+int gm_pool_start(struct fuse_session *session, struct gm_fs *fs, struct gm_pool **out)
 {
 	struct gm_pool *pool = calloc(1, sizeof(*pool));
 	int err;
@@ -299,8 +314,9 @@ int gm_pool_start(struct fuse_session *session, struct gm_core *core, unsigned i
 	mallopt(M_MXFAST, 20 * sizeof(size_t));
 #endif
 	pool->session = session;
-	pool->core = core;
-	pool->places = places ?: default_places();
+	pool->core = fs->core;
+	pool->quotas = &fs->quotas;
+	pool->places = fs->options->threads ?: default_places();
 	pool->receiving = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 	pthread_mutex_init(&pool->lock, NULL);
 

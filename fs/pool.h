@@ -9,16 +9,13 @@
 #ifndef GM_FS_POOL_H
 #define GM_FS_POOL_H
 
-#include "core/core.h"
 #include "fs/compat.h"
-
-#define GM_MAX_PARKED 1024u
+#include "fs/fs.h"
 
 struct gm_pool;
 
-/** gm_pool_start() - serve a mounted session. @places: 0 chooses by the number of CPUs. */
-int gm_pool_start(struct fuse_session *session, struct gm_core *core, unsigned int places,
-		  struct gm_pool **pool);
+/** gm_pool_start() - serve a mounted session, with as many places as threads= says. */
+int gm_pool_start(struct fuse_session *session, struct gm_fs *fs, struct gm_pool **pool);
 
 /** gm_pool_ended_fd() - a descriptor that becomes readable once the session is over. */
 int gm_pool_ended_fd(const struct gm_pool *pool);
@@ -35,8 +32,12 @@ int gm_pool_stop(struct gm_pool *pool);
 /** gm_pool_buffer() - the buffer that the request lies in. */
 struct gm_buffer *gm_pool_buffer(void);
 
-/** gm_pool_step_aside() - before long work that is not the core's. Return: whether it could. */
-bool gm_pool_step_aside(void);
+/**
+ * gm_pool_step_aside() - before long work for @uid that is not the core's.
+ *
+ * Return: 0, -EDQUOT if too many of that user's requests have done so, or why there is no thread.
+ */
+int gm_pool_step_aside(uid_t uid);
 
 /** gm_pool_begin() - an op for the request's core calls, which parks and can be interrupted. */
 struct gm_op *gm_pool_begin(fuse_req_t req);

@@ -138,8 +138,9 @@ int gm_sys_open(struct gm_fs *fs, struct gm_file *file)
 /* Count a copy of @size bytes against its reader, in place of the one that the file has now. */
 static int charge(struct gm_fs *fs, const struct gm_file *file, size_t size)
 {
-	unsigned int most = fs->quotas.limits[GM_QUOTA_COPIES] / LARGE_COPIES;
-	unsigned int pages = (unsigned int)MIN(size / QUOTA_PAGE, most), had = file->sys->pages;
+	unsigned int most = (unsigned int)fs->quotas.limits[GM_QUOTA_COPIES].each / LARGE_COPIES;
+	unsigned int pages = (unsigned int)MIN(howmany(size, QUOTA_PAGE), most),
+		     had = file->sys->pages;
 	int err = 0;
 
 	if (pages > had)
@@ -176,9 +177,14 @@ static int refill(struct gm_fs *fs, const struct gm_file *file, uint64_t from, s
 	struct gm_sys_handle *handle = file->sys;
 	char *text = NULL;
 	size_t size;
-	FILE *out = open_memstream(&text, &size);
 	int failed, err;
+	FILE *out;
 
+	/* Paid for in advance, or a user could have any number of them in the making. */
+	err = kind->estimate ? charge(fs, file, MAX(kind->estimate(fs, file), handle->size)) : 0;
+	if (err)
+		return err;
+	out = open_memstream(&text, &size);
 	if (!out)
 		return -ENOMEM;
 	if (kind->show)

@@ -13,6 +13,7 @@
  * @per_device: there is one in each sys/devN, and @file->node->device tells which
  * @show: write the whole text. It is called for each read at offset 0, and later reads go on in
  *	that copy, so that a reader sees one moment.
+ * @estimate: if that text may be long and slow to make, about how many bytes it will be
  * @store: take the text of one write, less its newline; NULL if the file is read-only
  * @next: in place of @show, for a file too long to copy: write one more line, or return false
  * @rewind: make @next begin again; without it, the file ignores offsets
@@ -22,6 +23,7 @@ struct gm_sys_file {
 	const char *name;
 	bool per_device;
 	void (*show)(struct gm_fs *fs, const struct gm_file *file, FILE *out);
+	size_t (*estimate)(struct gm_fs *fs, const struct gm_file *file);
 	int (*store)(struct gm_op *op, struct gm_fs *fs, const struct gm_file *file,
 		     const char *text);
 	bool (*next)(struct gm_fs *fs, const struct gm_file *file, FILE *out);

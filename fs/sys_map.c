@@ -5,6 +5,8 @@
 
 #include "fs/sys.h"
 
+#define LINE_BYTES 128 /* about */
+
 /** struct region - the one being listed. Device addresses are the daemon's secret. */
 struct region {
 	uint64_t start, listed, end;
@@ -62,4 +64,17 @@ static void show_map(struct gm_fs *fs, const struct gm_file *file, FILE *out)
 	free(entries);
 }
 
-const struct gm_sys_file gm_sys_map = { "map", .per_device = true, .show = show_map };
+static size_t estimate_map(struct gm_fs *fs, const struct gm_file *file)
+{
+	struct gm_stats stats;
+
+	gm_device_stats(fs->devices[file->node->device].core, &stats);
+	return (stats.files + stats.extents) * LINE_BYTES;
+}
+
+const struct gm_sys_file gm_sys_map = {
+	"map",
+	.per_device = true,
+	.show = show_map,
+	.estimate = estimate_map,
+};

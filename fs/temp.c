@@ -8,6 +8,7 @@
 #include "fs/chore.h"
 #include "fs/events.h"
 #include "fs/process.h"
+#include "fs/prune.h"
 
 #define COUNTED_SUFFIXES \
 	16 /* beyond these, someone is taking the names: use ones they cannot guess */
@@ -111,13 +112,14 @@ int gm_temp_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *
 	return err;
 }
 
-int gm_temp_link(struct gm_tree *tree, struct gm_node *dir, const char *name, struct gm_node *node)
+int gm_temp_link(struct gm_tree *tree, struct gm_node *dir, const char *name, struct gm_node *node,
+		 uid_t payer)
 {
-	struct mover mover = { .node = node };
-	int err = rescue(&mover);
+	struct mover mover = { .node = node, .unmark = !gm_temp_root(node) };
+	int err = !mover.unmark && node->nlink >= GM_MAX_TEMP_LINKS ? -EMLINK : rescue(&mover);
 
 	if (!err)
-		err = gm_dir_link(tree, dir, name, node);
+		err = gm_dir_link(tree, dir, name, node, payer);
 	move_end(&mover, err);
 	return err;
 }
@@ -132,7 +134,7 @@ int gm_temp_release(struct gm_tree *tree, const struct gm_node *root, struct gm_
 	for (; entry; entry = next) {
 		next = entry->next;
 		if (root_above(entry->parent) == root)
-			err = gm_dir_unlink(tree, entry);
+			err = gm_prune_unlink(tree, entry);
 	}
 	return err;
 }
@@ -193,14 +195,14 @@ static bool empty_step(struct walk *walk)
 	} else if (!entry) {
 		entry = dir->names;
 		walk_to(walk, entry->parent, entry->cookie);
-		gm_dir_unlink(walk->tree, entry); /* unless something was moved into it */
+		gm_prune_unlink(walk->tree, entry); /* unless something was moved into it */
 	} else if (entry->node->temporary && S_ISDIR(entry->node->type)) {
 		walk_to(walk, entry->node, UINT64_MAX);
 	} else {
 		walk->cookie = entry->cookie;
 		if (entry->node->temporary) {
 			walk->files += gm_node_is_file(entry->node);
-			gm_dir_unlink(walk->tree, entry);
+			gm_prune_unlink(walk->tree, entry);
 		}
 	}
 	return true;
@@ -229,7 +231,7 @@ void gm_temp_put_root(struct gm_fs *fs, struct gm_node *root, bool keep)
 		gm_temp_empty(&fs->tree, root);
 	gm_tree_lock(&fs->tree);
 	if (!keep && root_above(root) == root)
-		gm_dir_unlink(&fs->tree, root->names);
+		gm_prune_unlink(&fs->tree, root->names);
 	root->temporary = root->temp_root = false;
 	gm_node_put(&fs->tree, root, 1);
 	gm_tree_unlock(&fs->tree);
@@ -276,7 +278,7 @@ static void reap(void *context)
 		gm_tree_lock(tree);
 		node = gm_node_find(tree, corpse->handle);
 		if (node && node->nlink)
-			gm_dir_unlink(tree, node->names); /* a finalized file has just the one */
+			gm_prune_unlink(tree, node->names); /* a finalized file has just the one */
 		gm_tree_unlock(tree);
 		next = corpse->next;
 		free(corpse);

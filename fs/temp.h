@@ -11,6 +11,9 @@
 
 #include "fs/fs.h"
 
+/* To one temporary. Telling whether it still is one may take a walk up from each name. */
+#define GM_MAX_TEMP_LINKS 256u
+
 /* These need the tree's lock. */
 
 /** gm_temp_root() - the descriptor's directory, if @node is one or is a temporary in one. */
@@ -24,7 +27,8 @@ int gm_temp_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *
 		   const char *name, unsigned int flags);
 
 /** gm_temp_link() - gm_dir_link() for another name, which no sweep may take the contents of. */
-int gm_temp_link(struct gm_tree *tree, struct gm_node *dir, const char *name, struct gm_node *node);
+int gm_temp_link(struct gm_tree *tree, struct gm_node *dir, const char *name, struct gm_node *node,
+		 uid_t payer);
 
 /** gm_temp_release() - remove the names that an open file has below @root. Return: 0 or -EPERM. */
 int gm_temp_release(struct gm_tree *tree, const struct gm_node *root, struct gm_node *node);

@@ -8,6 +8,7 @@
 
 struct gm_xattr {
 	struct gm_xattr *next;
+	uid_t payer;
 	uint32_t name_size, value_size;
 	char text[]; /* the name, its NUL, then the value */
 };
@@ -32,7 +33,7 @@ static void drop(struct gm_tree *tree, struct gm_xattr **link)
 	struct gm_xattr *xattr = *link;
 
 	*link = xattr->next;
-	tree->text_bytes -= footprint(xattr);
+	gm_tree_refund(tree, xattr->payer, footprint(xattr));
 	free(xattr);
 }
 
@@ -60,10 +61,11 @@ ssize_t gm_xattr_get(struct gm_node *node, const char *name, const char **value)
 }
 
 int gm_xattr_set(struct gm_tree *tree, struct gm_node *node, const char *name, const char *value,
-		 size_t size, int flags)
+		 size_t size, int flags, uid_t payer)
 {
 	struct gm_xattr **link = find(node, name), *xattr;
 	size_t name_size = strlen(name) + 1;
+	int err;
 
 	if (flags & (*link ? XATTR_CREATE : XATTR_REPLACE))
 		return *link ? -EEXIST : -ENODATA;
@@ -76,9 +78,11 @@ int gm_xattr_set(struct gm_tree *tree, struct gm_node *node, const char *name, c
 	xattr->name_size = (uint32_t)name_size;
 	xattr->value_size = (uint32_t)size;
 	memcpy(mempcpy(xattr->text, name, name_size), value, size);
-	if (gm_tree_charge(tree, footprint(xattr))) {
+	xattr->payer = payer;
+	err = gm_tree_charge(tree, payer, footprint(xattr));
+	if (err) {
 		free(xattr);
-		return -ENOSPC;
+		return err;
 	}
 
 	if (*link)

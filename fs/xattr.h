@@ -12,9 +12,9 @@
  */
 ssize_t gm_xattr_get(struct gm_node *node, const char *name, const char **value);
 
-/** gm_xattr_set() - as setxattr(), with -ENOSPC past a limit. A failure changes nothing. */
+/** gm_xattr_set() - as setxattr(), with errors as gm_tree_charge(). A failure changes nothing. */
 int gm_xattr_set(struct gm_tree *tree, struct gm_node *node, const char *name, const char *value,
-		 size_t size, int flags);
+		 size_t size, int flags, uid_t payer);
 
 /** gm_xattr_remove() - Return: 0 or -ENODATA. */
 int gm_xattr_remove(struct gm_tree *tree, struct gm_node *node, const char *name);

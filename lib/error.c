@@ -43,7 +43,8 @@ static const char *explanation(int err)
 	case ESTALE:
 		return "it is no longer the allocation that was expected; look it up again";
 	case EDQUOT:
-		return "this user has too many holds or tickets; detach or unpin some";
+		return "this user is at a limit on files, memory or holds; delete or detach some, "
+		       "or see LIMITS in gpumemfs(8)";
 	case EMFILE:
 		return "this process has no descriptor left; close some, or raise ulimit -n";
 	case EACCES:

@@ -150,7 +150,9 @@ static int open_control(const struct gpumem *mount, struct gm_session *session)
 	int err;
 
 	snprintf(path.text, sizeof(path.text), "%s/sys/ctl", mount->root);
-	err = gm_fd_open(&fd, path.text, O_RDONLY, 0);
+	err = gm_fd_open(&fd, path.text, O_RDWR, 0);
+	if (err == -EROFS)
+		err = gm_fd_open(&fd, path.text, O_RDONLY, 0);
 	if (err == -ENOENT || err == -ENOTDIR)
 		return gm_error_say(-ENOTCONN, path.text,
 				    "it is missing; mount gpumemfs again, or bind the whole mount "
@@ -167,7 +169,10 @@ static int open_control(const struct gpumem *mount, struct gm_session *session)
 
 int gm_session_ioctl(struct gm_session *session, unsigned long request, void *argument)
 {
-	return gm_fd_ioctl(session->control.number, request, argument);
+	int err = gm_fd_ioctl(session->control.number, request, argument);
+
+	/* The descriptor is read-only only where the mount is. */
+	return err == -EBADF ? -EROFS : err;
 }
 
 static const char *refusal(int err, unsigned long request)

@@ -10,6 +10,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "lib/gpumem_ioctl.h"
 #include "tools/record.h"
 #include "tools/text.h"
 
@@ -175,7 +176,8 @@ bool gm_target_read(const struct gm_target *target, unsigned int device, const c
 int gm_target_ioctl(const struct gm_target *target, unsigned long request, void *argument)
 {
 	char *path = gm_format("%s/sys/ctl", gpumem_root(target->mount));
-	int fd = open(path, O_RDONLY | O_CLOEXEC);
+	bool looks = request == GPUMEM_IOC_INFO || request == GPUMEM_IOC_DEVICE;
+	int fd = open(path, (looks ? O_RDONLY : O_RDWR) | O_CLOEXEC);
 	int err = fd < 0 || ioctl(fd, request, argument) ? -errno : 0;
 
 	if (fd >= 0)
