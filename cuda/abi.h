@@ -21,6 +21,9 @@ typedef uint64_t cuuint64_t;
 typedef struct CUctx_st *CUcontext;
 typedef struct CUstream_st *CUstream;
 typedef struct CUevent_st *CUevent;
+typedef struct CUgraph_st *CUgraph;
+typedef struct CUgraphNode_st *CUgraphNode;
+typedef struct CUgraphEdgeData_st CUgraphEdgeData;
 typedef void (*CUhostFn)(void *data);
 
 typedef enum {
@@ -36,14 +39,18 @@ typedef enum {
 	CUDA_ERROR_INVALID_CONTEXT = 201,
 	CUDA_ERROR_ECC_UNCORRECTABLE = 214,
 	CUDA_ERROR_PEER_ACCESS_UNSUPPORTED = 217,
+	CUDA_ERROR_NVLINK_UNCORRECTABLE = 220,
 	CUDA_ERROR_CONTAINED = 226,
 	CUDA_ERROR_OPERATING_SYSTEM = 304,
 	CUDA_ERROR_INVALID_HANDLE = 400,
+	CUDA_ERROR_ILLEGAL_STATE = 401,
 	CUDA_ERROR_NOT_FOUND = 500,
 	CUDA_ERROR_NOT_READY = 600,
 	CUDA_ERROR_ILLEGAL_ADDRESS = 700,
 	CUDA_ERROR_LAUNCH_TIMEOUT = 702,
+	CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704,
 	CUDA_ERROR_CONTEXT_IS_DESTROYED = 709,
+	CUDA_ERROR_ASSERT = 710,
 	CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED = 712,
 	CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED = 713,
 	CUDA_ERROR_HARDWARE_STACK_ERROR = 714,
@@ -57,7 +64,13 @@ typedef enum {
 	CUDA_ERROR_NOT_SUPPORTED = 801,
 	CUDA_ERROR_SYSTEM_NOT_READY = 802,
 	CUDA_ERROR_SYSTEM_DRIVER_MISMATCH = 803,
+	CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE = 804,
 	CUDA_ERROR_MPS_CLIENT_TERMINATED = 810,
+	CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED = 900,
+	CUDA_ERROR_STREAM_CAPTURE_INVALIDATED = 901,
+	CUDA_ERROR_STREAM_CAPTURE_IMPLICIT = 906,
+	CUDA_ERROR_CAPTURED_EVENT = 907,
+	CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD = 908,
 	CUDA_ERROR_EXTERNAL_DEVICE = 911,
 	CUDA_ERROR_UNKNOWN = 999,
 } CUresult;
@@ -170,10 +183,26 @@ enum {
 	CU_EVENT_DISABLE_TIMING = 2,
 };
 
+typedef enum {
+	CU_STREAM_CAPTURE_STATUS_NONE = 0,
+	CU_STREAM_CAPTURE_STATUS_ACTIVE = 1,
+	CU_STREAM_CAPTURE_STATUS_INVALIDATED = 2,
+} CUstreamCaptureStatus;
+
+typedef enum {
+	CU_STREAM_CAPTURE_MODE_GLOBAL = 0,
+	CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
+	CU_STREAM_CAPTURE_MODE_RELAXED = 2,
+} CUstreamCaptureMode;
+
 #define CU_STREAM_LEGACY ((CUstream)0x1)
 #define CU_STREAM_PER_THREAD ((CUstream)0x2)
 #define CU_MEMHOSTALLOC_PORTABLE 0x01
 #define CU_MEMHOSTREGISTER_PORTABLE 0x01
+
+enum {
+	CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 2,
+};
 
 typedef enum {
 	CU_GET_PROC_ADDRESS_SUCCESS = 0,
@@ -192,6 +221,7 @@ typedef enum {
 	X(cuDeviceGetCount, (int *count)) \
 	X(cuDeviceGet, (CUdevice *device, int ordinal)) \
 	X(cuDeviceGetName, (char *name, int size, CUdevice device)) \
+	X(cuDeviceGetUuid, (CUuuid *uuid, CUdevice device)) \
 	X(cuDeviceGetUuid_v2, (CUuuid *uuid, CUdevice device)) \
 	X(cuDeviceGetPCIBusId, (char *id, int size, CUdevice device)) \
 	X(cuDeviceTotalMem_v2, (size_t *bytes, CUdevice device)) \
@@ -201,6 +231,7 @@ typedef enum {
 				    CUdevice peer)) \
 	X(cuDevicePrimaryCtxRetain, (CUcontext *context, CUdevice device)) \
 	X(cuDevicePrimaryCtxRelease_v2, (CUdevice device)) \
+	X(cuDevicePrimaryCtxReset_v2, (CUdevice device)) \
 	X(cuDevicePrimaryCtxGetState, (CUdevice device, unsigned int *flags, int *active)) \
 	X(cuCtxGetCurrent, (CUcontext *context)) \
 	X(cuCtxSetCurrent, (CUcontext context)) \
@@ -255,12 +286,34 @@ typedef enum {
 	X(cuStreamQuery, (CUstream stream)) \
 	X(cuStreamSynchronize, (CUstream stream)) \
 	X(cuStreamWaitEvent, (CUstream stream, CUevent event, unsigned int flags)) \
+	X(cuStreamBeginCapture_v2, (CUstream stream, CUstreamCaptureMode mode)) \
+	X(cuStreamEndCapture, (CUstream stream, CUgraph *graph)) \
+	X(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus *status)) \
+	X(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode *mode)) \
 	X(cuLaunchHostFunc, (CUstream stream, CUhostFn function, void *data)) \
 	X(cuEventCreate, (CUevent *event, unsigned int flags)) \
 	X(cuEventDestroy_v2, (CUevent event)) \
 	X(cuEventRecord, (CUevent event, CUstream stream)) \
 	X(cuEventQuery, (CUevent event)) \
 	X(cuEventSynchronize, (CUevent event))
+
+/*
+ * Only programs make these calls, which the preload library must see. In those that end in _ptsz,
+ * a stream of NULL is CU_STREAM_PER_THREAD. Capture to a graph came with driver 12.3.
+ */
+#define GM_CUDA_PROGRAM_FUNCTIONS(X) \
+	X(cuDevicePrimaryCtxReset, (CUdevice device)) \
+	X(cuMemFreeAsync, (CUdeviceptr address, CUstream stream)) \
+	X(cuMemFreeAsync_ptsz, (CUdeviceptr address, CUstream stream)) \
+	X(cuStreamBeginCapture_v2_ptsz, (CUstream stream, CUstreamCaptureMode mode)) \
+	X(cuStreamBeginCaptureToGraph, (CUstream stream, CUgraph graph, const CUgraphNode *after, \
+					const CUgraphEdgeData *edges, size_t count, \
+					CUstreamCaptureMode mode)) \
+	X(cuStreamBeginCaptureToGraph_ptsz, (CUstream stream, CUgraph graph, \
+					     const CUgraphNode *after, \
+					     const CUgraphEdgeData *edges, size_t count, \
+					     CUstreamCaptureMode mode)) \
+	X(cuStreamEndCapture_ptsz, (CUstream stream, CUgraph *graph))
 
 /* How the CUDA runtime finds all the others. The second came with driver 12.0. */
 #define GM_CUDA_LOOKUP_FUNCTIONS(X) \

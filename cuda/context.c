@@ -123,12 +123,24 @@ static void release_context(struct gm_gpu *gpu)
 	gpu->context = NULL;
 }
 
+static int retain_context(struct gm_gpu *gpu)
+{
+	const char *call = "cuDevicePrimaryCtxRetain";
+	CUresult code = gpu->driver->cuDevicePrimaryCtxRetain(&gpu->context, gpu->device);
+
+	if (code != CUDA_ERROR_UNKNOWN)
+		return gm_on_device(gm_gpu_check(gpu, call, code));
+	/* Here it stands for the prohibited compute mode, which can be lifted again. */
+	note_failure(gpu, call, code, false);
+	return -EIO;
+}
+
 static int start(struct gm_gpu *gpu)
 {
-	int ret = gm_call(gpu, cuDevicePrimaryCtxRetain, &gpu->context, gpu->device);
+	int ret = retain_context(gpu);
 
 	if (ret)
-		return gm_on_device(ret);
+		return ret;
 	gpu->epoch = ++last_epoch;
 
 	ret = make_current(gpu);

@@ -16,18 +16,18 @@ static int read_identity(struct gm_gpu *gpu)
 {
 	struct gm_gpu_info *info = &gpu->info;
 	size_t memory;
-	CUuuid uuid;
 	int ret;
 
 	ret = gm_call(gpu, cuDeviceGet, &gpu->device, (int)info->ordinal);
 	ret = ret ?: gm_call(gpu, cuDeviceGetName, info->name, sizeof(info->name) - 1, gpu->device);
-	ret = ret ?: gm_call(gpu, cuDeviceGetUuid_v2, &uuid, gpu->device);
+	ret = ret   ?:
+		      gm_gpu_check(gpu, "cuDeviceGetUuid",
+				   gm_driver_uuid(gpu->driver, gpu->device, info->uuid));
 	ret = ret ?: gm_call(gpu, cuDeviceGetPCIBusId, info->pci, sizeof(info->pci), gpu->device);
 	ret = ret ?: gm_call(gpu, cuDeviceTotalMem_v2, &memory, gpu->device);
 	if (ret)
 		return ret;
 
-	gm_driver_format_uuid(&uuid, info->uuid);
 	/* The driver writes capitals, and sysfs does not. */
 	for (char *c = info->pci; *c; c++)
 		*c = (char)tolower((unsigned char)*c);
@@ -72,7 +72,7 @@ static int read_features(struct gm_gpu *gpu)
 	gpu->allocation = (CUmemAllocationProp){
 		.type = CU_MEM_ALLOCATION_TYPE_PINNED,
 		.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-		.location = { CU_MEM_LOCATION_TYPE_DEVICE, gpu->device },
+		.location = { CU_MEM_LOCATION_TYPE_DEVICE, (int)info->ordinal },
 		.allocFlags.gpuDirectRDMACapable = rdma != 0,
 	};
 	return 0;

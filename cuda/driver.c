@@ -92,23 +92,33 @@ void gm_driver_explain(const struct gm_driver *driver, const char *call, CUresul
 	snprintf(text, size, "%s: %s (%d)", call, name, (int)code);
 }
 
-void gm_driver_format_uuid(const CUuuid *uuid, char *text)
+/* The older call knows nothing of MIG instances, and gives the GPU that one is part of. */
+CUresult gm_driver_uuid(const struct gm_driver *driver, CUdevice device, char *text)
 {
-	text = stpcpy(text, "GPU");
-	for (size_t i = 0; i < sizeof(uuid->bytes); i++) {
+	CUuuid uuid, whole;
+	CUresult code = driver->cuDeviceGetUuid_v2(&uuid, device) ?:
+				driver->cuDeviceGetUuid(&whole, device);
+
+	if (code)
+		return code;
+	text = stpcpy(text, memcmp(&uuid, &whole, sizeof(uuid)) != 0 ? "MIG" : "GPU");
+	for (size_t i = 0; i < sizeof(uuid.bytes); i++) {
 		if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10)
 			*text++ = '-';
-		text += snprintf(text, 3, "%02x", (unsigned char)uuid->bytes[i]);
+		text += snprintf(text, 3, "%02x", (unsigned char)uuid.bytes[i]);
 	}
+	return CUDA_SUCCESS;
 }
 
 bool gm_driver_sticky(CUresult code)
 {
 	switch (code) {
 	case CUDA_ERROR_ECC_UNCORRECTABLE:
+	case CUDA_ERROR_NVLINK_UNCORRECTABLE:
 	case CUDA_ERROR_CONTAINED:
 	case CUDA_ERROR_ILLEGAL_ADDRESS:
 	case CUDA_ERROR_LAUNCH_TIMEOUT:
+	case CUDA_ERROR_ASSERT:
 	case CUDA_ERROR_HARDWARE_STACK_ERROR:
 	case CUDA_ERROR_ILLEGAL_INSTRUCTION:
 	case CUDA_ERROR_MISALIGNED_ADDRESS:

@@ -45,8 +45,8 @@ const char *gm_driver_path(const struct gm_driver *driver);
 void gm_driver_explain(const struct gm_driver *driver, const char *call, CUresult code, char *text,
 		       size_t size);
 
-/** gm_driver_format_uuid() - write @uuid as nvidia-smi does, in 41 bytes. */
-void gm_driver_format_uuid(const CUuuid *uuid, char *text);
+/** gm_driver_uuid() - write a device's UUID as nvidia-smi does, GPU- or MIG-, in 41 bytes. */
+CUresult gm_driver_uuid(const struct gm_driver *driver, CUdevice device, char *text);
 
 /** gm_driver_sticky() - whether @code means that the context is useless until the process ends. */
 bool gm_driver_sticky(CUresult code);

@@ -57,6 +57,8 @@ static const char *remedy_for(const struct gm_driver *driver, CUresult code)
 		return "this is the toolkit's link stub, not a driver";
 	case CUDA_ERROR_SYSTEM_DRIVER_MISMATCH:
 		return "the library and the kernel module differ: reload the module, or reboot";
+	case CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE:
+		return "this GPU cannot use the cuda-compat library: remove that, or upgrade the driver";
 	case CUDA_ERROR_SYSTEM_NOT_READY:
 		return "start the services that the driver needs, such as nvidia-fabricmanager";
 	default:

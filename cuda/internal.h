@@ -139,10 +139,15 @@ static inline int gm_gpu_check(struct gm_gpu *gpu, const char *call, CUresult co
 
 /**
  * gm_undo() - like gm_call(), where the caller has nobody to hand a failure to. It tries twice,
- * because a call may fail only to deliver an earlier one's error.
+ * because a call may fail only to deliver an earlier one's error. It does not after a sticky error:
+ * that would come again, and the first call may have freed what it was given.
  */
-#define gm_undo(gpu, name, ...) \
-	(gm_call(gpu, name, __VA_ARGS__) ? gm_call(gpu, name, __VA_ARGS__) : 0)
+#define gm_undo(gpu, name, ...)                                                                \
+	({                                                                                     \
+		CUresult first = (gpu)->driver->name(__VA_ARGS__);                             \
+		int undone = gm_gpu_check(gpu, #name, first);                                  \
+		undone && !gm_driver_sticky(first) ? gm_call(gpu, name, __VA_ARGS__) : undone; \
+	})
 
 /** gm_on_device() - @error, of a call that can be short only of device memory. */
 static inline int gm_on_device(int error)

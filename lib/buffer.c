@@ -225,16 +225,3 @@ void gm_attachment_end(struct gpumem_buffer *buffer, unsigned long disposal)
 	free(buffer->grants);
 	free(buffer);
 }
-
-int gpumem_detach(struct gpumem_buffer *buffer)
-{
-	const struct gm_card *synced = NULL;
-	int err = 0;
-
-	if (!buffer)
-		return 0;
-	if (buffer->mapped && buffer->session->epoch == gm_process_epoch())
-		err = gm_mapping_sync(buffer, &synced);
-	gm_attachment_end(buffer, GPUMEM_IOC_RELEASE);
-	return err;
-}

@@ -78,48 +78,63 @@ static int through_host(const struct copy *whole)
 }
 
 /* @owner receives the context of memory from cuMemAlloc(), and NULL for a mapping. */
-static int find_source(struct gpumem *mount, struct copy *copy, CUcontext *owner)
+static int find_source(struct gpumem *mount, const struct copy *copy, struct gm_card **card,
+		       CUcontext *owner)
 {
 	CUpointer_attribute wanted[] = { CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
 					 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
 					 CU_POINTER_ATTRIBUTE_CONTEXT };
 	int type = 0, ordinal = -1;
 	void *values[] = { &type, &ordinal, owner };
-	struct gm_card *source;
-	int err = GM_CUDA(copy->card->driver, copy->name, cuPointerGetAttributes, 3, wanted, values,
-			  copy->from);
+	int err = gm_card_enter(copy->card, copy->name);
 
+	if (err)
+		return err;
+	err = GM_CUDA(copy->card->driver, copy->name, cuPointerGetAttributes, 3, wanted, values,
+		      copy->from);
+	gm_card_leave(copy->card);
 	if (err)
 		return err;
 	if (type != CU_MEMORYTYPE_DEVICE)
 		return gm_error_say(-EFAULT, copy->name,
 				    "the source %#llx is not device memory; use gpumem_write()",
 				    copy->from);
-	err = gm_card_of_ordinal(mount, ordinal, &source);
-	if (err)
-		return err;
-	copy->source = source;
-	return gm_card_retain(source, copy->name);
+	return gm_card_of_ordinal(mount, ordinal, card) ?: gm_card_retain(*card, copy->name);
 }
 
-static int from_device(struct gpumem *mount, struct copy *copy)
+static int from_device(struct gpumem *mount, struct copy copy)
 {
+	const struct gm_driver *driver = copy.card->driver;
+	struct gm_card *card, source;
 	CUcontext owner = NULL;
-	int reaches, err = find_source(mount, copy, &owner);
+	int reaches, err;
 
+	/* The driver need not notice, and the result would be undefined. */
+	if (copy.from - copy.address < copy.size || copy.address - copy.from < copy.size)
+		return gm_error_say(
+			-EINVAL, copy.name,
+			"the source and the target overlap; copy through another buffer");
+	err = find_source(mount, &copy, &card, &owner);
 	if (err)
 		return err;
-	if (copy->source == copy->card)
-		return perform(copy);
-	err = GM_CUDA(copy->card->driver, copy->name, cuDeviceCanAccessPeer, &reaches,
-		      copy->card->device, copy->source->device);
+	/* The program may have made a context of its own, with work queued in it. */
+	source = *card;
+	source.context = owner ?: card->context;
+	copy.source = &source;
+	if (source.context != copy.card->context)
+		err = gm_cuda_check(driver, copy.name, "cuCtxSynchronize", gm_card_wait(&source));
+	if (err || card == copy.card)
+		return err ?: perform(&copy);
+
+	err = GM_CUDA(driver, copy.name, cuDeviceCanAccessPeer, &reaches, copy.card->device,
+		      source.device);
 	if (err)
 		return err;
 	/* A mapping may have no grant for the peer. */
 	if (!reaches || !owner)
-		return through_host(copy);
-	copy->run = from_peer;
-	return gm_card_sync(copy->source, copy->name) ?: perform(copy);
+		return through_host(&copy);
+	copy.run = from_peer;
+	return perform(&copy);
 }
 
 static int on_buffer(struct gpumem_buffer *buffer, uint64_t offset, struct copy *copy)
@@ -132,7 +147,7 @@ static int on_buffer(struct gpumem_buffer *buffer, uint64_t offset, struct copy 
 	copy->card = buffer->card;
 	copy->address = gpumem_buffer_pointer(buffer) + offset;
 	if (copy->size)
-		err = copy->run == within_gpu ? from_device(buffer->mount, copy) : perform(copy);
+		err = copy->run == within_gpu ? from_device(buffer->mount, *copy) : perform(copy);
 	gm_attachment_unuse(buffer);
 	return err;
 }

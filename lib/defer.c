@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Freeing in stream order. An event marks each buffer's place in its stream, and a thread that
+ * Detaching: when the GPU has done with a buffer. Memory that is unmapped any sooner ends the
+ * program's context, so a buffer whose wait fails is stranded until a later wait works.
+ *
+ * For a free in stream order, an event marks each buffer's place in its stream, and a thread that
  * lives only while something waits polls them all. To sleep on one event would let a slow stream
  * hold up the rest, and a host function is skipped after an error and may not call the driver.
  */
@@ -20,22 +23,84 @@ static void lock_list(struct gpumem *mount)
 	if (mount->deferred.epoch == gm_process_epoch())
 		return;
 	TAILQ_INIT(&mount->deferred.buffers);
+	SLIST_INIT(&mount->deferred.stranded);
 	mount->deferred.epoch = gm_process_epoch();
 	mount->deferred.bytes = 0;
 	mount->deferred.running = false;
 }
 
-/* After an error the stream's work is skipped, so that too is the end of the wait. */
-static bool is_due(const struct gpumem_buffer *buffer)
+static CUresult wait_for_gpus(const struct gpumem_buffer *buffer)
 {
-	return buffer->card->driver->cuEventQuery(buffer->event) != CUDA_ERROR_NOT_READY;
+	const struct gm_card *synced = NULL;
+
+	if (!buffer->mapped || buffer->session->epoch != gm_process_epoch())
+		return CUDA_SUCCESS;
+	return gm_mapping_wait(buffer, &synced);
+}
+
+/* After a sticky error the queued work is skipped, so that too is the end of a wait. */
+static bool is_over(CUresult waited)
+{
+	return !waited || gm_driver_sticky(waited);
+}
+
+static void end_or_strand(struct gpumem_buffer *buffer, CUresult waited)
+{
+	if (is_over(waited)) {
+		gm_attachment_end(buffer, buffer->disposal);
+		return;
+	}
+	lock_list(buffer->mount);
+	SLIST_INSERT_HEAD(&buffer->mount->deferred.stranded, buffer, stranded);
+	gm_process_unlock();
+}
+
+static void retry_stranded(struct gpumem *mount)
+{
+	struct gpumem_buffer *buffer, *next;
+
+	lock_list(mount);
+	buffer = SLIST_FIRST(&mount->deferred.stranded);
+	SLIST_INIT(&mount->deferred.stranded);
+	gm_process_unlock();
+	for (; buffer; buffer = next) {
+		next = SLIST_NEXT(buffer, stranded);
+		end_or_strand(buffer, wait_for_gpus(buffer));
+	}
+}
+
+int gpumem_detach(struct gpumem_buffer *buffer)
+{
+	CUresult waited;
+	int err;
+
+	if (!buffer)
+		return 0;
+	waited = wait_for_gpus(buffer);
+	if (!waited && buffer->mapped)
+		retry_stranded(buffer->mount);
+	err = gm_cuda_check(buffer->card->driver, buffer->name, "cuCtxSynchronize", waited);
+	buffer->disposal = GPUMEM_IOC_RELEASE;
+	end_or_strand(buffer, waited);
+	return err;
+}
+
+static CUresult query_event(const struct gpumem_buffer *buffer)
+{
+	CUresult code = gm_card_push(buffer->card);
+
+	if (code)
+		return code;
+	code = buffer->card->driver->cuEventQuery(buffer->event);
+	gm_card_leave(buffer->card);
+	return code;
 }
 
 static void destroy_event(struct gpumem_buffer *buffer)
 {
 	const struct gm_card *card = buffer->card;
 
-	if (card->driver->cuCtxPushCurrent_v2(card->context))
+	if (gm_card_push(card))
 		return;
 	card->driver->cuEventDestroy_v2(buffer->event);
 	gm_card_leave(card);
@@ -49,18 +114,18 @@ static bool free_due(struct gpumem *mount)
 
 	for (; buffer; buffer = next) {
 		uint64_t bytes = buffer->mapped;
-		bool due;
+		CUresult code;
 
 		gm_process_unlock();
-		due = is_due(buffer);
+		code = query_event(buffer);
 		gm_process_lock();
 		next = TAILQ_NEXT(buffer, deferred);
-		if (!due)
+		if (code == CUDA_ERROR_NOT_READY)
 			continue;
 		TAILQ_REMOVE(&mount->deferred.buffers, buffer, deferred);
 		gm_process_unlock();
 		destroy_event(buffer);
-		gm_attachment_end(buffer, GPUMEM_IOC_FINALIZE);
+		end_or_strand(buffer, is_over(code) ? code : wait_for_gpus(buffer));
 		gm_process_lock();
 		mount->deferred.bytes -= bytes;
 		gm_process_wake();
@@ -136,6 +201,18 @@ static int enqueue(struct gpumem_buffer *buffer)
 	return err;
 }
 
+/* A graph would go on using the memory each time that it ran. */
+static int refuse_capture(const struct gpumem_buffer *buffer, CUstream stream)
+{
+	CUstreamCaptureStatus status;
+	int err = GM_CUDA(buffer->card->driver, buffer->name, cuStreamIsCapturing, stream, &status);
+
+	if (err || status == CU_STREAM_CAPTURE_STATUS_NONE)
+		return err;
+	return gm_error_say(-EBUSY, buffer->name,
+			    "a free cannot be captured in a graph; use another stream");
+}
+
 static int mark(struct gpumem_buffer *buffer, CUstream stream)
 {
 	const struct gm_driver *driver = buffer->card->driver;
@@ -143,7 +220,9 @@ static int mark(struct gpumem_buffer *buffer, CUstream stream)
 
 	if (err)
 		return err;
-	err = GM_CUDA(driver, buffer->name, cuEventCreate, &buffer->event, CU_EVENT_DISABLE_TIMING);
+	err = refuse_capture(buffer, stream) ?:
+		      GM_CUDA(driver, buffer->name, cuEventCreate, &buffer->event,
+			      CU_EVENT_DISABLE_TIMING);
 	if (err)
 		goto leave;
 	err = GM_CUDA(driver, buffer->name, cuEventRecord, buffer->event, stream);
@@ -154,16 +233,22 @@ leave:
 	return err;
 }
 
-int gpumem_free_async(struct gpumem_buffer *buffer, void *stream)
+int gm_free_async(struct gpumem_buffer *buffer, CUstream stream, unsigned long disposal)
 {
 	int err = gm_process_check(buffer->session->epoch, buffer->name) ?: mark(buffer, stream);
 
 	if (err)
 		return err;
+	buffer->disposal = disposal;
 	err = enqueue(buffer);
 	if (err)
 		destroy_event(buffer);
 	return err;
+}
+
+int gpumem_free_async(struct gpumem_buffer *buffer, void *stream)
+{
+	return gm_free_async(buffer, stream, GPUMEM_IOC_FINALIZE);
 }
 
 void gpumem_set_free_limit(struct gpumem *mount, uint64_t bytes)
@@ -180,4 +265,5 @@ void gpumem_flush(struct gpumem *mount)
 	while (mount->deferred.running)
 		gm_process_wait();
 	gm_process_unlock();
+	retry_stranded(mount);
 }

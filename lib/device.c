@@ -49,7 +49,7 @@ int gpumem_device_of_path(struct gpumem *mount, const char *path)
 
 static const char *digits_of(const char *uuid)
 {
-	return strncasecmp(uuid, "GPU-", 4) ? uuid : uuid + 4;
+	return !strncasecmp(uuid, "GPU-", 4) || !strncasecmp(uuid, "MIG-", 4) ? uuid + 4 : uuid;
 }
 
 int gpumem_device_of_uuid(struct gpumem *mount, const char *uuid)

@@ -19,6 +19,11 @@ static const char *remedy_for(CUresult code)
 		return "CUDA does not work after a fork, so start workers with exec or spawn";
 	case CUDA_ERROR_DEVICE_UNAVAILABLE:
 		return "take the GPU out of exclusive mode with nvidia-smi -c DEFAULT";
+	case CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED:
+		return "nothing can wait for a GPU while a stream captures a graph; end the capture "
+		       "first, or free with gpumem_free_async()";
+	case CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+		return "the default stream is out of use while a blocking stream captures a graph";
 	case CUDA_ERROR_INVALID_VALUE:
 	case CUDA_ERROR_INVALID_HANDLE:
 		return "check the addresses and streams that were passed";
@@ -27,29 +32,39 @@ static const char *remedy_for(CUresult code)
 	}
 }
 
+static int errno_for(CUresult code)
+{
+	switch (code) {
+	case CUDA_ERROR_OUT_OF_MEMORY:
+		return -ENOMEM;
+	case CUDA_ERROR_NO_DEVICE:
+		return -ENODEV;
+	case CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED:
+	case CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+		return -EBUSY;
+	default:
+		return -EIO;
+	}
+}
+
 int gm_cuda_check(const struct gm_driver *driver, const char *name, const char *call, CUresult code)
 {
-	int err = code == CUDA_ERROR_OUT_OF_MEMORY ? -ENOMEM :
-		  code == CUDA_ERROR_NO_DEVICE	   ? -ENODEV :
-						     -EIO;
 	char cause[128];
 
 	if (!code)
 		return 0;
 	gm_driver_explain(driver, call, code, cause, sizeof(cause));
-	return gm_error_say(err, name, "%s; %s", cause, remedy_for(code));
+	return gm_error_say(errno_for(code), name, "%s; %s", cause, remedy_for(code));
 }
 
 static int identify(struct gm_card *card, const char *name)
 {
 	const struct gm_driver *driver = card->driver;
-	CUuuid uuid;
 	int err = GM_CUDA(driver, name, cuDeviceGet, &card->device, card->ordinal);
 
 	if (!err)
-		err = GM_CUDA(driver, name, cuDeviceGetUuid_v2, &uuid, card->device);
-	if (!err)
-		gm_driver_format_uuid(&uuid, card->uuid);
+		err = gm_cuda_check(driver, name, "cuDeviceGetUuid",
+				    gm_driver_uuid(driver, card->device, card->uuid));
 	card->host_pointers = driver->emu_host_pointers && driver->emu_host_pointers();
 	return err;
 }
@@ -212,6 +227,18 @@ int gm_card_of_ordinal(struct gpumem *mount, int ordinal, struct gm_card **card)
 	return 0;
 }
 
+static int retain(const struct gm_card *card, const char *name, CUcontext *context)
+{
+	CUresult code = card->driver->cuDevicePrimaryCtxRetain(context, card->device);
+
+	if (code == CUDA_ERROR_UNKNOWN)
+		return gm_error_say(
+			-EIO, name,
+			"cuDevicePrimaryCtxRetain: CUDA_ERROR_UNKNOWN (999); if the GPU's "
+			"compute mode is prohibited, run nvidia-smi -c DEFAULT");
+	return gm_cuda_check(card->driver, name, "cuDevicePrimaryCtxRetain", code);
+}
+
 int gm_card_retain(struct gm_card *card, const char *name)
 {
 	CUcontext context;
@@ -223,7 +250,7 @@ int gm_card_retain(struct gm_card *card, const char *name)
 	gm_process_unlock();
 	if (had)
 		return 0;
-	err = GM_CUDA(card->driver, name, cuDevicePrimaryCtxRetain, &context, card->device);
+	err = retain(card, name, &context);
 	if (err)
 		return err;
 	gm_process_lock();
@@ -236,25 +263,64 @@ int gm_card_retain(struct gm_card *card, const char *name)
 	return 0;
 }
 
-int gm_card_enter(const struct gm_card *card, const char *name)
+/* A reset, as by cudaDeviceReset(), ends a primary context even though we retain it. */
+static bool was_reset(const struct gm_card *card)
 {
-	return GM_CUDA(card->driver, name, cuCtxPushCurrent_v2, card->context);
+	unsigned int flags;
+	int active;
+
+	return !card->driver->cuDevicePrimaryCtxGetState(card->device, &flags, &active) && !active;
+}
+
+static __thread struct {
+	unsigned int depth; /* of gm_card_push() */
+	CUstreamCaptureMode mode; /* the program's own, if @relaxed */
+	bool relaxed;
+} thread;
+
+CUresult gm_card_push(const struct gm_card *card)
+{
+	CUresult code = card->driver->cuCtxPushCurrent_v2(card->context);
+
+	if (!code && !thread.depth++) {
+		thread.mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+		thread.relaxed = !card->driver->cuThreadExchangeStreamCaptureMode(&thread.mode);
+	}
+	return code;
 }
 
 void gm_card_leave(const struct gm_card *card)
 {
 	CUcontext ours;
 
+	if (!--thread.depth && thread.relaxed)
+		card->driver->cuThreadExchangeStreamCaptureMode(&thread.mode);
 	card->driver->cuCtxPopCurrent_v2(&ours);
 }
 
-int gm_card_sync(const struct gm_card *card, const char *name)
+int gm_card_enter(const struct gm_card *card, const char *name)
 {
-	int err = gm_card_enter(card, name);
+	if (was_reset(card)) {
+		CUcontext same;
+		int err = retain(card, name, &same);
 
-	if (err)
-		return err;
-	err = GM_CUDA(card->driver, name, cuCtxSynchronize);
+		if (err)
+			return err;
+		card->driver->cuDevicePrimaryCtxRelease_v2(card->device);
+	}
+	return gm_cuda_check(card->driver, name, "cuCtxPushCurrent_v2", gm_card_push(card));
+}
+
+CUresult gm_card_wait(const struct gm_card *card)
+{
+	CUresult code;
+
+	if (was_reset(card))
+		return CUDA_SUCCESS;
+	code = gm_card_push(card);
+	if (code)
+		return code;
+	code = card->driver->cuCtxSynchronize();
 	gm_card_leave(card);
-	return err;
+	return code;
 }

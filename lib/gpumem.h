@@ -299,7 +299,8 @@ int gpumem_publish(struct gpumem_buffer *buffer, const char *path, unsigned int 
 /**
  * gpumem_detach() - wait for the work queued on the GPU, then unmap and free @buffer (or NULL)
  *
- * Return: 0, or -EIO if that work failed. The buffer is gone either way.
+ * Return: 0, -EIO if that work or the wait failed, or -EBUSY while a stream captures a graph. The
+ * buffer is gone either way. After a failed wait, the next detach or flush that can wait unmaps it.
  */
 int gpumem_detach(struct gpumem_buffer *buffer);
 
@@ -367,14 +368,14 @@ int gpumem_acquire(struct gpumem_buffer *const *buffers, size_t count, unsigned 
  * @stream: a CUstream or cudaStream_t of its GPU's primary context; NULL is the default stream
  *
  * A temporary from gpumem_alloc() is then finalized. The call waits only while the bytes already
- * waiting leave no room under the limit.
+ * waiting leave no room under the limit. A stream that captures a graph is -EBUSY.
  */
 int gpumem_free_async(struct gpumem_buffer *buffer, void *stream);
 
 /** gpumem_set_free_limit() - how many bytes may wait for their streams; 1 GiB at first */
 void gpumem_set_free_limit(struct gpumem *mount, uint64_t bytes);
 
-/** gpumem_flush() - wait until nothing waits to be freed in stream order */
+/** gpumem_flush() - finish the frees in stream order, and any detach whose wait failed */
 void gpumem_flush(struct gpumem *mount);
 
 /**
@@ -388,7 +389,7 @@ void gpumem_flush(struct gpumem *mount);
 int gpumem_read(struct gpumem_buffer *buffer, uint64_t offset, void *to, size_t size);
 int gpumem_write(struct gpumem_buffer *buffer, uint64_t offset, const void *from, size_t size);
 
-/** gpumem_copy() - copy into a buffer from the device address @from, on any GPU */
+/** gpumem_copy() - copy into a buffer from the address @from, on any GPU; no overlap */
 int gpumem_copy(struct gpumem_buffer *buffer, uint64_t offset, uint64_t from, size_t size);
 
 /**

@@ -122,6 +122,7 @@ struct gpumem {
 	struct gm_cuda_state *cuda; /* set once */
 	struct {
 		TAILQ_HEAD(, gpumem_buffer) buffers;
+		SLIST_HEAD(, gpumem_buffer) stranded; /* detached, though the wait failed */
 		uint64_t bytes, limit;
 		unsigned int epoch;
 		bool running; /* its thread, which has a reference */
@@ -236,12 +237,20 @@ int gm_card_find(struct gpumem *mount, unsigned int device, struct gm_card **car
 /** gm_card_retain() - give it its primary context, which is kept as long as the mount. */
 int gm_card_retain(struct gm_card *card, const char *name);
 
-/** gm_card_enter() - make that context current until gm_card_leave(). */
-int gm_card_enter(const struct gm_card *card, const char *name);
+/**
+ * gm_card_push() - make that context current until gm_card_leave(). Silent.
+ *
+ * Meanwhile the thread's calls do not spoil the program's stream captures, unless they wait for
+ * one.
+ */
+CUresult gm_card_push(const struct gm_card *card);
 void gm_card_leave(const struct gm_card *card);
 
-/** gm_card_sync() - wait for all the work queued in that context. */
-int gm_card_sync(const struct gm_card *card, const char *name);
+/** gm_card_enter() - gm_card_push() for new work: it first starts a context that was reset. */
+int gm_card_enter(const struct gm_card *card, const char *name);
+
+/** gm_card_wait() - for all the work queued in that context. Silent. */
+CUresult gm_card_wait(const struct gm_card *card);
 
 /** gm_cuda_check() - 0, or the errno and the message for the @code that @call gave. */
 int gm_cuda_check(const struct gm_driver *driver, const char *name, const char *call,
@@ -289,12 +298,14 @@ struct gpumem_buffer {
 	size_t grant_count;
 	struct gpumem_buffer *next_claimed;
 	CUevent event; /* that a free in stream order waits for */
+	unsigned long disposal; /* for gm_attachment_end(), once it has been waited for */
 	/* These are under the lock. */
 	char *published;
 	unsigned int users;
 	bool claimed, listed;
 	LIST_ENTRY(gpumem_buffer) link;
 	TAILQ_ENTRY(gpumem_buffer) deferred;
+	SLIST_ENTRY(gpumem_buffer) stranded;
 	char name[];
 };
 
@@ -322,6 +333,11 @@ void gm_attachment_unuse(struct gpumem_buffer *buffer);
  */
 void gm_attachment_end(struct gpumem_buffer *buffer, unsigned long disposal);
 
+/* defer.c */
+
+/** gm_free_async() - gpumem_free_async(), with the @disposal of gm_attachment_end(). */
+int gm_free_async(struct gpumem_buffer *buffer, CUstream stream, unsigned long disposal);
+
 /* attach.c */
 
 /** gm_attach_own() - attach by handle, under @name. */
@@ -340,9 +356,14 @@ CUresult gm_mapping_clear(struct gpumem_buffer *buffer);
 int gm_mapping_add_grant(struct gpumem_buffer *buffer, int ordinal);
 
 /**
- * gm_mapping_sync() - wait for the work queued on each GPU that can use it.
+ * gm_mapping_wait() - for the work queued on each GPU that can use it. Silent.
  * @synced: the last GPU waited for, at first NULL, so that a run of buffers waits for it once
+ *
+ * Return: a sticky error only if no work is left, since a failed context skips what it has queued.
  */
+CUresult gm_mapping_wait(const struct gpumem_buffer *buffer, const struct gm_card **synced);
+
+/** gm_mapping_sync() - the same, with an errno and a message. */
 int gm_mapping_sync(const struct gpumem_buffer *buffer, const struct gm_card **synced);
 
 #pragma GCC visibility pop

@@ -96,10 +96,17 @@ static int map_extents(struct gpumem_buffer *buffer)
 
 static int apply_grants(struct gpumem_buffer *buffer, size_t count)
 {
+	int err;
+
 	if (!buffer->mapped)
 		return 0;
-	return GM_CUDA(buffer->card->driver, buffer->name, cuMemSetAccess, buffer->base,
-		       buffer->mapped, buffer->grants, count);
+	err = gm_card_enter(buffer->card, buffer->name);
+	if (err)
+		return err;
+	err = GM_CUDA(buffer->card->driver, buffer->name, cuMemSetAccess, buffer->base,
+		      buffer->mapped, buffer->grants, count);
+	gm_card_leave(buffer->card);
+	return err;
 }
 
 int gm_mapping_make(struct gpumem_buffer *buffer)
@@ -117,10 +124,16 @@ int gm_mapping_make(struct gpumem_buffer *buffer)
 
 CUresult gm_mapping_clear(struct gpumem_buffer *buffer)
 {
-	CUresult code = CUDA_SUCCESS;
+	CUresult code;
+	bool pushed;
 
-	if (buffer->mapped)
-		code = buffer->card->driver->cuMemUnmap(buffer->base, buffer->mapped);
+	if (!buffer->mapped)
+		return CUDA_SUCCESS;
+	/* It needs no context, so it is tried even without. */
+	pushed = !gm_card_push(buffer->card);
+	code = buffer->card->driver->cuMemUnmap(buffer->base, buffer->mapped);
+	if (pushed)
+		gm_card_leave(buffer->card);
 	if (!code)
 		buffer->mapped = 0;
 	return code;
@@ -151,17 +164,25 @@ int gm_mapping_add_grant(struct gpumem_buffer *buffer, int ordinal)
 	return err;
 }
 
-int gm_mapping_sync(const struct gpumem_buffer *buffer, const struct gm_card **synced)
+CUresult gm_mapping_wait(const struct gpumem_buffer *buffer, const struct gm_card **synced)
 {
 	struct gm_card *cards = buffer->card - buffer->card->ordinal;
-	int err = 0;
+	CUresult worst = CUDA_SUCCESS;
 
 	for (size_t i = 0; i < buffer->grant_count; i++) {
 		const struct gm_card *card = &cards[buffer->grants[i].location.id];
+		CUresult code = card == *synced ? CUDA_SUCCESS : gm_card_wait(card);
 
-		if (card != *synced)
-			err = gm_card_sync(card, buffer->name) ?: err;
+		if (code && !gm_driver_sticky(code))
+			return code;
+		worst = code ?: worst;
 		*synced = card;
 	}
-	return err;
+	return worst;
+}
+
+int gm_mapping_sync(const struct gpumem_buffer *buffer, const struct gm_card **synced)
+{
+	return gm_cuda_check(buffer->card->driver, buffer->name, "cuCtxSynchronize",
+			     gm_mapping_wait(buffer, synced));
 }

@@ -123,7 +123,7 @@ static void unequip(struct gpumem_stage *stage)
 {
 	const struct gm_driver *driver = stage->card->driver;
 
-	if (driver->cuCtxPushCurrent_v2(stage->card->context))
+	if (gm_card_push(stage->card))
 		return;
 	if (stage->stream) {
 		driver->cuStreamSynchronize(stage->stream);

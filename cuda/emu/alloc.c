@@ -59,16 +59,12 @@ void emu_alloc_free(struct emu_reservation *allocation)
 	emu_reservation_destroy(allocation);
 }
 
-CUresult cuMemFree_v2(CUdeviceptr address)
+static CUresult drain_and_free(CUdeviceptr address)
 {
-	EMU_ENTER(cuMemFree_v2);
-	struct emu_mapping *mapping;
-	struct emu_device *device;
-	CUresult err = emu_context_current(&device);
+	struct emu_mapping *mapping = emu_mapping_find(address);
 
-	if (err || !address)
-		return err;
-	mapping = emu_mapping_find(address);
+	if (!address)
+		return CUDA_SUCCESS;
 	if (mapping && mapping->reservation->owner) {
 		/* Unlike cuMemUnmap(), this waits. */
 		emu_queue_drain(mapping->reservation->owner);
@@ -78,6 +74,40 @@ CUresult cuMemFree_v2(CUdeviceptr address)
 		return emu_invalid("the address is not from cuMemAlloc");
 	emu_alloc_free(mapping->reservation);
 	return CUDA_SUCCESS;
+}
+
+CUresult cuMemFree_v2(CUdeviceptr address)
+{
+	EMU_ENTER(cuMemFree_v2);
+	struct emu_device *device;
+
+	return emu_context_current(&device) ?: drain_and_free(address);
+}
+
+/* There is no stream-ordered allocator, so it keeps the order by waiting. */
+static CUresult free_in_order(CUdeviceptr address, CUstream handle)
+{
+	struct emu_stream *stream;
+	CUresult err = emu_stream_use(handle, &stream);
+
+	if (err)
+		return err;
+	if (stream->capture.status)
+		return emu_invalid("a capture can free only what its graph allocates");
+	emu_queue_drain(stream->device);
+	return drain_and_free(address);
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream)
+{
+	EMU_ENTER(cuMemFreeAsync);
+	return free_in_order(address, stream);
+}
+
+CUresult cuMemFreeAsync_ptsz(CUdeviceptr address, CUstream stream)
+{
+	EMU_ENTER(cuMemFreeAsync_ptsz);
+	return free_in_order(address, emu_stream_of_thread(stream));
 }
 
 struct pointer {
@@ -187,7 +217,11 @@ CUresult cuPointerGetAttributes(unsigned int count, CUpointer_attribute *attribu
 	EMU_ENTER(cuPointerGetAttributes);
 	struct pointer pointer = inspect(address);
 	CUresult err = attributes && values ? CUDA_SUCCESS : emu_invalid("a list is NULL");
+	struct emu_device *device;
 
+	/* Its documented errors include the lack of a context. */
+	if (!err && emu.strict)
+		err = emu_context_current(&device);
 	for (unsigned int i = 0; !err && i < count; i++)
 		err = describe(&pointer, address, attributes[i], values[i]);
 	return err;

@@ -30,8 +30,9 @@ CUresult emu_context_find(CUcontext context, struct emu_device **device)
 	if (err)
 		return err;
 	*device = (struct emu_device *)context;
-	if (!(*device)->retains)
-		return emu_refuse(CUDA_ERROR_CONTEXT_IS_DESTROYED, "the context was released");
+	if (!(*device)->active)
+		return emu_refuse(CUDA_ERROR_CONTEXT_IS_DESTROYED,
+				  "the context was released or reset");
 	return emu_device_check(*device);
 }
 
@@ -42,8 +43,9 @@ CUresult emu_context_current(struct emu_device **device)
 
 static CUresult open_context(struct emu_device *device)
 {
-	if (device->compute_mode == CU_COMPUTEMODE_PROHIBITED ||
-	    (device->compute_mode && device->control->foreign_pid))
+	if (device->compute_mode == CU_COMPUTEMODE_PROHIBITED)
+		return CUDA_ERROR_UNKNOWN;
+	if (device->compute_mode && device->control->foreign_pid)
 		return CUDA_ERROR_DEVICE_UNAVAILABLE;
 	if (!emu_device_charge(device, device->context_memory))
 		return CUDA_ERROR_OUT_OF_MEMORY;
@@ -52,6 +54,7 @@ static CUresult open_context(struct emu_device *device)
 		emu_device_refund(device, device->context_memory);
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	}
+	device->active = true;
 	device->control->contexts++;
 	return CUDA_SUCCESS;
 }
@@ -61,7 +64,13 @@ static void close_context(struct emu_device *device)
 {
 	struct emu_stream *stream, *next;
 
+	if (!device->active)
+		return;
+	device->active = false;
 	device->closing = true;
+	device->peers_enabled = 0;
+	for (int i = 0; i < emu.device_count; i++)
+		emu.devices[i].peers_enabled &= ~((uint64_t)1 << device->index);
 	emu_queue_drain(device);
 	while (!LIST_EMPTY(&device->events))
 		emu_event_destroy(LIST_FIRST(&device->events));
@@ -95,7 +104,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 	while (found->closing)
 		pthread_cond_wait(&emu.quiet, &emu.lock);
 	err = emu_device_check(found);
-	if (!err && !found->retains)
+	if (!err && !found->active)
 		err = open_context(found);
 	if (err)
 		return err;
@@ -119,6 +128,29 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device)
 	return CUDA_SUCCESS;
 }
 
+/* Those who retain the context still do. It works again once anyone retains it anew. */
+static CUresult reset(CUdevice device)
+{
+	struct emu_device *found;
+	CUresult err = emu_device_find(device, &found);
+
+	if (!err)
+		close_context(found);
+	return err;
+}
+
+CUresult cuDevicePrimaryCtxReset(CUdevice device)
+{
+	EMU_ENTER(cuDevicePrimaryCtxReset);
+	return reset(device);
+}
+
+CUresult cuDevicePrimaryCtxReset_v2(CUdevice device)
+{
+	EMU_ENTER(cuDevicePrimaryCtxReset_v2);
+	return reset(device);
+}
+
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned int *flags, int *active)
 {
 	EMU_ENTER(cuDevicePrimaryCtxGetState);
@@ -130,7 +162,7 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned int *flags, int *a
 	if (!flags || !active)
 		return emu_invalid("a result pointer is NULL");
 	*flags = 0;
-	*active = found->retains > 0;
+	*active = found->active;
 	return CUDA_SUCCESS;
 }
 
@@ -197,8 +229,13 @@ CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned int flags)
 	if (flags)
 		return emu_invalid("the flags must be 0");
 	if (other == found)
-		return emu_refuse(CUDA_ERROR_INVALID_DEVICE, "a device is not its own peer");
-	return emu_device_reaches(found, other) ? CUDA_SUCCESS : CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+		return emu_refuse(CUDA_ERROR_INVALID_CONTEXT, "a context is not its own peer");
+	if (!emu_device_reaches(found, other))
+		return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+	if (found->peers_enabled >> other->index & 1)
+		return CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+	found->peers_enabled |= (uint64_t)1 << other->index;
+	return CUDA_SUCCESS;
 }
 
 CUresult cuCtxGetDevice(CUdevice *device)
@@ -223,6 +260,8 @@ CUresult cuCtxSynchronize(void)
 	struct emu_stream *stream;
 	CUresult err = emu_context_current(&device);
 
+	if (!err)
+		err = emu_capture_check_device(device);
 	if (err)
 		return err;
 	LIST_FOREACH(stream, &emu.streams, link) {

@@ -28,6 +28,7 @@ enum gm_emu_call {
 	GM_EMU_COPY, /* copies and fills that were accepted; these fail later, not in the call */
 #define GM_EMU_CALL(name, parameters) GM_EMU_##name,
 	GM_CUDA_FUNCTIONS(GM_EMU_CALL)
+	GM_CUDA_PROGRAM_FUNCTIONS(GM_EMU_CALL)
 #undef GM_EMU_CALL
 	GM_EMU_CALL_KINDS
 };

@@ -112,7 +112,7 @@ static CUresult submit(struct emu_copy copy, CUstream handle, bool blocking)
 	struct emu_work work = { .kind = EMU_WORK_COPY, .copy = copy };
 	struct emu_stream *stream;
 	struct emu_point end;
-	CUresult err = emu_stream_find(handle, &stream);
+	CUresult err = emu_stream_use(handle, &stream);
 
 	if (err || !copy.size)
 		return err;

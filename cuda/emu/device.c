@@ -48,7 +48,7 @@ void emu_device_uuid(const struct emu_device *device, char text[EMU_UUID_TEXT])
 {
 	CUuuid uuid = uuid_of(device);
 
-	text = stpcpy(text, "GPU");
+	text = stpcpy(text, device->mig ? "MIG" : "GPU");
 	for (size_t i = 0; i < sizeof(uuid.bytes); i++) {
 		if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10)
 			*text++ = '-';
@@ -139,6 +139,21 @@ CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device)
 	if (!err)
 		*uuid = uuid_of(found);
 	return err;
+}
+
+/* Of a MIG instance, the older call gives the UUID of the whole GPU. */
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device)
+{
+	EMU_ENTER(cuDeviceGetUuid);
+	struct emu_device *found;
+	CUresult err = ask(uuid, device, &found);
+
+	if (err)
+		return err;
+	*uuid = uuid_of(found);
+	if (found->mig)
+		uuid->bytes[1] = 'G';
+	return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetPCIBusId(char *id, int size, CUdevice device)

@@ -82,8 +82,12 @@ CUresult emu_enter(enum gm_emu_call call)
 {
 	CUresult err = emu.started ? admit(call) : CUDA_ERROR_NOT_INITIALIZED;
 
-	if (!err)
-		emu_lock();
+	if (err)
+		return err;
+	emu_lock();
+	err = emu_capture_admit(call);
+	if (err)
+		emu_unlock();
 	return err;
 }
 

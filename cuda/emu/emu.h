@@ -20,6 +20,7 @@
 #define EMU_DECLARE_CUDA(name, parameters) CUresult name parameters;
 #define EMU_DECLARE_NVML(name, parameters) nvmlReturn_t name parameters;
 GM_CUDA_FUNCTIONS(EMU_DECLARE_CUDA)
+GM_CUDA_PROGRAM_FUNCTIONS(EMU_DECLARE_CUDA)
 GM_CUDA_LOOKUP_FUNCTIONS(EMU_DECLARE_CUDA)
 GM_NVML_FUNCTIONS(EMU_DECLARE_NVML)
 int gpumem_emu_host_pointers(void);
@@ -50,7 +51,7 @@ struct emu_device {
 	int index; /* in the machine */
 	int ordinal; /* in this process, or -1 if hidden */
 	int64_t memory, context_memory, sms, compute_mode, vmm, exports, rdma, peer_group;
-	int64_t numa_node, pci_domain, pci_bus;
+	int64_t numa_node, pci_domain, pci_bus, mig;
 	struct gm_emu_device *control;
 
 	uint64_t used; /* by this process */
@@ -59,7 +60,9 @@ struct emu_device {
 	uint64_t link_free[GM_EMU_DIRECTIONS]; /* when each engine ends what it was given */
 
 	unsigned int retains;
+	bool active; /* retained, and not reset since */
 	bool closing;
+	uint64_t peers_enabled; /* a bit for each device's index */
 	struct emu_stream *legacy;
 	LIST_HEAD(, emu_event) events;
 	LIST_HEAD(, emu_registration) registrations;
@@ -72,6 +75,7 @@ struct emu {
 	uint64_t clock; /* orders submissions, mappings and registrations */
 	LIST_HEAD(, emu_stream) streams;
 	unsigned int handles, mappings, registrations; /* for the report at exit */
+	unsigned int captures; /* streams that capture */
 	atomic_bool started, forked;
 
 	/* Fixed once the settings are read */
@@ -319,6 +323,11 @@ struct emu_stream {
 	uint64_t submitted, completed;
 	uint64_t due; /* the worker goes this far unasked */
 	uint64_t deadline;
+	struct {
+		CUstreamCaptureStatus status;
+		CUstreamCaptureMode mode;
+		pthread_t thread;
+	} capture;
 	STAILQ_HEAD(, emu_work) queue;
 	pthread_cond_t progress, wake;
 	LIST_ENTRY(emu_stream) link;
@@ -345,11 +354,29 @@ bool emu_point_poll(const struct emu_point *point, bool first);
 
 /** emu_stream_find() - it needs a current context, which also gives the default stream. */
 CUresult emu_stream_find(CUstream handle, struct emu_stream **stream);
+/** emu_stream_use() - the same, to queue work or wait for it, which a capture may forbid. */
+CUresult emu_stream_use(CUstream handle, struct emu_stream **stream);
+bool emu_stream_is_legacy(CUstream handle);
+/** emu_stream_of_thread() - what a call that ends in _ptsz takes @handle for. */
+CUstream emu_stream_of_thread(CUstream handle);
 /** emu_stream_join() - order what comes next as the legacy stream demands. */
 CUresult emu_stream_join(struct emu_stream *stream);
 CUresult emu_stream_follow(struct emu_stream *stream, const struct emu_point *point);
 /** emu_stream_wait() - for @end, which it puts. Return: any error due. May unlock. */
 CUresult emu_stream_wait(struct emu_point *end);
+
+/* capture.c: each refusal spoils the captures that caused it. */
+
+/** emu_capture_admit() - refuse @call if it is unsafe, and a capture binds this thread. */
+CUresult emu_capture_admit(enum gm_emu_call call);
+/** emu_capture_check_device() - refuse to wait for a device while one of its streams captures. */
+CUresult emu_capture_check_device(const struct emu_device *device);
+/** emu_capture_check_stream() - the same for one stream, and with @code for one of its events. */
+CUresult emu_capture_check_stream(struct emu_stream *stream, CUresult code);
+/** emu_capture_check_legacy() - refuse the legacy stream while a blocking stream captures. */
+CUresult emu_capture_check_legacy(const struct emu_device *device);
+/** emu_capture_end() - Return: whether @stream had a capture that was spoiled. */
+bool emu_capture_end(struct emu_stream *stream);
 
 /* event.c */
 
@@ -359,6 +386,7 @@ struct emu_event {
 	struct emu_point point;
 	CUresult error;
 	bool polled; /* strict mode: a query has been told "not ready" */
+	bool captured; /* @point is in a graph, so it never passes */
 	LIST_ENTRY(emu_event) link;
 };
 

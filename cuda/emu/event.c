@@ -25,7 +25,7 @@ static CUresult find_in_context(CUevent handle, struct emu_event **event)
 static CUresult find_both(CUevent event_handle, struct emu_event **event, CUstream stream_handle,
 			  struct emu_stream **stream)
 {
-	CUresult err = emu_stream_find(stream_handle, stream);
+	CUresult err = emu_stream_use(stream_handle, stream);
 
 	return err ? err : find(event_handle, event);
 }
@@ -93,9 +93,16 @@ CUresult cuEventRecord(CUevent event, CUstream stream)
 	emu_point_put(&found->point);
 	found->point = emu_point_get(queue);
 	found->polled = false;
+	found->captured = queue->capture.status != CU_STREAM_CAPTURE_STATUS_NONE;
 	found->error = queue->error;
 	queue->error = CUDA_SUCCESS;
 	return CUDA_SUCCESS;
+}
+
+static CUresult refuse_captured(struct emu_event *event)
+{
+	return emu_capture_check_stream(event->point.stream, CUDA_ERROR_CAPTURED_EVENT) ?:
+		       emu_refuse(CUDA_ERROR_CAPTURED_EVENT, "captured work is waited for");
 }
 
 /* Once the lock is dropped, another thread may record or destroy the event: work on a copy. */
@@ -121,7 +128,7 @@ CUresult cuEventQuery(CUevent event)
 	struct emu_event *found;
 	CUresult err = find(event, &found);
 
-	return err ? err : outcome(found, false);
+	return err ?: found->captured ? refuse_captured(found) : outcome(found, false);
 }
 
 CUresult cuEventSynchronize(CUevent event)
@@ -130,7 +137,7 @@ CUresult cuEventSynchronize(CUevent event)
 	struct emu_event *found;
 	CUresult err = find_in_context(event, &found);
 
-	return err ? err : outcome(found, true);
+	return err ?: found->captured ? refuse_captured(found) : outcome(found, true);
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned int flags)
@@ -144,5 +151,7 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned int flags)
 		return err;
 	if (flags)
 		return emu_invalid("cuStreamWaitEvent takes flags only while capturing a graph");
+	if (found->captured)
+		return CUDA_ERROR_NOT_SUPPORTED;
 	return emu_stream_follow(queue, &found->point);
 }

@@ -84,7 +84,7 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t device, unsign
 	if (err)
 		return err;
 	emu_lock();
-	if (found->retains)
+	if (found->active)
 		list[length++] = process(getpid(), found->used);
 	emu_unlock();
 	if (found->control->foreign_pid)

@@ -53,6 +53,7 @@ void emu_queue_close(struct emu_stream *stream)
 		emu.control->streams--;
 		stream->id = 0;
 	}
+	emu_capture_end(stream);
 	stream->closed = true;
 	pthread_cond_signal(&stream->wake);
 	put(stream);
@@ -223,6 +224,12 @@ CUresult emu_queue_add(struct emu_stream *stream, const struct emu_work *work)
 	bool due = emu.strict ? work->kind == EMU_WORK_CALL : !now;
 	struct emu_work *queued;
 
+	if (stream->capture.status == CU_STREAM_CAPTURE_STATUS_INVALIDATED)
+		return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+	if (stream->capture.status) {
+		free(work->copy.staged);
+		return CUDA_SUCCESS;
+	}
 	if (due && !start_worker(stream))
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	queued = malloc(sizeof(*queued));

@@ -41,6 +41,7 @@ static const struct setting device_settings[] = {
 	{ "GPUMEM_EMU_VMM", 1, 0, 1, FIELD(vmm) },
 	{ "GPUMEM_EMU_EXPORT", 1, 0, 1, FIELD(exports) },
 	{ "GPUMEM_EMU_RDMA", 1, 0, 1, FIELD(rdma) },
+	{ "GPUMEM_EMU_MIG", 0, 0, 1, FIELD(mig) },
 	{ "GPUMEM_EMU_PEERS", 1, 0, GM_EMU_MAX_DEVICES, FIELD(peer_group) },
 	{ "GPUMEM_EMU_NUMA", -1, -1, 1023, FIELD(numa_node) },
 	/* A domain that no real device is likely to have, so that sysfs says nothing about ours. */

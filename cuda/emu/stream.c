@@ -2,10 +2,19 @@
 /* The stream calls, and the order that the legacy stream imposes on blocking streams. */
 #include "cuda/emu/emu.h"
 
+bool emu_stream_is_legacy(CUstream handle)
+{
+	return !handle || handle == CU_STREAM_LEGACY; /* NOLINT(performance-no-int-to-ptr) */
+}
+
+CUstream emu_stream_of_thread(CUstream handle)
+{
+	return handle ? handle : CU_STREAM_PER_THREAD; /* NOLINT(performance-no-int-to-ptr) */
+}
+
 static bool is_default(CUstream handle)
 {
-	/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-	return !handle || handle == CU_STREAM_LEGACY || handle == CU_STREAM_PER_THREAD;
+	return emu_stream_is_legacy(handle) || handle == emu_stream_of_thread(NULL);
 }
 
 CUresult emu_stream_find(CUstream handle, struct emu_stream **stream)
@@ -20,6 +29,15 @@ CUresult emu_stream_find(CUstream handle, struct emu_stream **stream)
 	if (!*stream)
 		return emu_refuse(CUDA_ERROR_INVALID_HANDLE, "no such stream");
 	return emu_device_check((*stream)->device);
+}
+
+CUresult emu_stream_use(CUstream handle, struct emu_stream **stream)
+{
+	CUresult err = emu_stream_find(handle, stream);
+
+	if (!err && emu_stream_is_legacy(handle))
+		err = emu_capture_check_legacy((*stream)->device);
+	return err;
 }
 
 CUresult emu_stream_follow(struct emu_stream *stream, const struct emu_point *point)
@@ -116,8 +134,10 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext *context)
 static CUresult find_end(CUstream handle, struct emu_point *end)
 {
 	struct emu_stream *stream;
-	CUresult err = emu_stream_find(handle, &stream);
+	CUresult err = emu_stream_use(handle, &stream);
 
+	if (!err)
+		err = emu_capture_check_stream(stream, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
 	if (!err && is_default(handle))
 		err = emu_stream_join(stream);
 	if (!err)
@@ -156,7 +176,7 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *data)
 	EMU_ENTER(cuLaunchHostFunc);
 	const struct emu_work work = { .kind = EMU_WORK_CALL, .function = function, .data = data };
 	struct emu_stream *found;
-	CUresult err = function ? emu_stream_find(stream, &found) : emu_invalid("no host function");
+	CUresult err = function ? emu_stream_use(stream, &found) : emu_invalid("no host function");
 
 	if (!err)
 		err = emu_stream_join(found);

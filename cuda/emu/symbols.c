@@ -14,6 +14,7 @@ static const struct symbol {
 	void *function;
 } symbols[] = {
 	GM_CUDA_FUNCTIONS(SYMBOL)
+	GM_CUDA_PROGRAM_FUNCTIONS(SYMBOL)
 	GM_CUDA_LOOKUP_FUNCTIONS(SYMBOL)
 };
 /* clang-format on */
@@ -24,12 +25,23 @@ static const struct era {
 	const char *name;
 	int since, until;
 } eras[] = {
-	{ "cuCtxGetDevice", 0, 13000 },	     { "cuCtxPopCurrent_v2", 4000, 0 },
-	{ "cuCtxPushCurrent_v2", 4000, 0 },  { "cuCtxSynchronize", 0, 13000 },
-	{ "cuDeviceGetUuid_v2", 11040, 0 },  { "cuDevicePrimaryCtxRelease_v2", 11000, 0 },
-	{ "cuEventDestroy_v2", 4000, 0 },    { "cuGetProcAddress", 0, 12000 },
-	{ "cuGetProcAddress_v2", 12000, 0 }, { "cuMemHostRegister_v2", 6050, 0 },
-	{ "cuStreamDestroy_v2", 4000, 0 },   { "cuStreamGetCtx", 0, 12050 },
+	{ "cuCtxGetDevice", 0, 13000 },
+	{ "cuCtxPopCurrent_v2", 4000, 0 },
+	{ "cuCtxPushCurrent_v2", 4000, 0 },
+	{ "cuCtxSynchronize", 0, 13000 },
+	{ "cuDeviceGetUuid", 0, 11040 },
+	{ "cuDeviceGetUuid_v2", 11040, 0 },
+	{ "cuDevicePrimaryCtxRelease_v2", 11000, 0 },
+	{ "cuDevicePrimaryCtxReset", 0, 11000 },
+	{ "cuDevicePrimaryCtxReset_v2", 11000, 0 },
+	{ "cuEventDestroy_v2", 4000, 0 },
+	{ "cuGetProcAddress", 0, 12000 },
+	{ "cuGetProcAddress_v2", 12000, 0 },
+	{ "cuMemHostRegister_v2", 6050, 0 },
+	{ "cuStreamBeginCapture_v2", 10010, 0 },
+	{ "cuStreamBeginCapture_v2_ptsz", 10010, 0 },
+	{ "cuStreamDestroy_v2", 4000, 0 },
+	{ "cuStreamGetCtx", 0, 12050 },
 };
 
 static struct era era_of(const char *name)
@@ -37,10 +49,12 @@ static struct era era_of(const char *name)
 	for (size_t i = 0; i < EMU_COUNT(eras); i++)
 		if (!strcmp(eras[i].name, name))
 			return eras[i];
-	return (struct era){ .since = strchr(name, '_') ? V2_SINCE : 0 };
+	return (struct era){ .since = strstr(name, "_v2") ? V2_SINCE : 0 };
 }
 
-static CUdriverProcAddressQueryResult resolve(const char *plain, int version, void **function)
+/* The last that fits is taken, and variants for per-thread streams are listed after the rest. */
+static CUdriverProcAddressQueryResult resolve(const char *plain, int version, bool per_thread,
+					      void **function)
 {
 	CUdriverProcAddressQueryResult status = CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
 	size_t length = strlen(plain);
@@ -50,20 +64,18 @@ static CUdriverProcAddressQueryResult resolve(const char *plain, int version, vo
 		const char *name = symbols[i].name;
 		struct era era;
 
-		if (strcspn(name, "_") != length || strncmp(name, plain, length) != 0)
+		if (strcspn(name, "_") != length || strncmp(name, plain, length) != 0 ||
+		    (!per_thread && strstr(name, "_ptsz")))
 			continue;
 		era = era_of(name);
-		if (version < era.since) {
+		if (version < era.since)
 			status = CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT;
-		} else if (!era.until || version < era.until) {
+		else if (!era.until || version < era.until)
 			*function = symbols[i].function;
-			return CU_GET_PROC_ADDRESS_SUCCESS;
-		}
 	}
-	return status;
+	return *function ? CU_GET_PROC_ADDRESS_SUCCESS : status;
 }
 
-/* The flags choose a default stream for each thread, which here is the legacy stream anyway. */
 CUresult cuGetProcAddress_v2(const char *symbol, void **function, int version, cuuint64_t flags,
 			     CUdriverProcAddressQueryResult *status)
 {
@@ -71,7 +83,8 @@ CUresult cuGetProcAddress_v2(const char *symbol, void **function, int version, c
 
 	if (!symbol || !function || version > EMU_VERSION || flags > 2)
 		return CUDA_ERROR_INVALID_VALUE;
-	result = resolve(symbol, version, function);
+	result = resolve(symbol, version, flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM,
+			 function);
 	if (status)
 		*status = result;
 	return CUDA_SUCCESS;

@@ -314,6 +314,37 @@ TEST_F(fault, a_copy_that_cannot_be_drained_loses_the_gpu)
 	expect_lost(self, "cuCtxSynchronize");
 }
 
+TEST_F(fault, a_broken_nvlink_loses_the_gpu)
+{
+	rig.emu->devices[0].sticky = CUDA_ERROR_NVLINK_UNCORRECTABLE;
+	EXPECT_EQ(-ENODEV, rig_copy(rig.gpu, GM_UPLOAD, &self->memory, &self->data));
+	expect_lost(self, "CUDA_ERROR_NVLINK_UNCORRECTABLE (220)");
+}
+
+/* Nothing says that the first call had no effect, and a second release is undefined. */
+TEST_F(fault, nothing_is_released_twice_after_a_sticky_error)
+{
+	struct gm_memory memory;
+
+	gm_emu_fail(rig.emu, GM_EMU_cuMemMap, 1, CUDA_ERROR_OUT_OF_MEMORY);
+	gm_emu_fail(rig.emu, GM_EMU_cuMemRelease, 1, CUDA_ERROR_LAUNCH_FAILED);
+	EXPECT_GT(0, backend.create(rig.gpu, self->memory.size, &memory));
+	EXPECT_EQ(1, rig_calls(GM_EMU_cuMemRelease));
+	rig.emu->devices[0].sticky = CUDA_ERROR_LAUNCH_FAILED;
+	expect_lost(self, "CUDA_ERROR_LAUNCH_FAILED");
+}
+
+/* That is the code for the prohibited compute mode, which an administrator can lift again. */
+TEST_F(fault, an_unknown_error_from_retaining_loses_nothing)
+{
+	struct gm_gpu *second = rig_second_gpu();
+
+	gm_emu_fail(rig.emu, GM_EMU_cuDevicePrimaryCtxRetain, 1, CUDA_ERROR_UNKNOWN);
+	EXPECT_EQ(-EIO, backend.open(second));
+	ASSERT_EQ(0, backend.open(second));
+	backend.close(second);
+}
+
 TEST_F(fault, a_lost_gpu_leaves_the_other_working)
 {
 	struct gm_gpu *second = rig_second_gpu();

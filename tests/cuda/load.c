@@ -123,6 +123,21 @@ TEST(says_why_a_gpu_is_unfit)
 	rig_unload();
 }
 
+TEST(nvml_knows_a_mig_instance_by_its_name)
+{
+	uint64_t bytes;
+
+	rig_emulator();
+	setenv("GPUMEM_EMU_MIG", "1,0", 1);
+	rig_load((struct gm_cuda_config){ 0 });
+	EXPECT_SUBSTR("MIG-", gm_gpu_describe(rig.gpu)->uuid);
+	EXPECT_SUBSTR("GPU-", gm_gpu_describe(rig_second_gpu())->uuid);
+	rig.emu->devices[0].foreign_bytes = MIB;
+	EXPECT_EQ(0, backend.free_bytes(rig.gpu, &bytes));
+	EXPECT_EQ(gm_gpu_describe(rig.gpu)->memory - MIB, bytes);
+	rig_unload();
+}
+
 TEST(does_without_rdma)
 {
 	struct gm_memory memory;

@@ -107,7 +107,7 @@ class Abi(unittest.TestCase):
         ours = set(re.findall(r"X\((cu\w+),", self.abi))
         renamed = set(re.findall(r"#define (cu\w+) +\S*\1_v\d", self.cuda_h()))
         self.assertIn("cuMemAlloc", renamed)
-        self.assertEqual(set(), (ours & renamed) - {"cuGetProcAddress"})
+        self.assertEqual(set(), {name for name in ours & renamed if f"{name}_v2" not in ours})
 
     def test_nvml(self) -> None:
         switch = "NVML_NO_UNVERSIONED_FUNC_DEFS"

@@ -116,11 +116,41 @@ TEST_F(device, compute_modes)
 	rig_set("COMPUTE_MODE", "3,2");
 	OK(cuInit(0));
 	EXPECT_EQ(CU_COMPUTEMODE_EXCLUSIVE_PROCESS, attribute(0, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE));
-	EXPECT_EQ(CUDA_ERROR_DEVICE_UNAVAILABLE, cuDevicePrimaryCtxRetain(&context, 1));
+	EXPECT_EQ(CUDA_ERROR_UNKNOWN, cuDevicePrimaryCtxRetain(&context, 1));
 	ctl->devices[0].foreign_pid = 77;
 	EXPECT_EQ(CUDA_ERROR_DEVICE_UNAVAILABLE, cuDevicePrimaryCtxRetain(&context, 0));
 	ctl->devices[0].foreign_pid = 0;
 	OK(cuDevicePrimaryCtxRetain(&context, 0));
+}
+
+TEST_F(device, a_reset_ends_the_context_but_not_its_references)
+{
+	CUcontext context = rig_start(), again;
+	CUstream stream = rig_stream();
+	unsigned int flags;
+	int active;
+
+	OK(cuDevicePrimaryCtxReset_v2(0));
+	OK(cuDevicePrimaryCtxGetState(0, &flags, &active));
+	EXPECT_FALSE(active);
+	REFUSED(CUDA_ERROR_CONTEXT_IS_DESTROYED, cuCtxSynchronize());
+	OK(cuDevicePrimaryCtxRetain(&again, 0));
+	EXPECT_EQ(context, again);
+	OK(cuDevicePrimaryCtxRelease_v2(0));
+	OK(cuCtxSynchronize());
+	REFUSED(CUDA_ERROR_INVALID_HANDLE, cuStreamSynchronize(stream));
+	OK(cuDevicePrimaryCtxReset(0));
+	OK(cuDevicePrimaryCtxRelease_v2(0));
+	EXPECT_EQ(0, ctl->devices[0].contexts);
+}
+
+TEST_F(device, peer_access_is_enabled_once)
+{
+	CUcontext first = rig_start(), second = rig_enter(1);
+
+	REFUSED(CUDA_ERROR_INVALID_CONTEXT, cuCtxEnablePeerAccess(second, 0));
+	OK(cuCtxEnablePeerAccess(first, 0));
+	EXPECT_EQ(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, cuCtxEnablePeerAccess(first, 0));
 }
 
 TEST_F(device, peers)
@@ -287,6 +317,7 @@ static void *look_up(const char *name, int version, CUdriverProcAddressQueryResu
 TEST(lookup_follows_the_version)
 {
 	const CUdriverProcAddressQueryResult found = CU_GET_PROC_ADDRESS_SUCCESS;
+	const cuuint64_t per_thread = CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM;
 	void *function;
 
 	rig_load(false);
@@ -296,6 +327,12 @@ TEST(lookup_follows_the_version)
 	EXPECT_EQ(cuCtxSynchronize, look_up("cuCtxSynchronize", 12080, found));
 	EXPECT_NULL(look_up("cuCtxSynchronize", 13000, CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND));
 	EXPECT_NULL(look_up("cuMemAlloc", 3000, CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT));
+	EXPECT_EQ(cuDeviceGetUuid, look_up("cuDeviceGetUuid", 9020, found));
+	EXPECT_EQ(cuMemFreeAsync, look_up("cuMemFreeAsync", 11020, found));
+	OK(cuGetProcAddress("cuMemFreeAsync", &function, 11020, per_thread));
+	EXPECT_EQ(cuMemFreeAsync_ptsz, function);
+	OK(cuGetProcAddress("cuMemFree", &function, 11020, per_thread));
+	EXPECT_EQ(cuMemFree_v2, function);
 	EXPECT_NULL(look_up("cuMem", 13000, CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND));
 	EXPECT_EQ(CUDA_ERROR_NOT_FOUND, cuGetProcAddress("cuLaunchKernel", &function, 11030, 0));
 	EXPECT_EQ(CUDA_ERROR_INVALID_VALUE, cuGetProcAddress("cuInit", &function, 99000, 0));

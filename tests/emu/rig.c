@@ -9,6 +9,7 @@
 #define DEFINE(name, parameters) __typeof__(name) name;
 #define RESOLVE(name, parameters) name = resolve(library, #name);
 GM_CUDA_FUNCTIONS(DEFINE)
+GM_CUDA_PROGRAM_FUNCTIONS(DEFINE)
 GM_CUDA_LOOKUP_FUNCTIONS(DEFINE)
 GM_NVML_FUNCTIONS(DEFINE)
 /* clang-format on */
@@ -36,6 +37,7 @@ void rig_load(bool strict)
 
 	ASSERT_TRUE(library) TH_LOG("%s", dlerror());
 	GM_CUDA_FUNCTIONS(RESOLVE);
+	GM_CUDA_PROGRAM_FUNCTIONS(RESOLVE);
 	GM_CUDA_LOOKUP_FUNCTIONS(RESOLVE);
 	GM_NVML_FUNCTIONS(RESOLVE);
 	host_pointers = resolve(library, GM_EMU_MARKER);

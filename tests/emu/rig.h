@@ -52,6 +52,7 @@
 #define RIG_CUDA(name, parameters) extern CUresult (*name) parameters;
 #define RIG_NVML(name, parameters) extern nvmlReturn_t (*name) parameters;
 GM_CUDA_FUNCTIONS(RIG_CUDA)
+GM_CUDA_PROGRAM_FUNCTIONS(RIG_CUDA)
 GM_CUDA_LOOKUP_FUNCTIONS(RIG_CUDA)
 GM_NVML_FUNCTIONS(RIG_NVML)
 /* clang-format on */

@@ -13,6 +13,11 @@ CLIENT_TEST(bad_copies_are_refused, "")
 	EXPECT_FAILS(ERANGE, "outside", gpumem_write(writer, UINT64_MAX, data, 2));
 	EXPECT_FAILS(EBADF, "dev0/a: it is attached read-only", gpumem_write(reader, 0, data, 1));
 	EXPECT_FAILS(EFAULT, "not device memory", gpumem_copy(writer, 0, (uintptr_t)data, 1));
+	EXPECT_FAILS(EINVAL, "overlap", gpumem_copy(writer, 9, gpumem_buffer_pointer(writer), 10));
+	EXPECT_FAILS(EINVAL, "overlap",
+		     gpumem_copy(writer, 0, gpumem_buffer_pointer(writer) + 9, 10));
+	EXPECT_DONE(gpumem_copy(writer, 10, gpumem_buffer_pointer(writer), 10));
+	EXPECT_DONE(gpumem_copy(writer, 0, gpumem_buffer_pointer(writer) + 10, 10));
 	EXPECT_DONE(gpumem_read(reader, 100, data, 0));
 	ASSERT_DONE(gpumem_release(&reader, 1));
 	EXPECT_FAILS(ENXIO, "acquire", gpumem_read(reader, 0, data, 1));

@@ -112,6 +112,109 @@ CLIENT_TEST(a_program_can_supply_the_driver, "")
 	use_everything();
 }
 
+/* The emulator has only primary contexts, so a made-up one is put between it and the library. */
+static struct {
+	struct gm_driver real;
+	CUcontext primary, source;
+	unsigned int pushes;
+} own;
+
+#define OWN_CONTEXT ((CUcontext)&own)
+
+static CUresult own_attributes(unsigned int count, CUpointer_attribute *attributes, void **values,
+			       CUdeviceptr address)
+{
+	CUresult code = own.real.cuPointerGetAttributes(count, attributes, values, address);
+
+	for (unsigned int i = 0; i < count; i++)
+		if (attributes[i] == CU_POINTER_ATTRIBUTE_CONTEXT)
+			*(CUcontext *)values[i] = OWN_CONTEXT;
+	return code;
+}
+
+static CUresult own_push(CUcontext context)
+{
+	own.pushes += context == OWN_CONTEXT;
+	return own.real.cuCtxPushCurrent_v2(context == OWN_CONTEXT ? own.primary : context);
+}
+
+static CUresult own_copy(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
+			 CUcontext from_context, size_t size, CUstream stream)
+{
+	own.source = from_context;
+	return own.real.cuMemcpyPeerAsync(to, to_context, from, own.primary, size, stream);
+}
+
+static void *find_own(void *library, const char *name)
+{
+	if (!strcmp(name, "cuPointerGetAttributes"))
+		return own_attributes;
+	if (!strcmp(name, "cuCtxPushCurrent_v2"))
+		return own_push;
+	return strcmp(name, "cuMemcpyPeerAsync") != 0 ? dlsym(library, name) : own_copy;
+}
+
+CLIENT_TEST(a_source_is_used_in_the_context_that_owns_it, "emu_devices=2")
+{
+	char path[PATH_MAX], why[256];
+	struct gpumem_buffer *buffer;
+	CUdeviceptr source;
+
+	client_emulator();
+	ASSERT_OK(gpumem_driver_path(client, path, sizeof(path)));
+	ASSERT_EQ(0, gm_driver_open(&own.real, path, why, sizeof(why)));
+	ASSERT_DONE(gpumem_use_driver(client, find_own, own.real.library));
+	own.primary = client_enter(1);
+	ASSERT_EQ(0, own.real.cuMemAlloc_v2(&source, 4));
+	ASSERT_EQ(0, own.real.cuMemsetD8Async(source, 'a', 4, NULL));
+
+	buffer = temporary(4);
+	EXPECT_DONE(gpumem_copy(buffer, 0, source, 4));
+	EXPECT_STREQ("aaaa", text_read(buffer_path(buffer)));
+	EXPECT_EQ(OWN_CONTEXT, own.source);
+	EXPECT_LT(0, own.pushes);
+	EXPECT_DONE(gpumem_detach(buffer));
+	EXPECT_EQ(0, own.real.cuMemFree_v2(source));
+	client_leave(1);
+	gm_driver_close(&own.real);
+}
+
+CLIENT_TEST(it_works_again_after_a_reset, "")
+{
+	use_everything();
+	gpumem_flush(client);
+	ASSERT_EQ(0, client_driver()->cuDevicePrimaryCtxReset_v2(0));
+	use_everything();
+}
+
+TEST(a_mig_instance_goes_by_the_name_that_nvidia_smi_gives)
+{
+	struct gpumem_buffer *buffer;
+	const char *uuid;
+
+	setenv("GPUMEM_EMU_MIG", "0,1", 1);
+	client_start("emu_devices=2,devices=0:a1");
+	client_emulator();
+	uuid = mount_info(1, "uuid");
+	EXPECT_SUBSTR("MIG-a1", uuid);
+	EXPECT_EQ(1, gpumem_device_of_uuid(client, uuid));
+	EXPECT_EQ(1, gpumem_device_of_uuid(client, uuid + strlen("MIG-")));
+	setenv("CUDA_VISIBLE_DEVICES", uuid, 1);
+	buffer = attach_new("dev1/a", 100, 1, 0);
+	EXPECT_TRUE(buffer_holds(buffer, 1));
+	EXPECT_DONE(gpumem_detach(buffer));
+	client_stop();
+}
+
+CLIENT_TEST(a_prohibited_gpu_is_not_called_broken, "")
+{
+	struct gpumem_buffer *buffer;
+
+	client_emulator();
+	setenv("GPUMEM_EMU_COMPUTE_MODE", "2", 1);
+	EXPECT_FAILS(EIO, "nvidia-smi -c DEFAULT", gpumem_alloc(client, 0, 1, 0, &buffer));
+}
+
 static int attach_a(void)
 {
 	struct gpumem_buffer *buffer;
@@ -179,7 +282,7 @@ CLIENT_TEST(a_failure_of_the_driver_leaves_nothing, "size=32M")
 	EXPECT_DONE(attach_a());
 }
 
-TEST(a_lost_gpu_is_reported_and_its_holds_dropped)
+static void lose_the_gpu(CUresult code)
 {
 	struct gpumem_buffer *buffer;
 	struct gm_emu_control *emu;
@@ -187,11 +290,21 @@ TEST(a_lost_gpu_is_reported_and_its_holds_dropped)
 	client_start("");
 	emu = client_emulator();
 	buffer = attach_new("dev0/a", 1, 1, 0);
-	emu->devices[0].sticky = CUDA_ERROR_ILLEGAL_ADDRESS;
+	emu->devices[0].sticky = code;
 	EXPECT_FAILS(EIO, "restart the program", gpumem_detach(buffer));
 	EXPECT_EQ(0, stat_of("dev0/a").pins);
 	gpumem_close(client);
 	mount_stop(&server);
+}
+
+TEST(a_lost_gpu_is_reported_and_its_holds_dropped)
+{
+	lose_the_gpu(CUDA_ERROR_ILLEGAL_ADDRESS);
+}
+
+TEST(a_failed_assertion_loses_the_gpu)
+{
+	lose_the_gpu(CUDA_ERROR_ASSERT);
 }
 
 TEST_HARNESS_MAIN
