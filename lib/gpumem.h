@@ -509,6 +509,12 @@ int gpumem_pool_alloc(int ordinal, uint64_t size, uint64_t *pointer);
  */
 int gpumem_pool_free(uint64_t pointer);
 
+/** gpumem_pool_free_async() - free a block once @stream gets here, as gpumem_free_async() does */
+int gpumem_pool_free_async(uint64_t pointer, void *stream);
+
+/** gpumem_pool_clear() - gpumem_pool_free() for each block of the CUcontext @context */
+int gpumem_pool_clear(void *context);
+
 /** gpumem_pool_find() - the block that holds @address, or -ENOENT */
 int gpumem_pool_find(uint64_t address, struct gpumem_block *block);
 

@@ -222,15 +222,59 @@ free_lot:
 	return err;
 }
 
+static int refuse_free(int err, uint64_t pointer)
+{
+	return refuse(err, pointer, "not the start of an allocation of the pool");
+}
+
 int gpumem_pool_free(uint64_t pointer)
 {
 	struct lot *lot;
 	int err = delist(pointer, &lot);
 
 	if (err)
-		return refuse(err, pointer, "not the start of an allocation of the pool");
+		return refuse_free(err, pointer);
 	err = gpumem_detach(lot->buffer);
 	free(lot);
+	return err;
+}
+
+/* It leaves the lists first, since its address may be given out again at any time afterwards. */
+int gpumem_pool_free_async(uint64_t pointer, void *stream)
+{
+	struct lot *lot;
+	uint64_t peers;
+	int err = delist(pointer, &lot);
+
+	if (err)
+		return refuse_free(err, pointer);
+	err = gm_free_async(lot->buffer, stream, GPUMEM_IOC_RELEASE);
+	if (!err || enlist(lot, &peers))
+		free(lot);
+	return err;
+}
+
+/* Return: a block of @context, or 0. */
+static uint64_t any_of(const void *context)
+{
+	const struct lot *lot;
+	uint64_t pointer;
+
+	gm_process_lock();
+	for (lot = LIST_FIRST(&pool.lots); lot && lot->block.context != context;)
+		lot = LIST_NEXT(lot, link);
+	pointer = lot ? lot->block.pointer : 0;
+	gm_process_unlock();
+	return pointer;
+}
+
+int gpumem_pool_clear(void *context)
+{
+	uint64_t pointer;
+	int err = 0;
+
+	while ((pointer = any_of(context)))
+		err = gpumem_pool_free(pointer) ?: err;
 	return err;
 }
 

@@ -6,7 +6,9 @@
 #include <dlfcn.h>
 #include <err.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,12 +22,20 @@
 
 #define DECLARE(name, parameters) CUresult name parameters;
 GM_CUDA_FUNCTIONS(DECLARE)
+GM_CUDA_PROGRAM_FUNCTIONS(DECLARE)
 GM_CUDA_LOOKUP_FUNCTIONS(DECLARE)
 
 #define CHECK(condition) ((condition) ? (void)0 : errx(99, "line %d: %s", __LINE__, #condition))
 
 static typeof(&cuMemAlloc_v2) allocate = cuMemAlloc_v2;
 static typeof(&cuMemFree_v2) release = cuMemFree_v2;
+static typeof(&cuMemFreeAsync) release_async = cuMemFreeAsync;
+static typeof(&cuStreamBeginCapture_v2) begin_capture = cuStreamBeginCapture_v2;
+static typeof(&cuStreamBeginCaptureToGraph) begin_capture_to = cuStreamBeginCaptureToGraph;
+static typeof(&cuStreamEndCapture) end_capture = cuStreamEndCapture;
+static typeof(&cuDevicePrimaryCtxReset_v2) reset_context = cuDevicePrimaryCtxReset_v2;
+static CUstream stream;
+static sem_t gate;
 static CUcontext context;
 static CUdeviceptr last;
 static size_t last_size;
@@ -38,11 +48,27 @@ static void find_functions(const char *how)
 	if (!strcmp(how, "dlsym")) {
 		allocate = dlsym(driver, "cuMemAlloc_v2");
 		release = dlsym(driver, "cuMemFree_v2");
-	} else if (!strcmp(how, "runtime")) {
+		release_async = dlsym(driver, "cuMemFreeAsync");
+		begin_capture = dlsym(driver, "cuStreamBeginCapture_v2");
+		begin_capture_to = dlsym(driver, "cuStreamBeginCaptureToGraph");
+		end_capture = dlsym(driver, "cuStreamEndCapture");
+		reset_context = dlsym(driver, "cuDevicePrimaryCtxReset");
+	} else if (strcmp(how, "link") != 0) {
+		const int flags = strcmp(how, "per-thread") != 0 ?
+					  0 :
+					  CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM;
+
 		/* The CUDA runtime first asks the lookup function for itself. */
 		CHECK(!find("cuGetProcAddress", (void **)&find, 12000, 0, NULL));
 		CHECK(!find("cuMemAlloc", (void **)&allocate, 3020, 0, NULL));
 		CHECK(!cuGetProcAddress("cuMemFree", (void **)&release, 11040, 0));
+		CHECK(!find("cuMemFreeAsync", (void **)&release_async, 11020, flags, NULL));
+		CHECK(!find("cuStreamBeginCapture", (void **)&begin_capture, 10010, flags, NULL));
+		CHECK(!find("cuStreamBeginCaptureToGraph", (void **)&begin_capture_to, 12030, flags,
+			    NULL));
+		CHECK(!find("cuStreamEndCapture", (void **)&end_capture, 10000, flags, NULL));
+		CHECK(!find("cuDevicePrimaryCtxReset", (void **)&reset_context, 11000, flags,
+			    NULL));
 	}
 	/* What comes after this program is the preload library, not what comes after that. */
 	CHECK(dlsym(RTLD_NEXT, "dlsym") == (void *)dlsym);
@@ -56,13 +82,53 @@ static void alloc(size_t size)
 	last_size = size;
 }
 
-/* The emulator has no stream-ordered allocator, so this is the preload library's or nothing. */
-static void free_in_stream_order(const char *name)
+/* Later commands use the new stream. It is on GPU @ordinal, and blocking. */
+static void new_stream(CUdevice ordinal)
 {
-	CUresult (*function)(CUdeviceptr, CUstream) = dlsym(RTLD_DEFAULT, name);
+	CUcontext owner;
 
-	CHECK(function && !cuMemsetD8Async(last, 'y', last_size, NULL));
-	CHECK(!function(last, NULL) && !cuCtxSynchronize());
+	CHECK(!cuDevicePrimaryCtxRetain(&owner, ordinal) && !cuCtxPushCurrent_v2(owner));
+	CHECK(!cuStreamCreate(&stream, CU_STREAM_DEFAULT) && !cuCtxPopCurrent_v2(&owner));
+}
+
+static void wait_at_gate(void *unused)
+{
+	(void)unused;
+	sem_wait(&gate);
+}
+
+static void reset(void)
+{
+	CHECK(!reset_context(0) && !cuDevicePrimaryCtxRetain(&context, 0));
+	stream = NULL;
+}
+
+static bool obey_on_stream(const char *command, const char *value)
+{
+	if (!strncmp(command, "stream=", 7))
+		new_stream((CUdevice)strtol(value, NULL, 0));
+	else if (!strcmp(command, "stall"))
+		CHECK(!sem_init(&gate, 0, 0) && !cuLaunchHostFunc(stream, wait_at_gate, NULL));
+	else if (!strcmp(command, "resume"))
+		CHECK(!sem_post(&gate));
+	else if (!strcmp(command, "fill"))
+		CHECK(!cuMemsetD8Async(last, 'y', last_size, stream));
+	else if (!strcmp(command, "wait"))
+		CHECK(!cuStreamSynchronize(stream));
+	else if (!strncmp(command, "async=", 6))
+		printf("%d\n", release_async(last + strtoull(value, NULL, 0), stream));
+	else if (!strcmp(command, "async-default"))
+		printf("%d\n", release_async(last, NULL));
+	else if (!strcmp(command, "capture"))
+		printf("%d\n", begin_capture(stream, CU_STREAM_CAPTURE_MODE_RELAXED));
+	else if (!strcmp(command, "capture-to"))
+		printf("%d\n", begin_capture_to(stream, NULL, NULL, NULL, 0,
+						CU_STREAM_CAPTURE_MODE_RELAXED));
+	else if (!strcmp(command, "end"))
+		printf("%d\n", end_capture(stream, &(CUgraph){ NULL }));
+	else
+		return false;
+	return true;
 }
 
 static void describe(void)
@@ -164,6 +230,8 @@ static void obey(const char *command, char **rest)
 {
 	const char *value = strchrnul(command, '=') + 1;
 
+	if (obey_on_stream(command, value))
+		return;
 	if (!strncmp(command, "alloc=", 6))
 		alloc(strtoull(value, NULL, 0));
 	else if (!strncmp(command, "try=", 4))
@@ -172,8 +240,10 @@ static void obey(const char *command, char **rest)
 		shell(value);
 	else if (!strcmp(command, "free"))
 		CHECK(!release(last));
-	else if (!strncmp(command, "free=", 5))
-		free_in_stream_order(value);
+	else if (!strcmp(command, "refree"))
+		CHECK(release(last) == CUDA_ERROR_INVALID_VALUE);
+	else if (!strcmp(command, "reset"))
+		reset();
 	else if (!strcmp(command, "describe"))
 		describe();
 	else if (!strcmp(command, "threads"))

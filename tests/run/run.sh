@@ -10,6 +10,7 @@ GPUMEM=$BUILDDIR/tools/gpumem
 PROGRAM=$BUILDDIR/tests/run/program
 MIB=1048576
 SIZES='sh=find $GPUMEM_ROOT/dev0 -path "*/program-$PPID/*" -printf "%s\n" | sort -n'
+AWAIT_NONE='sh=while ls $GPUMEM_ROOT/dev0/program-$PPID | grep -q .; do sleep 0.01; done'
 
 start() {
 	[[ -z ${GPUMEM_TEST_SANITIZER-} ]] || skip "a sanitizer must be the first library loaded"
@@ -61,10 +62,69 @@ test_cold_files_make_room_and_pins_do_not() {
 	mount_stop
 }
 
-test_a_free_in_stream_order_takes_our_pointers() {
+# Work that came after the memory had gone would fail the wait.
+test_a_free_in_stream_order_does_not_block() {
 	start size=64M
-	prints "" "$PROGRAM" link alloc=$((2 * MIB)) free=cuMemFreeAsync \
-		alloc=$((2 * MIB)) free=cuMemFreeAsync_ptsz "$SIZES"
+	for how in link dlsym runtime per-thread; do
+		prints "0 $((2 * MIB))" "$PROGRAM" $how alloc=$((2 * MIB)) stream=0 stall fill async=0 \
+			"$SIZES" resume "$AWAIT_NONE" wait
+		prints 0 "$PROGRAM" $how alloc=$((2 * MIB)) fill async-default "$AWAIT_NONE" wait
+	done
+	mount_stop
+}
+
+test_a_free_in_stream_order_leaves_other_pointers_to_the_driver() {
+	start size=64M
+	for how in link per-thread; do
+		prints "0 1" "$PROGRAM" $how alloc=1000 async=0 alloc=$((2 * MIB)) async=256 free
+	done
+	mount_stop
+}
+
+test_memory_that_waits_to_be_freed_counts_as_room() {
+	start size=16M
+	prints "0 $((12 * MIB))" "$PROGRAM" link alloc=$((12 * MIB)) stream=0 fill async=0 \
+		alloc=$((12 * MIB)) "$SIZES"
+	mount_stop
+}
+
+test_a_free_on_a_stream_of_another_gpu() {
+	start size=64M,emu_devices=2
+	prints "0 $((2 * MIB))" "$PROGRAM" link alloc=$((2 * MIB)) peer stream=1 fill async=0 "$SIZES" wait
+	mount_stop
+}
+
+# Only the legacy stream is out of use while a blocking stream captures.
+test_a_free_in_stream_order_is_not_captured() {
+	start size=64M
+	prints "0 1 906 0 $((2 * MIB))" "$PROGRAM" runtime alloc=$((2 * MIB)) stream=0 capture \
+		async=0 async-default end "$SIZES"
+	prints "0 0 0" "$PROGRAM" per-thread alloc=$((2 * MIB)) stream=0 capture async-default \
+		"$AWAIT_NONE" end
+	mount_stop
+}
+
+test_a_free_during_a_capture_waits_for_its_end() {
+	start size=64M
+	for how in link dlsym runtime per-thread; do
+		for begin in capture capture-to; do
+			prints "0 $((2 * MIB)) 0" "$PROGRAM" $how alloc=$((2 * MIB)) stream=0 fill $begin \
+				free refree "$SIZES" end "$SIZES" wait
+		done
+	done
+	# A begin or an end that fails counts for nothing.
+	run "$PROGRAM" link alloc=$((2 * MIB)) stream=0 end capture capture free "$SIZES" end "$SIZES" \
+		>output 2>/dev/null
+	assert_eq "401 0 401 $((2 * MIB)) 0" "$(xargs <output)"
+	mount_stop
+}
+
+test_a_reset_frees_the_contexts_allocations() {
+	start size=64M
+	for how in link dlsym runtime; do
+		prints "0 $((4 * MIB))" "$PROGRAM" $how alloc=$((2 * MIB)) alloc=$((3 * MIB)) fill async=0 \
+			alloc=$((2 * MIB)) reset "$SIZES" alloc=$((4 * MIB)) describe "$SIZES"
+	done
 	mount_stop
 }
 

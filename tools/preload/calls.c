@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * cuMemAlloc() and cuMemFree() on libgpumem's pool, and the calls that must agree with them.
+ * cuMemAlloc() on libgpumem's pool, and the calls that must agree with it.
  * Whatever is not about the pool's memory goes to the driver, which also gets to report misuse.
  */
 #include <errno.h>
@@ -20,7 +20,7 @@ CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size)
 		return GM_REAL(cuMemAlloc_v2, address, size);
 	do
 		err = gpumem_pool_alloc(ordinal, size, &pointer);
-	while (err == -EINTR);
+	while (err == -EINTR || (err == -ENOSPC && gm_free_flush()));
 	if (!err) {
 		*address = pointer;
 		return CUDA_SUCCESS;
@@ -30,47 +30,6 @@ CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size)
 	/* A daemon that has died, or a GPU that it does not serve, should not stop the program. */
 	gm_warn_once(&said, gpumem_error(), "such allocations go to the driver instead");
 	return GM_REAL(cuMemAlloc_v2, address, size);
-}
-
-CUresult cuMemFree_v2(CUdeviceptr address)
-{
-	struct gpumem_block block;
-	CUresult queued;
-	int err;
-
-	if (gpumem_pool_find(address, &block))
-		return GM_REAL(cuMemFree_v2, address);
-	if (address != block.pointer)
-		return CUDA_ERROR_INVALID_VALUE;
-	/* The library waits for the primary context only, and the program may have its own. */
-	queued = GM_REAL(cuCtxPushCurrent_v2, block.context);
-	if (!queued) {
-		queued = gm_real()->cuCtxSynchronize();
-		GM_REAL(cuCtxPopCurrent_v2, &(CUcontext){ NULL });
-	}
-	err = gpumem_pool_free(address);
-	if (!err)
-		return CUDA_SUCCESS;
-	if (err == -ENOENT)
-		return CUDA_ERROR_INVALID_VALUE;
-	return queued ? queued : CUDA_ERROR_UNKNOWN;
-}
-
-static bool is_ours(CUdeviceptr address)
-{
-	return !gpumem_pool_find(address, &(struct gpumem_block){ 0 });
-}
-
-/* These may be given memory from cuMemAlloc() too. Waiting for every stream keeps the order. */
-CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream)
-{
-	return is_ours(address) ? cuMemFree_v2(address) : GM_REAL(cuMemFreeAsync, address, stream);
-}
-
-CUresult cuMemFreeAsync_ptsz(CUdeviceptr address, CUstream stream)
-{
-	return is_ours(address) ? cuMemFree_v2(address) :
-				  GM_REAL(cuMemFreeAsync_ptsz, address, stream);
 }
 
 CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *size, CUdeviceptr address)

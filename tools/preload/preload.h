@@ -13,12 +13,7 @@
 
 /* clang-format off */
 
-/* Calls that no part of gpumemfs makes itself. The second is for per-thread default streams. */
-#define GM_FOREIGN_FUNCTIONS(X) \
-	X(cuMemFreeAsync, (CUdeviceptr address, CUstream stream)) \
-	X(cuMemFreeAsync_ptsz, (CUdeviceptr address, CUstream stream))
-
-#define GM_PER_THREAD_STREAM 0x2 /* a flag of cuGetProcAddress() */
+#define GM_PER_THREAD CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM
 
 /*
  * X(exact name, plain name, the first CUDA version in which the plain name means it, and the flags
@@ -29,8 +24,16 @@
 	X(cuGetProcAddress, cuGetProcAddress, 0, 0) \
 	X(cuMemAlloc_v2, cuMemAlloc, 3020, 0) \
 	X(cuMemFree_v2, cuMemFree, 3020, 0) \
-	X(cuMemFreeAsync_ptsz, cuMemFreeAsync, 0, GM_PER_THREAD_STREAM) \
+	X(cuMemFreeAsync_ptsz, cuMemFreeAsync, 0, GM_PER_THREAD) \
 	X(cuMemFreeAsync, cuMemFreeAsync, 0, 0) \
+	X(cuStreamBeginCapture_v2_ptsz, cuStreamBeginCapture, 10010, GM_PER_THREAD) \
+	X(cuStreamBeginCapture_v2, cuStreamBeginCapture, 10010, 0) \
+	X(cuStreamBeginCaptureToGraph_ptsz, cuStreamBeginCaptureToGraph, 0, GM_PER_THREAD) \
+	X(cuStreamBeginCaptureToGraph, cuStreamBeginCaptureToGraph, 0, 0) \
+	X(cuStreamEndCapture_ptsz, cuStreamEndCapture, 0, GM_PER_THREAD) \
+	X(cuStreamEndCapture, cuStreamEndCapture, 0, 0) \
+	X(cuDevicePrimaryCtxReset_v2, cuDevicePrimaryCtxReset, 11000, 0) \
+	X(cuDevicePrimaryCtxReset, cuDevicePrimaryCtxReset, 0, 0) \
 	X(cuMemGetInfo_v2, cuMemGetInfo, 3020, 0) \
 	X(cuMemGetAddressRange_v2, cuMemGetAddressRange, 3020, 0) \
 	X(cuPointerGetAttribute, cuPointerGetAttribute, 0, 0) \
@@ -39,7 +42,7 @@
 	X(cuMemCreate, cuMemCreate, 0, 0)
 
 #define GM_REAL_FUNCTIONS(X) \
-	GM_CUDA_FUNCTIONS(X) GM_CUDA_LOOKUP_FUNCTIONS(X) GM_FOREIGN_FUNCTIONS(X)
+	GM_CUDA_FUNCTIONS(X) GM_CUDA_LOOKUP_FUNCTIONS(X) GM_CUDA_PROGRAM_FUNCTIONS(X)
 
 /* Only those of GM_HOOKS are defined. */
 #define GM_DECLARE(name, parameters) GM_EXPORT CUresult name parameters;
@@ -59,6 +62,12 @@ struct gm_real {
 /* Call the driver's function. */
 #define GM_REAL(name, ...) \
 	(gm_real()->name ? gm_real()->name(__VA_ARGS__) : CUDA_ERROR_NOT_INITIALIZED)
+
+/* free.c */
+
+/** gm_free_flush() - wait for the frees in stream order. Return: whether there may have been any.
+ */
+bool gm_free_flush(void);
 
 /* lookup.c */
 void *gm_real_dlsym(void *library, const char *name);

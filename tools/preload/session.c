@@ -55,8 +55,11 @@ static void find_mount(void)
 
 	if (!gpumem_open(NULL, &mount) &&
 	    !gpumem_use_driver(mount, gm_real_dlsym, gm_real()->library) &&
-	    !gpumem_pool_use(mount, GPUMEM_ANY_DEVICE, getenv(GM_RUN_KEEP) ? GPUMEM_KEEP : 0))
+	    !gpumem_pool_use(mount, GPUMEM_ANY_DEVICE, getenv(GM_RUN_KEEP) ? GPUMEM_KEEP : 0)) {
+		/* cuMemFreeAsync() must not block: its stream may be waiting for the caller. */
+		gpumem_set_free_limit(mount, UINT64_MAX);
 		return;
+	}
 	gm_warn_once(&said, gpumem_error(), "this process's allocations will not be files");
 	gpumem_close(mount);
 	mount = NULL;
