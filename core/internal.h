@@ -280,6 +280,7 @@ struct gm_paper {
 	struct gm_device *device;
 	int64_t whole, holes, staging;
 	struct gm_piece *victim; /* the next */
+	unsigned int skips;
 };
 
 void gm_paper_begin(struct gm_paper *paper, const struct gm_claim *claim);

@@ -12,6 +12,7 @@ void gm_paper_begin(struct gm_paper *paper, const struct gm_claim *claim)
 	paper->holes = gm_reclaim_holes(claim);
 	paper->staging = gm_staging_room(claim->device->core);
 	paper->victim = gm_lru_next(claim->device, NULL);
+	paper->skips = 0;
 }
 
 /* Return: whether staging has room for it. */
@@ -27,12 +28,13 @@ bool gm_paper_evict_piece(struct gm_paper *paper, const struct gm_piece *piece)
 
 static bool paper_evict(struct gm_paper *paper)
 {
-	while (paper->victim && paper->staging) {
+	while (paper->victim && paper->staging && paper->skips < GM_SKIPS_MOST) {
 		struct gm_piece *piece = paper->victim;
 
 		paper->victim = gm_lru_next(paper->device, piece);
 		if (gm_paper_evict_piece(paper, piece))
 			return true;
+		paper->skips++;
 	}
 	return false;
 }

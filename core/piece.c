@@ -219,10 +219,15 @@ struct gm_piece *gm_lru_victim(struct gm_device *device)
 {
 	int64_t room = gm_staging_room(device->core);
 	struct gm_piece *piece = room ? gm_lru_next(device, NULL) : NULL;
+	unsigned int skips = 0;
 
-	while (piece && (piece->motion != GM_STILL || gm_piece_stage_size(piece) > room))
-		piece = gm_lru_next(device, piece);
-	return piece;
+	for (; piece && skips < GM_SKIPS_MOST; piece = gm_lru_next(device, piece)) {
+		if (gm_piece_stage_size(piece) > room)
+			skips++;
+		else if (piece->motion == GM_STILL)
+			return piece;
+	}
+	return NULL;
 }
 
 /* The piece that holds @position, counted like a piece's offset, or NULL. */

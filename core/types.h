@@ -30,6 +30,7 @@
 #define GM_EXTENT_MAX (256 * GM_MIB)
 #define GM_REGION_MAX (8 * GM_MIB)
 #define GM_IDLE_MS 1000 /* how long unused memory is kept for reuse */
+#define GM_SKIPS_MOST 1024 /* pieces passed over for a victim that fits what is left of staging */
 #define GM_WINDOWS 32
 #define GM_HANDLE_BITS 52
 

@@ -21,7 +21,8 @@
  *   ESTALE     a generation that is neither 0 nor the file's
  *   ENOSPC     no room on the device, or in staging
  *   EINTR      a signal arrived while the call waited
- *   EDQUOT     the user is at one of the GPUMEM_IOC_MAX_ limits
+ *   EDQUOT     the user is at a GPUMEM_IOC_MAX_ limit, or at one on names or memory
+ *   EBADF      a read-only control descriptor, which takes only INFO, DEVICE, STAT and IS_FINALIZED
  */
 #ifndef GPUMEM_IOCTL_H
 #define GPUMEM_IOCTL_H

@@ -306,4 +306,38 @@ TEST_F(ladder, stopping_fails_waiters)
 	EXPECT_EQ(-ESHUTDOWN, join_waiter(&waiter));
 }
 
+/* Fill the device with blocks too large for staging. The @older of them precede one that fits. */
+static int find_room_behind(size_t older)
+{
+	enum {
+		SIZE = 2 * KIB,
+		COUNT = LIMIT / SIZE
+	};
+	static struct file *files[COUNT + 1];
+	struct file *last;
+	struct rig rig = { 0 };
+	int err;
+
+	rig_start(&rig, (struct rig_config){ .limit = LIMIT, .swap = SIZE / 2, .granule = G });
+	for (size_t i = 0; i <= COUNT; i++)
+		files[i] = file_new(rig.device, i == older || i == older + 1 ? SIZE / 2 : SIZE);
+	last = file_new(rig.device, 0);
+	err = file_resize(last, SIZE / 2);
+	file_free(last);
+	for (size_t i = 0; i <= COUNT; i++)
+		file_free(files[i]);
+	rig_stop(&rig);
+	return err;
+}
+
+TEST(passes_over_what_staging_cannot_take)
+{
+	EXPECT_EQ(0, find_room_behind(1023));
+}
+
+TEST(does_not_search_every_file_for_a_victim)
+{
+	EXPECT_EQ(-ENOSPC, find_room_behind(1024));
+}
+
 TEST_HARNESS_MAIN
