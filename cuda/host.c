@@ -8,10 +8,11 @@
  */
 #include <stdlib.h>
 
+#include "common/clock.h"
 #include "cuda/internal.h"
 
 /* Registering is slow even when it fails, so a refusal is believed for a while. */
-#define RETRY_NS (10 * GM_NS_PER_S)
+#define RETRY_NS (10 * GM_NS_PER_SECOND)
 
 struct gm_pin {
 	void *base;
@@ -42,7 +43,7 @@ static struct gm_pin *pin_of(struct gm_host *host)
 static void register_pin(struct gm_gpu *gpu, struct gm_pin *pin, size_t size)
 {
 	if (gm_call(gpu, cuMemHostRegister_v2, pin->base, size, CU_MEMHOSTREGISTER_PORTABLE)) {
-		pin->retry_at = gm_cuda_now() + RETRY_NS;
+		pin->retry_at = gm_now_ns() + RETRY_NS;
 		return;
 	}
 	pthread_mutex_lock(&gpu->pins_lock);
@@ -72,7 +73,7 @@ bool gm_host_enter(struct gm_gpu *gpu, struct gm_host *host)
 		return true;
 
 	pthread_mutex_lock(&pin->lock);
-	if (!pin->owner && gm_cuda_now() >= pin->retry_at)
+	if (!pin->owner && gm_now_ns() >= pin->retry_at)
 		register_pin(gpu, pin, host->size);
 	pthread_mutex_unlock(&pin->lock);
 	return pin->owner;

@@ -14,14 +14,12 @@
 #include <semaphore.h>
 #include <stdatomic.h>
 #include <sys/queue.h>
-#include <time.h>
 
 #include "cuda/driver.h"
 #include "cuda/gpus.h"
 #include "cuda/nvml.h"
 
 #define GM_MAX_COPY_STREAMS 4
-#define GM_NS_PER_S 1000000000ull
 
 enum gm_direction {
 	GM_TO_DEVICE,
@@ -112,14 +110,6 @@ struct gm_gpu {
 	pthread_mutex_t error_lock;
 	char error[128];
 };
-
-static inline uint64_t gm_cuda_now(void)
-{
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return now.tv_sec * GM_NS_PER_S + now.tv_nsec;
-}
 
 /* context.c */
 

@@ -10,11 +10,12 @@
  *
  * Memory that cannot be pinned is copied through a ring, which has a slot for each chunk.
  */
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
+#include "common/clock.h"
+#include "common/thread.h"
 #include "cuda/internal.h"
 
 #define QUEUE_SECONDS 0.002
@@ -90,13 +91,13 @@ static void measure(struct gm_pump *pump)
 {
 	const double length = SAMPLE_QUEUES * QUEUE_SECONDS;
 	struct sample *sample = &pump->sample;
-	uint64_t now = gm_cuda_now();
+	uint64_t now = gm_now_ns();
 	double seconds, bytes = (double)sample->bytes;
 
 	sample->busy_ns += now - sample->since;
 	sample->since = now;
 	sample->starved |= is_idle(pump);
-	seconds = (double)MAX(sample->busy_ns, 1) / GM_NS_PER_S;
+	seconds = (double)MAX(sample->busy_ns, 1) / GM_NS_PER_SECOND;
 	if (seconds < length &&
 	    (bytes < *pump->rate * length || sample->bytes < SAMPLE_QUEUES * sample->inherited))
 		return;
@@ -177,7 +178,7 @@ static void issue(struct gm_pump *pump, struct gm_ticket *ticket)
 	int ret;
 
 	if (is_idle(pump))
-		pump->sample.since = gm_cuda_now();
+		pump->sample.since = gm_now_ns();
 	chunk->ticket = ticket;
 	ticket->chunks++;
 
@@ -255,8 +256,6 @@ static void *run(void *argument)
 int gm_pump_start(struct gm_gpu *gpu, enum gm_direction direction, struct gm_pump **started)
 {
 	struct gm_pump *pump = malloc(sizeof(*pump));
-	sigset_t all, before;
-	int ret;
 
 	if (!pump)
 		return -ENOMEM;
@@ -271,11 +270,7 @@ int gm_pump_start(struct gm_gpu *gpu, enum gm_direction direction, struct gm_pum
 	};
 	*pump->rate = *pump->rate ?: FIRST_RATE;
 
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &before);
-	ret = pthread_create(&pump->thread, NULL, run, pump);
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
-	if (ret) {
+	if (gm_thread_start(&pump->thread, run, pump)) {
 		free(pump);
 		return -ENOMEM;
 	}

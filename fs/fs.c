@@ -13,10 +13,10 @@
 #include "fs/events.h"
 #include "fs/file.h"
 #include "fs/log.h"
+#include "fs/reaper.h"
 #include "fs/report.h"
 #include "fs/swap.h"
 #include "fs/sys.h"
-#include "fs/temp.h"
 
 static int load_driver(struct gm_fs *fs)
 {

@@ -6,6 +6,7 @@
 
 #include "fs/ioctl.h"
 #include "fs/process.h"
+#include "fs/reaper.h"
 #include "fs/temp.h"
 
 #define CREATE_TRIES 3 /* a shell may remove the directory under us */

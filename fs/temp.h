@@ -45,19 +45,4 @@ uint64_t gm_temp_empty(struct gm_tree *tree, struct gm_node *root);
 /** gm_temp_put_root() - drop the reference. Unless @keep, delete it with its temporaries first. */
 void gm_temp_put_root(struct gm_fs *fs, struct gm_node *root, bool keep);
 
-/* The reaper removes the names of those that the core has discarded. */
-
-int gm_reaper_new(struct gm_fs *fs, struct gm_reaper **reaper);
-
-/** gm_reaper_note() - take an event of the core's. It may be called under any lock. */
-void gm_reaper_note(struct gm_reaper *reaper, const struct gm_event *event);
-
-/** gm_reaper_catch_up() - return once every name that is due has gone. */
-void gm_reaper_catch_up(struct gm_reaper *reaper);
-
-void gm_reaper_stop(struct gm_reaper *reaper);
-
-/** gm_reaper_free() - once it is stopped and the core has gone. NULL is fine. */
-void gm_reaper_free(struct gm_reaper *reaper);
-
 #endif

@@ -8,9 +8,9 @@
  * hold up the rest, and a host function is skipped after an error and may not call the driver.
  */
 #include <pthread.h>
-#include <signal.h>
 #include <unistd.h>
 
+#include "common/thread.h"
 #include "lib/internal.h"
 
 #define FIRST_PAUSE_US 50
@@ -163,17 +163,12 @@ static void *work(void *data)
 	return NULL;
 }
 
-/* With the lock. The program's signals are not for our thread. */
+/* With the lock. */
 static int start_thread(struct gpumem *mount)
 {
-	sigset_t all, usual;
 	pthread_t thread;
-	int err;
+	int err = gm_thread_start(&thread, work, mount);
 
-	sigfillset(&all);
-	pthread_sigmask(SIG_BLOCK, &all, &usual);
-	err = -pthread_create(&thread, NULL, work, mount);
-	pthread_sigmask(SIG_SETMASK, &usual, NULL);
 	if (err)
 		return err;
 	pthread_detach(thread);
