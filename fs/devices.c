@@ -99,8 +99,10 @@ static int append_sized(struct gm_fs *fs, const struct gm_gpu_info *gpu, const c
 			       value, gm_size_format(gpu->granularity).text);
 	*claimed += limit;
 	if (*claimed > gpu->memory)
-		return gm_fail(-EINVAL, "%s=%s: that is more than the %s of GPU %u (%s)", option,
-			       value, gm_size_format(gpu->memory).text, gpu->ordinal, gpu->name);
+		return gm_fail(
+			-EINVAL,
+			"%s=%s: that is more than the %s of GPU %u (%s); give less, or a share such as 80%%",
+			option, value, gm_size_format(gpu->memory).text, gpu->ordinal, gpu->name);
 	return append(fs, gpu, limit, split != NULL);
 }
 

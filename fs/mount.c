@@ -83,6 +83,15 @@ static int clear_dead(const char *path)
 	return 0;
 }
 
+static const char *remedy(int err, const char *dir)
+{
+	if (err == -ENOTDIR)
+		return "; name a directory";
+	if (err != -ENOENT)
+		return "";
+	return strchr(dir, '=') ? "; options go after -o" : "; make it first with mkdir";
+}
+
 int gm_mount_prepare(const char *dir, char mountpoint[PATH_MAX])
 {
 	struct stat st;
@@ -104,7 +113,9 @@ int gm_mount_prepare(const char *dir, char mountpoint[PATH_MAX])
 		else if (!S_ISDIR(st.st_mode))
 			err = -ENOTDIR;
 	}
-	return err ? gm_fail(err, "cannot mount on %s: %s", dir, strerror(-err)) : 0;
+	return err ? gm_fail(err, "cannot mount on %s: %s%s", dir, strerror(-err),
+			     remedy(err, dir)) :
+		     0;
 }
 
 __attribute__((format(printf, 2, 3))) static int add_option(char **list, const char *format, ...)

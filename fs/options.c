@@ -393,6 +393,6 @@ void gm_options_help(FILE *out)
 	}
 	fputs("\nThe usual mount and FUSE options work too. A SIZE is like 512M, 1.5G or 80%.\n"
 	      "Files last until the unmount. See gpumemfs(8).\n\n"
-	      "Example: gpumemfs /gpumem -o size=8G,swap=32G\n",
+	      "Example: gpumemfs /gpumem -o size=80%,swap=32G\n",
 	      out);
 }

@@ -206,7 +206,7 @@ int gpumem_create(struct gpumem *mount, const char *path, uint64_t size, uint32_
 		return device;
 	err = gm_fd_open(&fd, path, O_RDWR | O_CREAT | O_EXCL, mode);
 	if (err)
-		return err == -EPERM && device < 0 ? device : gm_error(err, path);
+		return err == -EPERM && device < 0 ? device : gm_error_making(err, path);
 	err = shape(fd.number, path, size, start);
 	if (!err && buffer)
 		err = attach_file(mount, fd.number, path, GPUMEM_WRITE, buffer);

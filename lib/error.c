@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "lib/internal.h"
 
@@ -38,6 +39,16 @@ static const char *explanation(int err)
 		return "larger than the device's limit; use another device, or raise size=";
 	case EEXIST:
 		return "it exists already; remove it, or choose another name";
+	case EISDIR:
+		return "it is a folder; name a file in it";
+	case ENOTDIR:
+		return "it leads through a file as if that were a folder; check the path";
+	case ELOOP:
+		return "too many symbolic links; check where they lead";
+	case ENAMETOOLONG:
+		return "the path, or a name in it, is too long; shorten it";
+	case EROFS:
+		return "the mount is read-only; mount it without ro";
 	case EBUSY:
 		return "it is pinned or attached; see gpumem who, or gpumem unpin";
 	case ESTALE:
@@ -63,6 +74,18 @@ void gm_error_describe(int err, const char *name)
 	char text[128];
 
 	gm_error_format(name, "%s", explanation(err) ?: strerror_r(-err, text, sizeof(text)));
+}
+
+int gm_error_making(int err, const char *path)
+{
+	struct stat found;
+
+	if (err == -ENOENT)
+		return gm_error_say(err, path, "its folder does not exist; make it first");
+	/* Depending on the folder and on a final slash, rename() has three words for this. */
+	if ((err == -ENOTEMPTY || err == -ENOTDIR) && !stat(path, &found) && S_ISDIR(found.st_mode))
+		return gm_error(-EISDIR, path);
+	return gm_error(err, path);
 }
 
 int gm_error_flags(unsigned int flags, unsigned int known, const char *name)

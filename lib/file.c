@@ -16,7 +16,13 @@
 
 int gm_file_open(struct gm_fd *fd, const char *path, int flags)
 {
-	return gm_error(gm_fd_open(fd, path, flags, 0), path);
+	int err = gm_fd_open(fd, path, flags, 0);
+
+	if (err == -ENOENT)
+		return gm_error_say(
+			err, path,
+			"no such file; check the path, or copy it there with gpumem load");
+	return gm_error(err, path);
 }
 
 /* Before the ioctl, whose number might mean anything to a device. */
@@ -26,8 +32,10 @@ static int check_kind(int fd, const char *name)
 
 	if (fstat(fd, &st))
 		return gm_error(gm_errno(), name);
+	if (S_ISDIR(st.st_mode))
+		return gm_error(-EISDIR, name);
 	if (!S_ISREG(st.st_mode))
-		return gm_error_say(S_ISDIR(st.st_mode) ? -EISDIR : -ENODEV, name,
+		return gm_error_say(-ENODEV, name,
 				    "not a regular file; name one in a gpumemfs mount");
 	return 0;
 }

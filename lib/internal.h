@@ -54,6 +54,9 @@ static inline int gm_error(int err, const char *name)
 	return err;
 }
 
+/** gm_error_making() - gm_error() for a failure to give a file the new name @path. */
+int gm_error_making(int err, const char *path);
+
 /** gm_error_flags() - refuse any of @flags that are not @known. */
 int gm_error_flags(unsigned int flags, unsigned int known, const char *name);
 

@@ -83,10 +83,21 @@ static int find_root(const char *path, char root[PATH_MAX])
 	return climb(root) ?: answers_as_ours(root);
 }
 
+/* Whether @path is spelled as one under @root, where nothing is mounted. */
+static bool awaits_mount(const char *path, const char *root)
+{
+	size_t length = strlen(root);
+	char found[PATH_MAX];
+
+	length -= root[length - 1] == '/';
+	return !strncmp(path, root, length) && (!path[length] || path[length] == '/') &&
+	       find_root(root, found) == -ENODEV;
+}
+
 int gpumem_find(const char *path, char *root, size_t size)
 {
 	const char *chosen = secure_getenv("GPUMEM_ROOT");
-	const char *start = path ?: chosen && *chosen ? chosen : DEFAULT_ROOT;
+	const char *usual = chosen && *chosen ? chosen : DEFAULT_ROOT, *start = path ?: usual;
 	char found[PATH_MAX];
 	int err = find_root(start, found);
 
@@ -94,6 +105,9 @@ int gpumem_find(const char *path, char *root, size_t size)
 		return gm_error_say(err, start,
 				    "gpumemfs is not mounted there; mount it with gpumemfs DIR, or "
 				    "name the mount in GPUMEM_ROOT");
+	if (err == -ENODEV && awaits_mount(start, usual))
+		return gm_error_say(err, start, "gpumemfs is not mounted; run gpumemfs %s first",
+				    usual);
 	return gm_error(err, start) ?: gm_text_copy(root, size, found);
 }
 

@@ -148,7 +148,7 @@ static int move_out(struct gpumem_buffer *buffer, const char *path, unsigned int
 		return gm_error_say(
 			-EXDEV, path, "not on the temporary's device; publish under %s",
 			gm_name_device(buffer->mount, gpumem_buffer_device(buffer)).text);
-	return gm_error(gm_errno(), path);
+	return gm_error_making(gm_errno(), path);
 }
 
 static int publish(struct gpumem_buffer *buffer, const char *path, unsigned int mode,

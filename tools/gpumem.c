@@ -45,6 +45,12 @@ static void usage(FILE *out)
 
 static int dispatch(int argc, char **argv)
 {
+	static char help[] = "--help";
+
+	if (argc == 2 && !strcmp(argv[0], "help")) {
+		argv[0] = argv[1];
+		argv[1] = help;
+	}
 	if (!strcmp(argv[0], "--help") || !strcmp(argv[0], "-h") || !strcmp(argv[0], "help")) {
 		usage(stdout);
 		return EXIT_SUCCESS;

@@ -11,6 +11,7 @@
 #include "fs/size.h"
 #include "tools/commands.h"
 #include "tools/progress.h"
+#include "tools/target.h"
 #include "tools/text.h"
 
 #define DEFAULT_JOBS 8
@@ -249,15 +250,19 @@ int gm_command_load(int argc, char **argv)
 {
 	struct gm_load load = { .umask = umask(0) };
 	bool exact, ok;
+	char *dest;
 
 	umask(load.umask);
 	exact = parse(argc, argv, &load);
-	if (!gm_load_check(gpumem_open(argv[argc - 1], &load.mount), argv[argc - 1]))
-		return EXIT_FAILURE;
-	catch_signals();
-	ok = load_all(&load, argv + optind, argc - optind - 1, argv[argc - 1], exact);
-	gm_load_upload_end(&load);
-	gpumem_close(load.mount);
+	dest = gm_target_expand(argv[argc - 1]);
+	ok = gm_load_check(gpumem_open(dest, &load.mount), dest);
+	if (ok) {
+		catch_signals();
+		ok = load_all(&load, argv + optind, argc - optind - 1, dest, exact);
+		gm_load_upload_end(&load);
+		gpumem_close(load.mount);
+	}
+	free(dest);
 	if (gm_load_signal)
 		raise(gm_load_signal);
 	return gm_exit_status(ok);

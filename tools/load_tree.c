@@ -102,7 +102,8 @@ static bool make_scratch(struct tree *tree)
 	if (gpumem_device_of_path(load->mount, parent) < 0)
 		return gm_load_fail(load->target, "is a device's own folder; load into it instead");
 	if (access(parent, W_OK))
-		return gm_load_fail(parent, "cannot load into it: %m");
+		return gm_load_fail(parent, "cannot load into it: %m%s",
+				    errno == ENOENT ? "; make the folder first" : "");
 
 	err = gpumem_temp_new(load->mount, load->device, 0, 0, 0, &handle);
 	if (!err)

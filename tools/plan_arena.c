@@ -33,7 +33,8 @@ void plan_check_arena(const char *path)
 
 	check_device(path);
 	if (stat(dirname(copy), &status))
-		plan_die(path, 0, "cannot create the arena: %s", strerror(errno));
+		plan_die(path, 0, "cannot create the arena: %s%s", strerror(errno),
+			 errno == ENOENT ? "; make its folder first" : "");
 	free(copy);
 	if (!lstat(path, &status))
 		plan_die(path, 0, "it exists already; remove it or choose another name");

@@ -81,17 +81,35 @@ static bool locate(struct gm_target *target, const char *argument)
 	return true;
 }
 
-bool gm_target_open(struct gm_target *target, const char *argument)
+/* *@expanded is NULL unless @argument is a shorthand. */
+static int open_mount(const char *argument, struct gpumem **mount, char **expanded)
 {
-	int err = gpumem_open(argument, &target->mount);
-	char *expanded = NULL;
+	int err = gpumem_open(argument, mount);
 
+	*expanded = NULL;
 	if (argument && is_shorthand(argument, !err) && access(argument, F_OK)) {
 		if (err == -ENODEV || err == -ENOENT)
-			err = gpumem_open(NULL, &target->mount);
-		expanded = err ? NULL : expand(target->mount, argument);
+			err = gpumem_open(NULL, mount);
+		*expanded = err ? NULL : expand(*mount, argument);
 	}
-	if (err)
+	return err;
+}
+
+char *gm_target_expand(const char *argument)
+{
+	struct gpumem *mount;
+	char *expanded;
+
+	if (!open_mount(argument, &mount, &expanded))
+		gpumem_close(mount);
+	return expanded ?: gm_need(strdup(argument));
+}
+
+bool gm_target_open(struct gm_target *target, const char *argument)
+{
+	char *expanded;
+
+	if (open_mount(argument, &target->mount, &expanded))
 		return gm_warn("%s", gpumem_error());
 	target->first = 0;
 	argument = argument ?: gpumem_root(target->mount);

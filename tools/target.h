@@ -31,6 +31,9 @@ struct gm_target {
 bool gm_target_open(struct gm_target *target, const char *argument);
 void gm_target_close(struct gm_target *target);
 
+/** gm_target_expand() - @argument, or the path that it is short for. The caller frees it. */
+char *gm_target_expand(const char *argument);
+
 /** gm_target_covers() - whether a file, by its path within its device, is the target or in it. */
 bool gm_target_covers(const struct gm_target *target, unsigned int device, const char *path);
 

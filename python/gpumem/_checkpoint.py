@@ -18,6 +18,8 @@ from ._native import lib
 
 _WEIGHTS = ".safetensors"
 _INDEX = ".safetensors.index.json"
+_LOAD_IT = "check the path, or copy it there with 'gpumem load'"
+_CHECK_IT = "check the path and its permissions"
 
 
 class Shard(NamedTuple):
@@ -45,7 +47,7 @@ class _Folder:
         if error.errno == errno.EACCES and self.writable:
             return "mode='write' needs permission to write the file"
         if error.errno != errno.ENOENT:
-            return "check the path and its permissions"
+            return _CHECK_IT
         if os.path.islink(self.name(file)):
             return "it is a link to nothing; copy the model with 'cp -rL' or 'gpumem load'"
         return missing
@@ -96,10 +98,9 @@ class _Folder:
         return Shard(path, header, mapping)
 
     def attach_all(self, file: str) -> list[Shard]:
-        missing = "copy it there with 'gpumem load'"
         if not file.endswith(".json"):
-            return [self.attach(file, missing)]
-        with self.open(file, os.O_RDONLY, missing) as fd:
+            return [self.attach(file, _LOAD_IT)]
+        with self.open(file, os.O_RDONLY, _LOAD_IT) as fd:
             index = read_index(fd, self.name(file))
         missing = f"{file!r} names this missing shard, so copy the whole folder again"
         shards = {name: self.attach(name, missing) for name in sorted(set(index.values()))}
@@ -125,7 +126,11 @@ def attach_checkpoint(path: str, writable: bool) -> list[Shard]:
     mount = mount_of(path)
     where, file = (path, "") if os.path.isdir(path) else os.path.split(path)
     while True:
-        fd = os.open(where or ".", os.O_PATH | os.O_DIRECTORY)
+        try:
+            fd = os.open(where or ".", os.O_PATH | os.O_DIRECTORY)
+        except OSError as error:
+            remedy = _LOAD_IT if error.errno == errno.ENOENT else _CHECK_IT
+            raise OSError(error.errno, f"{error.strerror}; {remedy}", where) from None
         folder = _Folder(mount, where, fd, writable)
         try:
             return folder.attach_all(file or folder.choose())

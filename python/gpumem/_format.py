@@ -172,7 +172,15 @@ def read_index(fd: int, path: str) -> dict[str, str]:
     raw = _read(fd, size, 0)
     _refuse_impostor(raw[:_PREFIX], path)
     try:
-        shards = _strings(_parse_json(raw, "the index").get("weight_map"), "its weight_map")
+        index = _parse_json(raw, "the index")
+    except ValueError as error:
+        raise malformed(path, f"{error}; {_AGAIN}") from None
+    if "weight_map" not in index:
+        raise malformed(
+            path, "with no weight_map, it is not a shard index; name the model's folder"
+        )
+    try:
+        shards = _strings(index["weight_map"], "its weight_map")
         if not shards:
             raise ValueError("its weight_map is empty")
         for name in set(shards.values()):

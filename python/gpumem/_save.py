@@ -66,6 +66,9 @@ def save_safetensors(
     Whoever uses an older file there is undisturbed, and a failure leaves nothing. Tied tensors are
     stored once, under their first name; :func:`load_safetensors` restores the other names.
     """
+    if not hasattr(tensors, "items"):
+        wanted = "a dict of tensors, such as model.state_dict(), and then the path"
+        raise TypeError(f"save_safetensors() takes {wanted}; not a {type(tensors).__name__}")
     notes = dict(metadata or {})
     if not all(isinstance(item, str) for pair in notes.items() for item in pair):
         raise TypeError("metadata maps strings to strings")

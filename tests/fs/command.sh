@@ -97,6 +97,11 @@ test_bad_option_is_named_with_what_it_accepts() {
 	END
 }
 
+test_more_than_the_gpu_has() {
+	mount_prepare
+	refused "give less, or a share such as 80%" "$MNT" -o "$MOUNT_OPTIONS,size=8T"
+}
+
 test_bad_driver() {
 	mount_prepare
 	echo 'not a library' >broken.so
@@ -114,8 +119,9 @@ test_auto_says_that_it_took_the_emulator() {
 test_bad_mount_point() {
 	mount_prepare
 	touch file
-	refused missing missing -o "$MOUNT_OPTIONS"
-	refused file file -o "$MOUNT_OPTIONS"
+	refused "missing: No such file or directory; make it" missing -o "$MOUNT_OPTIONS"
+	refused "options go after -o" "$MNT" size=8M
+	refused "file: Not a directory; name" file -o "$MOUNT_OPTIONS"
 	refused directory -o "$MOUNT_OPTIONS"
 	refused "" one two "$MNT" -o "$MOUNT_OPTIONS"
 }

@@ -218,8 +218,8 @@ CLIENT_TEST(what_cannot_be_attached_is_named, "")
 	ASSERT_EQ(0, file_make(outside, 1, 1));
 	ASSERT_EQ(0, file_make("dev0/a", 1, 1));
 	ASSERT_OK(mkfifo(th_format("%s.fifo", outside), 0600));
-	EXPECT_FAILS(ENOENT, "dev0/b: No such", gpumem_attach(client, "dev0/b", 0, &buffer));
-	EXPECT_FAILS(EISDIR, "dev0: not a regular", gpumem_attach(client, "dev0", 0, &buffer));
+	EXPECT_FAILS(ENOENT, "dev0/b: no such", gpumem_attach(client, "dev0/b", 0, &buffer));
+	EXPECT_FAILS(EISDIR, "dev0: it is a folder", gpumem_attach(client, "dev0", 0, &buffer));
 	EXPECT_FAILS(ENODEV, outside, gpumem_attach(client, outside, 0, &buffer));
 	EXPECT_FAILS(ENODEV, "fifo",
 		     gpumem_attach(client, th_format("%s.fifo", outside), 0, &buffer));

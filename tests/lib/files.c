@@ -46,6 +46,10 @@ CLIENT_TEST(the_mount_is_found_from_any_path, "")
 	EXPECT_STREQ(server.root, root_of(NULL));
 	setenv("GPUMEM_ROOT", th_scratch(), 1);
 	EXPECT_FAILS(ENODEV, "GPUMEM_ROOT", gpumem_find(NULL, root, sizeof(root)));
+	EXPECT_FAILS(ENODEV, th_format("not mounted; run gpumemfs %s first", th_scratch()),
+		     gpumem_find(th_format("%s/dev0/a", th_scratch()), root, sizeof(root)));
+	EXPECT_FAILS(ENODEV, "not in a gpumemfs",
+		     gpumem_find(th_format("%s2/a", th_scratch()), root, sizeof(root)));
 }
 
 CLIENT_TEST(devices_are_told_apart, "emu_devices=2,split=8M:16M/32M")

@@ -168,6 +168,7 @@ class Arena(Case):
         device = mount.start(self, "size=8M,swap=0").root / "dev0"
         self.plan(SIMPLE, f"--create={device}/arena")
         self.refuses(SIMPLE, "not on a gpumemfs device", f"--create={device.parent}/arena")
+        self.refuses(SIMPLE, "make its folder first", f"--create={device}/absent/arena")
         self.refuses(AWKWARD, "exists already", f"--create={device}/arena")
         self.plan(SIMPLE, f"--create={device}/missed", "--capacity=1", status=1)
         err = self.plan(HEADER + "a,0,1,9M", f"--create={device}/large", status=1)[1]

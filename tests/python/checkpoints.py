@@ -2,6 +2,7 @@
 """Loading and saving safetensors, on files from the stock library and on malformed ones."""
 
 import errno
+import functools
 import json
 import os
 import random
@@ -157,6 +158,34 @@ class Loading(Case):
             load(self.dev)
         with self.fails(errno.ENODEV, self.mount.log):
             load(self.mount.log)
+        with self.fails(errno.EINVAL, "not a shard index; name the model's folder"):
+            load(self.put("model/config.json", b"{}"))
+
+    def test_a_wrong_path_gets_a_remedy(self):
+        file, folder = self.put("a", GOOD), self.put("folder/a", GOOD).parent
+        loop = self.dev / "loop"
+        loop.symlink_to("loop")
+        write = functools.partial(gpumem.attach, writable=True)
+        create = functools.partial(gpumem.create, size=1)
+        save = functools.partial(gpumem.save_safetensors, {})
+        files = gpumem.attach, write, gpumem.stat
+        readers = *files, load, gpumem.pin, gpumem.evict, gpumem.working_set
+        for calls, path, code, words in (
+            (readers, self.dev / "absent", errno.ENOENT, "gpumem load"),
+            (readers, self.dev / "absent/a", errno.ENOENT, "gpumem load"),
+            ((create, save), self.dev / "absent/a", errno.ENOENT, "make it first"),
+            ((*files, gpumem.wait, save), folder, errno.EISDIR, "name a file in it"),
+            ((save,), f"{folder}/", errno.EISDIR, "name a file in it"),
+            ((save,), self.dev, errno.EISDIR, "name a file in it"),
+            ((*readers, create, save), file / "a", errno.ENOTDIR, "check the path"),
+            ((*readers, create, save), loop, errno.ELOOP, "check where"),
+            ((*readers, create, save), self.dev / ("a" * 256), errno.ENAMETOOLONG, "shorten"),
+        ):
+            for call in calls:
+                with self.subTest(call=call, path=path), self.fails(code, words):
+                    call(path)
+        with self.assertRaisesRegex(TypeError, "and then the path; not a str"):
+            gpumem.save_safetensors(str(file), {})
 
     def test_bad_files(self):
         for data, words in (

@@ -232,6 +232,17 @@ test_one_bad_source_does_not_stop_the_others() {
 	mount_stop
 }
 
+test_a_device_can_be_named_alone() {
+	start
+	GPUMEM_ROOT=$MNT load model dev0
+	GPUMEM_ROOT=$MNT load model/a dev0/b
+	diff -r model "$DEV/model"
+	cmp model/a "$DEV/b"
+	GPUMEM_ROOT=$MNT assert_status 1 load model dev0/absent/model
+	assert_contains "make the folder first" "$OUTPUT"
+	mount_stop
+}
+
 test_bad_destinations_and_usage() {
 	start
 	echo kept >"$DEV/model"

@@ -38,6 +38,7 @@ class Manual(Case):
             self.assertRegex(manual, rf"\n\.Ss .*\b{command}\b")
             text = self.out(command, "--help")
             self.assertIn(f"\n  gpumem {command} ", text)
+            self.assertEqual(text, self.out("help", command))
             if f".Xr gpumem-{command} 1" in manual:
                 continue
             for option in re.findall(r"^ +(?:-\w, )?--([-\w]+)", text, re.MULTILINE):
