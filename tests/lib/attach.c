@@ -170,7 +170,9 @@ CLIENT_TEST(a_failed_create_leaves_no_file, "size=8M")
 	EXPECT_FAILS(EFBIG, "size=", gpumem_create(client, "dev0/a", UINT64_MAX, 0, 0600, NULL));
 	EXPECT_FAILS(EINVAL, "start", gpumem_create(client, "dev0/a", 1, MIB(64), 0600, &buffer));
 	EXPECT_FAILS(EXDEV, server.root, gpumem_create(client, outside, 1, 0, 0600, &buffer));
-	EXPECT_FAILS(ENODEV, "/dev0", gpumem_create(client, "sys/a", 1, 0, 0600, &buffer));
+	/* The kernel turns anyone but root away before the daemon is asked. */
+	EXPECT_FAILS(geteuid() ? EACCES : ENODEV, geteuid() ? "permission denied" : "/dev0",
+		     gpumem_create(client, "sys/a", 1, 0, 0600, &buffer));
 	EXPECT_EQ(0, dir_count("dev0"));
 	EXPECT_ERRNO(ENOENT, access(outside, F_OK));
 	ASSERT_DONE(gpumem_create(client, "dev0/a", 5, 0, 0600, NULL));
