@@ -1,0 +1,299 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * One connection to the attach socket, over a socket pair, against a model of lib/protocol.h. Each
+ * message is a byte that says how to send it, a request, and an ACQUIRE's wishes. A secret cannot
+ * be guessed, so a small first byte stands for a fresh ticket.
+ */
+#include <errno.h>
+#include <sys/socket.h>
+
+#include "fs/connection.h"
+#include "lib/protocol.h"
+#include "tests/fuzz/daemon.h"
+
+#define MAX_MESSAGES 32
+#define MAX_WISHES 8
+#define FILES 5
+#define PING 0xffff /* an unknown op, which is answered at once */
+
+/* The first byte */
+#define AS_IT_IS 0x80 /* neither the version nor the length is put right */
+#define SHORT 0x40 /* with that: by how many bytes is in the low bits */
+#define MEND 0x01 /* bring the numbers into range */
+
+/* The last two do not fit on their device together, so asking for both waits. */
+#define SMALL_LIMIT (3 * DAEMON_GRANULE)
+static const size_t sizes[FILES] = { 0, 1000, 2 * DAEMON_GRANULE + 1, DAEMON_GRANULE + 1,
+				     DAEMON_GRANULE + 2 };
+
+enum state {
+	UNKNOWN,
+	RELEASED,
+	ACQUIRED,
+	UNSURE /* an ACQUIRE that had to wait has named it */
+};
+
+struct message {
+	struct gm_wire_request request;
+	struct gm_wire_wish wishes[MAX_WISHES];
+};
+
+struct session {
+	int fd;
+	struct gm_file *files[FILES];
+	struct slot {
+		enum state state;
+		size_t file;
+	} slots[MAX_MESSAGES + 1]; /* by number; the first is for all that are unknown */
+	uint64_t last_id;
+	unsigned int waiting; /* ACQUIREs that have no reply yet */
+};
+
+static struct slot *slot_of(struct session *session, uint64_t id)
+{
+	return &session->slots[id <= session->last_id ? id : 0];
+}
+
+static unsigned int close_descriptors(struct msghdr *message)
+{
+	struct cmsghdr *header = CMSG_FIRSTHDR(message);
+	unsigned int count = header ? (header->cmsg_len - CMSG_LEN(0)) / sizeof(int) : 0;
+
+	for (unsigned int i = 0; i < count; i++) {
+		int fd;
+
+		memcpy(&fd, CMSG_DATA(header) + i * sizeof(int), sizeof(fd));
+		REQUIRE(!close(fd));
+	}
+	return count;
+}
+
+/* Return: false once the daemon has hung up. */
+static bool receive(const struct session *session, struct gm_wire_reply *reply)
+{
+	_Alignas(struct cmsghdr) char control[CMSG_SPACE(GM_WIRE_MAX_FDS * sizeof(int))];
+	struct iovec part = { reply, sizeof(*reply) };
+	struct msghdr message = { .msg_iov = &part,
+				  .msg_iovlen = 1,
+				  .msg_control = control,
+				  .msg_controllen = sizeof(control) };
+	ssize_t size = TEMP_FAILURE_RETRY(recvmsg(session->fd, &message, 0));
+
+	if (!size)
+		return false;
+	REQUIRE(size == sizeof(*reply) && !message.msg_flags);
+	REQUIRE(reply->wire_version == GM_WIRE_VERSION && reply->instance == daemon_fs()->instance);
+	REQUIRE(reply->error <= 0 && (!reply->error || !reply->count));
+	REQUIRE(close_descriptors(&message) == reply->count);
+	return true;
+}
+
+static void transmit(const struct session *session, const void *data, size_t size)
+{
+	REQUIRE(TEMP_FAILURE_RETRY(send(session->fd, data, size, MSG_NOSIGNAL)) == (ssize_t)size);
+}
+
+/* The replies to ACQUIREs that have waited may come in between. */
+static void await(struct session *session, const struct gm_wire_request *request,
+		  struct gm_wire_reply *reply)
+{
+	for (;; session->waiting--) {
+		REQUIRE(receive(session, reply));
+		if (reply->op == request->op)
+			break;
+		REQUIRE(reply->op == GM_WIRE_ACQUIRE && session->waiting);
+	}
+	REQUIRE(reply->tag == request->tag);
+}
+
+static void let_it_wait(struct session *session, const struct message *message)
+{
+	const struct gm_wire_request ping = { .version = GM_WIRE_VERSION, .op = PING };
+	struct gm_wire_reply reply;
+
+	for (uint32_t i = 0; i < message->request.count; i++)
+		if (slot_of(session, message->wishes[i].id)->state != UNKNOWN)
+			slot_of(session, message->wishes[i].id)->state = UNSURE;
+	session->waiting++;
+	transmit(session, &ping, sizeof(ping));
+	await(session, &ping, &reply);
+	REQUIRE(reply.error == -EOPNOTSUPP);
+}
+
+static void check_acquire(struct session *session, const struct message *message,
+			  const struct gm_wire_reply *reply)
+{
+	int err = reply->error;
+
+	REQUIRE(!err || err == -EINVAL || err == -EBADF || err == -ESTALE || err == -ENOSPC);
+	REQUIRE(reply->failed == GM_WIRE_NOBODY || (err && reply->failed < message->request.count));
+	for (uint32_t i = 0; !err && i < message->request.count; i++) {
+		const struct gm_wire_wish *wish = &message->wishes[i];
+		struct slot *slot = slot_of(session, wish->id);
+		struct gm_alloc_stat stat = daemon_stat(session->files[slot->file]->node);
+
+		REQUIRE(slot->state == RELEASED || slot->state == UNSURE);
+		REQUIRE(!wish->reserved && !(wish->flags & ~GM_WIRE_UNCHANGED));
+		REQUIRE(!wish->generation || wish->generation == stat.generation);
+		REQUIRE(stat.attaches && stat.state == GM_RESIDENT);
+		slot->state = ACQUIRED;
+	}
+}
+
+static void check_export(const struct session *session, const struct slot *slot,
+			 const struct gm_wire_request *request, const struct gm_wire_reply *reply)
+{
+	uint64_t span = 0;
+
+	if (reply->error) {
+		REQUIRE(reply->error == -EINVAL &&
+			(request->first || request->count > GM_WIRE_MAX_FDS));
+		return;
+	}
+	REQUIRE(reply->handle == daemon_stat(session->files[slot->file]->node).handle);
+	REQUIRE(reply->size == sizes[slot->file] && reply->start + reply->size <= reply->span);
+	REQUIRE(reply->count <= request->count && request->first + reply->count <= reply->extents);
+	for (uint32_t i = 0; i < reply->count; i++)
+		span += reply->sizes[i];
+	REQUIRE(reply->count == reply->extents ? span == reply->span : span < reply->span);
+}
+
+static void check_use(struct session *session, const struct gm_wire_request *request,
+		      const struct gm_wire_reply *reply)
+{
+	struct slot *slot = slot_of(session, request->id);
+	bool allowed =
+		request->op == GM_WIRE_FORGET ? slot->state != UNKNOWN : slot->state == ACQUIRED;
+
+	if (slot->state == UNSURE ? reply->error == -EBADF : !allowed) {
+		REQUIRE(reply->error == -EBADF);
+	} else if (request->op == GM_WIRE_EXPORT) {
+		check_export(session, slot, request, reply);
+	} else {
+		REQUIRE(!reply->error);
+		slot->state = request->op == GM_WIRE_FORGET ? UNKNOWN : RELEASED;
+	}
+}
+
+/* @file: that of a REDEEM's ticket, or FILES if it has none. */
+static void check_reply(struct session *session, const struct message *message, size_t file)
+{
+	const struct gm_wire_request *request = &message->request;
+	struct gm_wire_reply reply;
+
+	await(session, request, &reply);
+	if (request->flags & ~(request->op == GM_WIRE_ACQUIRE ? GM_WIRE_TIMEOUT : 0)) {
+		REQUIRE(reply.error == -EINVAL);
+		return;
+	}
+	switch (request->op) {
+	case GM_WIRE_REDEEM:
+		REQUIRE(reply.error == (file < FILES ? 0 : -EACCES));
+		if (!reply.error) {
+			REQUIRE(reply.id == ++session->last_id);
+			session->slots[reply.id] = (struct slot){ RELEASED, file };
+		}
+		break;
+	case GM_WIRE_ACQUIRE:
+		check_acquire(session, message, &reply);
+		break;
+	case GM_WIRE_EXPORT:
+	case GM_WIRE_RELEASE:
+	case GM_WIRE_FORGET:
+		check_use(session, request, &reply);
+		break;
+	default:
+		REQUIRE(reply.error == -EOPNOTSUPP);
+	}
+}
+
+static size_t issue_ticket(const struct session *session, struct gm_wire_request *request)
+{
+	size_t file = request->secret[0] / 2;
+	struct gm_right right = { .writable = request->secret[0] % 2 };
+
+	if (request->op != GM_WIRE_REDEEM || file >= FILES)
+		return FILES;
+	right.handle = daemon_stat(session->files[file]->node).handle;
+	REQUIRE(!gm_ticket_issue(&daemon_fs()->tickets, DAEMON_OWNER, right, request->secret));
+	return file;
+}
+
+/* Return: the length that the request claims to have. */
+static uint64_t read_message(struct fuzz_input *input, uint8_t how, struct message *message)
+{
+	struct gm_wire_request *request = &message->request;
+	uint32_t wishes;
+
+	fuzz_take(input, request, sizeof(*request));
+	if (how & MEND) {
+		request->op %= GM_WIRE_CANCEL + 1;
+		request->flags &= request->op == GM_WIRE_ACQUIRE;
+		request->id %= 8;
+	}
+	if (!(how & AS_IT_IS))
+		request->version = GM_WIRE_VERSION;
+	if (!(how & AS_IT_IS) && request->op == GM_WIRE_ACQUIRE)
+		request->count %= MAX_WISHES + 1;
+	wishes = request->op == GM_WIRE_ACQUIRE ? request->count : 0;
+	for (uint32_t i = 0; i < wishes && i < MAX_WISHES; i++)
+		fuzz_take(input, &message->wishes[i], sizeof(*message->wishes));
+	return sizeof(*request) + wishes * sizeof(*message->wishes);
+}
+
+/* Return: whether the connection is still up. */
+static bool run_next(struct session *session, struct fuzz_input *input)
+{
+	struct message message = { 0 };
+	const struct gm_wire_request *request = &message.request;
+	uint8_t how = fuzz_byte(input);
+	uint64_t claimed = read_message(input, how, &message), size = claimed;
+	size_t file = issue_ticket(session, &message.request);
+	struct gm_wire_reply reply;
+
+	if (how & AS_IT_IS)
+		size = how & SHORT ? size - (how & 0x1f) : size + (how & 0x1f);
+	size = size < sizeof(message) ? size : sizeof(message);
+	transmit(session, &message, size);
+	if (size != claimed || request->version != GM_WIRE_VERSION) {
+		while (receive(session, &reply))
+			REQUIRE(reply.op == GM_WIRE_ACQUIRE && session->waiting--);
+		return false;
+	}
+	if (request->op == GM_WIRE_ACQUIRE &&
+	    (session->waiting || (request->flags & GM_WIRE_TIMEOUT && request->timeout_ms > 1)))
+		let_it_wait(session, &message);
+	else if (request->op != GM_WIRE_CANCEL)
+		check_reply(session, &message, file);
+	return true;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+	struct gm_connections connections = { .fs = daemon_fs() };
+	struct fuzz_input input = { data, size };
+	struct session session = { 0 };
+	struct gm_wire_reply greeting;
+	int ends[2];
+
+	gm_device_set_limit(&(struct gm_op){ 0 }, daemon_fs()->devices[1].core, SMALL_LIMIT);
+	for (size_t i = 0; i < FILES; i++)
+		session.files[i] = daemon_file(i > 2, (char[]){ (char)('a' + i), '\0' }, sizes[i]);
+	REQUIRE(!socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends));
+	session.fd = ends[0];
+	gm_connections_add(&connections, ends[1]);
+	REQUIRE(receive(&session, &greeting) && greeting.op == GM_WIRE_GREETING && !greeting.error);
+
+	for (int i = 0; input.size && i < MAX_MESSAGES && run_next(&session, &input); i++)
+		continue;
+
+	/* Hanging up forgets everything, and ends what waits. */
+	close(session.fd);
+	gm_connections_end(&connections);
+	for (size_t i = 0; i < FILES; i++) {
+		REQUIRE(!daemon_stat(session.files[i]->node).pins);
+		daemon_check_file(session.files[i], sizes[i]);
+	}
+	daemon_reset();
+	return 0;
+}
