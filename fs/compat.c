@@ -53,6 +53,14 @@ bool gm_compat_write_drops_setid(const char *data)
 	return header.write_flags & WRITE_KILL_SUIDGID;
 }
 
+/* From 3.18 on, FUSE_URING_ENABLE in the environment is enough to turn it on. */
+void gm_compat_no_io_uring(struct fuse_conn_info *conn)
+{
+#ifdef FUSE_CAP_OVER_IO_URING
+	gm_compat_want(conn, FUSE_CAP_OVER_IO_URING, false);
+#endif
+}
+
 #if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 17)
 
 int gm_compat_mounted(struct fuse_session *session)

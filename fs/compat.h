@@ -30,6 +30,9 @@ void gm_compat_process(struct fuse_session *session, void *request, size_t size)
 /** gm_compat_want() - in init: ask for a FUSE_CAP_ if the kernel has it, or do without it. */
 void gm_compat_want(struct fuse_conn_info *conn, unsigned int capability, bool want);
 
+/** gm_compat_no_io_uring() - in init: handlers need the pool's threads and buffers. */
+void gm_compat_no_io_uring(struct fuse_conn_info *conn);
+
 /** gm_compat_want_direct_mmap() - in init. Return: whether direct I/O allows MAP_SHARED. */
 bool gm_compat_want_direct_mmap(struct fuse_conn_info *conn);
 

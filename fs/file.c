@@ -145,6 +145,18 @@ ssize_t gm_file_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, 
 	return written;
 }
 
+ssize_t gm_file_write_back(struct gm_op *op, struct gm_fs *fs, struct gm_file *file,
+			   uint64_t offset, const char *data, size_t size, struct gm_buffer *buffer)
+{
+	ssize_t written;
+
+	file->wrote = true;
+	written = gm_alloc_write(op, file->node->alloc, NULL, offset, data, size, buffer);
+	if (written > 0)
+		touch(fs, file->node, GM_MODIFIED);
+	return written >= 0 && (size_t)written < size ? -EIO : written;
+}
+
 static int write_zeros(struct gm_op *op, struct gm_file *file, uint64_t offset, uint64_t end)
 {
 	static char zeros[GM_IO_MAX]; /* not const, which would put a megabyte in the binary */
@@ -178,6 +190,8 @@ int gm_file_allocate(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, i
 		err = write_zeros(op, file, offset, MIN(end, size));
 	if (!err)
 		touch(fs, file->node, GM_MODIFIED);
+	else /* The kernel would go on believing the old size. */
+		gm_fs_invalidate(fs, file->node, false);
 	return err;
 }
 

@@ -43,6 +43,16 @@ ssize_t gm_file_read(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, u
 ssize_t gm_file_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, uint64_t offset,
 		      const char *data, size_t size, struct gm_buffer *buffer);
 
+/**
+ * gm_file_write_back() - write what was changed through a mapping, all of it or -EIO.
+ *
+ * The kernel drops the pages whatever it is told, and @file is any that is open for writing. So an
+ * earlier upload's failure is kept for that file's own next write, fsync or close.
+ */
+ssize_t gm_file_write_back(struct gm_op *op, struct gm_fs *fs, struct gm_file *file,
+			   uint64_t offset, const char *data, size_t size,
+			   struct gm_buffer *buffer);
+
 /** gm_file_allocate() - as fallocate(). There are no holes, so punching one writes zeros. */
 int gm_file_allocate(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, int mode,
 		     uint64_t offset, uint64_t length);

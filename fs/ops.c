@@ -86,13 +86,15 @@ static void op_init(void *context, struct fuse_conn_info *conn)
 	/* Only the kernel knows the caller's capabilities, so it decides when set-ID bits go. */
 	gm_compat_want(conn, FUSE_CAP_HANDLE_KILLPRIV, false);
 	gm_compat_want(conn, FUSE_CAP_ATOMIC_O_TRUNC, false);
+	gm_compat_no_io_uring(conn);
 }
 
 static void op_statfs(fuse_req_t req, fuse_ino_t id)
 {
+	const struct gm_node *node = gm_req_node(req, id ?: FUSE_ROOT_ID); /* 0 is "undefined" */
 	struct statvfs st;
 
-	gm_fs_statvfs(gm_pool_begin(req), gm_req_fs(req), gm_req_node(req, id)->device, &st);
+	gm_fs_statvfs(gm_pool_begin(req), gm_req_fs(req), node->device, &st);
 	gm_pool_end();
 	fuse_reply_statfs(req, &st);
 }

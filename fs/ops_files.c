@@ -154,6 +154,9 @@ static void op_write(fuse_req_t req, fuse_ino_t id, const char *data, size_t siz
 		drop_setid(fs, file->node);
 	if (file->sys)
 		count = gm_sys_write(op, fs, file, data, size);
+	else if (info->writepage)
+		count = gm_file_write_back(op, fs, file, (uint64_t)offset, data, size,
+					   gm_pool_buffer());
 	else
 		count = gm_file_write(op, fs, file, (uint64_t)offset, data, size, gm_pool_buffer());
 	gm_pool_end();

@@ -140,11 +140,13 @@ static void op_rename(fuse_req_t req, fuse_ino_t parent, const char *name, fuse_
 }
 
 #define MAX_LISTING (32u << 10) /* in one reply, which bounds how long the lock is held */
+#define MIN_ENTRY_PLUS 160u /* the bytes of an entry with attributes and a short name */
 
 struct listing {
 	fuse_req_t req;
 	bool plus;
-	size_t size, used;
+	size_t size, used, count;
+	struct gm_node *nodes[MAX_LISTING / MIN_ENTRY_PLUS]; /* @count, that gained a reference */
 	char data[MAX_LISTING];
 };
 
@@ -179,8 +181,12 @@ static void list_from(struct listing *listing, struct gm_node *dir, uint64_t coo
 		return;
 	entry = gm_dir_seek(dir, cookie < GM_FIRST_COOKIE ? UINT64_MAX : cookie);
 	for (; entry && list(listing, entry->name, entry->node, entry->cookie);
-	     entry = gm_dir_next(entry))
-		entry->node->refs += listing->plus;
+	     entry = gm_dir_next(entry)) {
+		if (listing->plus) {
+			entry->node->refs++;
+			listing->nodes[listing->count++] = entry->node;
+		}
+	}
 }
 
 static void read_dir(fuse_req_t req, fuse_ino_t id, size_t size, off_t cookie, bool plus)
@@ -192,14 +198,19 @@ static void read_dir(fuse_req_t req, fuse_ino_t id, size_t size, off_t cookie, b
 	listing.req = req;
 	listing.plus = plus;
 	listing.size = size < MAX_LISTING ? size : MAX_LISTING;
-	listing.used = 0;
+	listing.used = listing.count = 0;
 
 	gm_tree_lock(&fs->tree);
 	list_from(&listing, dir, (uint64_t)cookie);
 	if (!cookie && !fs->options->noatime)
 		gm_node_touch(dir, GM_ACCESSED);
 	gm_tree_unlock(&fs->tree);
-	fuse_reply_buf(req, listing.data, listing.used);
+	if (!fuse_reply_buf(req, listing.data, listing.used))
+		return;
+	gm_tree_lock(&fs->tree);
+	while (listing.count)
+		gm_node_put(&fs->tree, listing.nodes[--listing.count], 1);
+	gm_tree_unlock(&fs->tree);
 }
 
 static void op_readdir(fuse_req_t req, fuse_ino_t id, size_t size, off_t cookie,

@@ -56,6 +56,18 @@ MOUNT_TEST(failed_upload_reaches_a_later_write, "size=8M")
 	EXPECT_OK(close(fd));
 }
 
+/* The kernel takes a failure to mean that the size is as it was, and appends there. */
+MOUNT_TEST(a_failed_fallocate_does_not_hide_the_new_size, "size=8M")
+{
+	int fd = write_doomed(mount);
+
+	ASSERT_TRUE(pattern_matches(fd, 0, MIB(1), 2));
+	ASSERT_EQ(MIB(2), file_stat("dev0/a").st_size);
+	EXPECT_ERRNO(EIO, fallocate(fd, FALLOC_FL_ZERO_RANGE, 0, MIB(4)));
+	EXPECT_EQ(mount_stat(0, "used_bytes"), file_stat("dev0/a").st_size);
+	EXPECT_OK(close(fd));
+}
+
 /* The kernel hides an error in the second request of one write() behind a short count. */
 MOUNT_TEST(failed_upload_is_not_lost_in_a_long_write, "size=16M")
 {

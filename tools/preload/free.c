@@ -103,7 +103,8 @@ CUresult cuMemFree_v2(CUdeviceptr address)
 
 	if (gpumem_pool_find(address, &block))
 		return GM_REAL(cuMemFree_v2, address);
-	return is_live_start(&block, address) ? free_or_postpone(address) : CUDA_ERROR_INVALID_VALUE;
+	return is_live_start(&block, address) ? free_or_postpone(address) :
+						CUDA_ERROR_INVALID_VALUE;
 }
 
 /* In stream order */
@@ -135,7 +136,8 @@ static CUresult free_in_order(const struct gpumem_block *block, CUdeviceptr addr
 	/* A capture can free only what its graph allocates. */
 	if (status != CU_STREAM_CAPTURE_STATUS_NONE || !is_live_start(block, address))
 		return CUDA_ERROR_INVALID_VALUE;
-	if (context == primary_context(block->ordinal) && !gpumem_pool_free_async(address, stream)) {
+	if (context == primary_context(block->ordinal) &&
+	    !gpumem_pool_free_async(address, stream)) {
 		async_frees++;
 		return CUDA_SUCCESS;
 	}
@@ -239,7 +241,8 @@ CUresult cuStreamBeginCaptureToGraph(CUstream stream, CUgraph graph, const CUgra
 				     CUstreamCaptureMode mode)
 {
 	count_capture();
-	return begun(GM_REAL(cuStreamBeginCaptureToGraph, stream, graph, after, edges, count, mode));
+	return begun(
+		GM_REAL(cuStreamBeginCaptureToGraph, stream, graph, after, edges, count, mode));
 }
 
 CUresult cuStreamBeginCaptureToGraph_ptsz(CUstream stream, CUgraph graph, const CUgraphNode *after,
@@ -247,7 +250,8 @@ CUresult cuStreamBeginCaptureToGraph_ptsz(CUstream stream, CUgraph graph, const 
 					  CUstreamCaptureMode mode)
 {
 	count_capture();
-	return begun(GM_REAL(cuStreamBeginCaptureToGraph_ptsz, stream, graph, after, edges, count, mode));
+	return begun(GM_REAL(cuStreamBeginCaptureToGraph_ptsz, stream, graph, after, edges, count,
+			     mode));
 }
 
 static bool is_capturing(CUstream stream)
