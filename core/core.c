@@ -20,7 +20,6 @@ static bool config_valid(const struct gm_config *config)
 static void core_init(struct gm_core *core, const struct gm_config *config)
 {
 	pthread_condattr_t monotonic;
-	struct timespec now;
 
 	core->config = *config;
 	core->config.devices = NULL;
@@ -37,8 +36,7 @@ static void core_init(struct gm_core *core, const struct gm_config *config)
 	TAILQ_INIT(&core->idle_buffers);
 
 	/* Microseconds outrun any earlier daemon's counter, and still fit a JSON number. */
-	clock_gettime(CLOCK_REALTIME, &now);
-	core->generation = (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
+	core->generation = gm_clock_ns(CLOCK_REALTIME) / 1000;
 }
 
 static void device_init(struct gm_core *core, unsigned int index,

@@ -15,6 +15,7 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "common/clock.h"
 #include "core/types.h"
 
 #define gm_for_each_piece(piece, alloc) \
@@ -53,7 +54,6 @@ static inline void gm_unlock(struct gm_core *core)
 
 /* wait.c */
 uint64_t gm_now_ms(void);
-uint64_t gm_now_ns(void);
 void gm_wait_ms(struct gm_core *core, pthread_cond_t *cond, uint64_t ms); /* unlocks */
 bool gm_op_park(struct gm_op *op, struct gm_core *core);
 void gm_op_sleep(struct gm_op *op, struct gm_core *core);

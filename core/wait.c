@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
 /* Time, sleeping and gates. */
-#include <time.h>
-
 #include "core/internal.h"
 
 /* Most holders of a gate leave within microseconds, which is less than parking costs. */
@@ -9,36 +7,22 @@
 /* Programs do not expect EINTR from a file, so a wait that will end by itself resists a while. */
 #define GATE_DEAF_MS 500
 
+/* Coarse, since every read and write asks. */
 uint64_t gm_now_ms(void)
 {
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-	return (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / 1000000;
+	return gm_clock_ns(CLOCK_MONOTONIC_COARSE) / GM_NS_PER_MS;
 }
 
-uint64_t gm_now_ns(void)
+static void wait_ns(struct gm_core *core, pthread_cond_t *cond, uint64_t ns)
 {
-	struct timespec now;
+	struct timespec until = gm_timespec(gm_now_ns() + ns);
 
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
-}
-
-static int wait_ns(struct gm_core *core, pthread_cond_t *cond, uint64_t ns)
-{
-	struct timespec until;
-
-	clock_gettime(CLOCK_MONOTONIC, &until);
-	ns += (uint64_t)until.tv_nsec;
-	until.tv_sec += (time_t)(ns / 1000000000);
-	until.tv_nsec = (long)(ns % 1000000000);
-	return pthread_cond_timedwait(cond, &core->lock, &until);
+	pthread_cond_timedwait(cond, &core->lock, &until);
 }
 
 void gm_wait_ms(struct gm_core *core, pthread_cond_t *cond, uint64_t ms)
 {
-	wait_ns(core, cond, ms * 1000000);
+	wait_ns(core, cond, ms * GM_NS_PER_MS);
 }
 
 /* Say that the request is about to take long. Return whether that dropped the lock. */

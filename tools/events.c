@@ -1,15 +1,13 @@
 // SPDX-License-Identifier: Apache-2.0
 /* gpumem events. */
-#include <csv.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <signal.h>
 #include <string.h>
-#include <sys/param.h>
 #include <time.h>
-#include <uthash.h>
 
 #include "tools/commands.h"
+#include "tools/lifetimes.h"
 #include "tools/record.h"
 #include "tools/table.h"
 #include "tools/target.h"
@@ -36,23 +34,9 @@ enum {
 	OPTION_NO_FOLLOW
 };
 
-struct event {
-	const char *kind, *path; /* @path is NULL if it concerns a whole device */
-	uint64_t seq, device, handle, size, bytes, pid, count;
-	double time;
-};
-
-/** struct life - a buffer that is alive. Time is counted in events. */
-struct life {
-	UT_hash_handle hh;
-	uint64_t handle, lower, size;
-	char *name;
-};
-
 struct follower {
 	bool json, csv, bytes, only_new, once, incomplete;
-	uint64_t first_seq, last_seq;
-	struct life *lives;
+	struct gm_lifetimes lifetimes;
 };
 
 static volatile sig_atomic_t stopping;
@@ -62,9 +46,9 @@ static void on_signal(int number)
 	stopping = number;
 }
 
-static struct event parse(char *line)
+static struct gm_event_line parse(char *line)
 {
-	struct event event = { .kind = "" };
+	struct gm_event_line event = { .kind = "" };
 	const char *key;
 	char *value;
 
@@ -87,7 +71,7 @@ static struct event parse(char *line)
 	return event;
 }
 
-static void print_event(const struct follower *follower, const struct event *event)
+static void print_event(const struct follower *follower, const struct gm_event_line *event)
 {
 	uint64_t bytes = event->bytes ?: event->size;
 	time_t seconds = (time_t)event->time;
@@ -108,65 +92,13 @@ static void print_event(const struct follower *follower, const struct event *eve
 	putchar('\n');
 }
 
-/* An id begins with "dev", so no spreadsheet takes it for a formula; its handle makes it unique. */
-static void end_life(struct follower *follower, struct life *life, uint64_t upper)
-{
-	char *name = gm_format("%s#%016" PRIx64, life->name, life->handle);
-	char *id = gm_text_escape(name);
-
-	if (strpbrk(id, "\",;| "))
-		csv_fwrite(stdout, id, strlen(id));
-	else
-		fputs(id, stdout);
-	printf(",%" PRIu64 ",%" PRIu64 ",%" PRIu64 "\n", life->lower, MAX(upper, life->lower + 1),
-	       life->size);
-	HASH_DEL(follower->lives, life);
-	free(life->name);
-	free(life);
-	free(name);
-	free(id);
-}
-
-static struct life *find_life(const struct follower *follower, uint64_t handle)
-{
-	struct life *life;
-
-	HASH_FIND(hh, follower->lives, &handle, sizeof(handle), life);
-	return life;
-}
-
-/* A buffer lives from its first byte until it is freed, at its largest size throughout. */
-static void record(struct follower *follower, const struct event *event)
-{
-	struct life *life = find_life(follower, event->handle);
-	uint64_t now = event->seq - follower->first_seq;
-
-	if (!life && !event->size)
-		return;
-	if (!life) {
-		life = gm_need(calloc(1, sizeof(*life)));
-		life->handle = event->handle;
-		/* If this is not what gave it its size, it is older than the record. */
-		life->lower =
-			!strcmp(event->kind, "resize") || !strcmp(event->kind, "create") ? now : 0;
-		HASH_ADD(hh, follower->lives, handle, sizeof(life->handle), life);
-	}
-	life->size = MAX(life->size, event->size);
-	free(life->name);
-	life->name = gm_format("dev%" PRIu64 "/%s", event->device, event->path);
-	if (!strcmp(event->kind, "free"))
-		end_life(follower, life, now);
-}
-
 static void take(struct follower *follower, const struct gm_target *target, const char *json)
 {
 	char *line = gm_need(strdup(json));
-	struct event event = parse(line);
+	struct gm_event_line event = parse(line);
 	bool wanted =
 		gm_target_covers(target, (unsigned int)event.device, event.path ?: target->within);
 
-	follower->first_seq = follower->first_seq ?: event.seq;
-	follower->last_seq = event.seq ?: follower->last_seq;
 	if (follower->json && (wanted || event.count)) {
 		puts(json);
 	} else if (event.count) {
@@ -174,8 +106,7 @@ static void take(struct follower *follower, const struct gm_target *target, cons
 			event.count);
 		follower->incomplete = follower->csv;
 	} else if (follower->csv) {
-		if (event.path && (wanted || find_life(follower, event.handle)))
-			record(follower, &event);
+		gm_lifetimes_note(&follower->lifetimes, &event, wanted);
 	} else if (wanted) {
 		print_event(follower, &event);
 	}
@@ -192,7 +123,7 @@ static bool relay(struct follower *follower, const struct gm_target *target,
 	while (follower->only_new && !gpumem_events_next(events, 0, &json))
 		;
 	if (follower->csv)
-		puts("id,lower,upper,size");
+		puts(GM_LIFETIMES_HEADER);
 	while (!ferror(stdout)) {
 		bool last = stopping || follower->once;
 		int err = gpumem_events_next(events, last ? 0 : timeout_ms, &json);
@@ -224,8 +155,7 @@ static bool follow(struct gm_target *target, void *context)
 	sigaction(SIGTERM, &action, NULL);
 	good = relay(follower, target, events);
 	gpumem_events_close(events);
-	while (follower->lives)
-		end_life(follower, follower->lives, follower->last_seq - follower->first_seq + 1);
+	gm_lifetimes_end(&follower->lifetimes);
 	return good && !follower->incomplete;
 }
 

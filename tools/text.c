@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "tools/text.h"
 
-#include <err.h>
 #include <inttypes.h>
 #include <langinfo.h>
 #include <stdarg.h>
@@ -12,40 +11,9 @@
 #include <unistd.h>
 #include <wchar.h>
 
-#define MALFORMED UINT32_MAX
+#include "common/utf8.h"
 
 void (*gm_before_warning)(void);
-
-void *gm_need(void *pointer)
-{
-	if (!pointer)
-		errx(EXIT_FAILURE, "out of memory");
-	return pointer;
-}
-
-__attribute__((format(printf, 1, 0))) static char *format_list(const char *format, va_list args)
-{
-	char *text;
-
-	return gm_need(vasprintf(&text, format, args) < 0 ? NULL : text);
-}
-
-char *gm_format(const char *format, ...)
-{
-	va_list args;
-	char *text;
-
-	va_start(args, format);
-	text = format_list(format, args);
-	va_end(args);
-	return text;
-}
-
-/* The capacity is implied: it doubles at each power of two. */
-void *gm_grow(void *array, size_t count, size_t size)
-{
-	return gm_need(count & (count - 1) ? array : reallocarray(array, 2 * count ?: 1, size));
-}
 
 bool gm_text_unicode(void)
 {
@@ -60,34 +28,13 @@ bool gm_text_colour(void)
 	       strcmp(terminal, "dumb") != 0;
 }
 
-/* Return: the length of the character at @start. If *@code is MALFORMED, that is 1. */
-static size_t decode(const char *start, uint32_t *code)
-{
-	static const uint32_t least[] = { 0, 0, 0x80, 0x800, 0x10000 };
-	const unsigned char *text = (const unsigned char *)start;
-	size_t length = *text < 0x80 ? 1 : *text < 0xe0 ? 2 : *text < 0xf0 ? 3 : 4;
-	uint32_t value = length == 1 ? *text : *text & (0xffu >> (length + 1));
-
-	*code = MALFORMED;
-	if ((*text & 0xc0) == 0x80 || *text > 0xf4)
-		return 1;
-	for (size_t i = 1; i < length; i++) {
-		if ((text[i] & 0xc0) != 0x80)
-			return 1;
-		value = value << 6 | (text[i] & 0x3f);
-	}
-	if (value < least[length] || value > 0x10ffff || value >> 11 == 0x1b)
-		return 1;
-	*code = value;
-	return length;
-}
-
 /* Controls, line separators, the marks of direction, and the two that XML forbids. */
 static bool is_hostile(uint32_t code)
 {
 	return code < ' ' || (code >= 0x7f && code < 0xa0) || code == 0x61c ||
 	       (code | 1) == 0x200f || (code >= 0x2028 && code <= 0x202e) ||
-	       (code >= 0x2066 && code <= 0x2069) || (code | 1) == 0xffff || code == MALFORMED;
+	       (code >= 0x2066 && code <= 0x2069) || (code | 1) == 0xffff ||
+	       code == GM_UTF8_MALFORMED;
 }
 
 static char *escape(const char *text, bool for_terminal)
@@ -96,7 +43,7 @@ static char *escape(const char *text, bool for_terminal)
 
 	while (*text) {
 		uint32_t code;
-		size_t length = decode(text, &code);
+		size_t length = gm_utf8_decode(text, &code);
 		bool plain = code != '\\' && !is_hostile(code);
 
 		if (plain && code > '~' && for_terminal)
@@ -123,7 +70,7 @@ static int advance(const char **text, int most)
 
 	while (**text) {
 		uint32_t code;
-		size_t length = decode(*text, &code);
+		size_t length = gm_utf8_decode(*text, &code);
 		int width = code < 0x80 ? 1 : wcwidth((wchar_t)code);
 
 		if (width > most - columns)
@@ -186,12 +133,12 @@ bool gm_text_put_json(const char *text, FILE *out)
 	for (size_t length; *text; text += length) {
 		uint32_t code;
 
-		length = decode(text, &code);
-		exact &= code != MALFORMED;
+		length = gm_utf8_decode(text, &code);
+		exact &= code != GM_UTF8_MALFORMED;
 		if (code == '"' || code == '\\')
 			fprintf(out, "\\%c", *text);
 		else if (is_hostile(code))
-			fprintf(out, "\\u%04x", code == MALFORMED ? 0xfffd : code);
+			fprintf(out, "\\u%04x", code == GM_UTF8_MALFORMED ? 0xfffd : code);
 		else
 			for (size_t i = 0; i < length; i++)
 				fputc_unlocked(text[i], out);
@@ -225,7 +172,7 @@ bool gm_warn(const char *format, ...)
 	va_list args;
 
 	va_start(args, format);
-	text = format_list(format, args);
+	text = gm_vformat(format, args);
 	va_end(args);
 	safe = gm_text_escape(text);
 	if (gm_before_warning)

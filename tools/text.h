@@ -7,14 +7,7 @@
 #include <stdint.h>
 #include <stdio.h>
 
-/** gm_need() - Return: @pointer. If that is NULL, exit for want of memory. */
-void *gm_need(void *pointer) __attribute__((returns_nonnull));
-
-/** gm_format() - as asprintf(). The caller frees the result. */
-char *gm_format(const char *format, ...) __attribute__((format(printf, 1, 2), returns_nonnull));
-
-/** gm_grow() - Return: @array, of @count members of @size bytes, with room for one more. */
-void *gm_grow(void *array, size_t count, size_t size) __attribute__((returns_nonnull));
+#include "tools/heap.h"
 
 /** gm_text_unicode() - whether the locale's encoding is UTF-8. */
 bool gm_text_unicode(void);

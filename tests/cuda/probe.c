@@ -15,9 +15,9 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
+#include "common/clock.h"
 #include "cuda/driver.h"
 
 #define SIZE ((size_t)256 << 20)
@@ -57,10 +57,7 @@ static void must(const char *call, CUresult code)
 
 static double microseconds(void)
 {
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
+	return gm_now() * 1e6;
 }
 
 /* Return: the exit status of a child that starts the driver and runs @question. */

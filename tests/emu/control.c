@@ -201,15 +201,15 @@ TEST_F(control, streams_share_the_link)
 	host = rig_pinned(20 * KIB, 0);
 	first = rig_stream();
 	second = rig_stream();
-	start = rig_seconds();
+	start = gm_now();
 	OK(cuMemcpyHtoDAsync_v2(address, host, 20 * KIB, first));
 	OK(cuMemcpyHtoDAsync_v2(address + MIB, host, 20 * KIB, second));
 	OK(cuEventSynchronize(rig_record(second)));
-	EXPECT_LE(0.0399, rig_seconds() - start);
+	EXPECT_LE(0.0399, gm_now() - start);
 	OK(cuMemcpyHtoDAsync_v2(address, host, 20 * KIB, first));
 	OK(cuStreamWaitEvent(second, rig_record(first), 0));
 	OK(cuStreamSynchronize(second));
-	EXPECT_LE(0.0599, rig_seconds() - start);
+	EXPECT_LE(0.0599, gm_now() - start);
 }
 
 TEST_F(control, directions_do_not_share_it)
@@ -236,9 +236,9 @@ TEST_F(control, calls_take_time)
 	rig_start();
 	ctl->calls[GM_EMU_ANY].latency_ns = 5000000;
 	ctl->calls[GM_EMU_cuMemCreate].latency_ns = 10000000;
-	start = rig_seconds();
+	start = gm_now();
 	OK(try_create());
-	EXPECT_LE(0.015, rig_seconds() - start);
+	EXPECT_LE(0.015, gm_now() - start);
 }
 
 TEST_HARNESS_MAIN

@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 #include <dlfcn.h>
 #include <sys/wait.h>
-#include <time.h>
 
 #include "tests/emu/rig.h"
 
@@ -175,14 +174,6 @@ size_t rig_free_bytes(void)
 
 	OK(cuMemGetInfo_v2(&free_bytes, &total));
 	return free_bytes;
-}
-
-double rig_seconds(void)
-{
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
 
 static int run_child(void (*body)(void), int stderr_fd)

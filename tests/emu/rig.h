@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/clock.h"
 #include "cuda/emu/control.h"
 #include "tests/harness.h"
 
@@ -85,7 +86,6 @@ sem_t *rig_hold(CUstream stream);
 /** rig_peek() - one byte of the device, through the legacy stream. */
 int rig_peek(CUdeviceptr address);
 size_t rig_free_bytes(void);
-double rig_seconds(void);
 
 /** rig_in_child() - run @body in a forked child. Return: its wait status. */
 int rig_in_child(void (*body)(void));

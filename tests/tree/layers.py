@@ -106,6 +106,10 @@ def calls(names, *layers):
     return [f"{file}: {name}" for file in sources for name in sorted(symbols(file).needed & names)]
 
 
+def defined_in(*layers):
+    return {name for file in files(*layers, pattern="*.c") for name in symbols(file).defined}
+
+
 def beyond_libc(path):
     return {name for name in product.libraries(path) - LIBC if not name.startswith("ld")}
 
@@ -154,12 +158,10 @@ class Objects(unittest.TestCase):
     maxDiff = None
 
     def test_calls_between_layers_are_declared_in_an_interface(self):
-        sources = files(pattern="*.c")
-        ours = {name for file in sources for name in symbols(file).defined}
-        ours.discard("dlsym")  # the preload library stands in for libc's
+        ours = defined_in() - {"dlsym"}  # the preload library stands in for libc's
         strays = []
-        for file in sources:
-            own = {n for f in files(layer_of(file), pattern="*.c") for n in symbols(f).defined}
+        for file in files(pattern="*.c"):
+            own = defined_in(layer_of(file))
             offered = {word for header in interfaces(file) for word in product.words(header)}
             strays += [f"{file}: {name}" for name in (symbols(file).needed & ours) - own - offered]
         self.assertEqual([], strays)
@@ -190,13 +192,11 @@ class Binaries(unittest.TestCase):
         for path in ("fs/gpumemfs", LIBRARY, *CLIENTS):
             with self.subTest(path):
                 self.assertEqual(set(), product.libraries(path) & {"libcuda", "libnvidia-ml"})
-        sources = [file for file in files(pattern="*.c") if layer_of(file) != "cuda/emu"]
-        emulated = {name for f in files("cuda/emu", pattern="*.c") for name in symbols(f).defined}
+        emulated = defined_in("cuda/emu")
         self.assertIn("cuInit", emulated)
-        for file in sources:
-            # The preload library's files take the addresses of each other's hooks.
-            hooks = symbols("tools/preload/calls.c").defined if "/preload/" in file else set()
-            self.assertEqual(set(), (symbols(file).needed & emulated) - hooks, file)
+        for layer in set(product.LAYERS) - {"cuda/emu"}:
+            # The preload library defines some of the same names.
+            self.assertEqual([], calls(emulated - defined_in(layer), layer))
 
     def test_clients_use_the_library_and_the_daemon_does_not(self):
         for path in CLIENTS:
