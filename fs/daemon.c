@@ -129,10 +129,9 @@ void gm_daemon_ready(struct gm_daemon *daemon)
 	daemon->parent = -1;
 }
 
-void gm_daemon_wait(const struct gm_daemon *daemon, int fd)
+bool gm_daemon_wait(const struct gm_daemon *daemon, int fd, int timeout_ms)
 {
 	struct pollfd fds[] = { { daemon->signals, POLLIN, 0 }, { fd, POLLIN, 0 } };
 
-	while (poll(fds, 2, -1) < 0)
-		continue;
+	return poll(fds, 2, timeout_ms) > 0;
 }

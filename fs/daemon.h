@@ -23,7 +23,7 @@ int gm_daemon_start(struct gm_daemon *daemon, bool foreground);
  */
 void gm_daemon_ready(struct gm_daemon *daemon);
 
-/** gm_daemon_wait() - sleep until a signal asks us to stop, or @fd is readable. */
-void gm_daemon_wait(const struct gm_daemon *daemon, int fd);
+/** gm_daemon_wait() - Return: whether a signal asked us to stop, or @fd got readable, in time. */
+bool gm_daemon_wait(const struct gm_daemon *daemon, int fd, int timeout_ms);
 
 #endif

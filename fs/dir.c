@@ -206,7 +206,8 @@ int gm_dir_link(struct gm_tree *tree, struct gm_node *dir, const char *name, str
 		gm_quota_give(tree->quotas, payer, GM_QUOTA_NAMES, 1);
 		return -ENOMEM;
 	}
-	tree->entries++;
+	if (++tree->entries > tree->peak_entries)
+		tree->peak_entries = tree->entries;
 	entry_show(entry);
 	pthread_mutex_lock(&tree->paths);
 	entry_bind(entry, node);

@@ -6,6 +6,7 @@
 #include "fs/chardev.h"
 #include "fs/daemon.h"
 #include "fs/events.h"
+#include "fs/heap.h"
 #include "fs/log.h"
 #include "fs/mount.h"
 #include "fs/pool.h"
@@ -58,7 +59,9 @@ static int serve(struct gm_daemon *daemon, struct gm_fs *fs, const struct doors 
 		gm_log(LOG_ERR, "cannot start the workers: %s", strerror(-err));
 	} else {
 		gm_daemon_ready(daemon);
-		gm_daemon_wait(daemon, gm_pool_ended_fd(pool));
+		for (bool due = false;
+		     !gm_daemon_wait(daemon, gm_pool_ended_fd(pool), GM_HEAP_TEND_MS);)
+			gm_heap_tend(&fs->tree, &due);
 	}
 
 	close_doors(fs, doors);
@@ -90,6 +93,7 @@ static int run(const struct gm_options *options)
 	struct gm_fs fs;
 	int err;
 
+	gm_heap_configure();
 	if (gm_mount_prepare(options->mountpoint, mountpoint) ||
 	    gm_daemon_start(&daemon, options->foreground) || gm_fs_start(&fs, options, mountpoint))
 		return EXIT_FAILURE;

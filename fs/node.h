@@ -118,6 +118,7 @@ struct gm_tree {
 	struct gm_chore pruner;
 	uint64_t last_ino;
 	uint64_t entries, max_entries;
+	uint64_t peak_entries; /* since heap.c last saw them halved */
 	size_t text_bytes;
 };
 

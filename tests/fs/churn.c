@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 /* Everything at once, and for long enough to show a leak. */
 #include <sys/param.h>
+#include <sys/xattr.h>
 
 #include "tests/fs/mount.h"
 
@@ -158,6 +159,24 @@ TEST_TIMEOUT(fifty_rounds_leave_nothing, 600)
 	EXPECT_TRUE(*SANITIZER || EVENTUALLY(daemon_memory(&mount) <= memory + MIB(4)))
 	TH_LOG("from %ju bytes to %ju", (uintmax_t)memory, (uintmax_t)daemon_memory(&mount));
 	mount_stop(&mount);
+}
+
+/* The last directory's records lie above the others', where malloc() would not look past them. */
+MOUNT_TEST(the_heap_shrinks_once_the_names_have_gone, "size=8M,threads=1")
+{
+	const uint64_t before = mount_daemon_status(mount, "RssAnon:");
+	static const char value[KIB(32)];
+	const int count = 1000;
+
+	for (int i = 0; i <= count; i++) {
+		ASSERT_OK(mkdir(th_format("dev0/%d", i), 0755));
+		ASSERT_OK(setxattr(th_format("dev0/%d", i), "user.a", value, sizeof(value), 0));
+	}
+	ASSERT_LT(before + 30000, mount_daemon_status(mount, "RssAnon:"));
+	for (int i = 0; i < count; i++)
+		ASSERT_OK(rmdir(th_format("dev0/%d", i)));
+	EXPECT_TRUE(*SANITIZER ||
+		    EVENTUALLY(mount_daemon_status(mount, "RssAnon:") < before + 4096));
 }
 
 TEST_HARNESS_MAIN

@@ -4,8 +4,9 @@
 
 #include "tests/soak/soak.h"
 
-/* The ring of events may still have been filling, and freed memory lies on partly used pages. */
+/* The free top of each of malloc()'s arenas, and the stacks of spare threads. */
 #define HEAP_SLACK MIB(2)
+#define EVENT_RING MIB(1)
 #define WORKER_BUFFER MIB(2)
 
 static bool is_empty(const struct gm_emu_control *emu)
@@ -50,7 +51,8 @@ static struct footprint measure(const struct mount *mount)
 	return footprint;
 }
 
-struct footprint footprint_at_rest(struct mount *mount)
+/* With no file left, check that the daemon lets go of all, and measure. */
+static struct footprint at_rest(struct mount *mount)
 {
 	static const char *const keys[] = { "files",	     "device_bytes",   "requested_bytes",
 					    "staging_bytes", "pinned_bytes",   "deleted_bytes",
@@ -69,6 +71,20 @@ struct footprint footprint_at_rest(struct mount *mount)
 	return measure(mount);
 }
 
+struct footprint footprint_at_start(struct mount *mount)
+{
+	const char *names[] = { th_format("dev0/%0250d", 0), th_format("dev0/%0250d", 1) };
+	const int renames = EVENT_RING / 250;
+
+	/* The ring is there from the start, but counts as memory only once it has been written. */
+	ASSERT_EQ(0, file_make(names[0], 0, 1));
+	for (int i = 0; i < renames; i++)
+		ASSERT_OK(rename(names[i % 2], names[1 - i % 2]));
+	ASSERT_OK(unlink(names[renames % 2]));
+	ASSERT_TRUE(EVENTUALLY(file_statvfs(".").f_ffree == file_statvfs(".").f_files));
+	return at_rest(mount);
+}
+
 void footprint_print(const char *when, struct footprint footprint)
 {
 	printf("# daemon, %-14s heap %" PRIu64 " KiB, buffers %" PRIu64 " KiB, %" PRIu64
@@ -79,7 +95,7 @@ void footprint_print(const char *when, struct footprint footprint)
 
 void footprint_expect(struct mount *mount, struct footprint before)
 {
-	footprint_at_rest(mount);
+	at_rest(mount);
 	EXPECT_TRUE(EVENTUALLY(measure(mount).descriptors == before.descriptors));
 	EXPECT_TRUE(EVENTUALLY(measure(mount).free_names == before.free_names));
 	/* Sanitizers keep what is freed, and look for leaks themselves. */

@@ -336,7 +336,7 @@ static void soak(void)
 	clients = prepare_clients();
 	printf("# %" PRIu64 " s, seed %" PRIu64 ", %d clients as %d users\n", seconds, seed,
 	       CLIENTS, getuid() ? 1 : USERS);
-	before = footprint_at_rest(&mount);
+	before = footprint_at_start(&mount);
 	footprint_print("at the start:", before);
 
 	play_round((double)seconds);

@@ -162,8 +162,7 @@ struct footprint {
 	uint64_t descriptors, threads, free_names;
 };
 
-/** footprint_at_rest() - with no file left, check that the daemon lets go of all, and measure. */
-struct footprint footprint_at_rest(struct mount *mount);
+struct footprint footprint_at_start(struct mount *mount);
 void footprint_print(const char *when, struct footprint footprint);
 
 /** footprint_expect() - the daemon comes back to @before. */

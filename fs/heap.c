@@ -1,0 +1,32 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "fs/heap.h"
+
+#include <malloc.h>
+
+#define ARENAS 8
+#define TOP_BYTES (128 << 10)
+
+void gm_heap_configure(void)
+{
+#ifdef __GLIBC__
+	/* Each arena keeps a free top, which no trim takes and which would grow to megabytes. */
+	mallopt(M_ARENA_MAX, ARENAS);
+	mallopt(M_TRIM_THRESHOLD, TOP_BYTES);
+#endif
+}
+
+/* A trim visits every free chunk, so it is done only once half of the names have gone. */
+void gm_heap_tend(struct gm_tree *tree, bool *due)
+{
+	bool trim = *due;
+
+	gm_tree_lock(tree);
+	*due = tree->entries <= tree->peak_entries / 2;
+	if (*due)
+		tree->peak_entries = tree->entries;
+	gm_tree_unlock(tree);
+#ifdef __GLIBC__
+	if (trim)
+		malloc_trim(0);
+#endif
+}
