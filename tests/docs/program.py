@@ -5,10 +5,13 @@ import ctypes
 import os
 import signal
 import sys
+from pathlib import Path
 
 name = os.path.basename(sys.argv[0])
 if name == "train.py" and "LD_PRELOAD" not in os.environ:
     sys.exit()  # only "gpumem run" gives it a driver
+if name == "train.py":
+    Path("/proc/self/comm").write_text("python")  # whatever the interpreter's file is called
 
 cuda = ctypes.CDLL("libcuda.so.1")
 context, address = ctypes.c_void_p(), ctypes.c_uint64()
@@ -16,7 +19,7 @@ assert not cuda.cuInit(0)
 assert not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
 assert not cuda.cuCtxSetCurrent(context)
 assert not cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(64 << 20))
-open(f"/tmp/started.{os.getpid()}", "w").close()
+Path(f"/tmp/started.{os.getpid()}").touch()
 
 if name == "train.py":
     signal.pause()
