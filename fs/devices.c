@@ -12,7 +12,7 @@
 
 #define MIB (1ull << 20)
 #define DEFAULT_MIN_SMS 8u
-#define UUID_PREFIX "GPU-"
+#define UUID_PREFIX 4 /* the length of "GPU-" or "MIG-" */
 
 static unsigned int gpu_count(const struct gm_fs *fs)
 {
@@ -148,9 +148,9 @@ static bool has_name(const struct gm_gpu_info *gpu, const char *name)
 
 	if (!gm_count_parse(name, &ordinal))
 		return ordinal == gpu->ordinal;
-	if (!strncasecmp(name, UUID_PREFIX, strlen(UUID_PREFIX)))
-		name += strlen(UUID_PREFIX);
-	return *name && !strncasecmp(name, gpu->uuid + strlen(UUID_PREFIX), strlen(name));
+	if (!strncasecmp(name, gpu->uuid, UUID_PREFIX))
+		name += UUID_PREFIX;
+	return *name && !strncasecmp(name, gpu->uuid + UUID_PREFIX, strlen(name));
 }
 
 static int add_named(struct gm_fs *fs, const char *name, const char **split)

@@ -25,17 +25,22 @@ static size_t device_prefix(const char *path)
 	return length > 3 && (!path[length] || path[length] == '/') ? length : 0;
 }
 
+static bool is_uuid(const char *argument)
+{
+	return !strncmp(argument, "GPU-", 4) || !strncmp(argument, "MIG-", 4);
+}
+
 /* In a mount, a bare number is more likely a file that has gone than a whole device. */
 static bool is_shorthand(const char *argument, bool in_mount)
 {
-	return device_prefix(argument) || !strncmp(argument, "GPU-", 4) ||
+	return device_prefix(argument) || is_uuid(argument) ||
 	       (!in_mount && *argument && !argument[strspn(argument, DIGITS)]);
 }
 
 /* Return: the path that a shorthand stands for. */
 static char *expand(struct gpumem *mount, const char *argument)
 {
-	const char *before = *argument == 'd' ? "" : *argument == 'G' ? "sys/by-uuid/" : "dev";
+	const char *before = *argument == 'd' ? "" : is_uuid(argument) ? "sys/by-uuid/" : "dev";
 
 	return gm_format("%s/%s%s", gpumem_root(mount), before, argument);
 }

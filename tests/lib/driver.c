@@ -193,7 +193,7 @@ TEST(a_mig_instance_goes_by_the_name_that_nvidia_smi_gives)
 	const char *uuid;
 
 	setenv("GPUMEM_EMU_MIG", "0,1", 1);
-	client_start("emu_devices=2,devices=0:a1");
+	client_start("emu_devices=2,devices=0:MIG-a1");
 	client_emulator();
 	uuid = mount_info(1, "uuid");
 	EXPECT_SUBSTR("MIG-a1", uuid);

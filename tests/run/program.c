@@ -15,7 +15,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cuda/abi.h"
+#include "cuda/emu/control.h"
 
 #define MIB ((size_t)1 << 20)
 #define THREADS 8
@@ -203,6 +203,19 @@ static void peer(void)
 	CHECK(!cuCtxSynchronize() && !cuCtxSetCurrent(context));
 }
 
+/* Frameworks take "already enabled" for success, so by then the allocation must be covered. */
+static void peer_at_second_try(void)
+{
+	struct gm_emu_control *emu = gm_emu_control_open(getenv("GPUMEM_EMU_CONTROL"));
+	CUcontext other;
+
+	CHECK(emu && !cuDevicePrimaryCtxRetain(&other, 1) && !cuCtxSetCurrent(other));
+	gm_emu_fail(emu, GM_EMU_cuMemSetAccess, 1, CUDA_ERROR_OUT_OF_MEMORY);
+	CHECK(cuCtxEnablePeerAccess(context, 0) == CUDA_ERROR_OUT_OF_MEMORY);
+	CHECK(cuCtxEnablePeerAccess(context, 0) == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
+	CHECK(!cuMemsetD8_v2(last, 'p', 1) && !cuCtxSynchronize() && !cuCtxSetCurrent(context));
+}
+
 static void create_by_hand(void)
 {
 	CUmemAllocationProp prop = { .type = CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -252,6 +265,8 @@ static void obey(const char *command, char **rest)
 		fork_worker();
 	else if (!strcmp(command, "peer"))
 		peer();
+	else if (!strcmp(command, "peer-again"))
+		peer_at_second_try();
 	else if (!strcmp(command, "create"))
 		create_by_hand();
 	else if (!strcmp(command, "info"))

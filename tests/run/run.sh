@@ -163,6 +163,9 @@ test_peer_access_covers_files() {
 	start size=64M,emu_devices=2
 	prints pp "$PROGRAM" link alloc=$((2 * MIB)) peer \
 		'sh=head -qc1 $GPUMEM_ROOT/dev0/*/*'
+	eventually device_is_empty
+	GPUMEM_EMU_CONTROL=$SCRATCH/client.control prints p "$PROGRAM" link alloc=$((2 * MIB)) \
+		peer-again 'sh=head -qc1 $GPUMEM_ROOT/dev0/*/*'
 	mount_stop
 }
 

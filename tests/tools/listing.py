@@ -65,6 +65,15 @@ class Ls(Case):
             self.assertEqual(short, long[: len(short)])
             self.assertIn(" dev0/b/2000 ", " " + long.splitlines()[-1])
 
+    def test_a_mig_instance_is_selected_by_its_uuid(self) -> None:
+        os.environ["GPUMEM_EMU_MIG"] = "1"
+        self.addCleanup(os.environ.pop, "GPUMEM_EMU_MIG")
+        self.mount("emu_devices=1")
+        self.make("a")
+        uuid = self.rows("df")[0]["uuid"]
+        self.assertRegex(uuid, "^MIG-")
+        self.assertEqual("dev0/a\n", self.out("ls", "-no", "name", uuid))
+
     def test_paths_select(self) -> None:
         self.mount("split=16M:16M")
         self.make("a/x")

@@ -121,14 +121,11 @@ CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
 	return CUDA_SUCCESS;
 }
 
-/* That call opens all of the peer's cuMemAlloc() memory, but a mapping needs a grant of its own. */
-CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned int flags)
+static CUresult grant_pool_of(CUcontext peer)
 {
-	CUresult err = GM_REAL(cuCtxEnablePeerAccess, peer, flags);
 	CUdevice user, owner;
+	CUresult err = GM_REAL(cuCtxGetDevice, &user);
 
-	if (!err)
-		err = GM_REAL(cuCtxGetDevice, &user);
 	if (!err)
 		err = GM_REAL(cuCtxPushCurrent_v2, peer);
 	if (err)
@@ -138,6 +135,19 @@ CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned int flags)
 	if (!err && gpumem_pool_grant(owner, user))
 		err = CUDA_ERROR_OUT_OF_MEMORY;
 	return err;
+}
+
+/*
+ * That call opens all of the peer's cuMemAlloc() memory, but a mapping needs a grant of its own.
+ * Programs take "already enabled" for success, though an earlier call's grants may have failed.
+ */
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned int flags)
+{
+	CUresult err = GM_REAL(cuCtxEnablePeerAccess, peer, flags);
+
+	if (err && err != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
+		return err;
+	return grant_pool_of(peer) ?: err;
 }
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,

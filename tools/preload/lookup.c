@@ -17,7 +17,8 @@
 #define OPTIMIZED
 #define JUMP __attribute__((musttail))
 #else
-#define OPTIMIZED __attribute__((optimize("O2", "optimize-sibling-calls")))
+#define OPTIMIZED \
+	__attribute__((optimize("O2", "optimize-sibling-calls"), no_profile_instrument_function))
 #define JUMP
 #endif
 
