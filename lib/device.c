@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/path.h"
 #include "lib/internal.h"
 
 #define MAX_KEYS 256
@@ -38,7 +39,7 @@ int gpumem_device_of_path(struct gpumem *mount, const char *path)
 
 	if (err)
 		return gm_error(err, path);
-	if (strncmp(real, mount->root, length) != 0 || (real[length] && real[length] != '/'))
+	if (!gm_path_within(real, mount->root))
 		return gm_error_say(-EXDEV, path, "not in the mount at %s; use a path under that",
 				    mount->root);
 	if (sscanf(real + length, "/dev%4d", &device) != 1)

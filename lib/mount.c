@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* Finding a mount, and the life of a struct gpumem. */
 #include <fcntl.h>
-#include <libgen.h>
 #include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,6 +10,7 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include "common/path.h"
 #include "lib/internal.h"
 
 #define DEFAULT_ROOT "/gpumem"
@@ -24,18 +24,7 @@ static LIST_HEAD(, gpumem) primaries; /* under the lock; it holds no references 
 
 int gm_mount_resolve(const char *path, char real[PATH_MAX])
 {
-	char copy[PATH_MAX], *part = copy;
-
-	if (!*path)
-		return -ENOENT;
-	if (snprintf(copy, sizeof(copy), "%s", path) >= PATH_MAX)
-		return -ENAMETOOLONG;
-	while (!realpath(part, real)) {
-		if (errno != ENOENT || !strcmp(part, "."))
-			return gm_errno();
-		part = dirname(part);
-	}
-	return 0;
+	return gm_path_resolve(path, real) ? 0 : gm_errno();
 }
 
 /* Cut @path back to where its filesystem is mounted. */
