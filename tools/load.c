@@ -8,9 +8,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/clock.h"
 #include "fs/size.h"
 #include "tools/commands.h"
-#include "tools/progress.h"
 #include "tools/target.h"
 #include "tools/text.h"
 

@@ -7,10 +7,10 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/clock.h"
 #include "fs/size.h"
 #include "tools/commands.h"
 #include "tools/plan.h"
-#include "tools/progress.h"
 
 /* Checking and writing a plan take about as long as reading it; this leaves room to spare. */
 #define TIME_KEPT_PER_READ 3

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/clock.h"
 #include "lib/gpumem_ioctl.h"
 #include "tools/text.h"
 

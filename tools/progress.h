@@ -6,7 +6,6 @@
 #ifndef GM_TOOLS_PROGRESS_H
 #define GM_TOOLS_PROGRESS_H
 
-#include "common/clock.h"
 #include "tools/target.h"
 
 void gm_progress_start(const struct gm_target *target);

@@ -17,6 +17,7 @@
 #include "fs/size.h"
 #include "lib/gpumem.h"
 #include "tools/commands.h"
+#include "tools/driver.h"
 #include "tools/preload/settings.h"
 #include "tools/text.h"
 
@@ -70,17 +71,10 @@ static void prepend(const char *name, const char *path)
 /* The program must use the driver that the daemon does, or it could not map the files. */
 static int choose_driver(struct gpumem *mount)
 {
-	char path[PATH_MAX], settings[4096], *rest = settings, *word;
-	int emulated = gpumem_driver_path(mount, path, sizeof(path));
+	char path[PATH_MAX];
 
-	if (emulated < 0 || gpumem_driver_settings(mount, settings, sizeof(settings)))
+	if (!gm_driver_adopt(mount, path))
 		return -1;
-	while ((word = strsep(&rest, " "))) {
-		const char *name = strsep(&word, "=");
-
-		if (word)
-			set(name, word);
-	}
 	/* Preloading beats a program's search path; the folder serves those who look by name. */
 	if (strchr(path, '/')) {
 		prepend("LD_PRELOAD", path);

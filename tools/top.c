@@ -9,8 +9,8 @@
 #include <sys/param.h>
 #include <unistd.h>
 
+#include "common/clock.h"
 #include "tools/commands.h"
-#include "tools/progress.h"
 #include "tools/text.h"
 
 #define DEFAULT_DELAY_MS 2000

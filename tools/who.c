@@ -8,6 +8,7 @@
 #include "cuda/nvml.h"
 #include "lib/gpumem_ioctl.h"
 #include "tools/commands.h"
+#include "tools/driver.h"
 #include "tools/files.h"
 #include "tools/text.h"
 
@@ -184,21 +185,11 @@ static void add_programs(struct census *census, struct gm_nvml *nvml, const stru
 	free(programs);
 }
 
-/* An emulated GPU exists only by the daemon's settings. */
 static bool open_driver(struct gpumem *mount, struct gm_driver *driver)
 {
-	char path[PATH_MAX], text[4096], *rest = text, *value;
+	char path[PATH_MAX], why[256];
 
-	if (gpumem_driver_path(mount, path, sizeof(path)) < 0 ||
-	    gpumem_driver_settings(mount, text, sizeof(text)))
-		return false;
-	while ((value = strsep(&rest, " "))) {
-		const char *name = strsep(&value, "=");
-
-		if (value)
-			setenv(name, value, false);
-	}
-	return !gm_driver_open(driver, path, text, sizeof(text));
+	return gm_driver_adopt(mount, path) && !gm_driver_open(driver, path, why, sizeof(why));
 }
 
 static void add_outsiders(struct census *census, const struct gm_target *target, pid_t daemon)
