@@ -6,19 +6,10 @@
 #include <sys/param.h>
 #include <sys/wait.h>
 #include <sys/xattr.h>
-#include <time.h>
 
 #include "tests/fs/files.h"
 
 #define CHUNK ((size_t)MIB(1))
-
-double seconds_now(void)
-{
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
-}
 
 pid_t child_start(void)
 {

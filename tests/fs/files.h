@@ -14,6 +14,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "common/clock.h"
 #include "tests/harness.h"
 
 #define KIB(n) ((int64_t)(n) << 10)
@@ -30,13 +31,13 @@
 #define EXPECT_ERRNO(expected, call) EXPECT_EQ(expected, ERRNO_OF(call))
 
 /* Whether @condition comes true within ten seconds or so. */
-#define EVENTUALLY(condition)                                              \
-	({                                                                 \
-		double ev_end = seconds_now() + 10 * th_time_scale();      \
-		bool ev_true;                                              \
-		while (!(ev_true = (condition)) && seconds_now() < ev_end) \
-			usleep(2000);                                      \
-		ev_true;                                                   \
+#define EVENTUALLY(condition)                                         \
+	({                                                            \
+		double ev_end = gm_now() + 10 * th_time_scale();      \
+		bool ev_true;                                         \
+		while (!(ev_true = (condition)) && gm_now() < ev_end) \
+			usleep(2000);                                 \
+		ev_true;                                              \
 	})
 
 /* The pid of a child that exits with the value of @expression. */
@@ -50,8 +51,6 @@
 
 /* The value of @expression for another user, whose one group has the same number. Needs root. */
 #define AS_USER(uid, expression) child_result(IN_CHILD((become_user(uid), (expression))))
-
-double seconds_now(void);
 
 /** child_start() - fork(). */
 pid_t child_start(void);

@@ -36,9 +36,9 @@ MOUNT_TEST(ends_in_enospc, "size=8M,wait=1")
 	double start;
 
 	hoard();
-	start = seconds_now();
+	start = gm_now();
 	EXPECT_EQ(ENOSPC, file_make("dev0/a", 1, 2));
-	EXPECT_LE(0.99, seconds_now() - start);
+	EXPECT_LE(0.99, gm_now() - start);
 }
 
 MOUNT_TEST(not_for_what_can_never_fit, "size=8M,wait=3600")

@@ -432,7 +432,7 @@ USERS_TEST(a_reader_that_never_reads_has_no_queue, "size=8M")
 
 USERS_TEST(failures_do_not_flood_the_log, "size=2M,swap=0")
 {
-	double began = seconds_now();
+	double began = gm_now();
 	int reports = 0, lines = 0;
 
 	ASSERT_EQ(0, file_make("dev0/full", MIB(2), 1));
@@ -444,7 +444,7 @@ USERS_TEST(failures_do_not_flood_the_log, "size=2M,swap=0")
 		reports += !strncmp(at, "no room", strlen("no room"));
 		lines += *at == '\n';
 	}
-	EXPECT_GE(2 + (seconds_now() - began) / 5, reports);
+	EXPECT_GE(2 + (gm_now() - began) / 5, reports);
 	EXPECT_GE(40 * reports, lines);
 }
 

@@ -163,9 +163,9 @@ CLIENT_TEST(a_wait_ends_with_the_next_generation, "")
 	pthread_join(waiter.thread, NULL);
 	EXPECT_EQ(-EINTR, waiter.result);
 
-	start = seconds_now();
+	start = gm_now();
 	EXPECT_FAILS(ETIMEDOUT, "dev0/d/a", gpumem_wait("dev0/d/a", waiter.generation, 30, NULL));
-	EXPECT_LE(0.03, seconds_now() - start);
+	EXPECT_LE(0.03, gm_now() - start);
 	EXPECT_DONE(gpumem_wait("dev0/d/a", 0, 0, NULL));
 	EXPECT_FAILS(ENODEV, "/nowhere", gpumem_wait("/nowhere", 0, GPUMEM_FOREVER, NULL));
 }

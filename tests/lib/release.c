@@ -103,10 +103,10 @@ CLIENT_TEST(no_room_for_all_takes_none, "size=8M")
 	struct gpumem_buffer *both[] = { released("dev0/a", MIB(2), 1),
 					 released("dev0/b", MIB(2), 2) };
 	struct gpumem_buffer *rival = temporary(SIZE);
-	double start = seconds_now();
+	double start = gm_now();
 
 	EXPECT_FAILS(ENOSPC, "no room", gpumem_acquire(both, 2, 0, 50));
-	EXPECT_LE(0.045, seconds_now() - start);
+	EXPECT_LE(0.045, gm_now() - start);
 	EXPECT_EQ(-ENOSPC, gpumem_acquire(both, 2, 0, GPUMEM_MOUNT_WAIT));
 	EXPECT_EQ(SIZE, mount_stat(0, "pinned_bytes"));
 	EXPECT_DONE(gpumem_detach(rival));

@@ -12,11 +12,11 @@ static bool inject(struct actor *actor, enum gm_emu_call call, CUresult code)
 {
 	struct gm_emu_control *emu = world->emu;
 	uint64_t before = emu->injected, times = 1 + below(actor, 3);
-	double end = seconds_now() + STORM_SECONDS;
+	double end = gm_now() + STORM_SECONDS;
 
 	world->weather++;
 	gm_emu_fail_many(emu, call, 1 + below(actor, 3), times, code);
-	while (emu->injected < before + times && seconds_now() < end)
+	while (emu->injected < before + times && gm_now() < end)
 		usleep(1000);
 	gm_emu_heal(emu);
 	usleep(10000);

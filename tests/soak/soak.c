@@ -104,7 +104,7 @@ static int play(struct player *player)
 
 		actor->doing = kind->action.name;
 		actor->weather = world->weather;
-		player->seen_at = seconds_now();
+		player->seen_at = gm_now();
 		kind->tried++;
 		kind->done += kind->action.run(actor);
 	}
@@ -118,7 +118,7 @@ static void start(struct player *player)
 	pid_t pid;
 
 	ASSERT_OK(pipe2(ends, O_CLOEXEC));
-	player->seen_at = seconds_now();
+	player->seen_at = gm_now();
 	pid = IN_CHILD((fcntl(ends[1], F_SETFD, 0), play(player)));
 	close(ends[1]);
 	player->pid = pid;
@@ -154,7 +154,7 @@ static void check_health(void)
 	       ended.si_status);
 	ASSERT_EQ(0, mount.emu->violations);
 	for (struct player *player = players; player < players + ACTORS; player++)
-		ASSERT_GT(STALL_SECONDS * th_time_scale(), seconds_now() - player->seen_at)
+		ASSERT_GT(STALL_SECONDS * th_time_scale(), gm_now() - player->seen_at)
 	TH_LOG("%s is stuck in %s", player->actor.name, player->actor.doing);
 }
 
@@ -199,7 +199,7 @@ static void check_and_remove_all(void)
 
 static void play_round(double length)
 {
-	double began = seconds_now(), spent = 0, told = 0;
+	double began = gm_now(), spent = 0, told = 0;
 
 	make_dirs();
 	world->resting = false;
@@ -210,7 +210,7 @@ static void play_round(double length)
 		usleep(below(&supervisor, 300000) * th_time_scale());
 		check_health();
 		kill_a_client();
-		spent = seconds_now() - began;
+		spent = gm_now() - began;
 		if (spent - told >= PROGRESS_SECONDS) {
 			printf("# %.0f s: %" PRIu64 " MiB checked\n", spent,
 			       world->checked_bytes >> 20);
