@@ -95,7 +95,6 @@ int gm_daemon_start(struct gm_daemon *daemon, bool foreground)
 
 	daemon->parent = -1;
 	open_standard_streams();
-	gm_log_detect_journal();
 	raise_file_limit();
 	if (!foreground)
 		err = go_to_background(daemon);

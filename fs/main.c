@@ -107,6 +107,7 @@ int main(int argc, char **argv)
 	struct gm_options options;
 	int status = EXIT_SUCCESS;
 
+	gm_log_detect_journal();
 	if (gm_options_parse(&options, argc, (const char *const *)argv))
 		status = gm_fail(EXIT_USAGE, "%s", options.error);
 	else if (options.help)

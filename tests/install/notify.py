@@ -89,7 +89,7 @@ class Service(unittest.TestCase):
     def test_lines_have_priorities_only_in_the_journal(self):
         log = self.log.stat()
         for inode, start in ((log.st_ino, "<3>size="), (log.st_ino + 1, "gpumemfs: size=")):
-            self.start("-f", "-osize=900T", JOURNAL_STREAM=f"{log.st_dev}:{inode}").wait()
+            self.start("-f", "-osize=lots", JOURNAL_STREAM=f"{log.st_dev}:{inode}").wait()
             self.assertIn(f"\n{start}", f"\n{self.log.read_text()}")
 
 
