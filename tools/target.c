@@ -7,11 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "common/path.h"
 #include "lib/gpumem_ioctl.h"
-#include "tools/record.h"
 #include "tools/text.h"
 
 #define READ_SIZE 65536
@@ -48,18 +47,10 @@ static char *expand(struct gpumem *mount, const char *argument)
 /* As realpath(), but the end of @path need not exist. */
 static char *resolve(const char *path)
 {
-	char *head = gm_need(strdup(path)), *real, *whole, *slash;
-	const char *tail = "";
+	char real[PATH_MAX];
+	const char *rest = gm_path_resolve(path, real);
 
-	while (!(real = realpath(*head ? head : ".", NULL)) && errno == ENOENT && *head) {
-		slash = strrchr(head, '/');
-		tail = slash ? path + (slash - head) + 1 : path;
-		*(slash ?: head) = '\0';
-	}
-	whole = real ? gm_format("%s%s%s", real, *tail ? "/" : "", tail) : NULL;
-	free(real);
-	free(head);
-	return whole;
+	return rest ? gm_format("%s%s%s", real, *rest ? "/" : "", rest) : NULL;
 }
 
 static bool locate(struct gm_target *target, const char *argument)
@@ -71,7 +62,7 @@ static bool locate(struct gm_target *target, const char *argument)
 
 	if (count < 0)
 		return gm_warn("%s", gpumem_error());
-	rest = strncmp(target->path, root, strlen(root)) ? "?" : target->path + strlen(root);
+	rest = gm_path_within(target->path, root) ? target->path + strlen(root) : "?";
 	target->end = (unsigned int)count;
 	target->within = "";
 	if (!*rest++)
@@ -134,12 +125,9 @@ void gm_target_close(struct gm_target *target)
 
 bool gm_target_covers(const struct gm_target *target, unsigned int device, const char *path)
 {
-	size_t length = strlen(target->within);
-
 	if (device < target->first || device >= target->end)
 		return false;
-	return !length ||
-	       (!strncmp(path, target->within, length) && (!path[length] || path[length] == '/'));
+	return !*target->within || gm_path_within(path, target->within);
 }
 
 bool gm_target_is_device(const struct gm_target *target)
@@ -207,55 +195,4 @@ int gm_target_ioctl(const struct gm_target *target, unsigned long request, void 
 		close(fd);
 	free(path);
 	return err;
-}
-
-static void take_figure(char *line, void *context)
-{
-	struct gm_usage *usage = context;
-	const char *key = strsep(&line, " ");
-
-	if (!line)
-		return;
-	line[strcspn(line, "\n")] = '\0';
-#define TEXT(name)               \
-	if (!strcmp(key, #name)) \
-	snprintf(usage->name, sizeof(usage->name), "%s", line)
-	TEXT(name);
-	TEXT(uuid);
-	TEXT(status);
-	GM_RECORD_NUMBER(usage, limit_bytes, key, line);
-	GM_RECORD_NUMBER(usage, device_bytes, key, line);
-	GM_RECORD_NUMBER(usage, used_bytes, key, line);
-	GM_RECORD_NUMBER(usage, pinned_bytes, key, line);
-	GM_RECORD_NUMBER(usage, swapped_bytes, key, line);
-	GM_RECORD_NUMBER(usage, deleted_bytes, key, line);
-	GM_RECORD_NUMBER(usage, spare_bytes, key, line);
-	GM_RECORD_NUMBER(usage, staging_bytes, key, line);
-	GM_RECORD_NUMBER(usage, swap_limit_bytes, key, line);
-	GM_RECORD_NUMBER(usage, reserved_bytes, key, line);
-	GM_RECORD_NUMBER(usage, files, key, line);
-	GM_RECORD_NUMBER(usage, waiters, key, line);
-	GM_RECORD_NUMBER(usage, swap_in_bytes, key, line);
-	GM_RECORD_NUMBER(usage, swap_out_bytes, key, line);
-	GM_RECORD_NUMBER(usage, compacted_bytes, key, line);
-	GM_RECORD_NUMBER(usage, total_bytes, key, line);
-	GM_RECORD_NUMBER(usage, free_bytes, key, line);
-	GM_RECORD_NUMBER(usage, other_bytes, key, line);
-#undef TEXT
-}
-
-bool gm_usage_read(const struct gm_target *target, unsigned int device, struct gm_usage *usage)
-{
-	char *path = gm_format("%s/dev%u", gpumem_root(target->mount), device);
-	struct statvfs space;
-	bool good = !statvfs(path, &space) || gm_target_fail(path);
-
-	free(path);
-	if (!good)
-		return false;
-	*usage = (struct gm_usage){ device, .available_bytes = space.f_bavail * space.f_frsize };
-	snprintf(usage->device, sizeof(usage->device), "dev%u", device);
-	return gm_target_read(target, device, "info", take_figure, usage) &&
-	       gm_target_read(target, device, "stats", take_figure, usage) &&
-	       gm_target_read(target, device, "memory", take_figure, usage);
 }
