@@ -2,11 +2,13 @@
 /*
  * What an operation costs among a million files, against its cost among 100,000. Each mount has
  * them all in one directory, and the two take turns, so that both meet the same disturbances.
+ * On a busy machine, SCALE_CPU=1 counts the CPU time of caller and daemon in place of the clock's.
  */
 #include <dirent.h>
 #include <err.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
@@ -20,6 +22,7 @@
 #include "tests/harness.h"
 
 #define FILE_SIZE 256
+#define MAKERS 4
 #define ROUNDS 31
 #define BATCH 200
 #define TARGET 1.5
@@ -181,13 +184,31 @@ static void do_refusal(struct side *side)
 	MUST(!write_file(path_of(side, side->files + side->added), O_CREAT));
 }
 
+static double seconds_on(clockid_t clock)
+{
+	struct timespec time;
+
+	MUST(!clock_gettime(clock, &time));
+	return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
+static double spent(const struct side *side)
+{
+	clockid_t daemon;
+
+	if (!bench_setting("SCALE_CPU"))
+		return bench_now();
+	MUST(!clock_getcpuclockid(side->fs.daemon, &daemon));
+	return seconds_on(daemon) + seconds_on(CLOCK_PROCESS_CPUTIME_ID);
+}
+
 static double time_batch(struct side *side, void (*operation)(struct side *side))
 {
-	double began = bench_now();
+	double began = spent(side);
 
 	for (int i = 0; i < BATCH; i++)
 		operation(side);
-	return (bench_now() - began) / BATCH * 1e6;
+	return (spent(side) - began) / BATCH * 1e6;
 }
 
 static bool compare(struct side sides[2], const char *name, void (*operation)(struct side *side))
@@ -205,11 +226,32 @@ static bool compare(struct side sides[2], const char *name, void (*operation)(st
 	return bench_verdict(what, bench_median(ratios, ROUNDS), BENCH_AT_MOST, TARGET);
 }
 
+struct maker {
+	struct side side;
+	unsigned int first;
+	pthread_t thread;
+};
+
+static void *make_share(void *context)
+{
+	struct maker *maker = context;
+
+	for (unsigned int i = maker->first; i < maker->side.files; i += MAKERS)
+		MUST(write_file(path_of(&maker->side, i), O_CREAT | O_EXCL));
+	return NULL;
+}
+
 static void populate(struct side *side)
 {
+	struct maker makers[MAKERS];
+
 	bench_mount_gpumemfs(&side->fs, OPTIONS);
-	for (unsigned int i = 0; i < side->files; i++)
-		MUST(write_file(path_of(side, i), O_CREAT | O_EXCL));
+	for (unsigned int i = 0; i < MAKERS; i++) {
+		makers[i] = (struct maker){ .side = *side, .first = i };
+		MUST(!pthread_create(&makers[i].thread, NULL, make_share, &makers[i]));
+	}
+	for (unsigned int i = 0; i < MAKERS; i++)
+		pthread_join(makers[i].thread, NULL);
 	MUST(bench_read_number(side->fs.top, "sys/dev0/stats", "files") == side->files);
 	MUST((side->ctl = open(sys_path(side, "ctl"), O_RDWR | O_CLOEXEC)) >= 0);
 	MUST((side->allocations = open(sys_path(side, "dev0/allocations"), O_CLOEXEC)) >= 0);

@@ -158,12 +158,24 @@ static void check_health(void)
 	TH_LOG("%s is stuck in %s", player->actor.name, player->actor.doing);
 }
 
-/* Rounds */
+/* The run */
+
+/* What the daemon must have been driven to. */
+static const char *const counters[] = { "swap_in_bytes", "swap_out_bytes", "compactions",
+					"alloc_failures", "copy_failures" };
+
+static uint64_t counted(const char *key)
+{
+	return mount_stat(0, key) + mount_stat(1, key);
+}
 
 static bool all_kinds_done(void)
 {
 	for (const struct kind *kind = kinds; kind->action.name; kind++)
 		if (!kind->done)
+			return false;
+	for (size_t i = 0; i < ARRAY_SIZE(counters); i++)
+		if (!counted(counters[i]))
 			return false;
 	return true;
 }
@@ -197,7 +209,7 @@ static void check_and_remove_all(void)
 		ASSERT_TRUE(EVENTUALLY(!dir_count(th_format("dev%u", i))));
 }
 
-static void play_round(double length)
+static void play_for(double length)
 {
 	double began = gm_now(), spent = 0, told = 0;
 
@@ -306,20 +318,15 @@ static void start_daemon(void)
 
 static void report(void)
 {
-	static const char *const keys[] = { "swap_in_bytes", "swap_out_bytes", "compactions",
-					    "alloc_failures", "copy_failures" };
-
 	printf("# %-24s %10s %10s\n", "action", "tried", "done");
 	for (const struct kind *kind = kinds; kind->action.name; kind++) {
 		printf("# %-24s %10" PRIu64 " %10" PRIu64 "\n", kind->action.name,
 		       (uint64_t)kind->tried, (uint64_t)kind->done);
 		EXPECT_LT(0, kind->done) TH_LOG("\"%s\" was never done", kind->action.name);
 	}
-	for (size_t i = 0; i < ARRAY_SIZE(keys); i++) {
-		uint64_t sum = mount_stat(0, keys[i]) + mount_stat(1, keys[i]);
-
-		printf("# %-24s %21" PRIu64 "\n", keys[i], sum);
-		EXPECT_LT(0, sum);
+	for (size_t i = 0; i < ARRAY_SIZE(counters); i++) {
+		printf("# %-24s %21" PRIu64 "\n", counters[i], counted(counters[i]));
+		EXPECT_LT(0, counted(counters[i]));
 	}
 	printf("# %-24s %21" PRIu64 "\n", "driver calls failed", (uint64_t)mount.emu->injected);
 	printf("# %-24s %21" PRIu64 "\n", "bytes checked", (uint64_t)world->checked_bytes);
@@ -339,7 +346,7 @@ static void soak(void)
 	before = footprint_at_start(&mount);
 	footprint_print("at the start:", before);
 
-	play_round((double)seconds);
+	play_for((double)seconds);
 	report();
 	footprint_expect(&mount, before);
 	EXPECT_EQ(0, clients->violations);
