@@ -12,6 +12,8 @@ void gm_heap_configure(void)
 	/* Each arena keeps a free top, which no trim takes and which would grow to megabytes. */
 	mallopt(M_ARENA_MAX, ARENAS);
 	mallopt(M_TRIM_THRESHOLD, TOP_BYTES);
+	/* Or what libfuse frees after each request is cut up for files' records, with waste. */
+	mallopt(M_MXFAST, 20 * sizeof(size_t));
 #endif
 }
 

@@ -2,7 +2,6 @@
 #include "fs/pool.h"
 
 #include <errno.h>
-#include <malloc.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -309,10 +308,6 @@ int gm_pool_start(struct fuse_session *session, struct gm_fs *fs, struct gm_pool
 
 	if (!pool)
 		return -ENOMEM;
-#ifdef M_MXFAST
-	/* Or what libfuse frees after each request is cut up for files' records, with waste. */
-	mallopt(M_MXFAST, 20 * sizeof(size_t));
-#endif
 	pool->session = session;
 	pool->core = fs->core;
 	pool->quotas = &fs->quotas;
