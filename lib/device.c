@@ -154,12 +154,17 @@ const char *gpumem_device_text(const struct gpumem_device *snapshot, const char 
 int gpumem_device_number(const struct gpumem_device *snapshot, const char *key, uint64_t *value)
 {
 	const char *text = gpumem_device_text(snapshot, key);
+	uint64_t number;
 
 	if (!text)
 		return gm_error_say(-ENOENT, key, "no such key; see sys/devN/info and stats");
 	if (!*text || text[strspn(text, "0123456789")])
 		return gm_error_say(-EINVAL, key, "not a count; read it as text");
-	*value = strtoull(text, NULL, 10);
+	errno = 0;
+	number = strtoull(text, NULL, 10);
+	if (errno)
+		return gm_error_say(-EINVAL, key, "too large for 64 bits; read it as text");
+	*value = number;
 	return 0;
 }
 

@@ -87,10 +87,11 @@ static bool parse_switch(const char *option)
 
 static void set_threads(struct gpumem_plan *plan)
 {
-	char *end;
-	unsigned long count = strtoul(optarg, &end, 10);
+	uint64_t count;
 
-	if (gpumem_plan_set_threads(plan, *end || count > UINT_MAX ? 0 : count))
+	if (gm_count_parse(optarg, &count) || count > UINT_MAX)
+		count = 0;
+	if (gpumem_plan_set_threads(plan, count))
 		bad_value("threads", gpumem_plan_error(plan));
 }
 

@@ -126,8 +126,9 @@ static void check_value_to_text(const char *value, size_t size)
 	}
 	REQUIRE(strlen(text) <= size && !memcmp(text, value, strlen(text)));
 	rest = value + strlen(text);
-	size -= strlen(text);
-	REQUIRE(size <= 2 && (!memcmp(rest, "\n", size) || (size == 1 && !*rest)));
+	/* Only white space and a final NUL are dropped. */
+	for (; rest < value + size; rest++)
+		REQUIRE(*rest ? strchr(" \t\r\n", *rest) != NULL : rest == value + size - 1);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

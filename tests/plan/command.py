@@ -128,6 +128,7 @@ class Options(Case):
             "--timeout=soon": "expected a time",
             "--timeout=3d": "the units are",
             "--threads=0": "1 to 256",
+            "--threads=-18446744073709551615": "1 to 256",
             "--validate=maybe": "true or false",
             "a.csv b.csv": "two inputs",
             "--frobnicate": "--help",
