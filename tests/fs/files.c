@@ -123,7 +123,7 @@ int file_open(const char *path, int flags)
 	return fd;
 }
 
-static int close_after(int fd, int err)
+int close_after(int fd, int err)
 {
 	return close(fd) && !err ? errno : err;
 }

@@ -87,6 +87,9 @@ int file_copy(const char *from, const char *to);
 struct stat file_stat(const char *path);
 struct statvfs file_statvfs(const char *path);
 
+/** close_after() - close @fd. Return: @err, or else the errno of the close. */
+int close_after(int fd, int err);
+
 /** dir_count() - the entries of a directory, apart from "." and "..". */
 size_t dir_count(const char *path);
 

@@ -30,12 +30,6 @@ static CUresult end_capture(CUstream stream)
 	return code;
 }
 
-static void queue_fill(struct gpumem_buffer *buffer, char value, CUstream stream)
-{
-	ASSERT_EQ(0, client_driver()->cuMemsetD8Async(gpumem_buffer_pointer(buffer), value,
-						      gpumem_buffer_size(buffer), stream));
-}
-
 CLIENT_TEST(attaching_and_uploading_leave_a_capture_whole, "emu_devices=2")
 {
 	CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;

@@ -109,6 +109,12 @@ void buffer_fill(struct gpumem_buffer *buffer, unsigned int seed)
 	free(data);
 }
 
+void queue_fill(struct gpumem_buffer *buffer, char byte, CUstream stream)
+{
+	ASSERT_EQ(0, client_driver()->cuMemsetD8Async(gpumem_buffer_pointer(buffer), byte,
+						      gpumem_buffer_size(buffer), stream));
+}
+
 bool buffer_holds(struct gpumem_buffer *buffer, unsigned int seed)
 {
 	size_t size = gpumem_buffer_size(buffer);

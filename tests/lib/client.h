@@ -69,6 +69,9 @@ void buffer_fill(struct gpumem_buffer *buffer, unsigned int seed);
 bool buffer_holds(struct gpumem_buffer *buffer, unsigned int seed);
 const char *buffer_path(const struct gpumem_buffer *buffer);
 
+/** queue_fill() - have @stream set every byte, and do not wait. */
+void queue_fill(struct gpumem_buffer *buffer, char byte, CUstream stream);
+
 struct gpumem_stat stat_of(const char *path);
 
 /** struct baton - lets two processes take turns. Make it before the fork. */

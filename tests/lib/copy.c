@@ -25,12 +25,6 @@ CLIENT_TEST(bad_copies_are_refused, "")
 	EXPECT_DONE(gpumem_detach(writer));
 }
 
-static void queue_fill(struct gpumem_buffer *buffer, char byte, CUstream stream)
-{
-	ASSERT_EQ(0, client_driver()->cuMemsetD8Async(gpumem_buffer_pointer(buffer), byte,
-						      gpumem_buffer_size(buffer), stream));
-}
-
 CLIENT_TEST(queued_work_comes_first, "")
 {
 	struct gpumem_buffer *source = temporary(4), *target = temporary(4);

@@ -6,11 +6,6 @@
 
 #include "tests/soak/soak.h"
 
-static int close_after(int fd, int err)
-{
-	return close(fd) && !err ? errno : err;
-}
-
 /* Store that part of the draft, in writes of some size. */
 static bool store(struct actor *actor, struct slot *slot, const struct image *image, size_t offset,
 		  size_t size, int flags)
