@@ -68,7 +68,8 @@ struct gm_event {
 	uid_t uid;
 };
 
-/** struct gm_device_config - @user_limit: 0, or the most that one uid's allocations may be granted.
+/**
+ * struct gm_device_config - @user_limit: 0, or the most that one uid's allocations may be granted.
  */
 struct gm_device_config {
 	struct gm_gpu *gpu;

@@ -86,7 +86,8 @@ void gm_numa_place(struct gm_gpu *gpu, void *base, size_t size)
 	if (node < 0)
 		return;
 	nodes[node / LONG_WIDTH] = 1ul << node % LONG_WIDTH;
-	/* Preferred, not bound: a full node must not fail a swap. The kernel counts one bit less.
+	/*
+	 * Preferred, not bound: a full node must not fail a swap. The kernel counts one bit less.
 	 */
 	syscall(SYS_mbind, base, size, MPOL_PREFERRED, nodes, MAX_NODES + 1, 0);
 }

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-/* Directories. Each keeps its entries in two trees: by name to find them, by cookie to list them.
+/*
+ * Directories. Each keeps its entries in two trees: by name to find them, by cookie to list them.
  */
 #include <errno.h>
 #include <limits.h>

@@ -30,7 +30,8 @@ enum gm_act {
 	GM_ACT_LOST,
 };
 
-/** struct gm_event_reader - zero it and say whose files it sees. The ring's lock guards the rest.
+/**
+ * struct gm_event_reader - zero it and say whose files it sees. The ring's lock guards the rest.
  */
 struct gm_event_reader {
 	uid_t uid;

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-/* Working sets. A call takes its set out of the descriptor's table, and so needs no lock to wait.
+/*
+ * Working sets. A call takes its set out of the descriptor's table, and so needs no lock to wait.
  */
 #include <errno.h>
 

@@ -106,7 +106,8 @@ struct gm_dir {
 
 struct gm_tree {
 	pthread_mutex_t lock;
-	/* Also held to change a path, so that one can be read under the core's lock with just this.
+	/*
+	 * Also held to change a path, so that one can be read under the core's lock with just this.
 	 */
 	pthread_mutex_t paths;
 	struct gm_core *core;

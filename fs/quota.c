@@ -15,7 +15,7 @@
 #define SHARES 4 /* of a limit that is the whole mount's */
 #define CROWD 16 /* users who can all be at any other limit at once */
 
-struct gm_account {
+struct gm_quota_account {
 	uid_t uid;
 	uint64_t taken[GM_QUOTAS], total;
 	UT_hash_handle hh;
@@ -60,17 +60,17 @@ void gm_quotas_init(struct gm_quotas *quotas, const struct gm_options *options, 
 	limits[GM_QUOTA_HOLDS] = per_user(GPUMEM_IOC_MAX_HOLDS);
 }
 
-static struct gm_account *find_account(struct gm_quotas *quotas, uid_t uid)
+static struct gm_quota_account *find_account(struct gm_quotas *quotas, uid_t uid)
 {
-	struct gm_account *account;
+	struct gm_quota_account *account;
 
 	HASH_FIND(hh, quotas->accounts, &uid, sizeof(uid), account);
 	return account;
 }
 
-static struct gm_account *add_account(struct gm_quotas *quotas, uid_t uid)
+static struct gm_quota_account *add_account(struct gm_quotas *quotas, uid_t uid)
 {
-	struct gm_account *account = calloc(1, sizeof(*account));
+	struct gm_quota_account *account = calloc(1, sizeof(*account));
 
 	if (!account)
 		return NULL;
@@ -92,8 +92,8 @@ static bool is_spared(const struct gm_quotas *quotas, uid_t uid, enum gm_quota q
 }
 
 /* @account: the user's, or NULL if there is none. */
-static uint64_t room_of(const struct gm_quotas *quotas, uid_t uid, const struct gm_account *account,
-			enum gm_quota quota)
+static uint64_t room_of(const struct gm_quotas *quotas, uid_t uid,
+			const struct gm_quota_account *account, enum gm_quota quota)
 {
 	const struct gm_limit *limit = &quotas->limits[quota];
 	uint64_t own = limit->each - (account ? account->taken[quota] : 0);
@@ -101,7 +101,7 @@ static uint64_t room_of(const struct gm_quotas *quotas, uid_t uid, const struct 
 	return is_admin(quotas, uid) ? own : MIN(own, limit->crowd - quotas->crowd[quota]);
 }
 
-static void add(struct gm_quotas *quotas, struct gm_account *account, enum gm_quota quota,
+static void add(struct gm_quotas *quotas, struct gm_quota_account *account, enum gm_quota quota,
 		uint64_t change)
 {
 	account->taken[quota] += change;
@@ -112,7 +112,7 @@ static void add(struct gm_quotas *quotas, struct gm_account *account, enum gm_qu
 
 int gm_quota_take(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota, uint64_t count)
 {
-	struct gm_account *account;
+	struct gm_quota_account *account;
 	int err = 0;
 
 	if (!count || is_spared(quotas, uid, quota))
@@ -131,7 +131,7 @@ int gm_quota_take(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota, uint
 
 void gm_quota_give(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota, uint64_t count)
 {
-	struct gm_account *account;
+	struct gm_quota_account *account;
 
 	if (is_spared(quotas, uid, quota))
 		return;

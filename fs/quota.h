@@ -43,7 +43,7 @@ struct gm_quotas {
 	struct gm_limit limits[GM_QUOTAS];
 	uid_t admin; /* besides root */
 	pthread_mutex_t lock; /* taken last of all */
-	struct gm_account *accounts; /* of those who have something */
+	struct gm_quota_account *accounts; /* of those who have something */
 	uint64_t crowd[GM_QUOTAS];
 };
 

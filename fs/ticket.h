@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Tickets: proof, on the socket, of an open that the kernel has allowed. They keep nothing alive.
+/*
+ * Tickets: proof, on the socket, of an open that the kernel has allowed. They keep nothing alive.
  */
 #ifndef GM_FS_TICKET_H
 #define GM_FS_TICKET_H

@@ -8,7 +8,10 @@
 #define GM_MAX_XATTRS 240u /* of one node, so that the longest names still fit one listing */
 #define GM_MAX_XATTR_BYTES (256u << 10) /* of one node, names and values */
 
-/** gm_xattr_get() - lend the value for as long as the lock is held. Return: its size, or -ENODATA.
+/**
+ * gm_xattr_get() - lend the value for as long as the lock is held.
+ *
+ * Return: its size, or -ENODATA.
  */
 ssize_t gm_xattr_get(struct gm_node *node, const char *name, const char **value);
 

@@ -97,7 +97,8 @@ struct gm_fd {
 
 #define GM_FD_CLOSED ((struct gm_fd){ .number = -1 })
 
-/** gm_fd_adopt() - with the lock, which has been held since @number was made. Silent, as are all.
+/**
+ * gm_fd_adopt() - with the lock, which has been held since @number was made. Silent, as are all.
  */
 int gm_fd_adopt(struct gm_fd *fd, int number);
 

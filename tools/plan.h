@@ -54,7 +54,8 @@ _Noreturn void plan_die(const char *source, unsigned int line, const char *forma
 /** plan_add_row() - append @row, whose strings are in @table's obstack */
 void plan_add_row(struct plan_table *table, const struct plan_row *row);
 
-/** plan_add_cell() - append @text and a comma to the string growing in @strings, quoted if need be
+/**
+ * plan_add_cell() - append @text and a comma to the string growing in @strings, quoted if need be
  */
 void plan_add_cell(struct obstack *strings, const char *text);
 

@@ -78,7 +78,8 @@ uint64_t gm_plan_skyline_earliest(const struct gm_plan_skyline *skyline,
  */
 uint64_t gm_plan_skyline_lid(struct gm_plan_skyline *skyline, const struct gm_plan_item *item);
 
-/** gm_plan_skyline_next_level() - the least floor or earliest level anywhere that is above @floor
+/**
+ * gm_plan_skyline_next_level() - the least floor or earliest level anywhere that is above @floor
  */
 uint64_t gm_plan_skyline_next_level(struct gm_plan_skyline *skyline, uint64_t floor);
 

@@ -19,7 +19,8 @@ static const struct symbol {
 };
 /* clang-format on */
 
-/* The versions in which a plain name means one of ours; @until is the first in which it does not.
+/*
+ * The versions in which a plain name means one of ours; @until is the first in which it does not.
  */
 static const struct era {
 	const char *name;

@@ -65,7 +65,10 @@ struct gm_real {
 
 /* free.c */
 
-/** gm_free_flush() - wait for the frees in stream order. Return: whether there may have been any.
+/**
+ * gm_free_flush() - wait for the frees in stream order.
+ *
+ * Return: whether there may have been any.
  */
 bool gm_free_flush(void);
 
