@@ -323,6 +323,8 @@ int gm_pool_start(struct fuse_session *session, struct gm_fs *fs, struct gm_pool
 	err = gm_intake_init(&pool->intake, fuse_session_fd(session), pool->ended);
 	for (unsigned int i = 0; !err && i < pool->places; i++)
 		err = fill_place(pool);
+	if (err == -ESHUTDOWN) /* the first workers have seen the session end already */
+		err = 0;
 
 	if (err)
 		gm_pool_stop(pool);

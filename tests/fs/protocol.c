@@ -35,7 +35,7 @@ static struct {
 } kernel;
 
 /* The daemon cannot send a reply of more than a few kilobytes. */
-static void start_daemon(void)
+static void start_daemon(unsigned int threads)
 {
 	const char *daemon = th_format("%s/fs/gpumemfs", th_build_dir());
 	const char *control = th_format("%s/control", th_scratch());
@@ -53,8 +53,9 @@ static void start_daemon(void)
 		dup2(file_open(kernel.log, O_WRONLY | O_CREAT), STDERR_FILENO);
 		setenv("GPUMEM_EMU_CONTROL", control, 1);
 		execl(daemon, daemon, th_format("/dev/fd/%d", ends[1]), "-f", "-o",
-		      th_format("driver=emu,emu_strict,size=2M,chardev=none,socket=%s/socket",
-				th_scratch()),
+		      th_format(
+			      "driver=emu,emu_strict,size=2M,chardev=none,socket=%s/socket,threads=%u",
+			      th_scratch(), threads),
 		      NULL);
 		_exit(127);
 	}
@@ -112,7 +113,8 @@ static int introduce(uint32_t flags2)
 {
 	const uint32_t words[16] = { 7, 42, KIB(128), INIT_EXT | FUSE_DO_READDIRPLUS, flags2 };
 
-	start_daemon();
+	/* ThreadSanitizer does not see that a socket orders one worker after another. */
+	start_daemon(1);
 	return ask(FUSE_INIT, 0, words, sizeof(words), NULL, 0);
 }
 
@@ -179,6 +181,12 @@ TEST(the_environment_cannot_turn_io_uring_on)
 	ASSERT_EQ(0, introduce(INIT2_OVER_IO_URING));
 	EXPECT_EQ(0, kernel.reply.words[INIT_FLAGS2]);
 	EXPECT_NULL(strstr(text_read(kernel.log), "io-uring"));
+	stop_daemon();
+}
+
+TEST(an_unmount_while_the_workers_start_is_no_failure)
+{
+	start_daemon(64);
 	stop_daemon();
 }
 

@@ -110,4 +110,26 @@ MOUNT_TEST(a_child_frees_though_a_grant_was_under_way, "size=16M")
 	EXPECT_EQ(0, gpumem_pool_free(pointer));
 }
 
+MOUNT_TEST(a_free_in_stream_order_that_fails_leaves_the_block, "size=16M")
+{
+	struct gm_emu_control *emu = mount_emulator(mount);
+	struct gpumem_block block;
+	uint64_t first, second;
+
+	setenv("GPUMEM_EMU_CONTROL", mount->control, 1);
+	use(mount, 0);
+	ASSERT_EQ(0, gpumem_pool_alloc(0, 10, &first));
+	ASSERT_EQ(0, gpumem_pool_alloc(0, 10, &second));
+	EXPECT_EQ(-EINVAL, gpumem_pool_free_async(first + 1, NULL));
+	gm_emu_fail(emu, GM_EMU_cuEventRecord, 1, CUDA_ERROR_INVALID_HANDLE);
+	EXPECT_EQ(-EIO, gpumem_pool_free_async(first, NULL));
+	ASSERT_EQ(0, gpumem_pool_find(first, &block));
+
+	EXPECT_EQ(0, gpumem_pool_clear(&block));
+	EXPECT_EQ(2, mount_stat(0, "files"));
+	EXPECT_EQ(0, gpumem_pool_clear(block.context));
+	EXPECT_EQ(0, mount_stat(0, "files"));
+	EXPECT_EQ(-ENOENT, gpumem_pool_free_async(second, NULL));
+}
+
 TEST_HARNESS_MAIN
