@@ -86,7 +86,8 @@ bool gm_process_in_group(pid_t thread, gid_t gid)
 
 	if (!line)
 		return false;
-	line[strlen("Groups:")] = ' ';
+	if (line[strlen("Groups:")] == '\t')
+		line[strlen("Groups:")] = ' ';
 	snprintf(word, sizeof(word), " %u ", gid);
 	found = strstr(line, word);
 	free(line);

@@ -107,7 +107,7 @@ static bool names_owner(const char *line, uid_t owner)
 	char wanted[32];
 
 	snprintf(wanted, sizeof(wanted), ",user_id=%u,", owner);
-	return strstr(options, wanted);
+	return options && strstr(options, wanted);
 }
 
 bool gm_mount_is_trusted(dev_t device)

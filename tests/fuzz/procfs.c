@@ -20,9 +20,8 @@ FILE *__wrap_fopen(const char *path, const char *mode)
 	size_t size;
 	FILE *file;
 
-	if (!standing_in)
+	if (!standing_in || (strncmp(path, "/proc/", 6) != 0 && strncmp(path, "/sys/", 5) != 0))
 		return __real_fopen(path, mode);
-	REQUIRE(!strncmp(path, "/proc/", 6) || !strncmp(path, "/sys/", 5));
 	size = strnlen((const char *)files.data, files.size);
 	file = size ? fmemopen((void *)files.data, size, mode) : NULL;
 	size += size < files.size;
