@@ -28,7 +28,7 @@
 #define TARGET 1.5
 #define PATH_SIZE 320
 /* The odd bytes are room that no file fits, which reclaim must not search every file for. */
-#define OPTIONS "size=1G,swap=16777316"
+#define OPTIONS "size=1G,swap=6291556"
 
 #define MUST(condition)                                      \
 	do {                                                 \
@@ -258,6 +258,14 @@ static void populate(struct side *side)
 	MUST((side->listing = opendir(side->fs.dir)));
 }
 
+/* The kernel may have dropped the older mount's names, which would flatter the other. */
+static void cache_names(const struct side *side)
+{
+	while (readdir(side->listing))
+		continue;
+	rewinddir(side->listing);
+}
+
 static uint64_t figure(const struct side *side, const char *key)
 {
 	return bench_read_number(side->fs.top, "sys/dev0/stats", key);
@@ -309,6 +317,8 @@ int main(void)
 
 	populate(&sides[0]);
 	populate(&sides[1]);
+	cache_names(&sides[1]);
+	cache_names(&sides[0]);
 	puts("among 1,000,000 files / among 100,000:");
 	for (size_t i = 0; i < sizeof(operations) / sizeof(operations[0]); i++) {
 		for (int side = 0; operations[i].prepare && side < 2; side++)
