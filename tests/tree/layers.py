@@ -21,7 +21,9 @@ INTERFACES = {
     "cuda/emu": ["cuda/abi.h"],
     "fs": ["core/core.h", "cuda/gpus.h", "lib/gpumem_ioctl.h", "lib/protocol.h"],
     "lib": ["cuda/driver.h"],
-    "lib/plan.c": ["core/plan/plan.h", "core/plan/schedule.h", "core/plan/util.h"],
+    "lib/plan.c": ["core/plan/plan.h", "core/plan/schedule.h"],
+    "lib/plan.h": ["core/plan/schedule.h"],
+    "lib/plan_schedule.c": ["core/plan/util.h"],
     "tools": [
         *("lib/gpumem.h", "lib/gpumem_ioctl.h", "lib/gpumem_plan.h"),
         *("fs/safetensors.h", "fs/size.h"),

@@ -1,0 +1,19 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* What the public faces of a plan and of a schedule share. */
+#ifndef GM_LIB_PLAN_H
+#define GM_LIB_PLAN_H
+
+#include "core/plan/schedule.h"
+#include "lib/gpumem_plan.h"
+
+struct gpumem_plan_schedule {
+	struct gm_plan_schedule core;
+	uint32_t parts;
+};
+
+static inline bool below(int index, uint32_t count)
+{
+	return index >= 0 && (uint32_t)index < count;
+}
+
+#endif
