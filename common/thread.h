@@ -19,4 +19,17 @@ static inline int gm_thread_start(pthread_t *thread, void *(*run)(void *), void 
 	return -err;
 }
 
+/** gm_thread_start_lean() - start one of many, with a small stack. Return: 0 or -errno. */
+static inline int gm_thread_start_lean(pthread_t *thread, void *(*run)(void *), void *argument)
+{
+	pthread_attr_t attr;
+	int err;
+
+	pthread_attr_init(&attr);
+	pthread_attr_setstacksize(&attr, 1u << 20); /* the driver runs on it too */
+	err = pthread_create(thread, &attr, run, argument);
+	pthread_attr_destroy(&attr);
+	return -err;
+}
+
 #endif

@@ -11,10 +11,10 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "common/thread.h"
 #include "fs/attach.h"
 #include "fs/hash.h"
 
-#define STACK_SIZE (1u << 20) /* the driver runs on it too */
 #define SEND_BUFFER 32768 /* bounds the unread replies, and the descriptors that they carry */
 
 enum state {
@@ -401,7 +401,6 @@ static void *serve(void *context)
 static int start_server(struct gm_connection *connection)
 {
 	struct server *server = malloc(sizeof(*server));
-	pthread_attr_t attr;
 	pthread_t thread;
 	int err;
 
@@ -409,10 +408,7 @@ static int start_server(struct gm_connection *connection)
 		return -ENOMEM;
 	server->connection = connection;
 	server->replaced = false;
-	pthread_attr_init(&attr);
-	pthread_attr_setstacksize(&attr, STACK_SIZE);
-	err = -pthread_create(&thread, &attr, serve, server);
-	pthread_attr_destroy(&attr);
+	err = gm_thread_start_lean(&thread, serve, server);
 	if (err) {
 		free(server);
 		return err;

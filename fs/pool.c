@@ -11,10 +11,10 @@
 #include <sys/queue.h>
 #include <unistd.h>
 
+#include "common/thread.h"
 #include "fs/intake.h"
 
 #define PAYLOAD_OFFSET 4096u /* of a write's data in its buffer */
-#define STACK_SIZE (1u << 20) /* the driver runs on it too */
 #define LARGE_REQUEST (256u << 10)
 #define RETRY_MICROSECONDS 10000
 
@@ -189,16 +189,12 @@ static void *work(void *context)
 static int spawn(struct gm_pool *pool)
 {
 	struct worker *worker = malloc(sizeof(*worker));
-	pthread_attr_t attr;
 	int err;
 
 	if (!worker)
 		return -ENOMEM;
 	*worker = (struct worker){ .pool = pool, .wake = PTHREAD_COND_INITIALIZER, .placed = true };
-	pthread_attr_init(&attr);
-	pthread_attr_setstacksize(&attr, STACK_SIZE);
-	err = -pthread_create(&worker->thread, &attr, work, worker);
-	pthread_attr_destroy(&attr);
+	err = gm_thread_start_lean(&worker->thread, work, worker);
 	if (err) {
 		free(worker);
 		return err;

@@ -3,8 +3,8 @@
 
 #include <errno.h>
 #include <sys/random.h>
-#include <time.h>
 
+#include "common/clock.h"
 #include "fs/hash.h"
 #include "lib/gpumem_ioctl.h"
 
@@ -12,7 +12,7 @@ struct gm_pass {
 	uint8_t secret[GM_SECRET_SIZE];
 	struct gm_right right;
 	uid_t uid;
-	time_t issued;
+	uint64_t issued;
 	UT_hash_handle hh;
 };
 
@@ -23,15 +23,14 @@ static void destroy(struct gm_tickets *tickets, struct gm_pass *pass)
 	free(pass);
 }
 
-/* Return: the time. */
-static time_t expire(struct gm_tickets *tickets)
+/* Return: the time, in seconds. */
+static uint64_t expire(struct gm_tickets *tickets)
 {
-	struct timespec now;
+	uint64_t now = gm_now_ns() / GM_NS_PER_SECOND;
 
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	while (tickets->passes && now.tv_sec - tickets->passes->issued > GPUMEM_IOC_TICKET_SECONDS)
+	while (tickets->passes && now - tickets->passes->issued > GPUMEM_IOC_TICKET_SECONDS)
 		destroy(tickets, tickets->passes);
-	return now.tv_sec;
+	return now;
 }
 
 static int add(struct gm_tickets *tickets, struct gm_pass *pass)
