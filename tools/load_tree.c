@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <fts.h>
+#include <linux/limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -116,6 +117,28 @@ static bool make_scratch(struct tree *tree)
 	       gm_load_join(tree->top, tree->scratch, "/new") && inherit(parent, tree->scratch);
 }
 
+static bool copy_attributes(const char *from, const char *to)
+{
+	static char names[XATTR_LIST_MAX], value[XATTR_SIZE_MAX];
+	ssize_t length = listxattr(from, names, sizeof(names));
+
+	for (const char *name = names; name - names < length; name += strlen(name) + 1) {
+		ssize_t size = getxattr(from, name, value, sizeof(value));
+
+		if (size < 0 ? errno != ENODATA : setxattr(to, name, value, (size_t)size, 0))
+			return gm_load_fail(from, "cannot pass on its %s: %m", name);
+	}
+	return true;
+}
+
+/* Only root can give a folder away, and only a member can give it to a group. */
+static bool copy_owner(const struct stat *from, const char *to)
+{
+	return !chown(to, from->st_uid, from->st_gid) || !chown(to, (uid_t)-1, from->st_gid) ||
+	       errno == EPERM || errno == EINVAL; /* not in our user namespace */
+}
+
+/* It takes the place of @old, if there is one, and so is made like it. */
 static bool make_folder(const char *path, const char *old, mode_t mode)
 {
 	struct stat found;
@@ -124,9 +147,11 @@ static bool make_folder(const char *path, const char *old, mode_t mode)
 		return gm_load_fail(old, "%m");
 	if (lstat(old, &found) || !S_ISDIR(found.st_mode))
 		return true;
-	if (chmod(path, found.st_mode & ALLPERMS))
+	if (!copy_attributes(old, path) || !inherit(old, path))
+		return false;
+	if (!copy_owner(&found, path) || chmod(path, found.st_mode & ALLPERMS))
 		return gm_load_fail(old, "%m");
-	return inherit(old, path);
+	return true;
 }
 
 static bool keep(const char *old, const char *path)
@@ -204,11 +229,14 @@ static bool remove_entry(struct tree *tree, FTSENT *entry)
 	if (entry->fts_info == FTS_D)
 		chmod(entry->fts_path, S_IRWXU);
 	else
-		remove(entry->fts_path); /* what cannot go now goes when we disconnect */
+		remove(entry->fts_path); /* what we may not remove of the old folder stays here */
 	return true;
 }
 
-/* Pinning may fail, so it comes before the swap. */
+/*
+ * Pinning may fail, so it comes before the swap. It may also take long, so it comes before the last
+ * look at the old folder: a file that is made there after that goes with it.
+ */
 static bool apply_options(const struct tree *tree)
 {
 	const struct gm_load *load = tree->load;
@@ -245,9 +273,9 @@ static bool swap_in(struct tree *tree, const char *given)
 bool gm_load_tree(struct gm_load *load, struct gm_load_list *list, const char *given)
 {
 	struct tree tree = { .load = load, .list = list };
-	bool ok = compare(&tree) && make_scratch(&tree) && build(&tree) &&
+	bool ok = compare(&tree) && make_scratch(&tree) && build(&tree) && apply_options(&tree) &&
 		  (!S_ISDIR(tree.old.st_mode) || walk(&tree, load->target, settle_extra)) &&
-		  apply_options(&tree) && (!tree.differs || swap_in(&tree, given));
+		  (!tree.differs || swap_in(&tree, given));
 
 	if (*tree.scratch)
 		walk(&tree, tree.scratch, remove_entry);

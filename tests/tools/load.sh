@@ -97,6 +97,36 @@ test_an_update_swaps_the_folder_and_keeps_what_is_not_ours() {
 	mount_stop
 }
 
+test_an_update_keeps_the_owners_of_folders() {
+	((EUID == 0)) || skip "giving a folder away takes root"
+	start
+	load -q model "$DEV"
+	mkdir -m 700 "$DEV/model/notes"
+	chown 1234:5678 "$DEV"/model{,/sub,/notes}
+	fill model/a 1000 3
+	load -q model "$DEV"
+	for folder in "$DEV"/model{,/sub,/notes}; do
+		assert_eq 1234:5678 "$(stat -c %u:%g "$folder")"
+	done
+	assert_eq 700 "$(stat -c %a "$DEV/model/notes")"
+	mount_stop
+}
+
+test_an_update_keeps_the_attributes_of_folders() {
+	start
+	mkdir adapter
+	echo weights >adapter/c
+	load -q model "$DEV"
+	load -q adapter "$DEV/model/adapter"
+	setfattr -n user.note -v mine "$DEV/model"
+	fill model/a 1000 3
+	load -q model "$DEV"
+	load -q adapter "$DEV/model/adapter"
+	assert_eq c "$(names "$DEV/model/adapter")"
+	assert_eq mine "$(getfattr --absolute-names --only-values -n user.note "$DEV/model")"
+	mount_stop
+}
+
 test_a_change_on_either_side_is_noticed() {
 	start
 	echo one >one
@@ -201,6 +231,24 @@ test_a_signal_leaves_nothing() {
 		eventually holds_only ""
 	done
 	assert_eq 0 "$(mount_stat 0 used_bytes)"
+	mount_stop
+}
+
+is_swapping_in() {
+	(($(mount_stat 0 swap_in_bytes) > 0)) || [[ $(attribute pins "$DEV/model/a") != 0 ]]
+}
+
+test_a_file_that_is_made_while_an_update_pins_is_kept() {
+	! on_gpu || skip "only for the emulator"
+	GPUMEM_EMU_BANDWIDTH=8000000 start
+	load -q model "$DEV"
+	setfattr -n user.gpumem.state -v swapped "$DEV/model/a"
+	echo more >model/c
+	load -q --pin model "$DEV" &
+	eventually is_swapping_in
+	: >"$DEV/model/mine"
+	wait $!
+	assert_eq "a c empty mine sub sub/b" "$(names "$DEV/model")"
 	mount_stop
 }
 
