@@ -90,8 +90,8 @@ int gm_load_stamp_folder(const char *path, const char *given);
 /** gm_load_is_unchanged() - whether @path is a copy of @item, and neither has changed since. */
 bool gm_load_is_unchanged(const struct gm_load_item *item, const char *path);
 
-/** gm_load_is_leftover() - whether the file @path came with a folder, and is as it was left. */
-bool gm_load_is_leftover(const char *path, const struct stat *stat);
+/** gm_load_is_leftover() - whether @path came as a folder's @name, and is as it was left. */
+bool gm_load_is_leftover(const char *path, const struct stat *stat, const char *name);
 
 /** gm_load_came_from() - whether an earlier load made the directory @target from @given. */
 bool gm_load_came_from(const char *target, const char *given);

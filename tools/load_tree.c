@@ -199,13 +199,13 @@ static bool walk(struct tree *tree, const char *top, bool (*visit)(struct tree *
  */
 static bool settle_extra(struct tree *tree, FTSENT *entry)
 {
-	const char *old = entry->fts_path;
+	const char *old = entry->fts_path, *name = old + strlen(tree->load->target);
 	char path[PATH_MAX];
 	struct stat new;
 
 	if (entry->fts_info == FTS_DNR || entry->fts_info == FTS_NS || entry->fts_info == FTS_ERR)
 		return gm_load_fail(old, "%s", strerror(entry->fts_errno));
-	if (!gm_load_join(path, tree->top, old + strlen(tree->load->target)))
+	if (!gm_load_join(path, tree->top, name))
 		return false;
 	if (entry->fts_info == FTS_DP) {
 		if (entry->fts_number == (EXTRA | LOST_ENTRIES) && !rmdir(path))
@@ -214,7 +214,7 @@ static bool settle_extra(struct tree *tree, FTSENT *entry)
 	}
 	if (!lstat(path, &new))
 		return true;
-	if (tree->load->delete || gm_load_is_leftover(old, entry->fts_statp)) {
+	if (tree->load->delete || gm_load_is_leftover(old, entry->fts_statp, name)) {
 		entry->fts_parent->fts_number |= LOST_ENTRIES;
 		tree->differs = true;
 		return true;

@@ -97,6 +97,20 @@ test_an_update_swaps_the_folder_and_keeps_what_is_not_ours() {
 	mount_stop
 }
 
+test_an_update_keeps_what_another_load_or_a_copy_put_there() {
+	start
+	mkdir adapter
+	echo weights >adapter/c
+	load -q model "$DEV"
+	load -q adapter "$DEV/model"
+	cp -a "$DEV/model/sub/b" "$DEV/model/backup"
+	mv "$DEV/model/empty" "$DEV/model/moved"
+	rm model/sub/b model/empty
+	load -q model "$DEV"
+	assert_eq "a adapter adapter/c backup moved sub" "$(names "$DEV/model")"
+	mount_stop
+}
+
 test_an_update_keeps_the_owners_of_folders() {
 	((EUID == 0)) || skip "giving a folder away takes root"
 	start
