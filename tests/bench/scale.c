@@ -9,6 +9,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
@@ -288,6 +289,16 @@ static void fill_staging(struct side *side)
 		side->added++;
 }
 
+/* Where the scheduler puts a daemon changes a request's cost more than any number of files does. */
+static void keep_to_one_cpu(void)
+{
+	cpu_set_t cpus;
+
+	CPU_ZERO(&cpus);
+	CPU_SET(sched_getcpu(), &cpus);
+	MUST(!sched_setaffinity(0, sizeof(cpus), &cpus));
+}
+
 int main(void)
 {
 	static const struct {
@@ -315,6 +326,7 @@ int main(void)
 	static struct side sides[] = { { .files = 100000 }, { .files = 1000000 } };
 	bool met = true;
 
+	keep_to_one_cpu();
 	populate(&sides[0]);
 	populate(&sides[1]);
 	cache_names(&sides[1]);

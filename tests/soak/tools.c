@@ -14,6 +14,9 @@ static int error_in(const char *said)
 	for (size_t i = 0; i < ARRAY_SIZE(known); i++)
 		if (strstr(said, strerror(known[i])))
 			return known[i];
+	/* After a short write, tar does not go on to learn why. */
+	if (strstr(said, "Wrote only"))
+		return ENOSPC;
 	TH_LOG("%s", said);
 	return EPROTO;
 }
