@@ -125,6 +125,14 @@ bool mount_try(struct mount *mount, const char *options)
 	return true;
 }
 
+void mount_excuse_libfuse(void)
+{
+	const char *path = th_format("%s/suppressions", th_scratch());
+
+	dprintf(file_open(path, O_WRONLY | O_CREAT | O_TRUNC), "leak:fuse_session_mount\n");
+	setenv("LSAN_OPTIONS", th_format("suppressions=%s:print_suppressions=0", path), 1);
+}
+
 void mount_start(struct mount *mount, const char *options)
 {
 	ASSERT_TRUE(mount_try(mount, options)) show_log(mount->log);

@@ -71,6 +71,9 @@ bool mount_present(const struct mount *mount);
 /** mount_emulator() - its counters and knobs, even before mount_start(). It skips on a GPU. */
 struct gm_emu_control *mount_emulator(struct mount *mount);
 
+/** mount_excuse_libfuse() - before a daemon runs on /dev/fd/N, which libfuse 3.18 leaks. */
+void mount_excuse_libfuse(void);
+
 /** mount_log() - what the daemon has printed so far. */
 const char *mount_log(const struct mount *mount);
 

@@ -34,15 +34,6 @@ static struct {
 	} reply;
 } kernel;
 
-/* libfuse 3.18 loses its copy of a mount point's name if that is /dev/fd/N. */
-static void excuse_libfuse(void)
-{
-	const char *path = th_format("%s/suppressions", th_scratch());
-
-	dprintf(file_open(path, O_WRONLY | O_CREAT | O_TRUNC), "leak:fuse_session_mount\n");
-	setenv("LSAN_OPTIONS", th_format("suppressions=%s:print_suppressions=0", path), 1);
-}
-
 /* The daemon cannot send a reply of more than a few kilobytes. */
 static void start_daemon(unsigned int threads)
 {
@@ -59,7 +50,7 @@ static void start_daemon(unsigned int threads)
 	kernel.daemon = child_start();
 	if (!kernel.daemon) {
 		close(ends[0]);
-		excuse_libfuse();
+		mount_excuse_libfuse();
 		dup2(file_open(kernel.log, O_WRONLY | O_CREAT), STDERR_FILENO);
 		setenv("GPUMEM_EMU_CONTROL", control, 1);
 		execl(daemon, daemon, th_format("/dev/fd/%d", ends[1]), "-f", "-o",

@@ -140,7 +140,7 @@ TEST(only_the_mounts_of_root_and_oneself_may_name_a_library)
 	ASSERT_OK(mount("gpumemfs", root, "fuse.gpumemfs", 0,
 			th_format("fd=%d,rootmode=40000,user_id=%d,group_id=0,allow_other", fuse,
 				  STRANGER)));
-	daemon = IN_CHILD((dup2(open("/dev/null", O_WRONLY), STDERR_FILENO),
+	daemon = IN_CHILD((mount_excuse_libfuse(), dup2(open("/dev/null", O_WRONLY), STDERR_FILENO),
 			   execl(th_format("%s/fs/gpumemfs", th_build_dir()), "gpumemfs",
 				 th_format("/dev/fd/%d", fuse), "-f", "-o", options, NULL)));
 	close(fuse);
