@@ -3,8 +3,9 @@
 
 #include <malloc.h>
 
-#define ARENAS 8
+#define ARENAS 4
 #define TOP_BYTES (128 << 10)
+#define TOP_PAD_BYTES (32 << 10)
 
 void gm_heap_configure(void)
 {
@@ -12,6 +13,7 @@ void gm_heap_configure(void)
 	/* Each arena keeps a free top, which no trim takes and which would grow to megabytes. */
 	mallopt(M_ARENA_MAX, ARENAS);
 	mallopt(M_TRIM_THRESHOLD, TOP_BYTES);
+	mallopt(M_TOP_PAD, TOP_PAD_BYTES);
 	/* Or what libfuse frees after each request is cut up for files' records, with waste. */
 	mallopt(M_MXFAST, 20 * sizeof(size_t));
 #endif
