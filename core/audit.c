@@ -134,6 +134,7 @@ static const char *audit_device(struct gm_device *device, struct sums *sums)
 	CHECK(sums->files || RB_EMPTY(&device->accounts));
 	CHECK(sums->requested == device->totals.requested_bytes);
 	CHECK(sums->staging_bytes == device->staging_bytes);
+	CHECK(!device->creating_bytes);
 	CHECK(!device->gate && !device->claims && !device->claimed && !device->scratch_bytes);
 	problem = audit_lists(device, sums);
 	return problem ? problem : audit_memory(device, sums);

@@ -124,12 +124,16 @@ int gm_claim_open_block(struct gm_claim *claim, uint64_t size)
 	return -ENOSPC;
 }
 
+/* What the cap leaves, promises aside. */
+static int64_t room_left(const struct gm_claim *claim)
+{
+	return claim_cap(claim) - claim->device->bytes - claim->device->creating_bytes;
+}
+
 /* Room that was promised stays this claim's, whatever the gate's holder has claimed since. */
 static int64_t usable_room(const struct gm_claim *claim)
 {
-	int64_t left = claim_cap(claim) - claim->device->bytes;
-
-	return MAX(gm_claim_room(claim), claim->gated ? 0 : MIN(claim->bytes, left));
+	return MAX(gm_claim_room(claim), claim->gated ? 0 : MIN(claim->bytes, room_left(claim)));
 }
 
 static int create(struct gm_claim *claim, uint64_t size, struct gm_extent **extent)
@@ -169,7 +173,8 @@ static int take_extent(struct gm_claim *claim, uint64_t least, uint64_t most,
 	uint64_t size = (uint64_t)MIN(MAX(usable_room(claim), 0), (int64_t)most);
 	int err = 0;
 
-	*extent = gm_spare_find(device, MAX(least, size / 2), most);
+	/* Past the cap, spare memory is owed: it repays what a trim or a compaction borrowed. */
+	*extent = room_left(claim) < 0 ? NULL : gm_spare_find(device, MAX(least, size / 2), most);
 	if (*extent) {
 		gm_spare_take(device, *extent);
 	} else if (size < least) {

@@ -10,6 +10,7 @@
 
 /* After this many regions that nothing can be done for, the fuller ones will be no better. */
 #define FRUITLESS_MOST 16
+#define SETTLE_MS 1000
 
 static int trim_block(struct gm_op *op, struct gm_piece *piece)
 {
@@ -80,6 +81,31 @@ static struct gm_region *emptiest_region(struct gm_device *device, uint64_t pass
 static struct gm_piece *range_piece(const struct gm_range *range)
 {
 	return range->hole || range->owner == range->span ? NULL : range->owner;
+}
+
+/* Whether another thread is moving a piece out of the region, or has set a block aside in it. */
+static bool region_in_flux(const struct gm_region *region)
+{
+	for (const struct gm_range *range = region->span.first; range; range = range->next) {
+		const struct gm_piece *piece = range_piece(range);
+
+		if (piece ? piece->motion != GM_STILL : !range->hole && !range->owner)
+			return true;
+	}
+	return false;
+}
+
+/* Such a region would not come free, and so could not repay a loan. It must be closed. */
+static bool region_settles(struct gm_device *device, const struct gm_region *region)
+{
+	uint64_t deadline = gm_now_ms() + SETTLE_MS;
+
+	while (region_in_flux(region)) {
+		if (gm_now_ms() > deadline)
+			return false;
+		gm_wait_ms(device->core, &device->core->changed, SETTLE_MS / 100);
+	}
+	return true;
 }
 
 /** struct exodus - the blocks that leave a region, and where each goes. */
@@ -216,12 +242,14 @@ static int empty_region(struct gm_op *op, struct gm_device *device, struct gm_re
 
 	region->pass = pass;
 	gm_span_set_closed(device->blocks, &region->span, true);
-	step = exodus_plan(&exodus, region);
+	step = region_settles(device, region) ? exodus_plan(&exodus, region) : 0;
 	if (!step && exodus.gainful) {
 		scratch = exodus_house(op, &exodus, pass);
 		step = scratch < 0 ? (int)scratch : exodus_move(op, &exodus, region);
 	}
 	exodus_end(&exodus);
+	if (scratch > 0)
+		region_settles(device, region);
 	/* Keep it closed until the old blocks are holes, or new ones would move into it. */
 	while (region->retired_bytes && gm_regions_step(op, device))
 		;

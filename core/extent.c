@@ -35,11 +35,12 @@ int gm_extent_create(struct gm_op *op, struct gm_device *device, uint64_t size, 
 		     struct gm_extent **result)
 {
 	struct gm_extent *extent = calloc(1, sizeof(*extent));
-	int64_t ceiling = -1;
+	int64_t claimed = scratch ? 0 : (int64_t)size, ceiling = -1;
 	int err;
 
 	if (!extent)
 		return -ENOMEM;
+	device->creating_bytes += claimed;
 	err = gm_device_use(op, device);
 	if (err)
 		goto free_extent;
@@ -55,6 +56,7 @@ int gm_extent_create(struct gm_op *op, struct gm_device *device, uint64_t size, 
 	if (err)
 		goto unuse;
 
+	device->creating_bytes -= claimed;
 	device->bytes += (int64_t)size;
 	device->scratch_bytes += scratch ? (int64_t)size : 0;
 	device->extents++;
@@ -64,6 +66,7 @@ int gm_extent_create(struct gm_op *op, struct gm_device *device, uint64_t size, 
 unuse:
 	gm_device_unuse(device);
 free_extent:
+	device->creating_bytes -= claimed;
 	free(extent);
 	return err;
 }
@@ -144,11 +147,21 @@ int gm_spare_step(struct gm_op *op, struct gm_device *device, uint64_t freed_by)
 	return spare_release(device, extent);
 }
 
+/* Another thread may be giving back the very extent that repays a loan. */
+static bool await_release(struct gm_device *device)
+{
+	if (!device->releasing)
+		return false;
+	pthread_cond_wait(&device->core->changed, &device->core->lock);
+	return true;
+}
+
 /* What a scratch extent replaced has been freed: get back under the limit. */
 void gm_scratch_end(struct gm_op *op, struct gm_device *device, uint64_t size)
 {
-	while (device->bytes > gm_device_cap(device) &&
-	       (gm_regions_step(op, device) || gm_spare_step(op, device, UINT64_MAX) > 0))
+	while (device->bytes + device->creating_bytes > gm_device_cap(device) &&
+	       (gm_regions_step(op, device) || gm_spare_step(op, device, UINT64_MAX) > 0 ||
+		await_release(device)))
 		;
 	device->scratch_bytes -= (int64_t)size;
 	pthread_cond_broadcast(&device->core->changed);

@@ -65,7 +65,8 @@ static bool grow_in_place(struct gm_piece *piece, uint64_t size)
 	struct gm_device *device = piece->alloc->device;
 	int err;
 
-	if (!piece->place.block || gm_device_overfull(device))
+	/* A closed region is being emptied, into blocks of the old sizes. */
+	if (!piece->place.block || piece->place.block->span->closed || gm_device_overfull(device))
 		return false;
 	gm_piece_begin(piece);
 	err = gm_place_resize(device, &piece->place, size);

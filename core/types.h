@@ -212,6 +212,7 @@ struct gm_device {
 
 	int64_t bytes; /* in extents */
 	int64_t spare_bytes; /* in spare extents, those being released included */
+	int64_t creating_bytes; /* of @claimed: asked of the driver, and not in @bytes yet */
 	int64_t scratch_bytes; /* borrowed past the limit, to free more */
 	uint64_t extents;
 	unsigned int releasing;

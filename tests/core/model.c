@@ -316,11 +316,32 @@ TEST_F(model, one_user)
 	expect_all_paths_taken(&self->rig, &variant->config);
 }
 
+struct watcher {
+	struct rig *rig;
+	atomic_bool done;
+	uint64_t most;
+};
+
+/* Trims and compaction borrow memory, and must repay it whatever others do meanwhile. */
+static void *watch(void *context)
+{
+	struct watcher *watcher = context;
+
+	for (; !watcher->done; usleep(20)) {
+		uint64_t bytes = rig_stats(watcher->rig).device_bytes;
+
+		watcher->most = MAX(watcher->most, bytes);
+	}
+	return NULL;
+}
+
 TEST_F(model, many_users)
 {
+	struct watcher watcher = { .rig = &self->rig };
 	struct actor actors[THREADS];
-	pthread_t threads[THREADS];
+	pthread_t threads[THREADS], watching;
 
+	ASSERT_EQ(0, pthread_create(&watching, NULL, watch, &watcher));
 	for (int i = 0; i < THREADS; i++) {
 		actors[i] = (struct actor){ &self->rig,
 					    self->seed * 1000 + i,
@@ -332,6 +353,9 @@ TEST_F(model, many_users)
 	}
 	for (int i = 0; i < THREADS; i++)
 		pthread_join(threads[i], NULL);
+	watcher.done = true;
+	pthread_join(watching, NULL);
+	EXPECT_GE(LIMIT, watcher.most);
 	ASSERT_AUDIT(&self->rig);
 	expect_all_paths_taken(&self->rig, &variant->config);
 }
