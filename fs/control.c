@@ -33,9 +33,9 @@ static const struct {
 	[STATE] = { "state", .listed = true },
 	[GENERATION] = { "generation", .listed = true },
 	[HANDLE] = { "handle", .listed = true },
-	[PINS] = { "pins" },
+	[PINS] = { .name = "pins" },
 	[SHARE] = { "share", .on_directories = true },
-	[START] = { "start" },
+	[START] = { .name = "start" },
 };
 
 const char *gm_state_name(enum gm_state state)

@@ -115,7 +115,7 @@ int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *
 		.swap_dir = -1,
 		.instance = gm_random(),
 		.mountpoint = mountpoint,
-		.tickets = { &fs->quotas, PTHREAD_MUTEX_INITIALIZER },
+		.tickets = { .quotas = &fs->quotas, .lock = PTHREAD_MUTEX_INITIALIZER },
 	};
 	gm_quotas_init(&fs->quotas, options, fs->uid);
 	err = gm_swap_configure(fs, mountpoint);

@@ -173,7 +173,7 @@ static const struct option table[] = {
 	{ "fsname", "NAME", parse_text, FIELD(source), .accepts = "a name" },
 	{ "max_read", "N", parse_count, FIELD(max_read), .min = 4096, .max = 1u << 30 },
 	{ "allow_root", NULL, parse_flag, .field = FIELD(allow_root) },
-	{ NULL },
+	{ 0 },
 };
 
 /* clang-format off */
