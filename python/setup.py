@@ -21,7 +21,7 @@ LINK_FROM = os.environ.get("GPUMEM_LINK_FROM")
 
 VERSION = re.search(r"AC_INIT\(.*, \[(.*)\]\)", (TOP / "configure.ac").read_text())[1]
 SOURCES = [
-    *sorted(path for path in TOP.glob("lib/*.c") if path.name != "plan.c"),
+    *sorted(path for path in TOP.glob("lib/*.c") if not path.name.startswith("plan")),
     TOP / "cuda/driver.c",
     TOP / "python/dlpack.c",
 ]
