@@ -392,7 +392,8 @@ USERS_TEST(a_user_has_a_quarter_of_the_parked_requests, "size=2M,swap=0,wait=360
 	for (int i = 0; i < most; i++)
 		ASSERT_EQ(0, file_make(th_format("dev0/%d", i), 0, 1));
 	alice = IN_CHILD(wait_in_numbers(most));
-	for (int tries = 0; tries < 6 && !EVENTUALLY(mount_stat(0, "waiters") == most); tries++)
+	for (int tries = 0; tries < 6 && !EVENTUALLY((int)mount_stat(0, "waiters") == most);
+	     tries++)
 		continue;
 	ASSERT_EQ(most, mount_stat(0, "waiters"));
 	EXPECT_EQ(ENOSPC, file_make("dev0/more", 1, 1));
@@ -401,7 +402,7 @@ USERS_TEST(a_user_has_a_quarter_of_the_parked_requests, "size=2M,swap=0,wait=360
 
 	act_as(BOB);
 	bob = IN_CHILD(file_make("dev0/bob", 1, 1));
-	EXPECT_TRUE(EVENTUALLY(mount_stat(0, "waiters") == most + 1));
+	EXPECT_TRUE(EVENTUALLY((int)mount_stat(0, "waiters") == most + 1));
 	act_as(ALICE);
 	ASSERT_OK(unlink("dev0/full"));
 	EXPECT_EQ(0, child_result(bob));
