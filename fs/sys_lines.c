@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 /* The files in sys/ that are read as JSON Lines: allocations, events and ctl. */
-#include <inttypes.h>
 #include <limits.h>
+#include <string.h>
 
 #include "fs/control.h"
 #include "fs/json.h"
@@ -32,25 +32,49 @@ static bool describe(struct gm_fs *fs, const struct gm_file *file, struct gm_all
 	return true;
 }
 
-static const char *boolean(bool value)
+static char *put_flag(char *at, const char *before, bool value)
 {
-	return value ? "true" : "false";
+	return stpcpy(stpcpy(at, before), value ? "true" : "false");
+}
+
+static char *put_number(char *at, const char *before, uint64_t value)
+{
+	char digits[20], *first = digits + sizeof(digits);
+
+	do {
+		*--first = (char)('0' + value % 10);
+	} while (value /= 10);
+	return mempcpy(stpcpy(at, before), first, (size_t)(digits + sizeof(digits) - first));
+}
+
+/* top reads every row each second, and printf() would be the largest part of their cost. */
+static void print_figures(const struct gm_alloc_stat *stat, FILE *out)
+{
+	char text[512], *at = stpcpy(text, ",\"handle\":\"");
+
+	for (int shift = 60; shift >= 0; shift -= 4)
+		*at++ = "0123456789abcdef"[stat->handle >> shift & 15];
+	at = put_number(at, "\",\"generation\":", stat->generation);
+	at = put_number(at, ",\"size\":", stat->size);
+	at = put_number(at, ",\"resident_bytes\":", stat->resident_bytes);
+	at = stpcpy(stpcpy(at, ",\"state\":\""), gm_state_name(stat->state));
+	at = put_flag(at, "\",\"pin\":", stat->pin);
+	at = put_number(at, ",\"pins\":", stat->pins);
+	at = put_number(at, ",\"attaches\":", stat->attaches);
+	at = put_number(at, ",\"idle_ms\":", stat->idle_ms);
+	at = put_number(at, ",\"uid\":", stat->uid);
+	at = put_flag(at, ",\"deleted\":", stat->deleted);
+	fwrite_unlocked(text, 1, (size_t)(at - text), out);
 }
 
 static void print_row(const struct row *row, FILE *out)
 {
-	const struct gm_alloc_stat *stat = &row->stat;
 	const char *comma = "";
 
-	fputc('{', out);
+	fputc_unlocked('{', out);
 	gm_json_path(out, row->path);
-	fprintf(out,
-		",\"handle\":\"%016" PRIx64 "\",\"generation\":%" PRIu64 ",\"size\":%" PRIu64
-		",\"resident_bytes\":%" PRIu64 ",\"state\":\"%s\",\"pin\":%s,\"pins\":%u"
-		",\"attaches\":%u,\"idle_ms\":%" PRIu64 ",\"uid\":%u,\"deleted\":%s,\"holders\":[",
-		stat->handle, stat->generation, stat->size, stat->resident_bytes,
-		gm_state_name(stat->state), boolean(stat->pin), stat->pins, stat->attaches,
-		stat->idle_ms, stat->uid, boolean(stat->deleted));
+	print_figures(&row->stat, out);
+	fputs_unlocked(",\"holders\":[", out);
 	/* A descriptor can outlive the process that opened it. */
 	for (size_t i = 0; i < row->holders; i++) {
 		if (!gm_process_exists(row->pids[i]))
@@ -58,7 +82,7 @@ static void print_row(const struct row *row, FILE *out)
 		fprintf(out, "%s%d", comma, row->pids[i]);
 		comma = ",";
 	}
-	fputs("]}\n", out);
+	fputs_unlocked("]}\n", out);
 }
 
 /* In order of handle, so a file that exists throughout is listed once, whatever else happens. */

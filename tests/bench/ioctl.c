@@ -21,13 +21,13 @@ struct listing {
 	atomic_bool done;
 };
 
-static int open_in(const struct bench_mount *fs, const char *name)
+static int open_in(const struct bench_mount *fs, const char *name, int flags)
 {
 	char path[sizeof(fs->top) + 32];
 	int fd;
 
 	snprintf(path, sizeof(path), "%s/%s", fs->top, name);
-	fd = open(path, O_RDONLY);
+	fd = open(path, flags);
 	if (fd < 0)
 		err(EXIT_FAILURE, "%s", path);
 	return fd;
@@ -78,7 +78,7 @@ static void *list(void *context)
 
 static bool time_listing(const struct bench_mount *fs, int ctl)
 {
-	struct listing listing = { .fd = open_in(fs, "sys/dev0/allocations") };
+	struct listing listing = { .fd = open_in(fs, "sys/dev0/allocations", O_RDONLY) };
 	double longest = 0;
 	pthread_t thread;
 	bool met;
@@ -111,7 +111,7 @@ int main(void)
 	int ctl;
 
 	bench_mount_gpumemfs(&fs, "size=1G");
-	ctl = open_in(&fs, "sys/ctl");
+	ctl = open_in(&fs, "sys/ctl", O_RDWR);
 	met = time_pairs(ctl, "allocate and release 4 KiB, median: us", 4096);
 	met &= time_pairs(ctl, "allocate and release 2 MiB, median: us", 2 << 20);
 	met &= time_pairs(ctl, "allocate and release 64 MiB, median: us", 64 << 20);

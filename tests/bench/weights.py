@@ -18,6 +18,12 @@ from rig import COMMAND, MIB, Case, entry, gpumem, pack
 LINK = 512 * MIB  # bytes a second
 missed = False
 
+# In a build tree the command is libtool's shell script, which takes 10 ms to start the program.
+PROGRAM, LIBRARIES = COMMAND, {}
+if (tap.BUILDDIR / "tools/.libs/gpumem").exists():
+    PROGRAM = tap.BUILDDIR / "tools/.libs/gpumem"
+    LIBRARIES = {"LD_LIBRARY_PATH": str(tap.BUILDDIR / "lib/.libs")}
+
 
 def verdict(what, figure, bound, target):
     global missed
@@ -83,7 +89,7 @@ def bench_load(case):
         run("rm", "-rf", target)
 
     def load(source, **variables):
-        run(COMMAND, "load", "-q", source, target, **variables)
+        run(PROGRAM, "load", "-q", source, target, **LIBRARIES, **variables)
 
     def race(what, source, runs=9):
         actions = lambda: load(source), lambda: run("cp", "-rL", source, target)
