@@ -81,6 +81,7 @@ typedef struct {
 
 typedef enum {
 	CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
+	CU_DEVICE_ATTRIBUTE_INTEGRATED = 18,
 	CU_DEVICE_ATTRIBUTE_COMPUTE_MODE = 20,
 	CU_DEVICE_ATTRIBUTE_PCI_BUS_ID = 33,
 	CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID = 34,
@@ -374,5 +375,14 @@ typedef struct {
  * GPUMEM_EMU_NAME=VALUE, with spaces between, for the variables that the environment lacks.
  */
 #define GM_EMU_PRESET "gpumem_emu_preset"
+
+/*
+ * And `const char *gpumem_emu_share(void)`. After cuInit() it lets other processes share this one's
+ * GPUs. It returns the settings that they need for that, as lines of GPUMEM_EMU_NAME=VALUE.
+ */
+#define GM_EMU_SHARE "gpumem_emu_share"
+
+/* And `const char *gpumem_emu_complaint(void)`: the bad setting that failed cuInit(), or "". */
+#define GM_EMU_COMPLAINT "gpumem_emu_complaint"
 
 #endif

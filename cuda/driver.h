@@ -14,6 +14,8 @@ struct gm_driver {
 	void *library;
 	int (*emu_host_pointers)(void); /* NULL in any library but the emulator */
 	void (*emu_preset)(const char *settings); /* likewise */
+	const char *(*emu_share)(void); /* likewise */
+	const char *(*emu_complaint)(void); /* likewise */
 #define GM_DRIVER_POINTER(name, parameters) CUresult(*name) parameters;
 	GM_CUDA_FUNCTIONS(GM_DRIVER_POINTER)
 #undef GM_DRIVER_POINTER

@@ -43,7 +43,8 @@ static int configure_emulator(const struct gm_cuda_config *config)
 {
 	return set_unless_zero("GPUMEM_EMU_DEVICES", config->emu_devices) ||
 	       set_unless_zero("GPUMEM_EMU_MEMORY", config->emu_memory) ||
-	       set_unless_zero("GPUMEM_EMU_STRICT", config->emu_strict);
+	       set_unless_zero("GPUMEM_EMU_STRICT", config->emu_strict) ||
+	       (config->emu_costs && setenv("GPUMEM_EMU_COSTS", config->emu_costs, 1));
 }
 
 static const char *remedy_for(const struct gm_driver *driver, CUresult code)
@@ -88,6 +89,10 @@ static int initialize(struct gm_cuda *cuda, char *why, size_t why_size)
 	if (!code)
 		code = CUDA_ERROR_NO_DEVICE;
 
+	if (driver->emu_complaint && *driver->emu_complaint()) {
+		snprintf(why, why_size, "%s", driver->emu_complaint());
+		return -EIO;
+	}
 	gm_driver_explain(driver, call, code, cause, sizeof(cause));
 	snprintf(why, why_size, "%s: %s: %s", gm_driver_path(driver), cause,
 		 remedy_for(driver, code));
@@ -157,6 +162,22 @@ static int start_chosen(struct gm_cuda *cuda, const struct gm_cuda_config *confi
 	return start_emulator(cuda, config, why, why_size);
 }
 
+/* Return: @count, or an error. */
+static int apply_emu_options(struct gm_cuda *cuda, const struct gm_cuda_config *config, int count,
+			     char *why, size_t why_size)
+{
+	const struct gm_driver *driver = &cuda->driver;
+
+	if (config->emu_costs && !driver->emu_host_pointers) {
+		snprintf(why, why_size,
+			 "emu_costs= is for the emulator; drop it, or use driver=emu");
+		return -EINVAL;
+	}
+	if (config->emu_share && driver->emu_share)
+		cuda->info.emu_shared = driver->emu_share();
+	return count;
+}
+
 int gm_cuda_load(const struct gm_cuda_config *config, struct gm_cuda **loaded, char *why,
 		 size_t why_size)
 {
@@ -179,6 +200,8 @@ int gm_cuda_load(const struct gm_cuda_config *config, struct gm_cuda **loaded, c
 	cuda->pin_lock = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 
 	ret = start_chosen(cuda, config, why, why_size);
+	if (ret >= 0)
+		ret = apply_emu_options(cuda, config, ret, why, why_size);
 	if (ret >= 0)
 		ret = gm_gpus_discover(cuda, ret, why, why_size);
 	if (ret) {

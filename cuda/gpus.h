@@ -14,12 +14,15 @@ struct gm_cuda_config {
 	unsigned int emu_devices; /* 0 leaves the emulator's own setting; so do the next two */
 	uint64_t emu_memory;
 	bool emu_strict;
+	const char *emu_costs; /* "h100" or a file's path; NULL leaves the emulator's own setting */
+	bool emu_share; /* let other processes share the emulated GPUs' memory */
 };
 
 struct gm_cuda_info {
 	const char *kind; /* "cuda" or "emu" */
 	const char *path; /* of the library that was loaded */
 	const char *fallback; /* why "auto" took the emulator, or NULL */
+	const char *emu_shared; /* the settings by which others share the emulator, or NULL */
 	int version; /* 13000 is 13.0 */
 	unsigned int gpu_count;
 	bool host_pointers; /* the CPU can use device pointers */

@@ -28,6 +28,8 @@ static int load_driver(struct gm_fs *fs)
 		.emu_devices = options->emu_devices,
 		.emu_memory = options->emu_memory,
 		.emu_strict = options->emu_strict,
+		.emu_costs = options->emu_costs,
+		.emu_share = true,
 	};
 	const char *fallback;
 	char why[1024];

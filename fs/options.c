@@ -169,6 +169,8 @@ static const struct option table[] = {
 	  .help = "the memory of each (4G)" },
 	{ "emu_strict", NULL, parse_flag, FIELD(emu_strict),
 	  .help = "make the emulator as harsh as a driver may be" },
+	{ "emu_costs", "FILE", parse_text, FIELD(emu_costs), "h100, or a file of costs",
+	  .help = "model a GPU's costs: h100, or a file of them (none)" },
 	/* libfuse's options that the daemon must know of; they have no line in the help. */
 	{ "fsname", "NAME", parse_text, FIELD(source), .accepts = "a name" },
 	{ "max_read", "N", parse_count, FIELD(max_read), .min = 4096, .max = 1u << 30 },
@@ -214,7 +216,7 @@ __attribute__((format(printf, 2, 3))) static int refuse(struct gm_options *optio
 
 static int refuse_unknown(struct gm_options *options, const char *word)
 {
-	char names[320] = "";
+	char names[384] = "";
 	size_t used = 0;
 
 	for (const struct option *option = table; option->help && used < sizeof(names); option++)

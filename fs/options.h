@@ -16,7 +16,7 @@ struct gm_options {
 	const char *source, *mountpoint;
 	bool foreground, help, version;
 
-	const char *driver, *devices, *swap_dir, *chardev, *socket;
+	const char *driver, *devices, *swap_dir, *chardev, *socket, *emu_costs;
 	/* Well-formed, but a percentage has no value until the hardware is known. */
 	const char *size, *user_size, *headroom, *split, *swap;
 	uint64_t wait_ms, emu_memory;
@@ -28,7 +28,7 @@ struct gm_options {
 	unsigned int fuse_count;
 
 	char *storage;
-	char error[512];
+	char error[640];
 };
 
 #define GM_AUTO_SMS UINT32_MAX

@@ -69,7 +69,8 @@ static uint64_t apparent_room(const struct emu_device *device)
 uint64_t emu_device_free(struct emu_device *device)
 {
 	emu_memory_reap();
-	return apparent_room(device);
+	/* The page cache looks like use, though it gives way to any allocation. */
+	return less(apparent_room(device), device->integrated ? device->page_cache : 0);
 }
 
 bool emu_device_charge(struct emu_device *device, uint64_t bytes)
@@ -187,6 +188,7 @@ static CUresult describe(const struct emu_device *device, CUdevice_attribute att
 		int64_t value;
 	} facts[] = {
 		{ CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device->sms },
+		{ CU_DEVICE_ATTRIBUTE_INTEGRATED, device->integrated },
 		{ CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, device->compute_mode },
 		{ CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, device->pci_domain },
 		{ CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, device->pci_bus },
@@ -199,7 +201,7 @@ static CUresult describe(const struct emu_device *device, CUdevice_attribute att
 		{ CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, device->vmm },
 		{ CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
 		  device->exports },
-		{ CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, device->rdma },
+		{ CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, device->rdma != 0 },
 		{ CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device->numa_node },
 	};
 

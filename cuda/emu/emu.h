@@ -32,6 +32,7 @@ void gpumem_emu_preset(const char *settings);
 #define EMU_HUGE_PAGE ((size_t)2 << 20)
 #define EMU_NS_PER_SECOND 1000000000
 #define EMU_UUID_TEXT 41
+#define EMU_RDMA_BROKEN 2
 #define EMU_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
 /* The address space is the process's own, in both modes. */
@@ -51,7 +52,7 @@ struct emu_device {
 	int index; /* in the machine */
 	int ordinal; /* in this process, or -1 if hidden */
 	int64_t memory, context_memory, sms, compute_mode, vmm, exports, rdma, peer_group;
-	int64_t numa_node, pci_domain, pci_bus, mig;
+	int64_t numa_node, pci_domain, pci_bus, mig, integrated, page_cache;
 	struct gm_emu_device *control;
 
 	uint64_t used; /* by this process */
@@ -190,6 +191,7 @@ struct emu_memory {
 	int fd; /* -1 once the handle is gone, unless it was exported */
 	unsigned int refs;
 	bool exportable, exported, imported;
+	bool refuses_access; /* made with an RDMA flag that the device only claims to support */
 	char *view; /* strict mode: the only place where the CPU can reach it */
 	SLIST_ENTRY(emu_memory) link; /* while only other processes hold it */
 	pthread_mutex_t warming; /* taken without emu.lock */

@@ -247,6 +247,8 @@ static CUresult apply_grants(struct emu_mapping *mapping, const CUmemAccessDesc 
 {
 	uint64_t readers = mapping->readers, writers = mapping->writers;
 
+	if (mapping->memory->refuses_access)
+		return CUDA_ERROR_UNKNOWN;
 	for (const CUmemAccessDesc *grant = grants; grant < grants + count; grant++) {
 		bool write = grant->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
 		bool read = write || grant->flags == CU_MEM_ACCESS_FLAGS_PROT_READ;

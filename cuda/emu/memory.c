@@ -227,6 +227,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
 	if (err)
 		return err;
 	memory->exportable = prop->requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE;
+	memory->refuses_access =
+		prop->allocFlags.gpuDirectRDMACapable && device->rdma == EMU_RDMA_BROKEN;
 	return publish(memory, handle);
 }
 

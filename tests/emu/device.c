@@ -109,6 +109,45 @@ TEST_F(device, missing_features)
 	REFUSED(CUDA_ERROR_INVALID_DEVICE, cuMemCreate(&handle, GRANULE, &prop, 0));
 }
 
+TEST_F(device, an_rdma_flag_that_is_offered_and_does_not_work)
+{
+	CUmemAllocationProp prop = rig_properties(0);
+	CUmemGenericAllocationHandle handle;
+	CUdeviceptr address;
+
+	rig_set("RDMA", "2");
+	rig_start();
+	EXPECT_EQ(1, attribute(0, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED));
+	prop.allocFlags.gpuDirectRDMACapable = 1;
+	OK(cuMemCreate(&handle, GRANULE, &prop, 0));
+	address = rig_reserve(GRANULE);
+	OK(cuMemMap(address, GRANULE, 0, handle, 0));
+	EXPECT_EQ(CUDA_ERROR_UNKNOWN, rig_grant(address, GRANULE, 0, READ_WRITE));
+	OK(cuMemUnmap(address, GRANULE));
+	OK(cuMemRelease(handle));
+
+	address = rig_memory(GRANULE);
+	OK(cuMemsetD8_v2(address, 7, 1));
+	EXPECT_EQ(7, rig_peek(address));
+}
+
+TEST_F(device, an_integrated_gpu_calls_the_page_cache_used)
+{
+	CUdeviceptr address;
+
+	rig_set("INTEGRATED", "1,0");
+	rig_set("PAGE_CACHE", th_format("%zu", RIG_MEMORY - 2 * GRANULE));
+	rig_start();
+	EXPECT_EQ(1, attribute(0, CU_DEVICE_ATTRIBUTE_INTEGRATED));
+	EXPECT_EQ(2 * GRANULE, rig_free_bytes());
+	rig_create(0, RIG_MEMORY);
+	EXPECT_EQ(0, rig_free_bytes());
+	EXPECT_EQ(CUDA_ERROR_OUT_OF_MEMORY, cuMemAlloc_v2(&address, 1));
+	rig_enter(1);
+	EXPECT_EQ(0, attribute(1, CU_DEVICE_ATTRIBUTE_INTEGRATED));
+	EXPECT_EQ(RIG_MEMORY, rig_free_bytes());
+}
+
 TEST_F(device, compute_modes)
 {
 	CUcontext context;
