@@ -6,6 +6,11 @@
 
 #include "lib/internal.h"
 
+struct kept_context {
+	CUcontext context;
+	SLIST_ENTRY(kept_context) link;
+};
+
 static const char *remedy_for(CUresult code)
 {
 	if (gm_driver_sticky(code))
@@ -150,12 +155,37 @@ static int start(struct gpumem *mount, struct gm_cuda_state **cuda)
 	return 0;
 }
 
+/*
+ * Making a context takes a large part of a second, and a program may open a client for each file.
+ * So one reference to each primary context outlives the clients, and is never released: the driver
+ * may have shut down by the time that a destructor runs.
+ *
+ * Return: whether the caller's reference has become that one.
+ */
+static bool keep_for_process(CUcontext context)
+{
+	static SLIST_HEAD(, kept_context) all;
+	struct kept_context *kept, *fresh = NULL;
+
+	gm_process_lock();
+	for (kept = SLIST_FIRST(&all); kept && kept->context != context;)
+		kept = SLIST_NEXT(kept, link);
+	if (!kept)
+		fresh = malloc(sizeof(*fresh));
+	if (fresh) {
+		fresh->context = context;
+		SLIST_INSERT_HEAD(&all, fresh, link);
+	}
+	gm_process_unlock();
+	return fresh;
+}
+
 void gm_cuda_end(struct gm_cuda_state *cuda)
 {
 	if (!cuda)
 		return;
 	for (int i = 0; i < cuda->count && cuda->epoch == gm_process_epoch(); i++)
-		if (cuda->cards[i].context)
+		if (cuda->cards[i].context && !keep_for_process(cuda->cards[i].context))
 			cuda->driver.cuDevicePrimaryCtxRelease_v2(cuda->cards[i].device);
 	gm_driver_close(&cuda->driver);
 	free(cuda);

@@ -103,6 +103,7 @@ int gpumem_open_primary(const char *path, struct gpumem **mount);
  * gpumem_close() - finish the frees in stream order and give up @mount, which may be NULL
  *
  * Objects made from it stay valid. Its remaining temporaries go when the last of those is freed.
+ * The primary contexts that it used stay until the process ends, or resets them.
  */
 void gpumem_close(struct gpumem *mount);
 

@@ -238,7 +238,7 @@ int gm_card_of_ordinal(struct gpumem *mount, int ordinal, struct gm_card **card)
 /** gm_card_find() - gm_card_of_device() for whichever daemon serves the mount now. */
 int gm_card_find(struct gpumem *mount, unsigned int device, struct gm_card **card);
 
-/** gm_card_retain() - give it its primary context, which is kept as long as the mount. */
+/** gm_card_retain() - give it its primary context, which then lasts as long as the process. */
 int gm_card_retain(struct gm_card *card, const char *name);
 
 /**

@@ -16,7 +16,7 @@ static int second_process(struct baton go)
 	buffer = attach("dev0/a", 0);
 	same = buffer_holds(buffer, 2);
 	EXPECT_DONE(gpumem_detach(buffer));
-	gpumem_close(client);
+	client_close();
 	return !same;
 }
 
@@ -243,16 +243,16 @@ static void limit_descriptors(rlim_t count)
 /* Small granules, and growth one at a time, make many extents of a small file. */
 TEST(a_file_of_many_extents_attaches)
 {
+	const size_t granule = th_on_gpu() ? MIB(2) : KIB(64);
 	struct gpumem_buffer *buffer;
 
-	mount_emulator(&server);
 	setenv("GPUMEM_EMU_GRANULARITY", "65536", 1);
-	client_start("size=1M");
+	client_start(th_format("size=%zu", 16 * granule));
 	unsetenv("GPUMEM_EMU_GRANULARITY");
 	ASSERT_DONE(gpumem_create(client, "dev0/a", 0, 0, 0600, NULL));
-	ASSERT_EQ(0, text_write("sys/dev0/limit", "64M"));
+	ASSERT_EQ(0, text_write("sys/dev0/limit", th_format("%zu", 1024 * granule)));
 	for (int i = 1; i <= 300; i++) {
-		ASSERT_OK(truncate("dev0/a", i * KIB(64)));
+		ASSERT_OK(truncate("dev0/a", i * granule));
 		if (mount_stat(0, "spare_bytes"))
 			ASSERT_DONE(gpumem_device_compact(client, 0));
 	}
@@ -260,7 +260,7 @@ TEST(a_file_of_many_extents_attaches)
 	buffer = attach("dev0/a", GPUMEM_WRITE);
 	buffer_fill(buffer, 1);
 	EXPECT_DONE(gpumem_detach(buffer));
-	EXPECT_TRUE(file_holds("dev0/a", 300 * KIB(64), 1));
+	EXPECT_TRUE(file_holds("dev0/a", 300 * granule, 1));
 
 	limit_descriptors(dir_count("/proc/self/fd") + 8);
 	buffer = attach("dev0/a", 0);
@@ -279,17 +279,20 @@ TEST_TIMEOUT(more_files_than_descriptors, 120)
 	if (limit.rlim_max < 2 * ARRAY_SIZE(buffers))
 		SKIP(return, "the emulator needs more descriptors in the daemon");
 	server.fast = true;
-	client_start("emu_memory=8G");
+	client_start(th_on_gpu() ? "size=5G" : "emu_memory=8G");
 	limit_descriptors(1024);
 	for (size_t i = 0; i < ARRAY_SIZE(buffers); i++) {
 		ASSERT_DONE(gpumem_create(client, th_format("dev0/%zu", i), MIB(2), 0, 0600,
 					  &buffers[i]));
-		*(uint64_t *)gpumem_buffer_host(buffers[i]) = i;
+		ASSERT_DONE(gpumem_write(buffers[i], 0, &i, sizeof(i)));
 	}
 	EXPECT_DONE(gpumem_release(buffers, ARRAY_SIZE(buffers)));
 	ASSERT_DONE(gpumem_acquire(buffers, ARRAY_SIZE(buffers), 0, 0));
 	for (size_t i = 0; i < ARRAY_SIZE(buffers); i++) {
-		EXPECT_EQ(i, *(uint64_t *)gpumem_buffer_host(buffers[i]));
+		size_t seen;
+
+		ASSERT_DONE(gpumem_read(buffers[i], 0, &seen, sizeof(seen)));
+		EXPECT_EQ(i, seen);
 		EXPECT_DONE(gpumem_detach(buffers[i]));
 	}
 	client_stop();

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* The library in a program that captures a graph, and after any other wait that fails. */
+#include <dlfcn.h>
 #include <semaphore.h>
 
 #include "tests/lib/client.h"
@@ -21,27 +22,29 @@ static CUstream begin_capture(void)
 	return stream;
 }
 
-/* Only for the emulator, whose graph needs no destroying. */
 static CUresult end_capture(CUstream stream)
 {
-	CUresult code = client_driver()->cuStreamEndCapture(stream, &(CUgraph){ NULL });
+	CUresult (*destroy)(CUgraph graph) = dlsym(client_driver()->library, "cuGraphDestroy");
+	CUgraph graph = NULL;
+	CUresult code = client_driver()->cuStreamEndCapture(stream, &graph);
 
+	/* The emulator's graph is NULL. */
+	if (graph)
+		EXPECT_EQ(0, destroy(graph));
 	EXPECT_EQ(0, client_driver()->cuStreamDestroy_v2(stream));
 	return code;
 }
 
-CLIENT_TEST(attaching_and_uploading_leave_a_capture_whole, "emu_devices=2")
+CLIENT_TEST(attaching_and_uploading_leave_a_capture_whole, "")
 {
 	CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 	struct gpumem_buffer *buffer;
 	struct gpumem_stage *stage;
 	CUstream stream;
 
-	client_emulator();
 	client_enter(0);
 	stream = begin_capture();
 	buffer = attach_new("dev0/a", 4, 1, GPUMEM_WRITE);
-	EXPECT_DONE(gpumem_grant(buffer, 1));
 	ASSERT_DONE(gpumem_stage_new(client, 0, 4, &stage));
 	memcpy(gpumem_stage_data(stage), "abcd", 4);
 	EXPECT_DONE(gpumem_stage_upload(stage, buffer, 0, 4));
@@ -56,12 +59,44 @@ CLIENT_TEST(attaching_and_uploading_leave_a_capture_whole, "emu_devices=2")
 	client_leave(0);
 }
 
+CLIENT_TEST(acquiring_and_allocating_leave_a_capture_whole, "")
+{
+	struct gpumem_buffer *buffer = attach_new("dev0/a", 100, 1, 0), *fresh;
+	CUstream stream;
+
+	ASSERT_DONE(gpumem_release(&buffer, 1));
+	ASSERT_DONE(gpumem_evict("dev0/a"));
+	client_enter(0);
+	stream = begin_capture();
+	EXPECT_DONE(gpumem_acquire(&buffer, 1, 0, 0));
+	fresh = temporary(100);
+	queue_fill(fresh, 'a', stream);
+	EXPECT_EQ(0, end_capture(stream));
+	EXPECT_TRUE(buffer_holds(buffer, 1));
+	EXPECT_TRUE(buffer_holds(fresh, ZEROS));
+	EXPECT_DONE(gpumem_detach(fresh));
+	EXPECT_DONE(gpumem_detach(buffer));
+	client_leave(0);
+}
+
+CLIENT_TEST(a_grant_leaves_a_capture_whole, "emu_devices=2")
+{
+	struct gpumem_buffer *buffer = temporary(1);
+	CUstream stream;
+
+	client_enter(0);
+	stream = begin_capture();
+	EXPECT_DONE(gpumem_grant(buffer, 1));
+	EXPECT_EQ(0, end_capture(stream));
+	EXPECT_DONE(gpumem_detach(buffer));
+	client_leave(0);
+}
+
 CLIENT_TEST(a_capture_on_another_gpu_stops_nothing, "emu_devices=2")
 {
 	struct gpumem_buffer *buffer = temporary(100);
 	CUstream stream;
 
-	client_emulator();
 	client_enter(1);
 	stream = begin_capture();
 	buffer_fill(buffer, 1);
@@ -81,7 +116,6 @@ static void wait_at_gate(void *gate)
 CLIENT_TEST(a_free_in_stream_order_goes_on_beside_a_capture, "")
 {
 	struct gpumem_buffer *buffer = attach_new("dev0/a", 4, 1, GPUMEM_WRITE);
-	const gm_emu_word *queries = &client_emulator()->calls[GM_EMU_cuEventQuery].count;
 	CUstream stream, work;
 	sem_t gate;
 
@@ -92,7 +126,11 @@ CLIENT_TEST(a_free_in_stream_order_goes_on_beside_a_capture, "")
 	queue_fill(buffer, 'a', work);
 	stream = begin_capture();
 	ASSERT_DONE(gpumem_free_async(buffer, work));
-	EXPECT_TRUE(EVENTUALLY(*queries >= 3));
+	/* Let the library's thread poll during the capture. Only the emulator counts that. */
+	if (th_on_gpu())
+		usleep(100000);
+	else
+		EXPECT_TRUE(EVENTUALLY(client_emulator()->calls[GM_EMU_cuEventQuery].count >= 3));
 	EXPECT_EQ(1, stat_of("dev0/a").pins);
 	sem_post(&gate);
 	gpumem_flush(client);
@@ -108,7 +146,6 @@ CLIENT_TEST(a_free_cannot_be_captured, "")
 	struct gpumem_buffer *buffer = temporary(1);
 	CUstream stream;
 
-	client_emulator();
 	client_enter(0);
 	stream = begin_capture();
 	ASSERT_EQ(-EBUSY, gpumem_free_async(buffer, stream));
@@ -121,14 +158,14 @@ CLIENT_TEST(a_free_cannot_be_captured, "")
 CLIENT_TEST(a_detach_that_cannot_wait_is_finished_by_the_next, "")
 {
 	struct gpumem_buffer *buffer = attach_new("dev0/a", 4, 1, GPUMEM_WRITE);
-	struct gm_emu_control *emu = client_emulator();
 	CUstream stream;
 
 	client_enter(0);
 	queue_fill(buffer, 'a', NULL);
 	stream = begin_capture();
 	EXPECT_FAILS(EBUSY, "gpumem_free_async", gpumem_detach(buffer));
-	EXPECT_EQ(1, atomic_exchange(&emu->violations, 0));
+	if (!th_on_gpu())
+		EXPECT_EQ(1, atomic_exchange(&client_emulator()->violations, 0));
 	EXPECT_EQ(1, stat_of("dev0/a").pins);
 	EXPECT_EQ(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, end_capture(stream));
 

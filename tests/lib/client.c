@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "tests/lib/client.h"
 
+#include <dlfcn.h>
+
 struct mount server;
 struct gpumem *client;
 
@@ -18,9 +20,34 @@ void client_start(const char *options)
 	ASSERT_DONE(gpumem_open(".", &client));
 }
 
-void client_stop(void)
+/* The library keeps one reference for the process. With that released, the context must end. */
+static void release_kept_context(void)
+{
+	void *library = dlopen(GM_DRIVER_NAME, RTLD_NOW | RTLD_NOLOAD);
+	struct gm_driver loaded = { 0 };
+	unsigned int flags;
+	int active;
+
+	if (!library)
+		return;
+	ASSERT_EQ(NULL, gm_driver_bind(&loaded, dlsym, library));
+	if (!loaded.cuDevicePrimaryCtxGetState(0, &flags, &active) && active) {
+		EXPECT_EQ(0, loaded.cuDevicePrimaryCtxRelease_v2(0));
+		EXPECT_EQ(0, loaded.cuDevicePrimaryCtxGetState(0, &flags, &active));
+		EXPECT_FALSE(active);
+	}
+	dlclose(library);
+}
+
+void client_close(void)
 {
 	gpumem_close(client);
+	release_kept_context();
+}
+
+void client_stop(void)
+{
+	client_close();
 	gm_driver_close(&driver);
 	EXPECT_EQ(0, control->violations);
 	EXPECT_EQ(0, control->handles);

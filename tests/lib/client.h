@@ -42,6 +42,9 @@ extern struct gpumem *client;
 void client_start(const char *options);
 void client_stop(void);
 
+/** client_close() - for a child that has used the GPU: close the client and end its context. */
+void client_close(void);
+
 /** client_emulator() - the counters and knobs of the clients' driver. It skips on a GPU. */
 struct gm_emu_control *client_emulator(void);
 

@@ -67,15 +67,15 @@ static void start_three(void)
 	unsetenv("GPUMEM_EMU_PEERS");
 }
 
-TEST(copies_from_any_gpu)
+/* From a file, and from the driver's own memory, on each of the first @gpus to the first. */
+static void copy_from_each(int gpus)
 {
 	struct gpumem_buffer *source, *target;
 	static char data[SIZE];
 	CUdeviceptr plain;
 
-	start_three();
 	target = temporary(SIZE);
-	for (int gpu = 0; gpu < 3; gpu++) {
+	for (int gpu = 0; gpu < gpus; gpu++) {
 		source = attach_new(th_format("dev%d/a", gpu), SIZE, 1 + gpu, 0);
 		EXPECT_DONE(gpumem_copy(target, 0, gpumem_buffer_pointer(source), SIZE));
 		EXPECT_TRUE(buffer_holds(target, 1 + gpu));
@@ -90,8 +90,19 @@ TEST(copies_from_any_gpu)
 		EXPECT_EQ(0, client_driver()->cuMemFree_v2(plain));
 		client_leave(gpu);
 	}
-	EXPECT_EQ(SIZE, client_emulator()->devices[0].copied[GM_EMU_PEER]);
 	EXPECT_DONE(gpumem_detach(target));
+}
+
+CLIENT_TEST(copies_within_a_gpu, "")
+{
+	copy_from_each(1);
+}
+
+TEST(copies_from_any_gpu)
+{
+	start_three();
+	copy_from_each(3);
+	EXPECT_EQ(SIZE, client_emulator()->devices[0].copied[GM_EMU_PEER]);
 	client_stop();
 }
 

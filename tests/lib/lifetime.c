@@ -137,6 +137,41 @@ static void attach_many(int count, size_t inherited)
 	}
 }
 
+static bool has_context(void)
+{
+	unsigned int flags;
+	int active;
+
+	ASSERT_EQ(0, client_driver()->cuDevicePrimaryCtxGetState(0, &flags, &active));
+	return active;
+}
+
+static void attach_as_new_client(void)
+{
+	struct gpumem_buffer *buffer;
+	struct gpumem *brief;
+
+	ASSERT_DONE(gpumem_open(".", &brief));
+	ASSERT_DONE(gpumem_attach(brief, "dev0/a", 0, &buffer));
+	EXPECT_TRUE(buffer_holds(buffer, 1));
+	EXPECT_DONE(gpumem_detach(buffer));
+	gpumem_close(brief);
+}
+
+CLIENT_TEST(the_context_outlives_its_clients_and_a_reset_still_ends_it, "")
+{
+	ASSERT_EQ(0, file_make("dev0/a", 100, 1));
+	for (int round = 0; round < 2; round++) {
+		if (round)
+			ASSERT_EQ(0, client_driver()->cuDevicePrimaryCtxReset_v2(0));
+		EXPECT_FALSE(has_context());
+		for (int i = 0; i < 5; i++) {
+			attach_as_new_client();
+			EXPECT_TRUE(has_context());
+		}
+	}
+}
+
 CLIENT_TEST(a_thousand_attaches_leak_nothing, "emu_devices=1")
 {
 	size_t before = descriptors_of(getpid()), daemons, heap;

@@ -54,7 +54,7 @@ static int guest(uint64_t handle)
 	expect_attaches("dev0/own");
 	EXPECT_DONE(gpumem_pin("dev0/write"));
 	EXPECT_DONE(gpumem_pin("dev0/own"));
-	gpumem_close(client);
+	client_close();
 	return 0;
 }
 
@@ -89,7 +89,7 @@ static bool sees_only_its_own(void)
 	clean = rest > MIB(1) && !memcmp(seen, seen + rest, rest);
 	free(seen);
 	EXPECT_DONE(gpumem_detach(buffer));
-	gpumem_close(client);
+	client_close();
 	return clean;
 }
 
