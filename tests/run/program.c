@@ -97,6 +97,17 @@ static void wait_at_gate(void *unused)
 	sem_wait(&gate);
 }
 
+/* The emulator has no graphs, and takes NULL for one. */
+static CUgraph new_graph(void)
+{
+	CUresult (*create)(CUgraph * graph, unsigned int flags) =
+		dlsym(RTLD_DEFAULT, "cuGraphCreate");
+	CUgraph graph = NULL;
+
+	CHECK(!create || !create(&graph, 0));
+	return graph;
+}
+
 static void reset(void)
 {
 	CHECK(!reset_context(0) && !cuDevicePrimaryCtxRetain(&context, 0));
@@ -122,7 +133,7 @@ static bool obey_on_stream(const char *command, const char *value)
 	else if (!strcmp(command, "capture"))
 		printf("%d\n", begin_capture(stream, CU_STREAM_CAPTURE_MODE_RELAXED));
 	else if (!strcmp(command, "capture-to"))
-		printf("%d\n", begin_capture_to(stream, NULL, NULL, NULL, 0,
+		printf("%d\n", begin_capture_to(stream, new_graph(), NULL, NULL, 0,
 						CU_STREAM_CAPTURE_MODE_RELAXED));
 	else if (!strcmp(command, "end"))
 		printf("%d\n", end_capture(stream, &(CUgraph){ NULL }));
@@ -251,6 +262,8 @@ static void obey(const char *command, char **rest)
 		printf("%d\n", allocate(&(CUdeviceptr){ 0 }, strtoull(value, NULL, 0)));
 	else if (!strncmp(command, "sh=", 3))
 		shell(value);
+	else if (!strncmp(command, "user=", 5))
+		CHECK(!setuid((uid_t)strtoul(value, NULL, 0)));
 	else if (!strcmp(command, "free"))
 		CHECK(!release(last));
 	else if (!strcmp(command, "refree"))

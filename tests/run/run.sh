@@ -27,6 +27,12 @@ prints() {
 	assert_eq "$1" "$(xargs <<<"$OUTPUT")"
 }
 
+# warns WORDS ARGUMENT...: the same for standard output alone. Standard error goes to ./warnings.
+warns() {
+	run "${@:2}" >output 2>warnings || fail "the run failed: $(cat warnings)"
+	assert_eq "$1" "$(xargs <output)"
+}
+
 device_is_empty() {
 	[[ -z $(ls -A "$MNT/dev0") && $(mount_stat 0 used_bytes) == 0 ]]
 }
@@ -57,8 +63,22 @@ test_cold_files_make_room_and_pins_do_not() {
 	cmp cold "$MNT/dev0/cold"
 
 	eventually setfattr -n user.gpumem.pin -v 1 "$MNT/dev0/cold"
-	prints "2 2 2 0" "$PROGRAM" runtime try=$((6 * MIB)) try=$((1024 * MIB)) \
+	warns "2 2 2 2 0" "$PROGRAM" runtime try=$((6 * MIB)) try=$((6 * MIB)) try=$((1024 * MIB)) \
 		try=0xffffffffffffffff try=$((4 * MIB))
+	assert_eq 1 "$(grep -c 'no room' warnings)"
+	assert_eq 1 "$(grep -c '63 bits' warnings)"
+	mount_stop
+}
+
+test_a_users_limit_is_out_of_memory() {
+	((EUID == 0)) || skip "needs root"
+	start size=64M,user_size=8M,allow_other
+	chmod 755 "$SCRATCH"
+	chmod 1777 "$MNT/dev0"
+	warns "2 2 0 0" "$PROGRAM" runtime user=65534 alloc=$((6 * MIB)) try=$((4 * MIB)) \
+		try=$((4 * MIB)) stream=0 fill async=0 try=$((8 * MIB))
+	assert_contains "this user is at a limit" "$(cat warnings)"
+	assert_eq 1 "$(wc -l <warnings)"
 	mount_stop
 }
 
@@ -164,8 +184,9 @@ test_peer_access_covers_files() {
 	prints pp "$PROGRAM" link alloc=$((2 * MIB)) peer \
 		'sh=head -qc1 $GPUMEM_ROOT/dev0/*/*'
 	eventually device_is_empty
-	GPUMEM_EMU_CONTROL=$SCRATCH/client.control prints p "$PROGRAM" link alloc=$((2 * MIB)) \
+	GPUMEM_EMU_CONTROL=$SCRATCH/client.control warns p "$PROGRAM" link alloc=$((2 * MIB)) \
 		peer-again 'sh=head -qc1 $GPUMEM_ROOT/dev0/*/*'
+	assert_contains cuMemSetAccess "$(cat warnings)"
 	mount_stop
 }
 
@@ -209,6 +230,14 @@ test_nvidias_python_bindings() {
 	start size=64M
 	"$PYTHON" -c 'import cuda.bindings.driver' 2>/dev/null || skip "no cuda-bindings module"
 	run "$PYTHON" "$SRCDIR/tests/run/bindings.py"
+	eventually device_is_empty
+	mount_stop
+}
+
+test_numba() {
+	start size=64M
+	"$PYTHON" -c 'import numba_cuda' 2>/dev/null || skip "no numba-cuda module"
+	run "$PYTHON" "$SRCDIR/tests/run/numba_arrays.py"
 	eventually device_is_empty
 	mount_stop
 }

@@ -8,6 +8,23 @@
 
 #include "tools/preload/preload.h"
 
+/* The mount's limits. Going to the driver instead would be a way around them. */
+static const int limits[] = { -ENOSPC, -EDQUOT, -EFBIG, -EOVERFLOW, -ENOMEM };
+
+/* Return: whether @err is one of those, having said why if it is the first of its kind. */
+static bool report_limit(int err)
+{
+	static atomic_flag said[sizeof(limits) / sizeof(*limits)];
+
+	for (size_t i = 0; i < sizeof(limits) / sizeof(*limits); i++) {
+		if (err == limits[i]) {
+			gm_warn_once(&said[i], gpumem_error(), "the program is told out of memory");
+			return true;
+		}
+	}
+	return false;
+}
+
 CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size)
 {
 	static atomic_flag said = ATOMIC_FLAG_INIT;
@@ -20,12 +37,12 @@ CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size)
 		return GM_REAL(cuMemAlloc_v2, address, size);
 	do
 		err = gpumem_pool_alloc(ordinal, size, &pointer);
-	while (err == -EINTR || (err == -ENOSPC && gm_free_flush()));
+	while (err == -EINTR || ((err == -ENOSPC || err == -EDQUOT) && gm_free_flush()));
 	if (!err) {
 		*address = pointer;
 		return CUDA_SUCCESS;
 	}
-	if (err == -ENOSPC || err == -EFBIG || err == -EOVERFLOW || err == -ENOMEM)
+	if (report_limit(err))
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	/* A daemon that has died, or a GPU that it does not serve, should not stop the program. */
 	gm_warn_once(&said, gpumem_error(), "such allocations go to the driver instead");
@@ -123,6 +140,7 @@ CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
 
 static CUresult grant_pool_of(CUcontext peer)
 {
+	static atomic_flag said = ATOMIC_FLAG_INIT;
 	CUdevice user, owner;
 	CUresult err = GM_REAL(cuCtxGetDevice, &user);
 
@@ -132,9 +150,10 @@ static CUresult grant_pool_of(CUcontext peer)
 		return err;
 	err = GM_REAL(cuCtxGetDevice, &owner);
 	GM_REAL(cuCtxPopCurrent_v2, &peer);
-	if (!err && gpumem_pool_grant(owner, user))
-		err = CUDA_ERROR_OUT_OF_MEMORY;
-	return err;
+	if (err || !gpumem_pool_grant(owner, user))
+		return err;
+	gm_warn_once(&said, gpumem_error(), "peer access is refused as out of memory");
+	return CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 /*
