@@ -85,13 +85,15 @@ def build(model_class: Any, folder: str, tensors: Mapping[str, Any], **options: 
     """A frozen model whose parameters are ``tensors``, on whichever device they are."""
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
     model_class, config, options = _configure(model_class, folder, options)
-    model = model_class.from_pretrained(
-        None,
-        config=config,
-        state_dict={name: t.as_subclass(_anchored_class()) for name, t in tensors.items()},
-        dtype=_main_dtype(tensors) if dtype == "auto" else dtype,
-        **options,
-    )
+    # transformers would take any other default device for a device_map.
+    with importlib.import_module("torch").device("cpu"):
+        model = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict={name: t.as_subclass(_anchored_class()) for name, t in tensors.items()},
+            dtype=_main_dtype(tensors) if dtype == "auto" else dtype,
+            **options,
+        )
     model.name_or_path = model.config.name_or_path = folder
     # What the checkpoint lacks, such as rotary tables, was made on the CPU.
     for device in itertools.islice((tensor.device for tensor in tensors.values()), 1):
