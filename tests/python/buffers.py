@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import unittest.mock
-from ctypes import CDLL, CFUNCTYPE, c_int, c_size_t, c_void_p
+from ctypes import CFUNCTYPE, c_int, c_size_t, c_void_p
 from types import SimpleNamespace
 
 import tap
@@ -159,6 +159,19 @@ with gpumem.attach(sys.argv[1]) as buffer:
     sys.late.view = memoryview(numpy.from_dlpack(buffer))
 """
         self.assertEqual("255", self.python(code, self.put("a", DATA)))
+
+    def test_the_context_outlives_a_block(self):
+        code = """
+import ctypes
+flags, active = ctypes.c_uint(), ctypes.c_int()
+for _ in range(5):
+    with gpumem.attach(sys.argv[1]):
+        pass
+    cuda = ctypes.CDLL("libcuda.so.1")
+    assert not cuda.cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(active))
+    print(active.value, end="")
+"""
+        self.assertEqual("11111", self.python(code, self.put("a", DATA)))
 
     def test_a_forked_child_leaves_the_parent_attached(self):
         code = """
@@ -326,20 +339,6 @@ class Pools(Case):
         free()
         self.eventually(lambda: not path.exists())
 
-    def test_torch_pool_hands_over_working_hooks(self):
-        torch = unittest.mock.MagicMock()
-        with (
-            unittest.mock.patch.dict(sys.modules, torch=torch),
-            gpumem.torch_pool(self.dev) as pool,
-        ):
-            torch.cuda.use_mem_pool.assert_called_once_with(pool, 0)
-        library, *names = torch.cuda.memory.CUDAPluggableAllocator.call_args.args
-        allocate, free = ((name, CDLL(library)) for name in names)
-        allocate = CFUNCTYPE(c_void_p, c_size_t, c_int, c_void_p)(allocate)
-        free = CFUNCTYPE(None, c_void_p, c_size_t, c_int, c_void_p)(free)
-        address = allocate(3 * MIB, 0, None)
-        self.check_block(address, lambda: free(address, 3 * MIB, 0, None))
-
     def test_cupy_pool_hands_over_working_hooks(self):
         cupy = unittest.mock.MagicMock()
         cupy.cuda.runtime.CUDARuntimeError = MemoryError
@@ -352,7 +351,11 @@ class Pools(Case):
         (allocate,) = cupy.cuda.MemoryPool.call_args.args
         address = allocate(3 * MIB).ptr
         self.check_block(address, lambda: free(data, address, 0))
-        self.assertRaises(MemoryError, allocate, 65 * MIB)
+        with self.assertLogs("gpumem") as logs:
+            for _ in range(2):
+                self.assertRaises(MemoryError, allocate, 65 * MIB)
+        (line,) = logs.output
+        self.assertIn("raise size=", line)
 
     def test_locate_finds_what_gpumem_run_allocated(self):
         code = """

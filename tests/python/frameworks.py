@@ -11,7 +11,9 @@ import os
 import runpy
 import subprocess
 import sys
+import unittest.mock
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tap
@@ -31,13 +33,13 @@ warnings.simplefilter("error", gpumem.CopyWarning)
 
 class NumPy(Case):
     def test_every_numpy_dtype_is_in_place(self):
-        numpy, stock = self.need_host_memory(), tap.need("safetensors.numpy")
+        numpy, stock = tap.need("numpy"), tap.need("safetensors.numpy")
         kinds = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8"]
         arrays = {kind: numpy.arange(48).reshape(3, 16).astype(kind) for kind in kinds}
         arrays["empty"] = numpy.zeros((2, 0, 3), "f4")
         arrays["\N{SNOWMAN} scalar"] = numpy.array(True)
         path = self.put("m.safetensors", stock.save(arrays, {"note": "hi"}))
-        for mode in ("read", "write", "copy"):
+        for mode in ("copy",) if tap.ON_GPU else ("read", "write", "copy"):
             with gpumem.load_safetensors(path, "numpy", mode) as weights:
                 self.assertEqual((set(arrays), {"note": "hi"}), (set(weights), weights.metadata))
                 self.assertEqual(mode != "copy", gpumem.stat(path).attaches)
@@ -131,6 +133,27 @@ class Torch(TorchCase):
         del tensor
         self.assertEqual(0, gpumem.stat(path).attaches)
 
+    def test_only_write_mode_changes_the_file(self):
+        original = pack({"a": entry(0, 64)}, bytes(64))
+        path = self.put("m.safetensors", original)
+        for mode, expected in ("copy", 0), ("write", 99):
+            tensor = gpumem.load_safetensors(path, mode=mode)["a"]
+            tensor[0] = 99
+            self.assertEqual(99, tensor.sum().item())
+            self.assertEqual(expected, path.read_bytes()[-64])
+
+    def test_a_tensor_outlives_rm_and_the_interpreter(self):
+        code = """
+import os
+sys.kept = gpumem.load_safetensors(sys.argv[1])["a"]
+os.unlink(sys.argv[1])
+print(sys.kept.sum().item())
+"""
+        self.assertEqual(
+            "112", self.python(code, self.put("m", pack({"a": entry(0, 16)}, b"\7" * 16)))
+        )
+        self.eventually(lambda: self.mount.stat("deleted_bytes") == 0)
+
     def test_empty_can_be_read_while_it_is_in_use(self):
         tensor = gpumem.empty(self.dev / "t", (2, 2), self.torch.bfloat16)
         tensor[1] = 1
@@ -150,6 +173,20 @@ class Torch(TorchCase):
         self.assertEqual(7, tensor[-1].item())
         path, offset = gpumem.locate(tensor)
         self.assertEqual(b"\7" * 16, path.read_bytes()[offset : offset + 16])
+
+    def test_pools_nest_repeat_and_run_out(self):
+        if not tap.ON_GPU:
+            self.skipTest("no GPU, and PyTorch's CUDA allocator does not run on the emulator")
+
+        def file_of_new_tensor(size=3 << 20):
+            with gpumem.torch_pool(self.dev), gpumem.torch_pool(self.dev):
+                return gpumem.locate(self.torch.ones(size, dtype=self.torch.uint8, device="cuda"))
+
+        self.assertEqual(1, len({file_of_new_tensor() for _ in range(10)}))
+        with gpumem.torch_pool(self.dev), ThreadPoolExecutor(1) as thread:
+            self.assertEqual(self.dev, thread.submit(file_of_new_tensor).result().path.parents[1])
+        with self.assertLogs("gpumem"):
+            self.assertRaises(self.torch.cuda.OutOfMemoryError, file_of_new_tensor, 65 << 20)
 
 
 class CuPy(Case):
@@ -223,6 +260,25 @@ class Transformers(TorchCase):
         tensors = {name: tensor.to("meta") for name, tensor in usual.state_dict().items()}
         model = gpumem._transformers.build(type(usual), str(folder), tensors, use_kernels=False)
         self.assertTrue(all(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())))
+
+    def test_the_default_device_does_not_become_a_device_map(self):
+        # Without a GPU, "meta" stands in: transformers finds it the same way, and refuses it.
+        torch, default = self.torch, "cuda" if tap.ON_GPU else "meta"
+        usual, folder = self.save("llama")
+        warmup = "transformers.modeling_utils.caching_allocator_warmup"
+        with unittest.mock.patch(warmup) as reserve:
+            with torch.device(default):
+                models = [gpumem.from_pretrained(self.auto, folder)]
+            torch.set_default_device(default)
+            try:
+                models.append(gpumem.from_pretrained(self.auto, folder))
+                self.assertEqual(default, torch.empty(0).device.type)
+            finally:
+                torch.set_default_device(None)
+        reserve.assert_not_called()
+        for model in models:
+            self.assert_in_place(model)
+            self.assert_same_outputs(usual, model)
 
     def test_converted_weights_warn_until_they_are_saved_again(self):
         usual, folder = self.save("mixtral", num_local_experts=2)
