@@ -20,7 +20,7 @@ def _matrix(dtype="float32"):
 
 def _jax():
     jax = tap.need("jax")
-    if tap.ON_GPU and jax.default_backend() != "gpu":
+    if tap.ON_GPU and jax.default_backend() == "cpu":
         raise unittest.SkipTest("this JAX cannot use CUDA")
     return jax
 

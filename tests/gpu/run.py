@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tap
 from shared import COMMAND, MIB, Case
-from worker import together
+from worker import finish_all, together
 
 from fs import mount
 
@@ -122,7 +122,7 @@ class Run(Case):
     def test_torch_compile_gives_the_same(self):
         if not self.compilers[0].job:
             self.begin_compiling()
-        alone, wrapped = (worker.finish() for worker in self.compilers)
+        alone, wrapped = finish_all(self.compilers)
         self.assertEqual(alone, wrapped)
         self.assertEqual(tap.ON_GPU, bool(self.files_of(self.compilers[1].process)))
 

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Ordinary PyTorch work, on CUDA or else on the CPU. Nothing here knows of gpumem."""
 
+import gc
 import hashlib
 import os
 import unittest
@@ -83,6 +84,7 @@ class Graph:
         self.step()  # cuBLAS cannot start up inside a capture
         self.run = self.step
         if tap.ON_GPU:
+            gc.collect()  # freeing an earlier graph or mapping would spoil the capture
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
                 self.step()

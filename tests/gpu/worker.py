@@ -39,7 +39,7 @@ class Worker:
         try:
             line = self.process.stdout.readline()
         except TimeoutError:
-            self.process.send_signal(signal.SIGABRT)  # which prints where it was
+            self.process.send_signal(signal.SIGABRT)  # it prints where it was
             line = ""
         job, self.job = self.job, None
         if not line:
@@ -79,17 +79,23 @@ def together(workers, job, *args):
     """Run one job in several workers at once, and return their results."""
     for worker in workers:
         worker.begin(job, *args)
-    results, problems = [], []
+    return finish_all(workers)
+
+
+def finish_all(workers):
+    """The results of the jobs that they have begun. A failure reports all that failed."""
+    results, failures, skips = [], [], []
     for worker in workers:
         try:
             results.append(worker.finish())
-        except (AssertionError, unittest.SkipTest) as problem:
-            problems.append((worker, problem))
-    failures = [f"{' '.join(w.command)}: {p}" for w, p in problems if isinstance(p, AssertionError)]
+        except AssertionError as failure:
+            failures.append(f"{' '.join(worker.command)}: {failure}")
+        except unittest.SkipTest as skip:
+            skips.append(skip)
     if failures:
         raise AssertionError("\n".join(failures))
-    if problems:
-        raise problems[0][1]
+    if skips:
+        raise skips[0]
     return results
 
 
