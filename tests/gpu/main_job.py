@@ -17,9 +17,9 @@ from worker import together
 
 from fs import mount
 
-LIMIT = 768 * MIB
+LIMIT = 600 * MIB
 FILLERS = 4
-FILLER_SIZE = 96 * MIB
+FILLER_SIZE = 48 * MIB
 COSTS = os.environ.get("GPUMEM_EMU_COSTS")
 
 
