@@ -156,7 +156,7 @@ static const char *audit_core(struct gm_core *core)
 	CHECK(staging_bytes == core->staging_bytes && clean_bytes == core->clean_bytes);
 	CHECK((uint64_t)staging_bytes <= core->config.swap_limit);
 	CHECK(staging_bytes <= core->mapped_bytes);
-	return NULL;
+	return core->warm.ranges ? gm_ranges_audit(core->warm.ranges) : NULL;
 }
 
 static bool keepers_busy(const struct gm_core *core)
@@ -164,7 +164,7 @@ static bool keepers_busy(const struct gm_core *core)
 	for (unsigned int i = 0; i < core->config.device_count; i++)
 		if (core->devices[i].keeping)
 			return true;
-	return false;
+	return core->warm.busy;
 }
 
 const char *gm_core_audit(struct gm_core *core)

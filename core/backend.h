@@ -29,6 +29,7 @@ struct gm_host {
 	char *base;
 	size_t size;
 	bool file_backed; /* cannot be pinned; used only in swaps */
+	bool populate; /* all of it will be written, so host_prepare() faults it in */
 	void *pin; /* the back end's; NULL at first */
 };
 
@@ -75,8 +76,8 @@ struct gm_backend {
 
 	/* The rest need the GPU open. */
 
-	/* Pin an untouched mapping on the GPU's node. Copies work even if that fails. */
-	void (*host_prepare)(struct gm_gpu *gpu, struct gm_host *host);
+	/* Pin a mapping, with its new pages on the GPU's node. Copies work even after false. */
+	bool (*host_prepare)(struct gm_gpu *gpu, struct gm_host *host);
 
 	/* @size is a multiple of the granularity. The contents are arbitrary. */
 	int (*create)(struct gm_gpu *gpu, uint64_t size, struct gm_memory *memory);

@@ -352,6 +352,7 @@ int gm_device_compact(struct gm_op *op, struct gm_device *device)
 			err = gm_compact_all(op, device);
 		gm_keeper_release(op, device, gm_now_ms());
 		gm_gate_leave(core, &device->gate);
+		gm_gpu_give_up(op, device);
 	}
 	gm_unlock(core);
 	return err;

@@ -8,6 +8,8 @@ static bool config_valid(const struct gm_config *config)
 {
 	if (!config->device_count || config->device_count > GM_MAX_DEVICES)
 		return false;
+	if (config->swap_warm && (config->swap_warm > config->swap_limit || config->swap_dir >= 0))
+		return false;
 	for (unsigned int i = 0; i < config->device_count; i++) {
 		uint64_t granule = config->devices[i].granularity;
 
@@ -33,6 +35,7 @@ static void core_init(struct gm_core *core, const struct gm_config *config)
 	pthread_cond_init(&core->tick, &monotonic);
 	pthread_condattr_destroy(&monotonic);
 	TAILQ_INIT(&core->clean);
+	TAILQ_INIT(&core->warm.chunks);
 	TAILQ_INIT(&core->idle_buffers);
 
 	/* Microseconds outrun any earlier daemon's counter, and still fit a JSON number. */
@@ -86,6 +89,8 @@ int gm_core_new(const struct gm_config *config, struct gm_core **result)
 		device_init(core, i, &config->devices[i]);
 	for (unsigned int i = 0; i < config->device_count && !err; i++)
 		err = device_start(&core->devices[i]);
+	if (!err)
+		err = gm_warm_start(core);
 	if (err)
 		gm_core_free(core);
 	else
@@ -115,6 +120,8 @@ static void stop_keepers(struct gm_core *core)
 	for (unsigned int i = 0; i < core->config.device_count; i++)
 		if (core->devices[i].has_keeper)
 			pthread_join(core->devices[i].keeper, NULL);
+	if (core->warm.has_thread)
+		pthread_join(core->warm.thread, NULL);
 }
 
 /* Return whether everything went back. */
@@ -145,6 +152,10 @@ static const char *core_empty(struct gm_core *core)
 	for (unsigned int i = 0; i < core->config.device_count; i++)
 		if (!device_empty(&core->devices[i]) && !problem)
 			problem = "device memory or staging was not given back";
+	while (gm_warm_release_step(core, 0, UINT64_MAX))
+		;
+	if (core->mapped_bytes && !problem)
+		problem = "staging was still mapped";
 	gm_unlock(core);
 	gm_buffers_release(core, UINT64_MAX);
 	return !problem && core->buffers ? "a buffer was still referenced" : problem;
@@ -162,6 +173,7 @@ const char *gm_core_free(struct gm_core *core)
 		gm_ranges_free(core->devices[i].stage_ranges);
 		pthread_mutex_destroy(&core->devices[i].driver_lock);
 	}
+	gm_ranges_free(core->warm.ranges);
 	pthread_cond_destroy(&core->changed);
 	pthread_cond_destroy(&core->room);
 	pthread_cond_destroy(&core->tick);

@@ -81,6 +81,8 @@ struct gm_device_config {
 
 /**
  * struct gm_config - how to make a core.
+ * @swap_warm: unused staging to keep registered, within @swap_limit; 0 if there is a @swap_dir
+ * @linger_ms: how long a GPU that holds nothing stays open
  * @swap_dir: a directory to keep staging files in, or -1; it stays the caller's
  * @admin: who, besides root, is free of each device's user_limit
  * @notify: if set, called under the core's lock: it must neither sleep nor call the core
@@ -89,9 +91,9 @@ struct gm_config {
 	const struct gm_backend *backend;
 	const struct gm_device_config *devices;
 	unsigned int device_count;
-	uint64_t swap_limit;
+	uint64_t swap_limit, swap_warm;
 	int swap_dir;
-	uint64_t wait_ms;
+	uint64_t wait_ms, linger_ms;
 	uid_t admin;
 	void (*notify)(void *context, const struct gm_event *event);
 	void *context;
@@ -132,6 +134,8 @@ struct gm_stats {
 	uint64_t headroom_bytes;
 	uint64_t reserved_bytes; /* the most that a reserve keeps free for other programs */
 	uint64_t swap_limit_bytes; /* of the whole core */
+	uint64_t swap_warm_bytes; /* likewise: the setting */
+	uint64_t warm_bytes; /* likewise: staging that is registered and unused */
 	uint64_t files, extents, regions;
 	uint64_t swap_in_bytes, swap_out_bytes; /* really copied */
 	uint64_t compactions, compacted_bytes;
@@ -148,7 +152,10 @@ uint64_t gm_device_available(struct gm_op *op, struct gm_device *device);
 /** gm_device_set_limit() - change the limit, and swap out as much of any excess as can be. */
 void gm_device_set_limit(struct gm_op *op, struct gm_device *device, uint64_t limit);
 
-/** gm_device_compact() - pack the regions and give all spare memory back to the driver. */
+/**
+ * gm_device_compact() - pack the regions and give all spare memory back to the driver. If that
+ * leaves no device memory on the GPU, close it.
+ */
 int gm_device_compact(struct gm_op *op, struct gm_device *device);
 
 /** gm_device_evict() - swap out everything that is not pinned and that staging has room for. */
@@ -265,7 +272,8 @@ struct gm_room {
 };
 
 /**
- * gm_device_make_room() - reclaim from @device, then from the others on its GPU.
+ * gm_device_make_room() - reclaim from @device, then from the others on its GPU. If that leaves no
+ * device memory on the GPU, close it.
  *
  * Return: 0; -ENOSPC, with nothing evicted if that could be foreseen; -EINTR, -EIO or -ENOMEM.
  */

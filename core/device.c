@@ -16,10 +16,11 @@ static void device_lose(struct gm_device *device)
 	struct gm_stage *stage, *next;
 
 	device->lost = true;
+	gm_warm_leave(device);
 	/* Its clean copies are now the only ones, so they leave the list of what may be dropped. */
 	for (stage = TAILQ_FIRST(&device->core->clean); stage; stage = next) {
 		next = TAILQ_NEXT(stage, link);
-		if (stage->chunk->device == device)
+		if (stage->device == device)
 			gm_stage_set_clean(stage, NULL);
 	}
 	pthread_cond_broadcast(&device->core->room);
@@ -36,12 +37,12 @@ int gm_device_check(struct gm_device *device, int err)
 	return -EIO;
 }
 
-/* With the driver's lock alone. @cost: if not NULL, receives what the context took. */
+/* With the driver's lock alone. @cost receives what the context took. */
 static int driver_open(struct gm_device *device, int64_t *cost)
 {
 	const struct gm_backend *backend = device->core->config.backend;
 	uint64_t before, after;
-	bool measured = cost && !backend->free_bytes(device->gpu, &before);
+	bool measured = !backend->free_bytes(device->gpu, &before);
 	int err = backend->open(device->gpu);
 
 	if (!err && measured && !backend->free_bytes(device->gpu, &after))
@@ -53,7 +54,7 @@ static int driver_open(struct gm_device *device, int64_t *cost)
 int gm_device_use(struct gm_op *op, struct gm_device *device)
 {
 	struct gm_core *core = device->core;
-	bool reserved = !LIST_EMPTY(&device->reserves);
+	struct gm_device *sibling;
 	int64_t cost = 0;
 	int err = 0;
 
@@ -67,11 +68,14 @@ int gm_device_use(struct gm_op *op, struct gm_device *device)
 	gm_unlock(core);
 	pthread_mutex_lock(&device->driver_lock);
 	if (!device->open)
-		err = driver_open(device, reserved ? &cost : NULL);
+		err = driver_open(device, &cost);
 	gm_lock(core);
 	device->open = !err;
-	if (cost > 0)
+	if (cost > 0) {
 		gm_reserves_charge_context(device, cost);
+		gm_for_each_sibling(sibling, device)
+			sibling->context_bytes = cost;
+	}
 	pthread_mutex_unlock(&device->driver_lock);
 	pthread_cond_broadcast(&core->tick);
 	if (err)
@@ -95,13 +99,47 @@ void gm_device_close(struct gm_device *device)
 	pthread_mutex_lock(&device->driver_lock);
 	gm_lock(core);
 	close = device->open && !device->users && TAILQ_EMPTY(&device->copies);
-	if (close)
+	if (close) {
 		device->open = false;
+		gm_warm_leave(device);
+	}
 	gm_unlock(core);
 	if (close)
 		core->config.backend->close(device->gpu);
 	pthread_mutex_unlock(&device->driver_lock);
 	gm_lock(core);
+}
+
+/* Whether no allocation has memory on the device's GPU. */
+bool gm_gpu_vacant(const struct gm_device *device)
+{
+	const struct gm_device *sibling;
+
+	gm_for_each_sibling(sibling, device)
+		if (sibling->tally.used)
+			return false;
+	return true;
+}
+
+/* Close a vacant GPU now, with no gate held. Its staging is registered again when next copied. */
+void gm_gpu_give_up(struct gm_op *op, struct gm_device *device)
+{
+	struct gm_core *core = device->core;
+	struct gm_device *sibling;
+
+	gm_for_each_sibling(sibling, device) {
+		if (!gm_gpu_vacant(device))
+			return;
+		gm_warm_leave(sibling);
+		while (gm_frontier_step(op, sibling, sibling->issued) && gm_gpu_vacant(device))
+			;
+		gm_keeper_release(op, sibling, gm_now_ms());
+		/* Another thread may be releasing the last extent, or registering warm staging. */
+		while (sibling->users && gm_gpu_vacant(device) &&
+		       (sibling->keeping || sibling->releasing || core->warm.busy))
+			gm_op_sleep(op, core);
+		gm_device_close(sibling);
+	}
 }
 
 /* The sum of what we hold and what is free changes only when other programs act. */

@@ -66,6 +66,8 @@ int gm_device_check(struct gm_device *device, int err);
 int gm_device_use(struct gm_op *op, struct gm_device *device);
 void gm_device_unuse(struct gm_device *device);
 void gm_device_close(struct gm_device *device); /* unlocks */
+bool gm_gpu_vacant(const struct gm_device *device);
+void gm_gpu_give_up(struct gm_op *op, struct gm_device *device);
 void gm_device_refresh(struct gm_device *device); /* unlocks */
 void gm_device_probe(struct gm_op *op, struct gm_device *device);
 int gm_device_measure(struct gm_device *device, int64_t *ceiling); /* driver_lock only */
@@ -169,7 +171,18 @@ void gm_stage_shrink(struct gm_op *op, struct gm_piece *piece);
 void gm_stage_set_clean(struct gm_stage *stage, struct gm_piece *piece);
 void gm_stage_free(struct gm_stage *stage);
 void gm_stage_put(struct gm_stage *stage);
+int gm_chunk_create(struct gm_core *core, size_t size, struct gm_chunk **chunk); /* unlocks */
+int gm_chunk_prepare(struct gm_op *op, struct gm_device *device, struct gm_chunk *chunk);
+void gm_chunk_destroy(struct gm_core *core, struct gm_chunk *chunk); /* unlocks */
 int gm_chunks_step(struct gm_device *device, uint64_t freed_by); /* unlocks */
+
+/* warm.c */
+int gm_warm_start(struct gm_core *core); /* with no lock */
+uint64_t gm_warm_bytes(const struct gm_core *core);
+int gm_warm_take(struct gm_core *core, struct gm_stage *stage);
+void gm_warm_put(struct gm_core *core, struct gm_stage *stage);
+int gm_warm_release_step(struct gm_core *core, uint64_t keep, uint64_t freed_by); /* unlocks */
+void gm_warm_leave(struct gm_device *device);
 
 /* piece.c */
 void gm_piece_count(const struct gm_piece *piece, struct gm_tally *tally, int sign);

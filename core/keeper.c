@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
  * The keeper: a thread for each device, which does what no request is waiting for. It gives idle
- * memory back, keeps the headroom free, and closes a GPU that holds nothing.
+ * memory back, keeps the headroom free, and closes a GPU that has held nothing for a while.
  */
 #include "common/thread.h"
 #include "core/internal.h"
@@ -62,6 +62,17 @@ static void compact_idle(struct gm_op *op, struct gm_device *device, uint64_t id
 	gm_keeper_release(op, device, gm_now_ms());
 }
 
+/* Staging is registered in the context, and doing that again would cost more than a swap. */
+static void close_if_unused(struct gm_device *device)
+{
+	const struct gm_core *core = device->core;
+
+	if (device->staging_bytes || core->warm.home == device)
+		device->unused_since = gm_now_ms();
+	else if (device->lost || gm_now_ms() - device->unused_since >= core->config.linger_ms)
+		gm_device_close(device);
+}
+
 static void keep(struct gm_device *device, uint64_t idle_by, uint64_t old_copies)
 {
 	struct gm_op op = { 0 };
@@ -69,9 +80,9 @@ static void keep(struct gm_device *device, uint64_t idle_by, uint64_t old_copies
 	finish_copies(&op, device, old_copies);
 	gm_windows_drop(device->core, NULL, idle_by);
 	gm_keeper_release(&op, device, idle_by);
-	if (!device->users) {
-		if (device->unused_since <= idle_by)
-			gm_device_close(device);
+	if (!device->users || !device->open) {
+		if (device->open)
+			close_if_unused(device);
 		return;
 	}
 	gm_device_refresh(device);
@@ -97,7 +108,7 @@ static void *keeper_main(void *argument)
 		gm_wait_ms(core, &core->tick, device->open ? TICK_MS : CLOSED_TICK_MS);
 		idle_by = MAX(gm_now_ms(), GM_IDLE_MS) - GM_IDLE_MS;
 		gm_reserves_expire(device, gm_now_ms());
-		if (device->open && !core->ending) {
+		if ((device->open || !TAILQ_EMPTY(&device->idle_chunks)) && !core->ending) {
 			device->keeping = true;
 			keep(device, idle_by, old_copies);
 			gm_gate_leave(core, &device->keeping);

@@ -216,12 +216,29 @@ static int plan_follow(struct gm_op *op, struct plan *plan)
 	return err;
 }
 
+/* What is free once a vacant GPU has been closed. A dry run can only estimate that. */
+static int measure(struct gm_op *op, struct gm_device *device, struct gm_room *room)
+{
+	struct gm_device *sibling;
+	bool open = false;
+	int err;
+
+	if (!room->dry_run)
+		gm_gpu_give_up(op, device);
+	err = gm_device_ask_free(device, &room->free_bytes);
+	gm_for_each_sibling(sibling, device)
+		open |= sibling->open;
+	if (!err && room->dry_run && open && gm_gpu_vacant(device))
+		room->free_bytes += (uint64_t)device->context_bytes;
+	return err;
+}
+
 static int make_room(struct gm_op *op, struct plan *plan)
 {
 	struct gm_room *room = plan->room;
 
 	for (int round = 0;; round++) {
-		int err = gm_device_ask_free(plan->shares[0].device, &room->free_bytes);
+		int err = measure(op, plan->shares[0].device, room);
 
 		room->possible_bytes = room->free_bytes;
 		if (err || room->free_bytes >= room->bytes)

@@ -3,7 +3,7 @@
  * Staging: host memory for swapped data. An extent's stage is a mapping of its own, and blocks
  * share mappings. The limit counts stages, and clean copies make way when it is reached. A mapping
  * that falls empty is kept a moment, since faulting in and pinning a new one takes longer than the
- * copy into it.
+ * copy into it. Warm staging (warm.c) is used before any of these.
  */
 #include <fcntl.h>
 #include <linux/fs.h>
@@ -60,10 +60,8 @@ static int map_memory(struct gm_host *host)
 	return 0;
 }
 
-static int chunk_map(struct gm_chunk *chunk)
+static int chunk_map(const struct gm_config *config, struct gm_host *host)
 {
-	const struct gm_config *config = &chunk->device->core->config;
-	struct gm_host *host = &chunk->host;
 	int err = config->swap_dir >= 0 ? map_file(config->swap_dir, host) : map_memory(host);
 
 	if (err == -ENOSPC || err == -EDQUOT || err == -EFBIG)
@@ -72,38 +70,69 @@ static int chunk_map(struct gm_chunk *chunk)
 		return err == -ENOMEM ? err : -EIO;
 	madvise(host->base, host->size, MADV_DONTFORK);
 	madvise(host->base, host->size, MADV_DONTDUMP);
-	config->backend->host_prepare(chunk->device->gpu, host);
 	return 0;
 }
 
-static int chunk_create(struct gm_op *op, struct gm_device *device, size_t size,
-			struct gm_chunk **result)
+int gm_chunk_create(struct gm_core *core, size_t size, struct gm_chunk **result)
 {
 	struct gm_chunk *chunk = calloc(1, sizeof(*chunk));
 	int err;
 
 	if (!chunk)
 		return -ENOMEM;
-	err = gm_device_use(op, device);
-	if (err)
-		goto free_chunk;
-	chunk->device = device;
 	chunk->host.size = size;
-	gm_op_park(op, device->core);
-	gm_unlock(device->core);
-	err = chunk_map(chunk);
-	gm_lock(device->core);
-	if (err)
-		goto unuse;
-	device->core->mapped_bytes += (int64_t)size;
+	core->mapped_bytes += (int64_t)size;
+	gm_unlock(core);
+	err = chunk_map(&core->config, &chunk->host);
+	gm_lock(core);
+	if (err) {
+		core->mapped_bytes -= (int64_t)size;
+		free(chunk);
+		return err;
+	}
 	*result = chunk;
 	return 0;
+}
 
-unuse:
+/* Register it in the device's context. Return: 1, 0 if the driver would not, or an error. */
+int gm_chunk_prepare(struct gm_op *op, struct gm_device *device, struct gm_chunk *chunk)
+{
+	int err = gm_device_use(op, device);
+	bool registered;
+
+	if (err)
+		return err;
+	gm_unlock(device->core);
+	registered = device->core->config.backend->host_prepare(device->gpu, &chunk->host);
+	gm_lock(device->core);
 	gm_device_unuse(device);
-free_chunk:
+	return registered;
+}
+
+void gm_chunk_destroy(struct gm_core *core, struct gm_chunk *chunk)
+{
+	gm_unlock(core);
+	core->config.backend->host_forget(core->devices[0].gpu, &chunk->host);
+	munmap(chunk->host.base, chunk->host.size);
+	gm_lock(core);
+	core->mapped_bytes -= (int64_t)chunk->host.size;
 	free(chunk);
-	return err;
+}
+
+static int chunk_new(struct gm_op *op, struct gm_device *device, size_t size,
+		     struct gm_chunk **chunk)
+{
+	int err;
+
+	gm_op_park(op, device->core);
+	err = gm_chunk_create(device->core, size, chunk);
+	if (err)
+		return err;
+	(*chunk)->device = device;
+	err = gm_chunk_prepare(op, device, *chunk);
+	if (err < 0)
+		gm_chunk_destroy(device->core, *chunk);
+	return MIN(err, 0);
 }
 
 static void chunk_idle(struct gm_chunk *chunk)
@@ -116,18 +145,11 @@ static void chunk_idle(struct gm_chunk *chunk)
 int gm_chunks_step(struct gm_device *device, uint64_t freed_by)
 {
 	struct gm_chunk *chunk = TAILQ_FIRST(&device->idle_chunks);
-	struct gm_core *core = device->core;
 
 	if (!chunk || chunk->freed_at > freed_by)
 		return 0;
 	TAILQ_REMOVE(&device->idle_chunks, chunk, link);
-	gm_unlock(core);
-	core->config.backend->host_forget(device->gpu, &chunk->host);
-	munmap(chunk->host.base, chunk->host.size);
-	gm_lock(core);
-	core->mapped_bytes -= (int64_t)chunk->host.size;
-	gm_device_unuse(device);
-	free(chunk);
+	gm_chunk_destroy(device->core, chunk);
 	return 1;
 }
 
@@ -136,7 +158,7 @@ static bool unmap_any_idle(struct gm_core *core)
 	for (unsigned int i = 0; i < core->config.device_count; i++)
 		if (gm_chunks_step(&core->devices[i], UINT64_MAX))
 			return true;
-	return false;
+	return gm_warm_release_step(core, 0, UINT64_MAX);
 }
 
 /* The newest goes first: its piece is the least likely to be evicted soon. */
@@ -166,7 +188,7 @@ static int chunk_get(struct gm_op *op, struct gm_device *device, size_t size,
 		if ((uint64_t)core->mapped_bytes + size > core->config.swap_limit &&
 		    unmap_any_idle(core))
 			continue;
-		err = chunk_create(op, device, size, chunk);
+		err = chunk_new(op, device, size, chunk);
 		/* A full disk is as good a reason to drop clean copies as the limit. */
 		if (err != -ENOSPC || !(unmap_any_idle(core) || drop_one_clean(core)))
 			return err;
@@ -224,15 +246,17 @@ int gm_stage_new(struct gm_op *op, struct gm_device *device, uint32_t size,
 	stage = calloc(1, sizeof(*stage));
 	if (!stage)
 		return -ENOMEM;
+	stage->device = device;
 	stage->size = size;
 	stage->refs = 1;
 	staging_count(device, size);
 	while ((uint64_t)core->staging_bytes > core->config.swap_limit)
 		drop_one_clean(core);
 
-	if (size < device->granule)
+	err = gm_warm_take(core, stage);
+	if (err == -ENOSPC && size < device->granule)
 		err = shared_alloc(op, device, stage);
-	else
+	else if (err == -ENOSPC)
 		err = chunk_get(op, device, size, &stage->chunk);
 	if (err) {
 		staging_count(device, -(int64_t)size);
@@ -273,7 +297,7 @@ void gm_stage_shrink(struct gm_op *op, struct gm_piece *piece)
 /* Mark @stage as a copy of the resident @piece, which may be dropped; with NULL, unmark it. */
 void gm_stage_set_clean(struct gm_stage *stage, struct gm_piece *piece)
 {
-	struct gm_core *core = stage->chunk->device->core;
+	struct gm_core *core = stage->device->core;
 
 	if (piece && !stage->clean) {
 		TAILQ_INSERT_TAIL(&core->clean, stage, link);
@@ -291,7 +315,7 @@ void gm_stage_free(struct gm_stage *stage)
 	if (!stage)
 		return;
 	gm_stage_set_clean(stage, NULL);
-	staging_count(stage->chunk->device, -(int64_t)stage->size);
+	staging_count(stage->device, -(int64_t)stage->size);
 	gm_stage_put(stage);
 }
 
@@ -299,11 +323,13 @@ void gm_stage_put(struct gm_stage *stage)
 {
 	/* A write may be waiting for the last reader. */
 	if (stage->refs == 2)
-		pthread_cond_broadcast(&stage->chunk->device->core->changed);
+		pthread_cond_broadcast(&stage->device->core->changed);
 	if (--stage->refs)
 		return;
-	if (stage->range) {
-		gm_range_free(stage->chunk->device->stage_ranges, stage->range);
+	if (!stage->chunk->device) {
+		gm_warm_put(stage->device->core, stage);
+	} else if (stage->range) {
+		gm_range_free(stage->device->stage_ranges, stage->range);
 		shared_drop_if_empty(stage->chunk);
 	} else {
 		chunk_idle(stage->chunk);

@@ -66,6 +66,8 @@ static void device_describe(const struct gm_device *device, struct gm_stats *sta
 	LIST_FOREACH(reserve, &device->reserves, link)
 		stats->reserved_bytes = MAX(stats->reserved_bytes, reserve->bytes);
 	stats->swap_limit_bytes = device->core->config.swap_limit;
+	stats->swap_warm_bytes = device->core->config.swap_warm;
+	stats->warm_bytes = gm_warm_bytes(device->core);
 	stats->extents = device->extents;
 	stats->regions = device->region_count;
 	stats->lost = device->lost;

@@ -58,19 +58,21 @@ struct gm_place {
 	struct gm_range *block;
 };
 
-/** struct gm_chunk - a staging mapping: one extent's, or shared by blocks. */
+/** struct gm_chunk - a staging mapping: one extent's, shared by blocks, or warm. */
 struct gm_chunk {
-	struct gm_span span; /* first; used only if shared */
+	struct gm_span span; /* first; used only if shared or warm */
 	struct gm_host host;
-	struct gm_device *device;
-	TAILQ_ENTRY(gm_chunk) link; /* while idle */
+	struct gm_device *device; /* NULL if warm */
+	TAILQ_ENTRY(gm_chunk) link; /* while idle, or if warm */
 	uint64_t freed_at;
+	bool registered; /* if warm */
 };
 
 /** struct gm_stage - a piece's bytes on the host. Readers hold references of their own. */
 struct gm_stage {
+	struct gm_device *device;
 	struct gm_chunk *chunk;
-	struct gm_range *range; /* if the chunk is shared */
+	struct gm_range *range; /* if the chunk is shared or warm */
 	char *data;
 	struct gm_piece *clean; /* the piece, while this is a copy that may be dropped */
 	TAILQ_ENTRY(gm_stage) link; /* likewise */
@@ -203,8 +205,9 @@ struct gm_device {
 	pthread_mutex_t driver_lock;
 	uint64_t driver_bytes; /* driver_lock */
 	bool open; /* written under both locks */
-	uint64_t users; /* extents and chunks, which need the GPU open */
+	uint64_t users; /* extents, and threads that need the GPU open */
 	uint64_t unused_since;
+	int64_t context_bytes; /* what opening the GPU took, if the driver showed it */
 
 	struct gm_tally tally;
 	struct gm_piece_list lru[GM_LRU_NONE], tails;
@@ -255,12 +258,22 @@ struct gm_window {
 	size_t size;
 };
 
+/** struct gm_warm - staging that is registered ahead of need. See warm.c. */
+struct gm_warm {
+	struct gm_ranges *ranges;
+	TAILQ_HEAD(, gm_chunk) chunks; /* the newest first */
+	struct gm_chunk *registering;
+	struct gm_device *home; /* whose context holds the registrations, or NULL */
+	pthread_t thread;
+	bool has_thread, busy;
+};
+
 struct gm_core {
 	struct gm_config config; /* constant; without its devices */
 	pthread_mutex_t lock;
 	pthread_cond_t changed; /* a gate, copy, move, claim or release ended */
 	pthread_cond_t room; /* something was freed or unpinned */
-	pthread_cond_t tick; /* for the keepers */
+	pthread_cond_t tick; /* for the keepers and the warmer */
 	bool stopping, ending;
 
 	RB_HEAD(gm_alloc_tree, gm_alloc) allocs;
@@ -270,6 +283,7 @@ struct gm_core {
 
 	int64_t staging_bytes, clean_bytes, mapped_bytes;
 	TAILQ_HEAD(gm_stage_list, gm_stage) clean;
+	struct gm_warm warm;
 
 	struct gm_window windows[GM_WINDOWS];
 	unsigned int window_count;

@@ -7,6 +7,9 @@
  * than by its handle: the driver may give a new context the handle of one that is gone.
  */
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
 
 #include "cuda/internal.h"
 
@@ -195,6 +198,25 @@ bool gm_gpu_has_context(struct gm_gpu *gpu)
 	return gpu->ready;
 }
 
+/* For an integrated GPU the driver gives MemFree, in which the page cache counts as used. */
+static int ask_host_available(struct gm_gpu *gpu)
+{
+	static const char key[] = "MemAvailable:";
+	FILE *file = fopen("/proc/meminfo", "re");
+	bool found = false;
+	char line[128];
+
+	if (!file)
+		return -EIO;
+	while (!found && fgets(line, sizeof(line), file))
+		found = !strncmp(line, key, strlen(key));
+	fclose(file);
+	if (!found)
+		return -EIO;
+	gpu->last_free = MIN(strtoull(line + strlen(key), NULL, 10), gpu->info.memory >> 10) << 10;
+	return 0;
+}
+
 /* Return: 0, -ESTALE if @bytes is only the last known figure, or another error. */
 static int read_free_bytes(struct gm_gpu *gpu, uint64_t *bytes)
 {
@@ -203,6 +225,8 @@ static int read_free_bytes(struct gm_gpu *gpu, uint64_t *bytes)
 	pthread_mutex_lock(&gpu->lock);
 	if (gpu->lost)
 		ret = -ENODEV;
+	else if (gpu->info.integrated)
+		ret = ask_host_available(gpu);
 	else if (gpu->opens)
 		ret = gm_gpu_enter(gpu) ?: ask_free_bytes(gpu);
 	else if (!gm_nvml_free_bytes(gpu->cuda->nvml, gpu->info.uuid, &gpu->last_free))

@@ -39,7 +39,7 @@ static int read_identity(struct gm_gpu *gpu)
 static int read_features(struct gm_gpu *gpu)
 {
 	struct gm_gpu_info *info = &gpu->info;
-	int sms, mode, vmm, exports, rdma;
+	int sms, mode, vmm, exports, rdma, integrated;
 	const struct {
 		CUdevice_attribute attribute;
 		int *value;
@@ -51,6 +51,7 @@ static int read_features(struct gm_gpu *gpu)
 		{ CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, &vmm },
 		{ CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, &exports },
 		{ CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, &rdma },
+		{ CU_DEVICE_ATTRIBUTE_INTEGRATED, &integrated },
 	};
 
 	for (size_t i = 0; i < sizeof(wanted) / sizeof(*wanted); i++) {
@@ -61,6 +62,7 @@ static int read_features(struct gm_gpu *gpu)
 	}
 
 	info->sms = sms;
+	info->integrated = integrated;
 	info->exclusive = mode == CU_COMPUTEMODE_EXCLUSIVE_PROCESS;
 	if (!vmm)
 		info->unusable = "virtual memory management";
@@ -73,8 +75,8 @@ static int read_features(struct gm_gpu *gpu)
 		.type = CU_MEM_ALLOCATION_TYPE_PINNED,
 		.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
 		.location = { CU_MEM_LOCATION_TYPE_DEVICE, (int)info->ordinal },
-		.allocFlags.gpuDirectRDMACapable = rdma != 0,
 	};
+	gpu->rdma = rdma ? GM_RDMA_UNTRIED : GM_RDMA_OFF;
 	return 0;
 }
 

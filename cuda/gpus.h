@@ -38,6 +38,7 @@ struct gm_gpu_info {
 	unsigned int sms;
 	uint64_t memory, granularity;
 	bool exclusive; /* a context of ours would lock others out */
+	bool integrated; /* its memory is the host's */
 	const char *unusable; /* the feature that it lacks, as a phrase, or NULL */
 	const unsigned int *peers; /* the ordinals that it reaches, closest first */
 	unsigned int peer_count;
@@ -61,6 +62,9 @@ int gm_gpu_probe(struct gm_gpu *gpu, uint64_t *free_bytes);
 
 /** gm_gpu_has_context() - whether the GPU is open. */
 bool gm_gpu_has_context(struct gm_gpu *gpu);
+
+/** gm_gpu_uses_rdma() - whether new memory gets the RDMA flag. The first may turn that off. */
+bool gm_gpu_uses_rdma(struct gm_gpu *gpu);
 
 /**
  * gm_gpu_last_error() - the call and code that lost the GPU, or else the latest that failed.

@@ -7,6 +7,7 @@
  * copies, waits for the other GPUs' and unregisters; the next copy registers the mapping again.
  */
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "common/clock.h"
 #include "cuda/internal.h"
@@ -84,13 +85,19 @@ void gm_host_leave(struct gm_gpu *gpu)
 	pthread_rwlock_unlock(&gpu->cuda->pin_lock);
 }
 
-void gm_host_prepare(struct gm_gpu *gpu, struct gm_host *host)
+bool gm_host_prepare(struct gm_gpu *gpu, struct gm_host *host)
 {
+	bool pinned;
+
 	if (host->file_backed || gm_gpu_enter(gpu))
-		return;
+		return false;
 	gm_numa_place(gpu, host->base, host->size);
-	gm_host_enter(gpu, host);
+	/* The driver would do it too, but inside a call that other threads may have to wait for. */
+	if (host->populate)
+		madvise(host->base, host->size, MADV_POPULATE_WRITE);
+	pinned = gm_host_enter(gpu, host);
 	gm_host_leave(gpu);
+	return pinned;
 }
 
 void gm_host_forget(struct gm_gpu *any, struct gm_host *host)

@@ -35,6 +35,13 @@ enum {
 	GM_MAX_STREAMS = GM_STREAM_IO + GM_DIRECTIONS * GM_MAX_COPY_STREAMS,
 };
 
+/* Whether memory is made with the RDMA flag. See memory.c. */
+enum gm_rdma {
+	GM_RDMA_OFF,
+	GM_RDMA_UNTRIED,
+	GM_RDMA_WORKS,
+};
+
 struct gm_pump;
 
 struct gm_cuda {
@@ -82,7 +89,8 @@ struct gm_gpu {
 	struct gm_gpu_info info;
 	unsigned int *peers;
 	CUdevice device;
-	CUmemAllocationProp allocation;
+	CUmemAllocationProp allocation; /* without the RDMA flag */
+	_Atomic enum gm_rdma rdma;
 	cpu_set_t cpus; /* the nearest; empty if unknown */
 
 	pthread_mutex_t lock;
@@ -182,7 +190,7 @@ int gm_memory_grant(struct gm_gpu *reader, const struct gm_memory *memory);
 bool gm_host_enter(struct gm_gpu *gpu, struct gm_host *host);
 void gm_host_leave(struct gm_gpu *gpu);
 
-void gm_host_prepare(struct gm_gpu *gpu, struct gm_host *host);
+bool gm_host_prepare(struct gm_gpu *gpu, struct gm_host *host);
 void gm_host_forget(struct gm_gpu *any, struct gm_host *host);
 
 /** gm_host_withdraw() - end the registrations of a GPU that is closing, and clear gpu->ready. */

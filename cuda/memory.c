@@ -12,23 +12,30 @@ enum {
 	GONE,
 };
 
-static int set_access(struct gm_gpu *gpu, CUdeviceptr address, size_t size, CUmemAccess_flags flags)
+static CUresult set_access(struct gm_gpu *gpu, CUdeviceptr address, size_t size,
+			   CUmemAccess_flags flags)
 {
 	const CUmemAccessDesc grant = { gpu->allocation.location, flags };
 
-	return gm_on_device(gm_call(gpu, cuMemSetAccess, address, size, &grant, 1));
+	return gpu->driver->cuMemSetAccess(address, size, &grant, 1);
 }
 
-int gm_memory_create(struct gm_gpu *gpu, uint64_t size, struct gm_memory *memory)
+static int check_access(struct gm_gpu *gpu, CUresult code)
 {
+	return gm_on_device(gm_gpu_check(gpu, "cuMemSetAccess", code));
+}
+
+/* Return: -EOPNOTSUPP if the RDMA flag has failed its trial. */
+static int create(struct gm_gpu *gpu, uint64_t size, enum gm_rdma rdma, struct gm_memory *memory)
+{
+	CUmemAllocationProp allocation = gpu->allocation;
 	CUmemGenericAllocationHandle handle;
 	CUdeviceptr address;
+	CUresult code;
 	int ret;
 
-	ret = gm_gpu_enter(gpu);
-	if (ret)
-		return ret;
-	ret = gm_on_device(gm_call(gpu, cuMemCreate, &handle, size, &gpu->allocation, 0));
+	allocation.allocFlags.gpuDirectRDMACapable = rdma != GM_RDMA_OFF;
+	ret = gm_on_device(gm_call(gpu, cuMemCreate, &handle, size, &allocation, 0));
 	if (ret)
 		return ret;
 	ret = gm_call(gpu, cuMemAddressReserve, &address, size, gpu->info.granularity, 0, 0);
@@ -37,7 +44,11 @@ int gm_memory_create(struct gm_gpu *gpu, uint64_t size, struct gm_memory *memory
 	ret = gm_on_device(gm_call(gpu, cuMemMap, address, size, 0, handle, 0));
 	if (ret)
 		goto unreserve;
-	ret = set_access(gpu, address, size, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+	code = set_access(gpu, address, size, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+	if (code == CUDA_ERROR_UNKNOWN && rdma == GM_RDMA_UNTRIED)
+		ret = -EOPNOTSUPP;
+	else
+		ret = check_access(gpu, code);
 	if (ret)
 		goto unmap;
 
@@ -51,6 +62,29 @@ unreserve:
 release:
 	gm_undo(gpu, cuMemRelease, handle);
 	return ret;
+}
+
+/*
+ * Under WSL2 some GPUs offer the RDMA flag, and then cuMemSetAccess() gives 999 for memory that has
+ * it. So the first allocation is a trial. A GPU that is really lost fails without the flag too.
+ */
+int gm_memory_create(struct gm_gpu *gpu, uint64_t size, struct gm_memory *memory)
+{
+	enum gm_rdma rdma = gpu->rdma;
+	int ret = gm_gpu_enter(gpu) ?: create(gpu, size, rdma, memory);
+
+	if (ret == -EOPNOTSUPP) {
+		gpu->rdma = GM_RDMA_OFF;
+		return create(gpu, size, GM_RDMA_OFF, memory);
+	}
+	if (!ret && rdma == GM_RDMA_UNTRIED)
+		gpu->rdma = GM_RDMA_WORKS;
+	return ret;
+}
+
+bool gm_gpu_uses_rdma(struct gm_gpu *gpu)
+{
+	return gpu->rdma != GM_RDMA_OFF;
 }
 
 static int release_step(struct gm_gpu *gpu, const struct gm_memory *memory)
@@ -115,7 +149,8 @@ int gm_memory_grant(struct gm_gpu *reader, const struct gm_memory *memory)
 
 	if (reader->granted == memory->address)
 		return 0;
-	ret = set_access(reader, memory->address, memory->size, CU_MEM_ACCESS_FLAGS_PROT_READ);
+	ret = check_access(reader, set_access(reader, memory->address, memory->size,
+					      CU_MEM_ACCESS_FLAGS_PROT_READ));
 	if (!ret)
 		reader->granted = memory->address;
 	return ret;

@@ -62,8 +62,10 @@ static int start_core(struct gm_fs *fs)
 		.devices = devices,
 		.device_count = fs->device_count,
 		.swap_limit = fs->swap_limit,
+		.swap_warm = fs->swap_warm,
 		.swap_dir = fs->swap_dir,
 		.wait_ms = fs->options->wait_ms,
+		.linger_ms = fs->options->linger_ms,
 		.admin = fs->uid,
 		.notify = notify,
 		.context = fs,
@@ -120,11 +122,11 @@ int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *
 		.tickets = { .quotas = &fs->quotas, .lock = PTHREAD_MUTEX_INITIALIZER },
 	};
 	gm_quotas_init(&fs->quotas, options, fs->uid);
-	err = gm_swap_configure(fs, mountpoint);
-	if (!err)
-		err = load_driver(fs);
+	err = load_driver(fs);
 	if (!err)
 		err = gm_devices_choose(fs);
+	if (!err)
+		err = gm_swap_configure(fs, mountpoint);
 	if (!err)
 		err = start_parts(fs);
 	if (err) {

@@ -39,7 +39,7 @@ struct gm_fs {
 	struct gm_core *core;
 	struct gm_fs_device *devices;
 	unsigned int device_count;
-	uint64_t swap_limit;
+	uint64_t swap_limit, swap_warm;
 	int swap_dir;
 	struct gm_reporter *reporter;
 	struct gm_events *events;

@@ -18,8 +18,8 @@ struct gm_options {
 
 	const char *driver, *devices, *swap_dir, *chardev, *socket, *emu_costs;
 	/* Well-formed, but a percentage has no value until the hardware is known. */
-	const char *size, *user_size, *headroom, *split, *swap;
-	uint64_t wait_ms, emu_memory;
+	const char *size, *user_size, *headroom, *split, *swap, *swap_warm;
+	uint64_t wait_ms, linger_ms, emu_memory;
 	unsigned int min_sms; /* GM_AUTO_SMS if not given */
 	unsigned int copy_streams, threads, emu_devices, nr_inodes, max_open, max_read;
 	bool share_readers, sync_copies, emu_strict, noatime, allow_root;

@@ -69,15 +69,49 @@ static bool lies_under(const char *dir, const char *mountpoint)
 	return gm_path_resolve(dir, real) && gm_path_within(real, mountpoint);
 }
 
+/* Swapping to the host frees nothing on a GPU whose memory is the host's. */
+static bool off_by_default(const struct gm_fs *fs)
+{
+	if (fs->options->swap || fs->options->swap_dir)
+		return false;
+	for (unsigned int i = 0; i < fs->device_count; i++)
+		if (!fs->devices[i].gpu->integrated)
+			return false;
+	return true;
+}
+
+static int set_sizes(struct gm_fs *fs)
+{
+	const struct gm_options *options = fs->options;
+	uint64_t memory = host_memory();
+
+	if (!off_by_default(fs))
+		gm_size_parse(options->swap ? options->swap : "50%", memory, &fs->swap_limit);
+	if (options->swap_warm)
+		gm_size_parse(options->swap_warm, memory, &fs->swap_warm);
+	if (fs->swap_warm && options->swap_dir)
+		return gm_fail(
+			-EINVAL,
+			"swap_warm=%s: the driver cannot register the files of swap_dir=; give only one",
+			options->swap_warm);
+	if (fs->swap_warm > fs->swap_limit)
+		return gm_fail(
+			-EINVAL,
+			"swap_warm=%s: that is more than the swap limit, %s; give less, or raise swap=",
+			options->swap_warm, gm_size_format(fs->swap_limit).text);
+	if (fs->swap_warm > memory)
+		return gm_fail(-EINVAL, "swap_warm=%s: that is more than the host's memory, %s",
+			       options->swap_warm, gm_size_format(memory).text);
+	return 0;
+}
+
 int gm_swap_configure(struct gm_fs *fs, const char *mountpoint)
 {
 	const char *dir = fs->options->swap_dir;
-	int err;
+	int err = set_sizes(fs);
 
-	gm_size_parse(fs->options->swap ? fs->options->swap : "50%", host_memory(),
-		      &fs->swap_limit);
-	if (!dir)
-		return 0;
+	if (err || !dir)
+		return err;
 	if (lies_under(dir, mountpoint))
 		return gm_fail(-EINVAL, "swap_dir=%s: it is under our own mount; choose another",
 			       dir);
@@ -94,6 +128,12 @@ void gm_swap_announce(const struct gm_fs *fs)
 	if (fs->swap_limit)
 		gm_log(LOG_INFO, "swap: limit %s, in %s", gm_size_format(fs->swap_limit).text,
 		       fs->options->swap_dir ? fs->options->swap_dir : "host memory");
+	else if (off_by_default(fs))
+		gm_log(LOG_INFO,
+		       "swap: off, since the GPU shares the host's memory; swap_dir= turns it on");
 	else
 		gm_log(LOG_INFO, "swap: limit 0, so it is off");
+	if (fs->swap_warm)
+		gm_log(LOG_INFO, "swap: keeping %s registered ahead",
+		       gm_size_format(fs->swap_warm).text);
 }

@@ -5,7 +5,7 @@
 
 #include "fs/fs.h"
 
-/** gm_swap_configure() - set @fs->swap_limit and open @fs->swap_dir, or log why not. */
+/** gm_swap_configure() - once the devices are chosen, set the swap_ members, or log why not. */
 int gm_swap_configure(struct gm_fs *fs, const char *mountpoint);
 
 void gm_swap_announce(const struct gm_fs *fs);

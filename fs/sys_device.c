@@ -67,6 +67,8 @@ static void show_info(struct gm_fs *fs, const struct gm_file *file, FILE *out)
 	fprintf(out, "sms %u\n", gpu->sms);
 	fprintf(out, "memory_bytes %" PRIu64 "\n", gpu->memory);
 	fprintf(out, "granularity %" PRIu64 "\n", gpu->granularity);
+	fprintf(out, "integrated %d\n", gpu->integrated);
+	fprintf(out, "rdma %d\n", gm_gpu_uses_rdma(device->config.gpu));
 	show_peers(fs, device, out);
 	if (device->is_virtual)
 		fprintf(out, "physical %u\n", gpu->ordinal);
@@ -104,6 +106,8 @@ static void show_stats(struct gm_fs *fs, const struct gm_file *file, FILE *out)
 	SHOW(alloc_failures);
 	SHOW(copy_failures);
 	SHOW(waiters);
+	SHOW(swap_warm_bytes);
+	SHOW(warm_bytes);
 #undef SHOW
 }
 

@@ -280,6 +280,7 @@ FIXTURE_VARIANT_ADD(model, ample_swap){ { .swap = 8 * LIMIT } };
 FIXTURE_VARIANT_ADD(model, scarce_swap){ { .swap = LIMIT / 2 } };
 FIXTURE_VARIANT_ADD(model, no_swap){ { .swap = 0 } };
 FIXTURE_VARIANT_ADD(model, swap_dir){ { .swap = 2 * LIMIT, .swap_dir = true } };
+FIXTURE_VARIANT_ADD(model, warm){ { .swap = LIMIT, .swap_warm = LIMIT / 2, .devices = 2 } };
 FIXTURE_VARIANT_ADD(model, peers){ { .swap = LIMIT, .devices = 2 } };
 FIXTURE_VARIANT_ADD(model, strangers){ { .swap = LIMIT, .devices = 2, .no_peers = true } };
 

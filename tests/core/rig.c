@@ -27,7 +27,7 @@ static void load_driver(struct rig *rig, const struct rig_config *config)
 	rig->emu = gm_emu_control_open(control);
 	ASSERT_NE(NULL, rig->emu);
 	setenv("GPUMEM_EMU_CONTROL", control, 1);
-	setenv("GPUMEM_EMU_CONTEXT_MEMORY", "0", 1);
+	setenv("GPUMEM_EMU_CONTEXT_MEMORY", th_format("%ju", (uintmax_t)config->context_memory), 1);
 	if (config->granule)
 		setenv("GPUMEM_EMU_GRANULARITY", th_format("%ju", (uintmax_t)config->granule), 1);
 	if (config->no_peers)
@@ -46,6 +46,8 @@ void rig_start(struct rig *rig, struct rig_config config)
 		.backend = &gm_cuda_backend,
 		.devices = devices,
 		.swap_limit = config.swap,
+		.swap_warm = config.swap_warm,
+		.linger_ms = config.linger_ms,
 		.wait_ms = config.wait_ms,
 		.notify = count_event,
 		.context = rig,
@@ -55,7 +57,7 @@ void rig_start(struct rig *rig, struct rig_config config)
 	load_driver(rig, &config);
 	core.swap_dir = rig->swap_dir = config.swap_dir ? open(th_scratch(), O_PATH) : -1;
 	for (unsigned int i = 0; i < config.devices; i++) {
-		struct gm_gpu *gpu = gm_cuda_gpu(rig->cuda, i);
+		struct gm_gpu *gpu = gm_cuda_gpu(rig->cuda, config.split ? 0 : i);
 
 		devices[i] = (struct gm_device_config){ gpu, gm_gpu_describe(gpu)->granularity,
 							config.limit, config.headroom,

@@ -17,10 +17,11 @@
 
 /** struct rig_config - zeros mean one GPU of 1 GiB with the driver's usual 2 MiB granule. */
 struct rig_config {
-	uint64_t limit, swap, headroom, wait_ms;
-	uint64_t granule;
+	uint64_t limit, swap, headroom, wait_ms, swap_warm, linger_ms;
+	uint64_t granule, context_memory;
 	unsigned int devices;
 	bool sync_copies, no_peers, no_nvml, swap_dir;
+	bool split; /* the devices share one GPU */
 };
 
 struct rig {

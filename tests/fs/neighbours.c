@@ -91,7 +91,7 @@ MOUNT_TEST(waiter_notices_that_a_neighbour_left, "emu_memory=64M,headroom=16M,wa
 	EXPECT_EQ(0, child_result(waiter));
 }
 
-MOUNT_TEST(context_and_memory_only_while_there_are_files, "size=16M,emu_devices=2")
+MOUNT_TEST(context_and_memory_only_while_there_are_files, "size=16M,emu_devices=2,linger=0.2")
 {
 	const struct gm_emu_control *emu = mount->emu;
 

@@ -145,6 +145,8 @@ TEST_F(command, defaults)
 	EXPECT_NULL(self->options.size);
 	EXPECT_EQ(GM_AUTO_SMS, self->options.min_sms);
 	EXPECT_EQ(0, self->options.wait_ms);
+	EXPECT_EQ(60000, self->options.linger_ms);
+	EXPECT_NULL(self->options.swap_warm);
 	EXPECT_FALSE(self->options.foreground || self->options.share_readers);
 }
 

@@ -51,6 +51,7 @@ static void check_accepted(const struct gm_options *options)
 {
 	REQUIRE(*options->mountpoint && *options->source && *options->driver);
 	REQUIRE(is_size(options->size) && is_size(options->headroom) && is_size(options->swap));
+	REQUIRE(is_size(options->swap_warm));
 	REQUIRE(is_size(options->user_size));
 	REQUIRE(!options->size || !options->split);
 	REQUIRE(options->copy_streams >= 1 && options->copy_streams <= 4);

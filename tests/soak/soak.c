@@ -310,10 +310,12 @@ static void start_daemon(void)
 {
 	world->emu = mount_emulator(&mount);
 	ASSERT_OK(setenv("GPUMEM_EMU_GRANULARITY", th_format("%jd", (intmax_t)GRANULE), 1));
-	mount_start(&mount, th_format("emu_devices=%d,emu_memory=%jd,size=%jd,headroom=1M,swap=24M,"
-				      "user_size=90%%,wait=0.02,threads=%d,%s",
-				      DEVICES, (intmax_t)DEVICE_LIMIT * 2, (intmax_t)DEVICE_LIMIT,
-				      WORKERS, getenv("SOAK_OPTIONS") ?: ""));
+	mount_start(
+		&mount,
+		th_format("emu_devices=%d,emu_memory=%jd,size=%jd,headroom=1M,swap=24M,linger=1,"
+			  "user_size=90%%,wait=0.02,threads=%d,%s",
+			  DEVICES, (intmax_t)DEVICE_LIMIT * 2, (intmax_t)DEVICE_LIMIT, WORKERS,
+			  getenv("SOAK_OPTIONS") ?: ""));
 }
 
 static void report(void)

@@ -142,6 +142,15 @@ class Room(Case):
             self.make(name, 16 * MIB)
         self.assertLessEqual(32, self.free())
 
+    def test_an_empty_gpu_is_given_back_whole(self) -> None:
+        os.environ["GPUMEM_EMU_CONTEXT_MEMORY"] = str(8 * MIB)
+        self.mount(GPU)
+        for command in ["compact"], ["evict", "--free", "100%", "dev0"]:
+            os.truncate(self.make("a", 3 * MIB), 0)
+            self.assertGreaterEqual(56, self.free())
+            self.out(*command)
+            self.assertEqual(64, self.free())
+
     def test_small_files_and_a_busy_writer(self) -> None:
         self.mount(GPU)
         paths = [self.make(f"f{i}", 300_000) for i in range(100)]
