@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
-/* What it costs to attach a resident file, in time and driver calls, and to lose a client. */
+/*
+ * What it costs to attach a resident file, in time and driver calls, and to lose a client. With
+ * $GPUMEM_EMU_COSTS the times are marked as modelled.
+ */
 #include <err.h>
 #include <inttypes.h>
 #include <signal.h>
@@ -13,11 +16,14 @@
 #include "tests/bench/mount.h"
 
 #define RUNS 101
+#define MODELLED_RUNS 11
 #define MIB ((size_t)1 << 20)
 
 static struct bench_mount fs;
 static struct gpumem *mount;
 static struct gm_emu_control *emu; /* counts for the daemon and for us together */
+static unsigned int slowdown; /* 0 unless costs are modelled */
+static const char *label = ""; /* goes before each time */
 
 struct cost {
 	double attach_ms;
@@ -55,10 +61,11 @@ static struct cost measure(size_t size)
 	double attach[RUNS], acquire[RUNS], detach[RUNS];
 	char path[sizeof(fs.dir) + 8];
 	struct cost cost = { .calls = UINT64_MAX };
+	int runs = slowdown ? MODELLED_RUNS : RUNS;
 
 	snprintf(path, sizeof(path), "%s/file", fs.dir);
 	write_file(path, size);
-	for (int i = 0; i < RUNS; i++) {
+	for (int i = 0; i < runs; i++) {
 		uint64_t calls = emu->calls[GM_EMU_ANY].count;
 		uint64_t imports = emu->calls[GM_EMU_cuMemImportFromShareableHandle].count;
 		struct gpumem_buffer *buffer;
@@ -76,10 +83,10 @@ static struct cost measure(size_t size)
 		check(gpumem_detach(buffer));
 		detach[i] = lap(&start);
 	}
-	printf("%zu MiB: the first attach takes %.3f ms; ", size / MIB, attach[0]);
-	cost.attach_ms = bench_median(attach, RUNS);
+	printf("%s%zu MiB: the first attach takes %.3f ms; ", label, size / MIB, attach[0]);
+	cost.attach_ms = bench_median(attach, runs);
 	printf("medians: attach %.3f, reacquire %.3f, detach %.3f ms; %" PRIu64 " extents\n",
-	       cost.attach_ms, bench_median(acquire, RUNS), bench_median(detach, RUNS),
+	       cost.attach_ms, bench_median(acquire, runs), bench_median(detach, runs),
 	       cost.extents);
 	unlink(path);
 	return cost;
@@ -141,13 +148,20 @@ int main(void)
 {
 	char control[] = "/tmp/gpumem-bench.XXXXXX";
 	struct cost small, large;
-	double each;
+	double each, kill_ms;
 	bool met;
 
 	count_calls(control);
 	bench_mount_gpumemfs(&fs, "");
 	check(gpumem_open(fs.top, &mount));
-	met = bench_verdict("kill -9 of a client until its memory is free: ms", measure_kill(),
+	slowdown = bench_mount_slowdown(&fs);
+	if (slowdown) {
+		label = "modelled: ";
+		printf("%sthe driver's calls are slowed %u times\n", label, slowdown);
+	}
+	kill_ms = measure_kill();
+	fputs(label, stdout);
+	met = bench_verdict("kill -9 of a client until its memory is free: ms", kill_ms,
 			    BENCH_AT_MOST, 1000);
 	check(gpumem_device_ordinal(mount, 0));
 	unlink(control);
@@ -162,7 +176,12 @@ int main(void)
 	printf("driver calls, the daemon's included: %" PRIu64 " for 1 MiB, %" PRIu64
 	       " for 1 GiB\n",
 	       small.calls, large.calls);
-	met &= bench_verdict("attach a resident 1 GiB file: ms", large.attach_ms, BENCH_AT_MOST, 2);
+	if (slowdown)
+		printf("%sattach a resident 1 GiB file, divided by the slowdown: %.3f ms\n", label,
+		       large.attach_ms / slowdown);
+	else
+		met &= bench_verdict("attach a resident 1 GiB file: ms", large.attach_ms,
+				     BENCH_AT_MOST, 2);
 	met &= bench_verdict("attach: driver calls for each extent", each, BENCH_AT_MOST, 4);
 	return !met;
 }

@@ -110,6 +110,21 @@ uint64_t bench_read_number(const char *dir, const char *name, const char *key)
 	return strtoull(read_value(dir, name, key, line), NULL, 10);
 }
 
+unsigned int bench_slowdown(const char *name)
+{
+	static const char mark[] = "modelled, slowed ";
+	const char *at = strstr(name, mark);
+
+	return at ? (unsigned int)strtoul(at + strlen(mark), NULL, 10) : 0;
+}
+
+unsigned int bench_mount_slowdown(const struct bench_mount *fs)
+{
+	char name[LINE_SIZE];
+
+	return bench_slowdown(read_value(fs->top, "sys/dev0/info", "name", name));
+}
+
 void bench_mount_gpumemfs(struct bench_mount *fs, const char *options)
 {
 	char program[PATH_MAX], all_options[PATH_MAX], driver[LINE_SIZE], name[LINE_SIZE];

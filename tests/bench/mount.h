@@ -38,6 +38,12 @@ void bench_unmount(struct bench_mount *fs);
 /** bench_read_number() - the number on the line that starts with @key, in the file @dir/@name. */
 uint64_t bench_read_number(const char *dir, const char *name, const char *key);
 
+/** bench_slowdown() - the factor of modelled costs, from a GPU's @name; 0 if it has none. */
+unsigned int bench_slowdown(const char *name);
+
+/** bench_mount_slowdown() - the same for a mount's first GPU. */
+unsigned int bench_mount_slowdown(const struct bench_mount *fs);
+
 /** bench_run() - run a command with its output discarded. Return: whether it succeeded. */
 bool bench_run(const char *const argv[]);
 

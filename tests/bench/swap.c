@@ -4,7 +4,8 @@
  * and what making room costs.
  *
  * The emulator's link is slowed until it is the bottleneck, to LINK_MIB or $SWAP_LINK_MIB MiB/s.
- * On a GPU the link's speed is that of one plain copy from pinned memory.
+ * On a GPU, and with $GPUMEM_EMU_COSTS, the link's speed is that of one plain copy from pinned
+ * memory. With those costs every figure is marked as modelled.
  */
 #include <err.h>
 #include <pthread.h>
@@ -21,6 +22,7 @@
 #define MIB ((size_t)1 << 20)
 #define LINK_MIB 512
 #define ROUNDS 3
+#define WARM_SECONDS 120
 #define MAX_SAMPLES 100000
 
 #define DEVICE_SIZE (512 * MIB)
@@ -43,12 +45,14 @@ static struct device {
 	int directory;
 } devices[2], *device = devices; /* the one in use */
 
-static struct gm_emu_control *emu; /* NULL on a GPU */
+static struct gm_emu_control *emu; /* NULL on a GPU, and with modelled costs */
+static const char *label = ""; /* goes before each figure */
 static double link_rate[DIRECTIONS]; /* bytes a second */
 static bool all_met = true;
 
 static void judge(const char *what, double figure, enum bench_bound bound, double target)
 {
+	fputs(label, stdout);
 	all_met &= bench_verdict(what, figure, bound, target);
 }
 
@@ -95,6 +99,20 @@ static double best_plain_copy(struct gm_gpu *gpu, const struct gm_transfer *copy
 	return best;
 }
 
+/* Each process would measure a factor of its own, so the daemons are given ours. */
+static void share_slowdown(const struct gm_gpu *gpu)
+{
+	unsigned int slowdown = bench_slowdown(gm_gpu_describe(gpu)->name);
+	char text[16];
+
+	if (!slowdown)
+		return;
+	snprintf(text, sizeof(text), "%u", slowdown);
+	setenv("GPUMEM_EMU_SLOWDOWN", text, 1);
+	label = "modelled: ";
+	printf("%sthe link and the driver's calls are slowed %u times\n", label, slowdown);
+}
+
 static void measure_link(const char *driver)
 {
 	const struct gm_cuda_config config = { .driver = driver };
@@ -104,16 +122,22 @@ static void measure_link(const char *driver)
 	struct gm_cuda *cuda;
 	struct gm_gpu *gpu;
 	char why[256];
+	double start;
 
 	if (gm_cuda_load(&config, &cuda, why, sizeof(why)))
 		errx(EXIT_FAILURE, "%s", why);
 	gpu = gm_cuda_gpu(cuda, 0);
+	share_slowdown(gpu);
 	host.base =
 		mmap(NULL, host.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	if (host.base == MAP_FAILED || gm_cuda_backend.open(gpu) ||
 	    gm_cuda_backend.create(gpu, host.size, &memory))
 		errx(EXIT_FAILURE, "no memory for a plain copy");
+	madvise(host.base, host.size, MADV_HUGEPAGE);
+	start = bench_now();
 	gm_cuda_backend.host_prepare(gpu, &host);
+	printf("%sregistering new host memory: %.0f MiB/s\n", label,
+	       (double)host.size / MIB / (bench_now() - start));
 	if (gm_gpu_last_error(gpu, why, sizeof(why)))
 		errx(EXIT_FAILURE, "%s", why);
 
@@ -133,12 +157,13 @@ static void measure_link(const char *driver)
 
 /* Files */
 
-static void mount_device(size_t size)
+static void mount_device(size_t size, size_t warm)
 {
-	char options[64];
+	char options[128];
 
 	slow_link(false);
-	snprintf(options, sizeof(options), "size=%zu,swap=%zu,chardev=none", size, 3 * size);
+	snprintf(options, sizeof(options), "size=%zu,swap=%zu,swap_warm=%zu,chardev=none", size,
+		 3 * size, warm);
 	bench_mount_gpumemfs(&device->fs, options);
 	device->directory = open(device->fs.dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	if (device->directory < 0)
@@ -222,6 +247,29 @@ static double one_transfer(int direction)
 
 /* The benchmarks */
 
+/* Return: its share of the link. */
+static double first_swap_out(const char *how)
+{
+	double seconds;
+
+	write_file("a", DEVICE_SIZE);
+	seconds = time_move("a", OUT, 0, DEVICE_SIZE);
+	printf("%sfirst swap-out of %zu MiB, %s: %.0f MiB/s, %.3f of the link\n", label,
+	       DEVICE_SIZE / MIB, how, DEVICE_SIZE / MIB / seconds, one_transfer(OUT) / seconds);
+	return one_transfer(OUT) / seconds;
+}
+
+static void await_warm_staging(void)
+{
+	double deadline = bench_now() + WARM_SECONDS;
+
+	while (bench_read_number(device->fs.top, "sys/dev0/stats", "warm_bytes") < DEVICE_SIZE) {
+		if (bench_now() > deadline)
+			errx(EXIT_FAILURE, "swap_warm was not registered in time");
+		usleep(10000);
+	}
+}
+
 static void throughput(void)
 {
 	double in[ROUNDS], out[ROUNDS];
@@ -231,7 +279,6 @@ static void throughput(void)
 		out[round] = one_transfer(OUT) / time_move("a", OUT, 0, DEVICE_SIZE);
 		in[round] = one_transfer(IN) / time_move("a", IN, DEVICE_SIZE, 0);
 	}
-	printf("the first swap-out, into new staging, reached %.3f of the link\n", out[0]);
 	judge("swap-out / link", bench_median(out, ROUNDS), BENCH_AT_LEAST, 0.9);
 	judge("swap-in / link", bench_median(in, ROUNDS), BENCH_AT_LEAST, 0.9);
 }
@@ -328,7 +375,7 @@ static void latency_during(int direction)
 	pthread_join(by.thread, NULL);
 	close(by.fd);
 
-	printf("%zu of each request, while the swap reached %.3f of the link\n", by.count,
+	printf("%s%zu of each request, while the swap reached %.3f of the link\n", label, by.count,
 	       LONG_SWAP / seconds / link_rate[direction]);
 	judge_percentile("stat", direction, by.stat_ms, by.count);
 	judge_percentile("4 KiB read", direction, by.read_ms, by.count);
@@ -375,7 +422,7 @@ static void scaling(void)
 	stay_on_this_cpu();
 	for (int d = 0; d < 2; d++) {
 		device = &devices[d];
-		mount_device(files[d] * SMALL_FILE);
+		mount_device(files[d] * SMALL_FILE, 0);
 		for (size_t i = 0; i < files[d] + EVICTIONS; i++)
 			write_file(numbered(i), SMALL_FILE);
 		before[d] = moved(OUT);
@@ -404,23 +451,34 @@ int main(void)
 	const char *driver = bench_setting("GPUMEM_TEST_DRIVER") ?: "emu";
 
 	setlinebuf(stdout);
-	if (!strcmp(driver, "emu"))
+	if (!strcmp(driver, "emu") && !bench_setting("GPUMEM_EMU_COSTS"))
 		set_up_emulator();
 	else
 		measure_link(driver);
-	printf("link: %.0f MiB/s in, %.0f MiB/s out (%s)\n", link_rate[IN] / MIB,
+	printf("%slink: %.0f MiB/s in, %.0f MiB/s out (%s)\n", label, link_rate[IN] / MIB,
 	       link_rate[OUT] / MIB, emu ? "emulated" : "plain pinned copies");
 
-	mount_device(DEVICE_SIZE);
+	mount_device(DEVICE_SIZE, DEVICE_SIZE);
+	await_warm_staging();
+	judge("first swap-out with swap_warm / link", first_swap_out("with swap_warm"),
+	      BENCH_AT_LEAST, 0.85);
+	unmount_device();
+
+	mount_device(DEVICE_SIZE, 0);
+	first_swap_out("without swap_warm");
+	move_file("a", IN);
 	throughput();
 	switching();
 	making_room();
 	unmount_device();
 
-	mount_device(LONG_SWAP + 64 * MIB);
+	mount_device(LONG_SWAP + 64 * MIB, 0);
 	latency();
 	unmount_device();
 
-	scaling();
+	if (emu)
+		scaling();
+	else
+		puts("not run: eviction among many files, whose cost the driver's would hide");
 	return all_met ? EXIT_SUCCESS : EXIT_FAILURE;
 }
