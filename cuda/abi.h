@@ -372,7 +372,8 @@ typedef struct {
 
 /*
  * And `void gpumem_emu_preset(const char *settings)`. Before cuInit() it takes words of the form
- * GPUMEM_EMU_NAME=VALUE, with spaces between, for the variables that the environment lacks.
+ * GPUMEM_EMU_NAME=VALUE, with spaces between, for the variables that the environment lacks. Later
+ * it takes only those that gpumem_emu_share() gives.
  */
 #define GM_EMU_PRESET "gpumem_emu_preset"
 

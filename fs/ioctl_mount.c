@@ -6,6 +6,7 @@
 
 #include "fs/ioctl.h"
 
+#define SETTING_PREFIX "GPUMEM_EMU_"
 #define COPY_TEXT(field, text) snprintf(field, sizeof(field), "%s", text)
 
 static bool starts_with(const char *text, const char *prefix)
@@ -13,20 +14,27 @@ static bool starts_with(const char *text, const char *prefix)
 	return !strncmp(text, prefix, strlen(prefix));
 }
 
-/* The emu_ options are in the environment too. Two of its variables name files, not settings. */
-static void list_emu_settings(char *text, size_t room)
+/* The first three name files. The driver has the last word on the others. */
+static bool is_withheld(const char *setting)
 {
-	for (char **setting = environ; *setting; setting++) {
-		size_t length = strlen(*setting) + 1;
+	static const char *const names[] = { "LIBRARY=", "CONTROL=",  "COSTS=",
+					     "MACHINE=", "SLOWDOWN=", "COST_LIST=" };
 
-		if (!starts_with(*setting, "GPUMEM_EMU_") || length >= room ||
-		    starts_with(*setting, "GPUMEM_EMU_LIBRARY=") ||
-		    starts_with(*setting, "GPUMEM_EMU_CONTROL="))
-			continue;
-		snprintf(text, room, "%s\n", *setting);
-		text += length;
-		room -= length;
-	}
+	for (size_t i = 0; i < sizeof(names) / sizeof(names[0]); i++)
+		if (starts_with(setting + strlen(SETTING_PREFIX), names[i]))
+			return true;
+	return false;
+}
+
+/* The emu_ options are in the environment too. */
+static void list_emu_settings(const char *shared, char *text, size_t room)
+{
+	size_t used = snprintf(text, room, "%s", shared ?: "");
+
+	for (char **setting = environ; *setting; setting++)
+		if (starts_with(*setting, SETTING_PREFIX) && !is_withheld(*setting) &&
+		    used + strlen(*setting) + 1 < room)
+			used += snprintf(text + used, room - used, "%s\n", *setting);
 }
 
 int gm_ioctl_info(struct gm_call *call)
@@ -54,7 +62,7 @@ int gm_ioctl_info(struct gm_call *call)
 	COPY_TEXT(info->socket, fs->socket);
 	COPY_TEXT(info->mountpoint, fs->mountpoint);
 	COPY_TEXT(info->driver_path, driver->path);
-	list_emu_settings(info->emu_settings, sizeof(info->emu_settings));
+	list_emu_settings(driver->emu_shared, info->emu_settings, sizeof(info->emu_settings));
 	return 0;
 }
 

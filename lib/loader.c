@@ -126,7 +126,8 @@ static bool is_setting(const char *line)
 	return !strncmp(line, SETTING_PREFIX, strlen(SETTING_PREFIX)) && *value++ == '=' &&
 	       !value[strspn(value, "0123456789,-")] &&
 	       strncmp(line, SETTING_PREFIX "LIBRARY=", value - line) != 0 &&
-	       strncmp(line, SETTING_PREFIX "CONTROL=", value - line) != 0;
+	       strncmp(line, SETTING_PREFIX "CONTROL=", value - line) != 0 &&
+	       strncmp(line, SETTING_PREFIX "COSTS=", value - line) != 0;
 }
 
 int gpumem_driver_settings(struct gpumem *mount, char *text, size_t size)

@@ -18,6 +18,7 @@ static CUresult map_allocation(struct emu_memory *memory, size_t requested, CUde
 	err = emu_mapping_grant(mapping, UINT64_MAX, UINT64_MAX);
 	if (err)
 		goto unmap;
+	emu_cost_add(EMU_COST_SET_ACCESS);
 	allocation->owner = memory->device;
 	allocation->requested = requested;
 	LIST_INSERT_HEAD(&memory->device->allocations, allocation, link);
@@ -44,7 +45,7 @@ CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size)
 		return emu_invalid("cuMemAlloc needs a size and a result pointer");
 	if (size > (size_t)device->memory)
 		return CUDA_ERROR_OUT_OF_MEMORY;
-	err = emu_memory_create(device, emu_round_up(size, emu.page), &memory);
+	err = emu_memory_create(device, emu_round_up(size, emu.page), false, &memory);
 	if (err)
 		return err;
 	err = map_allocation(memory, size, address);
@@ -55,6 +56,7 @@ CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size)
 void emu_alloc_free(struct emu_reservation *allocation)
 {
 	LIST_REMOVE(allocation, link);
+	emu_cost_add(EMU_COST_RELEASE);
 	emu_mapping_destroy(emu_mapping_find(allocation->span.start));
 	emu_reservation_destroy(allocation);
 }

@@ -47,15 +47,19 @@ static CUresult open_context(struct emu_device *device)
 		return CUDA_ERROR_UNKNOWN;
 	if (device->compute_mode && device->control->foreign_pid)
 		return CUDA_ERROR_DEVICE_UNAVAILABLE;
-	if (!emu_device_charge(device, device->context_memory))
+	device->context_charge = (struct emu_charge){ .device = device,
+						      .bytes = device->context_memory,
+						      .context = true };
+	if (!emu_device_charge(&device->context_charge))
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	device->legacy = emu_queue_create(device, false);
 	if (!device->legacy) {
-		emu_device_refund(device, device->context_memory);
+		emu_device_refund(&device->context_charge);
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	}
 	device->active = true;
 	device->control->contexts++;
+	emu_cost_add(EMU_COST_CONTEXT);
 	return CUDA_SUCCESS;
 }
 
@@ -85,8 +89,9 @@ static void close_context(struct emu_device *device)
 	while (!LIST_EMPTY(&device->allocations))
 		emu_alloc_free(LIST_FIRST(&device->allocations));
 	emu_memory_reap();
-	emu_device_refund(device, device->context_memory);
+	emu_device_refund(&device->context_charge);
 	device->control->contexts--;
+	emu_cost_add(EMU_COST_CONTEXT_RELEASE);
 	device->closing = false;
 	pthread_cond_broadcast(&emu.quiet);
 }

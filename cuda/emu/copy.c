@@ -95,6 +95,7 @@ static CUresult enqueue(struct emu_stream *stream, struct emu_work *work)
 
 	if (err)
 		return err;
+	emu_cost_add(EMU_COST_SUBMIT);
 	emu_engine_book(stream, &work->copy);
 	failure = emu_count(GM_EMU_COPY);
 	if (failure) {

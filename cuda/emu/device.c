@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "cuda/emu/emu.h"
 
@@ -61,36 +62,47 @@ static uint64_t less(uint64_t amount, uint64_t taken)
 	return amount > taken ? amount - taken : 0;
 }
 
-static uint64_t apparent_room(const struct emu_device *device)
+uint64_t emu_device_room(const struct emu_device *device)
 {
-	return less(less(device->memory, device->used), device->control->foreign_bytes);
+	return less(less(less(device->memory, device->used), emu_ledger_total(device)),
+		    device->control->foreign_bytes);
+}
+
+bool emu_device_fits(const struct emu_device *device, uint64_t bytes)
+{
+	return bytes <= less(emu_device_room(device), device->control->hidden_bytes);
 }
 
 uint64_t emu_device_free(struct emu_device *device)
 {
+	uint64_t own, shared;
+
 	emu_memory_reap();
+	own = emu_device_room(device);
+	shared = emu_guest_room(device);
 	/* The page cache looks like use, though it gives way to any allocation. */
-	return less(apparent_room(device), device->integrated ? device->page_cache : 0);
+	return less(MIN(own, shared), device->integrated ? device->page_cache : 0);
 }
 
-bool emu_device_charge(struct emu_device *device, uint64_t bytes)
+bool emu_device_charge(struct emu_charge *charge)
 {
-	struct gm_emu_device *control = device->control;
+	struct gm_emu_device *control = charge->device->control;
 	uint64_t total, peak = control->peak_bytes;
 
-	if (bytes > less(apparent_room(device), control->hidden_bytes))
+	if (!emu_device_fits(charge->device, charge->bytes) || !emu_guest_charge(charge))
 		return false;
-	device->used += bytes;
-	total = atomic_fetch_add(&control->bytes, bytes) + bytes;
+	charge->device->used += charge->bytes;
+	total = atomic_fetch_add(&control->bytes, charge->bytes) + charge->bytes;
 	while (peak < total && !atomic_compare_exchange_weak(&control->peak_bytes, &peak, total))
 		;
 	return true;
 }
 
-void emu_device_refund(struct emu_device *device, uint64_t bytes)
+void emu_device_refund(struct emu_charge *charge)
 {
-	device->used -= bytes;
-	device->control->bytes -= bytes;
+	emu_guest_refund(charge);
+	charge->device->used -= charge->bytes;
+	charge->device->control->bytes -= charge->bytes;
 }
 
 /* The start of every question about a device. */
@@ -126,7 +138,9 @@ CUresult cuDeviceGetName(char *name, int size, CUdevice device)
 	struct emu_device *found;
 	CUresult err = ask(size > 0 ? name : NULL, device, &found);
 
-	if (!err)
+	if (!err && emu.slowdown)
+		snprintf(name, size, "Emulated GPU, modelled, slowed %d times", (int)emu.slowdown);
+	else if (!err)
 		snprintf(name, size, "Emulated GPU");
 	return err;
 }

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* The library as a whole: starting, what every call goes through, forks, and the report at exit. */
+#include <signal.h>
 #include <stdio.h>
 #include <time.h>
 
@@ -23,6 +24,22 @@ void emu_lock(void)
 void emu_unlock(void)
 {
 	pthread_mutex_unlock(&emu.lock);
+}
+
+int emu_thread_start(void *(*body)(void *data), void *data)
+{
+	sigset_t all, before;
+	pthread_t thread;
+	int err;
+
+	/* The program's signals are for its own threads. */
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &before);
+	err = pthread_create(&thread, NULL, body, data);
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	if (!err)
+		pthread_detach(thread);
+	return err;
 }
 
 uint64_t emu_now(void)
@@ -73,6 +90,7 @@ static CUresult admit(enum gm_emu_call call)
 		return emu_refuse(CUDA_ERROR_NOT_PERMITTED, "a host function calls CUDA");
 	if (latency)
 		emu_sleep_until(emu_now() + latency);
+	emu_cost_begin();
 	any = emu_count(GM_EMU_ANY);
 	own = emu_count(call);
 	return own ? own : any;
@@ -91,10 +109,18 @@ CUresult emu_enter(enum gm_emu_call call)
 	return err;
 }
 
+static void pay(void)
+{
+	if (emu_cost_due())
+		emu_sleep_until(emu_cost_due());
+}
+
 void emu_leave(const CUresult *entered)
 {
-	if (!*entered)
-		emu_unlock();
+	if (*entered)
+		return;
+	emu_unlock();
+	pay();
 }
 
 /* The child has none of our threads, and the lock may be held for ever. */
@@ -116,8 +142,11 @@ CUresult cuInit(unsigned int flags)
 		return emu_invalid("cuInit takes no flags");
 	if (!emu.visible_count)
 		return CUDA_ERROR_NO_DEVICE;
-	if (!atomic_exchange(&emu.started, true))
+	if (!atomic_exchange(&emu.started, true)) {
 		pthread_atfork(NULL, NULL, mark_forked);
+		emu_cost_add(EMU_COST_INIT);
+		pay();
+	}
 	return CUDA_SUCCESS;
 }
 

@@ -25,6 +25,8 @@ GM_CUDA_LOOKUP_FUNCTIONS(EMU_DECLARE_CUDA)
 GM_NVML_FUNCTIONS(EMU_DECLARE_NVML)
 int gpumem_emu_host_pointers(void);
 void gpumem_emu_preset(const char *settings);
+const char *gpumem_emu_share(void);
+const char *gpumem_emu_complaint(void);
 #pragma GCC visibility pop
 /* clang-format on */
 
@@ -33,6 +35,10 @@ void gpumem_emu_preset(const char *settings);
 #define EMU_NS_PER_SECOND 1000000000
 #define EMU_UUID_TEXT 41
 #define EMU_RDMA_BROKEN 2
+#define EMU_SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
+#define EMU_MAX_PROCESSES 256
+#define EMU_MAX_COST ((int64_t)60000000 * 1000)
+#define EMU_MAX_SLOWDOWN 10000
 #define EMU_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
 /* The address space is the process's own, in both modes. */
@@ -45,6 +51,39 @@ static inline uint64_t emu_round_up(uint64_t value, uint64_t unit)
 {
 	return (value + unit - 1) / unit * unit;
 }
+
+/* Each is kept in thousandths of the unit that it has in a file of costs. */
+enum emu_cost {
+	EMU_COST_INIT,
+	EMU_COST_CONTEXT,
+	EMU_COST_CONTEXT_RELEASE,
+	EMU_COST_CREATE, /* from here to the import, each is for one handle */
+	EMU_COST_MAP,
+	EMU_COST_SET_ACCESS,
+	EMU_COST_UNMAP,
+	EMU_COST_RELEASE,
+	EMU_COST_EXPORT,
+	EMU_COST_IMPORT,
+	EMU_COST_REGISTER,
+	EMU_COST_UNREGISTER,
+	EMU_COST_SUBMIT,
+	EMU_COST_UPLOAD,
+	EMU_COST_DOWNLOAD,
+	EMU_COSTS
+};
+
+/** struct emu_charge - a part of a device's memory that this process has taken. */
+struct emu_charge {
+	struct emu_device *device;
+	uint64_t bytes;
+	bool context;
+	const int *fd; /* of the memory, if it can be exported */
+
+	/* For guest.c */
+	void *token;
+	uint64_t filed_with; /* the machine that watches the memory's own file */
+	LIST_ENTRY(emu_charge) link;
+};
 
 /** struct emu_device - a GPU and its primary context. A CUcontext points to one. */
 struct emu_device {
@@ -63,6 +102,7 @@ struct emu_device {
 	unsigned int retains;
 	bool active; /* retained, and not reset since */
 	bool closing;
+	struct emu_charge context_charge;
 	uint64_t peers_enabled; /* a bit for each device's index */
 	struct emu_stream *legacy;
 	LIST_HEAD(, emu_event) events;
@@ -78,6 +118,8 @@ struct emu {
 	unsigned int handles, mappings, registrations; /* for the report at exit */
 	unsigned int captures; /* streams that capture */
 	atomic_bool started, forked;
+	bool hosting; /* other processes share this one's devices */
+	_Atomic int64_t costs[EMU_COSTS], slowdown; /* all 0 unless costs are modelled */
 
 	/* Fixed once the settings are read */
 	bool strict;
@@ -107,6 +149,8 @@ void emu_unlock(void);
 CUresult emu_count(enum gm_emu_call call);
 /** emu_violation() - count a broken @rule, and in strict mode print it. Needs no lock. */
 void emu_violation(CUresult code, const char *rule);
+/** emu_thread_start() - a detached thread that takes no signals. Return: 0 or an errno. */
+int emu_thread_start(void *(*body)(void *data), void *data);
 uint64_t emu_now(void);
 /** emu_sleep_until() - call it without the lock. */
 void emu_sleep_until(uint64_t deadline);
@@ -130,6 +174,55 @@ bool emu_error_is_sticky(CUresult code);
 
 /** emu_settings_read() - once, without the lock. It prints errors, and can be tried again. */
 bool emu_settings_read(void);
+/** emu_complain() - print what is wrong with a setting, and keep it. Return: false. */
+__attribute__((format(printf, 1, 2))) bool emu_complain(const char *format, ...);
+
+/* tariff.c */
+
+/** emu_tariff_read() - the costs of "h100", or those in the file @source. It complains of errors.
+ */
+bool emu_tariff_read(const char *source, int64_t costs[EMU_COSTS]);
+
+/* costs.c */
+
+/** emu_cost_begin() - note that a call starts. Needs no lock, and nor does emu_cost_due(). */
+void emu_cost_begin(void);
+void emu_cost_add(enum emu_cost cost);
+void emu_cost_add_bytes(enum emu_cost cost, size_t bytes);
+/** emu_cost_due() - when this thread's call may return, or 0. */
+uint64_t emu_cost_due(void);
+/** emu_cost_bandwidth() - the modelled link's bytes a second, or 0 for no limit. */
+double emu_cost_bandwidth(enum gm_emu_direction direction);
+/** emu_cost_measure_slowdown() - Return: 0 if the host has no memory for the trial. */
+int64_t emu_cost_measure_slowdown(const int64_t costs[EMU_COSTS]);
+
+/* ledger.c: in a process that hosts no others, the ledger is empty. */
+
+/** emu_ledger_total() - what the guests hold of @device. */
+uint64_t emu_ledger_total(const struct emu_device *device);
+/** emu_ledger_processes() - those with a context: this one and its guests. Return: how many. */
+unsigned int emu_ledger_processes(const struct emu_device *device,
+				  nvmlProcessInfo_t list[EMU_MAX_PROCESSES]);
+
+static inline nvmlProcessInfo_t emu_process(uint64_t pid, uint64_t bytes)
+{
+	/* All ones says that the GPU is not partitioned. */
+	return (nvmlProcessInfo_t){ (unsigned int)pid, bytes, UINT32_MAX, UINT32_MAX };
+}
+
+/* guest.c: these wait for the host with the lock held. Without a host, nothing is refused. */
+
+/** emu_guest_join() - move what this process holds to the machine @number; 0 is none. */
+void emu_guest_join(uint64_t number);
+bool emu_guest_charge(struct emu_charge *charge);
+void emu_guest_refund(struct emu_charge *charge);
+/** emu_guest_follows_file() - whether the host keeps @charge for as long as the memory exists. */
+bool emu_guest_follows_file(const struct emu_charge *charge);
+/** emu_guest_room() - the host's emu_device_room(), or UINT64_MAX. */
+uint64_t emu_guest_room(const struct emu_device *device);
+/** emu_guest_processes() - the host's emu_ledger_processes(), or else this process's. */
+unsigned int emu_guest_processes(const struct emu_device *device,
+				 nvmlProcessInfo_t list[EMU_MAX_PROCESSES]);
 
 /* lookup.c: a stale or made-up id finds nothing, and neither does one of another kind. */
 
@@ -171,9 +264,13 @@ bool emu_device_reaches(const struct emu_device *device, const struct emu_device
 void emu_device_uuid(const struct emu_device *device, char text[EMU_UUID_TEXT]);
 /** emu_device_free() - what the driver would report. May unlock. */
 uint64_t emu_device_free(struct emu_device *device);
-/** emu_device_charge() - take @bytes of its memory, if it has them. */
-bool emu_device_charge(struct emu_device *device, uint64_t bytes);
-void emu_device_refund(struct emu_device *device, uint64_t bytes);
+/** emu_device_room() - what seems free by this process's own accounts, its guests' included. */
+uint64_t emu_device_room(const struct emu_device *device);
+/** emu_device_fits() - whether @bytes are really free, by the same accounts. */
+bool emu_device_fits(const struct emu_device *device, uint64_t bytes);
+/** emu_device_charge() - take the memory, if the device has it. @charge must stay in place. */
+bool emu_device_charge(struct emu_charge *charge);
+void emu_device_refund(struct emu_charge *charge);
 
 /* context.c */
 
@@ -192,14 +289,18 @@ struct emu_memory {
 	unsigned int refs;
 	bool exportable, exported, imported;
 	bool refuses_access; /* made with an RDMA flag that the device only claims to support */
+	struct emu_charge charge; /* its device is NULL if this process does not pay */
 	char *view; /* strict mode: the only place where the CPU can reach it */
 	SLIST_ENTRY(emu_memory) link; /* while only other processes hold it */
 	pthread_mutex_t warming; /* taken without emu.lock */
 	atomic_uchar heat[]; /* for each huge page; see pages.c */
 };
 
+/** emu_memory_file() - a sealed memfd, or -1. Needs no lock. */
+int emu_memory_file(off_t size);
 /** emu_memory_create() - may unlock. */
-CUresult emu_memory_create(struct emu_device *device, size_t size, struct emu_memory **memory);
+CUresult emu_memory_create(struct emu_device *device, size_t size, bool exportable,
+			   struct emu_memory **memory);
 CUresult emu_memory_find(CUmemGenericAllocationHandle handle, struct emu_memory **memory);
 /** emu_memory_release() - drop the first reference, after which it cannot be mapped. May unlock. */
 void emu_memory_release(struct emu_memory *memory);

@@ -109,15 +109,17 @@ void emu_engine_run(struct emu_device *device, const struct emu_work *work)
 
 void emu_engine_book(struct emu_stream *stream, const struct emu_copy *copy)
 {
-	uint64_t bandwidth = stream->device->control->bandwidth[copy->direction];
+	uint64_t knob = stream->device->control->bandwidth[copy->direction];
+	double bandwidth = knob ? (double)knob : emu_cost_bandwidth(copy->direction);
 	uint64_t *link_free = &stream->device->link_free[copy->direction];
 	uint64_t start;
 
-	if (!bandwidth)
+	if (bandwidth == 0)
 		return;
 	start = emu_now();
+	start = MAX(start, emu_cost_due());
 	start = MAX(start, MAX(*link_free, stream->deadline));
-	*link_free = start + (uint64_t)((double)copy->size * EMU_NS_PER_SECOND / (double)bandwidth);
+	*link_free = start + (uint64_t)((double)copy->size * EMU_NS_PER_SECOND / bandwidth);
 	stream->deadline = *link_free;
 }
 

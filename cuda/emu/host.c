@@ -36,6 +36,7 @@ static CUresult remember(struct emu_device *device, void *host, size_t size, boo
 	LIST_INSERT_HEAD(&device->registrations, registration, link);
 	emu.registrations++;
 	emu.control->registrations++;
+	emu_cost_add_bytes(EMU_COST_REGISTER, size);
 	return CUDA_SUCCESS;
 }
 
@@ -45,11 +46,27 @@ void emu_host_forget(struct emu_registration *registration)
 	LIST_REMOVE(registration, link);
 	emu.registrations--;
 	emu.control->registrations--;
+	emu_cost_add_bytes(EMU_COST_UNREGISTER, registration->span.size);
 	while (registration->users)
 		pthread_cond_wait(&emu.quiet, &emu.lock);
 	if (registration->allocated)
 		munmap(emu_pointer(registration->span.start), registration->span.size);
 	free(registration);
+}
+
+/* Pinning faults the pages in. Where it has a cost, later copies must not pay for that again. */
+static CUresult pin(struct emu_device *device, void *host, size_t size, bool portable,
+		    bool allocated)
+{
+	CUresult err = remember(device, host, size, portable, allocated);
+	size_t head = (uintptr_t)host % emu.page;
+
+	if (!err && emu.costs[EMU_COST_REGISTER]) {
+		emu_unlock();
+		madvise((char *)host - head, size + head, MADV_POPULATE_WRITE);
+		emu_lock();
+	}
+	return err;
 }
 
 static struct emu_registration *find_base(const void *host, bool allocated)
@@ -80,7 +97,7 @@ CUresult cuMemHostRegister_v2(void *host, size_t size, unsigned int flags)
 		return emu_invalid("cuMemHostRegister has a bad range or bad flags");
 	if (obstacle)
 		return emu_invalid(obstacle);
-	return remember(device, host, size, flags & CU_MEMHOSTREGISTER_PORTABLE, false);
+	return pin(device, host, size, flags & CU_MEMHOSTREGISTER_PORTABLE, false);
 }
 
 static bool is_mapped(const struct emu_span *span)
@@ -123,7 +140,7 @@ CUresult cuMemHostAlloc(void **host, size_t size, unsigned int flags)
 	if (start == MAP_FAILED)
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	madvise(start, size, MADV_HUGEPAGE);
-	err = remember(device, start, size, flags & CU_MEMHOSTALLOC_PORTABLE, true);
+	err = pin(device, start, size, flags & CU_MEMHOSTALLOC_PORTABLE, true);
 	if (err)
 		munmap(start, size);
 	else

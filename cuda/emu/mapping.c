@@ -74,6 +74,7 @@ CUresult emu_mapping_create(struct emu_reservation *reservation, uint64_t addres
 	memory->refs++;
 	emu.mappings++;
 	emu.control->mappings++;
+	emu_cost_add(EMU_COST_MAP);
 	*result = mapping;
 	return CUDA_SUCCESS;
 
@@ -95,6 +96,7 @@ void emu_mapping_destroy(struct emu_mapping *mapping)
 	emu_lock();
 	emu.mappings--;
 	emu.control->mappings--;
+	emu_cost_add(EMU_COST_UNMAP);
 	emu_memory_put(mapping->memory);
 	free(mapping);
 }
@@ -267,6 +269,7 @@ static CUresult apply_grants(struct emu_mapping *mapping, const CUmemAccessDesc 
 		readers = read ? readers | bit : readers & ~bit;
 		writers = write ? writers | bit : writers & ~bit;
 	}
+	emu_cost_add(EMU_COST_SET_ACCESS);
 	return emu_mapping_grant(mapping, readers, writers);
 }
 

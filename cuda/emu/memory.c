@@ -6,7 +6,7 @@
  *
  * Each export opens the file anew and takes a shared lock, which the kernel keeps for as long as
  * any descriptor or mapping made from that export exists, anywhere. The creator's device stays
- * charged until it can take the lock alone.
+ * charged until it can take the lock alone. A guest (machine.h) leaves that to its host.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,8 +14,6 @@
 #include <sys/resource.h>
 
 #include "cuda/emu/emu.h"
-
-#define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
 
 static SLIST_HEAD(, emu_memory) lingering;
 
@@ -30,13 +28,13 @@ static void raise_descriptor_limit(void)
 	}
 }
 
-static int create_file(const struct emu_device *device, size_t size)
+int emu_memory_file(off_t size)
 {
 	int fd = memfd_create("gpumem-emu", MFD_CLOEXEC | MFD_ALLOW_SEALING);
 
 	if (fd < 0)
 		return -1;
-	if (ftruncate(fd, (off_t)size + 1 + device->index) || fcntl(fd, F_ADD_SEALS, SEALS)) {
+	if (ftruncate(fd, size) || fcntl(fd, F_ADD_SEALS, EMU_SEALS)) {
 		close(fd);
 		return -1;
 	}
@@ -88,14 +86,15 @@ close_file:
 
 static void destroy(struct emu_memory *memory)
 {
+	memory->charge.fd = NULL;
 	emu_unlock();
 	if (memory->view)
 		munmap(memory->view, memory->size);
 	if (memory->fd >= 0)
 		close(memory->fd);
 	emu_lock();
-	if (!memory->imported)
-		emu_device_refund(memory->device, memory->size);
+	if (memory->charge.device)
+		emu_device_refund(&memory->charge);
 	pthread_mutex_destroy(&memory->warming);
 	free(memory);
 }
@@ -107,7 +106,7 @@ static bool held_elsewhere(const struct emu_memory *memory)
 
 static void retire(struct emu_memory *memory)
 {
-	if (held_elsewhere(memory))
+	if (!emu_guest_follows_file(&memory->charge) && held_elsewhere(memory))
 		SLIST_INSERT_HEAD(&lingering, memory, link);
 	else
 		destroy(memory);
@@ -124,18 +123,31 @@ void emu_memory_reap(void)
 	}
 }
 
-CUresult emu_memory_create(struct emu_device *device, size_t size, struct emu_memory **memory)
+CUresult emu_memory_create(struct emu_device *device, size_t size, bool exportable,
+			   struct emu_memory **memory)
 {
+	struct emu_memory *made;
+
 	emu_memory_reap();
-	if (!emu_device_charge(device, size))
+	if (!emu_device_fits(device, size))
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	emu_unlock();
-	*memory = wrap(device, size, create_file(device, size));
+	made = wrap(device, size, emu_memory_file((off_t)size + 1 + device->index));
 	emu_lock();
-	if (*memory)
-		return CUDA_SUCCESS;
-	emu_device_refund(device, size);
-	return CUDA_ERROR_OUT_OF_MEMORY;
+	if (!made)
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	made->exportable = exportable;
+	made->charge = (struct emu_charge){ .device = device,
+					    .bytes = size,
+					    .fd = exportable ? &made->fd : NULL };
+	if (!emu_device_charge(&made->charge)) {
+		made->charge.device = NULL;
+		destroy(made);
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	}
+	emu_cost_add(EMU_COST_CREATE);
+	*memory = made;
+	return CUDA_SUCCESS;
 }
 
 void emu_memory_put(struct emu_memory *memory)
@@ -223,10 +235,9 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
 	pthread_once(&once, raise_descriptor_limit);
 	err = emu_device_check(device);
 	if (!err)
-		err = emu_memory_create(device, size, &memory);
+		err = emu_memory_create(device, size, prop->requestedHandleTypes, &memory);
 	if (err)
 		return err;
-	memory->exportable = prop->requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE;
 	memory->refuses_access =
 		prop->allocFlags.gpuDirectRDMACapable && device->rdma == EMU_RDMA_BROKEN;
 	return publish(memory, handle);
@@ -243,6 +254,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
 	emu_id_remove(handle);
 	emu.handles--;
 	emu.control->handles--;
+	emu_cost_add(EMU_COST_RELEASE);
 	emu_memory_release(memory);
 	return CUDA_SUCCESS;
 }
@@ -285,6 +297,7 @@ CUresult cuMemExportToShareableHandle(void *fd, CUmemGenericAllocationHandle han
 	emu_memory_put(memory);
 	if (copy < 0)
 		return CUDA_ERROR_OPERATING_SYSTEM;
+	emu_cost_add(EMU_COST_EXPORT);
 	*(int *)fd = copy;
 	return CUDA_SUCCESS;
 }
@@ -295,7 +308,7 @@ static CUresult identify(intptr_t fd, struct emu_device **device, size_t *size)
 	struct stat st;
 	size_t index;
 
-	if (seals < 0 || (seals & SEALS) != SEALS || fstat((int)fd, &st) ||
+	if (seals < 0 || (seals & EMU_SEALS) != EMU_SEALS || fstat((int)fd, &st) ||
 	    (size_t)st.st_size <= emu.granularity)
 		return emu_invalid("the value is not an exported descriptor");
 	index = (st.st_size - 1) % emu.granularity;
@@ -324,5 +337,6 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
 	if (!memory)
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	memory->imported = true;
+	emu_cost_add(EMU_COST_IMPORT);
 	return publish(memory, handle);
 }

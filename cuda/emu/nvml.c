@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* NVML. It needs no cuInit() and sees every device, but knows only this process and the knobs. */
+/* NVML. It needs no cuInit(), and sees every device. */
 #include <string.h>
 #include <strings.h>
 
@@ -67,29 +67,22 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
 	return NVML_SUCCESS;
 }
 
-static nvmlProcessInfo_t process(uint64_t pid, uint64_t bytes)
-{
-	/* All ones says that the GPU is not partitioned. */
-	return (nvmlProcessInfo_t){ (unsigned int)pid, bytes, UINT32_MAX, UINT32_MAX };
-}
-
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t device, unsigned int *count,
 						     nvmlProcessInfo_t *processes)
 {
 	const struct emu_device *found = (struct emu_device *)device;
 	nvmlReturn_t err = check(device, count);
-	nvmlProcessInfo_t list[2];
-	unsigned int length = 0;
+	nvmlProcessInfo_t list[EMU_MAX_PROCESSES + 1];
+	unsigned int length;
 
 	if (err)
 		return err;
 	emu_lock();
-	if (found->active)
-		list[length++] = process(getpid(), found->used);
+	length = emu_guest_processes(found, list);
 	emu_unlock();
 	if (found->control->foreign_pid)
 		list[length++] =
-			process(found->control->foreign_pid, found->control->foreign_bytes);
+			emu_process(found->control->foreign_pid, found->control->foreign_bytes);
 	if (length > *count)
 		err = NVML_ERROR_INSUFFICIENT_SIZE;
 	else if (length && !processes)

@@ -7,7 +7,6 @@
  * once. In strict mode only host functions fall due, since a program may wait for one without
  * asking the driver. All else stays queued until someone waits or polls twice.
  */
-#include <signal.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
@@ -200,18 +199,8 @@ static void *serve(void *data)
 
 static bool start_worker(struct emu_stream *stream)
 {
-	sigset_t all, before;
-	pthread_t thread;
-
-	if (stream->has_worker)
-		return true;
-	/* The program's signals are for its own threads. */
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &before);
-	stream->has_worker = !pthread_create(&thread, NULL, serve, stream);
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
-	if (stream->has_worker) {
-		pthread_detach(thread);
+	if (!stream->has_worker && !emu_thread_start(serve, stream)) {
+		stream->has_worker = true;
 		stream->refs++;
 	}
 	return stream->has_worker;

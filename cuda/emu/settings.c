@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 /* The emulated machine, as the environment describes it. docs/emulator.md lists the variables. */
 #include <inttypes.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -51,19 +52,32 @@ static const struct setting device_settings[] = {
 	{ "GPUMEM_EMU_PCI_BUS", -1, 0, 0xff, FIELD(pci_bus) },
 };
 
+/* A host passes these on, and they can change after the start. */
+static const struct setting machine = { "GPUMEM_EMU_MACHINE", 0, 0, INT64_MAX, 0 };
+static const struct setting slowdown = { "GPUMEM_EMU_SLOWDOWN", 0, 1, EMU_MAX_SLOWDOWN, 0 };
+static const struct setting cost_list = { "GPUMEM_EMU_COST_LIST", -1, 0, EMU_MAX_COST, 0 };
+
 /* NAME=VALUE strings, one after another, and then an empty one. */
 static char presets[4096];
+static char complaint[512];
 
-void gpumem_emu_preset(const char *settings)
+bool emu_complain(const char *format, ...)
 {
-	/* A forked child may find the lock held for ever. */
-	if (emu.started)
-		return;
-	emu_lock();
-	memset(presets, 0, sizeof(presets));
-	for (size_t i = 0; settings[i] && i < sizeof(presets) - 2; i++)
-		presets[i] = settings[i] == ' ' ? '\0' : settings[i];
-	emu_unlock();
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(complaint, sizeof(complaint), format, args);
+	va_end(args);
+	for (char *c = complaint; *c; c++)
+		if ((unsigned char)*c < ' ' || *c == 0x7f)
+			*c = '?';
+	dprintf(STDERR_FILENO, "gpumem-emu: %s\n", complaint);
+	return false;
+}
+
+const char *gpumem_emu_complaint(void)
+{
+	return complaint;
 }
 
 static const char *value_of(const char *name)
@@ -98,10 +112,9 @@ static bool parse(const struct setting *setting, int64_t *values, int count)
 	}
 	if (good && !more)
 		return true;
-	dprintf(STDERR_FILENO, "gpumem-emu: %s takes a number from %" PRId64 " to %" PRId64 "%s\n",
-		setting->name, setting->min, setting->max,
-		count > 1 ? ", or one for each device with commas between" : "");
-	return false;
+	return emu_complain("%s takes a number from %" PRId64 " to %" PRId64 "%s", setting->name,
+			    setting->min, setting->max,
+			    count > 1 ? ", or a list with commas between" : "");
 }
 
 static bool read_devices(void)
@@ -118,6 +131,55 @@ static bool read_devices(void)
 	return true;
 }
 
+/* A file is named only by the process's own environment, never by a preset. */
+static bool read_costs(void)
+{
+	static int64_t measured;
+	const char *source = secure_getenv("GPUMEM_EMU_COSTS");
+	int64_t costs[EMU_COSTS], factor;
+	bool modelled;
+
+	if (!parse(&slowdown, &factor, 1) ||
+	    !(source && *source ? emu_tariff_read(source, costs) :
+				  parse(&cost_list, costs, EMU_COSTS)))
+		return false;
+	modelled = costs[0] >= 0;
+	if (modelled && !factor) {
+		measured = measured ?: emu_cost_measure_slowdown(costs);
+		factor = measured;
+		if (!factor)
+			return emu_complain("no memory to time a copy; set %s", slowdown.name);
+	}
+	for (int i = 0; i < EMU_COSTS; i++)
+		emu.costs[i] = modelled ? costs[i] : 0;
+	emu.slowdown = modelled ? factor : 0;
+	return true;
+}
+
+static bool read_shared(void)
+{
+	int64_t number;
+
+	if (!parse(&machine, &number, 1) || !read_costs())
+		return false;
+	emu_guest_join(number);
+	return true;
+}
+
+void gpumem_emu_preset(const char *settings)
+{
+	/* A forked child may find the lock held for ever. */
+	if (emu.forked)
+		return;
+	emu_lock();
+	memset(presets, 0, sizeof(presets));
+	for (size_t i = 0; settings[i] && i < sizeof(presets) - 2; i++)
+		presets[i] = settings[i] == ' ' ? '\0' : settings[i];
+	if (emu.control && !emu.hosting)
+		read_shared();
+	emu_unlock();
+}
+
 static bool open_control(void)
 {
 	static struct gm_emu_control private_control;
@@ -125,8 +187,8 @@ static bool open_control(void)
 
 	emu.control = path && *path ? gm_emu_control_open(path) : &private_control;
 	if (!emu.control)
-		dprintf(STDERR_FILENO, "gpumem-emu: cannot map GPUMEM_EMU_CONTROL: %s\n",
-			errno == EINVAL ? "it is not a control file" : strerror(errno));
+		emu_complain("cannot map GPUMEM_EMU_CONTROL: %s",
+			     errno == EINVAL ? "it is not a control file" : strerror(errno));
 	return emu.control != NULL;
 }
 
@@ -197,15 +259,14 @@ static bool read_all(void)
 	for (int s = 0; s < MACHINE_SETTINGS; s++)
 		if (!parse(&machine_settings[s], &values[s], 1))
 			return false;
-	if (values[GRANULARITY] & (values[GRANULARITY] - 1)) {
-		dprintf(STDERR_FILENO, "gpumem-emu: GPUMEM_EMU_GRANULARITY takes a power of two\n");
-		return false;
-	}
-	if (!read_devices() || !open_control())
-		return false;
-	emu.device_count = (int)values[DEVICES];
+	if (values[GRANULARITY] & (values[GRANULARITY] - 1))
+		return emu_complain("GPUMEM_EMU_GRANULARITY takes a power of two");
 	emu.strict = values[STRICT];
 	emu.page = sysconf(_SC_PAGESIZE);
+	if (!read_devices() || !read_shared() || !open_control())
+		return false;
+	complaint[0] = '\0';
+	emu.device_count = (int)values[DEVICES];
 	emu.granularity = values[GRANULARITY];
 	emu.inline_bytes = values[INLINE];
 	if (values[BANDWIDTH])

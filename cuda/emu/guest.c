@@ -1,0 +1,202 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * A guest's side of machine.h. The process still keeps its own accounts, so where the host cannot
+ * be reached, or has ended, it goes on by those alone.
+ *
+ * A charge lasts as long as a memfd. For memory that can be exported that is the memory's own file,
+ * which follows it into other processes. All else gets an empty file, a token, which one mapping
+ * keeps. So does memory that the host, being another user's, has no right to read.
+ */
+#include <poll.h>
+#include <string.h>
+
+#include "cuda/emu/machine.h"
+
+#define NS_PER_MS 1000000
+#define PATIENCE_NS ((uint64_t)2 * EMU_NS_PER_SECOND)
+#define ABSENCE_NS ((uint64_t)10 * EMU_NS_PER_SECOND)
+
+static uint64_t machine;
+static uint64_t absent_until; /* a host that is stopped must not slow every call */
+static LIST_HEAD(, emu_charge) charges;
+
+static int call_host(void)
+{
+	struct sockaddr_un address;
+	int host;
+
+	if (!machine || emu_now() < absent_until)
+		return -1;
+	host = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+	if (host < 0 ||
+	    !connect(host, (struct sockaddr *)&address, emu_machine_address(machine, &address)))
+		return host;
+	close(host);
+	return -1;
+}
+
+static bool send_question(int host, struct emu_question *question, int fd)
+{
+	_Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(fd))] = { 0 };
+	struct msghdr message = { .msg_iov = &(struct iovec){ question, sizeof(*question) },
+				  .msg_iovlen = 1 };
+
+	question->machine = machine;
+	if (fd >= 0) {
+		struct cmsghdr *header = (struct cmsghdr *)control;
+
+		message.msg_control = control;
+		message.msg_controllen = sizeof(control);
+		header->cmsg_len = CMSG_LEN(sizeof(fd));
+		header->cmsg_level = SOL_SOCKET;
+		header->cmsg_type = SCM_RIGHTS;
+		memcpy(CMSG_DATA(header), &fd, sizeof(fd));
+	}
+	return sendmsg(host, &message, MSG_NOSIGNAL) == sizeof(*question);
+}
+
+static bool await_answer(int host)
+{
+	const uint64_t deadline = emu_now() + PATIENCE_NS;
+
+	for (uint64_t now = emu_now(); now < deadline; now = emu_now())
+		if (poll(&(struct pollfd){ .fd = host, .events = POLLIN }, 1,
+			 (int)((deadline - now) / NS_PER_MS) + 1) > 0)
+			return true;
+	absent_until = emu_now() + ABSENCE_NS;
+	return false;
+}
+
+/* It closes @host. */
+static enum emu_verdict ask(int host, struct emu_question question, int fd,
+			    struct emu_answer *answer)
+{
+	ssize_t size = -1;
+
+	if (host < 0)
+		return EMU_UNCOUNTED;
+	if (send_question(host, &question, fd) && await_answer(host))
+		size = recv(host, answer, sizeof(*answer), 0);
+	close(host);
+	if (size < (ssize_t)offsetof(struct emu_answer, processes) ||
+	    answer->count > EMU_MAX_PROCESSES || (size_t)size != emu_answer_size(answer))
+		return EMU_UNCOUNTED;
+	return answer->verdict;
+}
+
+static bool inquire(const struct emu_device *device, enum emu_topic topic,
+		    struct emu_answer *answer)
+{
+	const struct emu_question question = { .topic = topic, .device = device->index };
+
+	return ask(call_host(), question, -1, answer) == EMU_COUNTED;
+}
+
+uint64_t emu_guest_room(const struct emu_device *device)
+{
+	struct emu_answer answer;
+
+	return inquire(device, EMU_ASK_ROOM, &answer) ? answer.room : UINT64_MAX;
+}
+
+unsigned int emu_guest_processes(const struct emu_device *device,
+				 nvmlProcessInfo_t list[EMU_MAX_PROCESSES])
+{
+	struct emu_answer answer;
+
+	if (!inquire(device, EMU_ASK_PROCESSES, &answer))
+		return emu_ledger_processes(device, list);
+	memcpy(list, answer.processes, answer.count * sizeof(*list));
+	return answer.count;
+}
+
+static bool is_trusted(int host)
+{
+	struct ucred peer;
+
+	return !getsockopt(host, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) }) &&
+	       (!peer.uid || peer.uid == geteuid());
+}
+
+/* Return: its descriptor, or -1. */
+static int make_token(struct emu_charge *charge)
+{
+	int fd = emu_memory_file(0);
+	void *token = fd < 0 ? MAP_FAILED : mmap(NULL, emu.page, PROT_NONE, MAP_SHARED, fd, 0);
+
+	if (token != MAP_FAILED) {
+		madvise(token, emu.page, MADV_DONTFORK);
+		charge->token = token;
+	}
+	return fd;
+}
+
+static void drop_token(struct emu_charge *charge)
+{
+	if (charge->token)
+		munmap(charge->token, emu.page);
+	charge->token = NULL;
+}
+
+static enum emu_verdict declare(struct emu_charge *charge, bool taken)
+{
+	const struct emu_question question = {
+		.topic = EMU_ASK_CHARGE,
+		.device = charge->device->index,
+		.bytes = charge->bytes,
+		.context = charge->context,
+		.taken = taken,
+	};
+	int host = call_host(), token;
+	struct emu_answer answer;
+	enum emu_verdict verdict;
+
+	if (host < 0)
+		return EMU_UNCOUNTED;
+	if (charge->fd && *charge->fd >= 0 && !charge->filed_with && is_trusted(host)) {
+		verdict = ask(host, question, *charge->fd, &answer);
+		charge->filed_with = verdict == EMU_COUNTED ? machine : 0;
+		return verdict;
+	}
+	token = make_token(charge);
+	verdict = ask(host, question, token, &answer);
+	if (token >= 0)
+		close(token);
+	return verdict;
+}
+
+bool emu_guest_charge(struct emu_charge *charge)
+{
+	if (declare(charge, false) == EMU_REFUSED) {
+		drop_token(charge);
+		return false;
+	}
+	LIST_INSERT_HEAD(&charges, charge, link);
+	return true;
+}
+
+void emu_guest_refund(struct emu_charge *charge)
+{
+	drop_token(charge);
+	LIST_REMOVE(charge, link);
+}
+
+bool emu_guest_follows_file(const struct emu_charge *charge)
+{
+	return machine && charge->filed_with == machine;
+}
+
+void emu_guest_join(uint64_t number)
+{
+	struct emu_charge *charge;
+
+	if (number == machine)
+		return;
+	machine = number;
+	absent_until = 0;
+	LIST_FOREACH(charge, &charges, link) {
+		drop_token(charge);
+		if (!emu_guest_follows_file(charge))
+			declare(charge, true);
+	}
+}
