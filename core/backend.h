@@ -29,6 +29,7 @@ struct gm_host {
 	char *base;
 	size_t size;
 	bool file_backed; /* cannot be pinned; used only in swaps */
+	bool in_parts; /* pinned a part at a time, as swaps reach it; used only in swaps */
 	bool populate; /* all of it will be written, so host_prepare() faults it in */
 	void *pin; /* the back end's; NULL at first */
 };
@@ -76,7 +77,10 @@ struct gm_backend {
 
 	/* The rest need the GPU open. */
 
-	/* Pin a mapping, with its new pages on the GPU's node. Copies work even after false. */
+	/*
+	 * Have a mapping's new pages come from the GPU's node, and pin it, or its first part.
+	 * Copies work even after false.
+	 */
 	bool (*host_prepare)(struct gm_gpu *gpu, struct gm_host *host);
 
 	/* @size is a multiple of the granularity. The contents are arbitrary. */

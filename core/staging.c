@@ -129,6 +129,7 @@ static int chunk_new(struct gm_op *op, struct gm_device *device, size_t size,
 	if (err)
 		return err;
 	(*chunk)->device = device;
+	(*chunk)->host.in_parts = true;
 	err = gm_chunk_prepare(op, device, *chunk);
 	if (err < 0)
 		gm_chunk_destroy(device->core, *chunk);

@@ -62,14 +62,25 @@ static unsigned int next_io_stream(struct gm_gpu *gpu, enum gm_direction directi
 	return GM_STREAM_IO + GM_DIRECTIONS * lane + direction;
 }
 
+/* The pump has begun on the first part, and waits for any that it reaches too early. */
+static void pin_later_parts(struct gm_gpu *gpu, const struct gm_transfer *transfer)
+{
+	const char *data = transfer->data, *end = data + transfer->size;
+
+	while ((data += gm_host_part_left(transfer->host, data)) < end) {
+		gm_host_enter(gpu, transfer->host, data);
+		gm_host_leave(gpu);
+	}
+}
+
 static int start_host_copy(struct gm_gpu *gpu, const struct gm_transfer *transfer,
 			   enum gm_direction direction, struct gm_ticket *ticket)
 {
 	bool swap = transfer->kind == GM_SWAP_IN || transfer->kind == GM_SWAP_OUT;
 	int ret = 0;
 
-	/* A swap's mapping is pinned here too, so that the pump does not stop for it. */
-	if (gm_host_enter(gpu, transfer->host) && !swap) {
+	/* A swap's mapping is pinned here too, so that the pump can go on copying meanwhile. */
+	if (gm_host_enter(gpu, transfer->host, transfer->data) && !swap) {
 		ret = start_on(gpu, next_io_stream(gpu, direction), transfer, ticket);
 	} else {
 		ticket->route = GM_ROUTE_PUMP;
@@ -77,6 +88,7 @@ static int start_host_copy(struct gm_gpu *gpu, const struct gm_transfer *transfe
 		gm_pump_add(gpu->pumps[direction], ticket, !swap);
 	}
 	gm_host_leave(gpu);
+	pin_later_parts(gpu, transfer);
 	return ret;
 }
 

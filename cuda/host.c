@@ -5,15 +5,20 @@
  * A mapping is registered by the first GPU that copies with it, and every GPU then uses that
  * registration. But it ends with the context that made it. So a GPU that closes first stops new
  * copies, waits for the other GPUs' and unregisters; the next copy registers the mapping again.
+ *
+ * Registering takes longer than copying, so new staging is registered in parts: each is copied
+ * while the next is registered.
  */
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 
 #include "common/clock.h"
 #include "cuda/internal.h"
 
 /* Registering is slow even when it fails, so a refusal is believed for a while. */
 #define RETRY_NS (10 * GM_NS_PER_SECOND)
+#define PART_SIZE ((size_t)16 << 20)
 
 struct gm_pin {
 	void *base;
@@ -23,21 +28,41 @@ struct gm_pin {
 	uint64_t retry_at; /* lock */
 };
 
-static struct gm_pin *pin_of(struct gm_host *host)
+static size_t part_size(const struct gm_host *host)
+{
+	return host->in_parts ? PART_SIZE : host->size;
+}
+
+static size_t part_count(const struct gm_host *host)
+{
+	return howmany(host->size, part_size(host));
+}
+
+size_t gm_host_part_left(const struct gm_host *host, const char *data)
+{
+	size_t offset = (size_t)(data - host->base);
+
+	return MIN(part_size(host) - offset % part_size(host), host->size - offset);
+}
+
+/* One for each part, or NULL. */
+static struct gm_pin *pins_of(struct gm_host *host)
 {
 	void *first = __atomic_load_n(&host->pin, __ATOMIC_ACQUIRE);
-	struct gm_pin *pin;
+	struct gm_pin *pins;
 
 	if (first)
 		return first;
-	pin = malloc(sizeof(*pin));
-	if (!pin)
+	pins = calloc(part_count(host), sizeof(*pins));
+	if (!pins)
 		return NULL;
-	*pin = (struct gm_pin){ .base = host->base, .lock = PTHREAD_MUTEX_INITIALIZER };
-	if (__atomic_compare_exchange_n(&host->pin, &first, pin, false, __ATOMIC_ACQ_REL,
+	for (size_t i = 0; i < part_count(host); i++)
+		pins[i] = (struct gm_pin){ .base = host->base + i * part_size(host),
+					   .lock = PTHREAD_MUTEX_INITIALIZER };
+	if (__atomic_compare_exchange_n(&host->pin, &first, pins, false, __ATOMIC_ACQ_REL,
 					__ATOMIC_ACQUIRE))
-		return pin;
-	free(pin);
+		return pins;
+	free(pins);
 	return first;
 }
 
@@ -63,19 +88,20 @@ static void unregister_pin(struct gm_gpu *owner, struct gm_pin *pin)
 	pin->owner = NULL;
 }
 
-bool gm_host_enter(struct gm_gpu *gpu, struct gm_host *host)
+bool gm_host_enter(struct gm_gpu *gpu, struct gm_host *host, const char *data)
 {
-	struct gm_pin *pin = host->file_backed ? NULL : pin_of(host);
+	struct gm_pin *pin = host->file_backed ? NULL : pins_of(host);
 
 	pthread_rwlock_rdlock(&gpu->cuda->pin_lock);
 	if (!pin)
 		return false;
+	pin += (size_t)(data - host->base) / part_size(host);
 	if (pin->owner)
 		return true;
 
 	pthread_mutex_lock(&pin->lock);
 	if (!pin->owner && gm_now_ns() >= pin->retry_at)
-		register_pin(gpu, pin, host->size);
+		register_pin(gpu, pin, gm_host_part_left(host, pin->base));
 	pthread_mutex_unlock(&pin->lock);
 	return pin->owner;
 }
@@ -95,22 +121,23 @@ bool gm_host_prepare(struct gm_gpu *gpu, struct gm_host *host)
 	/* The driver would do it too, but inside a call that other threads may have to wait for. */
 	if (host->populate)
 		madvise(host->base, host->size, MADV_POPULATE_WRITE);
-	pinned = gm_host_enter(gpu, host);
+	pinned = gm_host_enter(gpu, host, host->base);
 	gm_host_leave(gpu);
 	return pinned;
 }
 
 void gm_host_forget(struct gm_gpu *any, struct gm_host *host)
 {
-	struct gm_pin *pin = host->pin;
+	struct gm_pin *pins = host->pin;
 
-	if (!pin)
+	if (!pins)
 		return;
 	pthread_rwlock_rdlock(&any->cuda->pin_lock);
-	if (pin->owner)
-		unregister_pin(pin->owner, pin);
+	for (size_t i = 0; i < part_count(host); i++)
+		if (pins[i].owner)
+			unregister_pin(pins[i].owner, &pins[i]);
 	pthread_rwlock_unlock(&any->cuda->pin_lock);
-	free(pin);
+	free(pins);
 	host->pin = NULL;
 }
 

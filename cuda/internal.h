@@ -182,13 +182,16 @@ int gm_memory_grant(struct gm_gpu *reader, const struct gm_memory *memory);
 /* host.c */
 
 /**
- * gm_host_enter() - pin @host if it can be, in the current context, and keep it so until
- * gm_host_leave(), which must follow whatever the result.
+ * gm_host_enter() - pin the part of @host that @data lies in if it can be, in the current context,
+ * and keep it so until gm_host_leave(), which must follow whatever the result.
  *
- * Return: whether the GPU may copy to and from @host directly.
+ * Return: whether the GPU may copy to and from that part directly.
  */
-bool gm_host_enter(struct gm_gpu *gpu, struct gm_host *host);
+bool gm_host_enter(struct gm_gpu *gpu, struct gm_host *host, const char *data);
 void gm_host_leave(struct gm_gpu *gpu);
+
+/** gm_host_part_left() - the bytes from @data to the end of its part, which no copy may cross. */
+size_t gm_host_part_left(const struct gm_host *host, const char *data);
 
 bool gm_host_prepare(struct gm_gpu *gpu, struct gm_host *host);
 void gm_host_forget(struct gm_gpu *any, struct gm_host *host);

@@ -161,8 +161,9 @@ static int queue_chunk(struct gm_pump *pump, struct chunk *chunk, struct gm_tran
 	if (ret)
 		return ret;
 	piece.size = MIN(piece.size, chunk_size(pump));
+	piece.size = MIN(piece.size, gm_host_part_left(piece.host, piece.data));
 	chunk->deliver_to = NULL;
-	if (!gm_host_enter(gpu, piece.host))
+	if (!gm_host_enter(gpu, piece.host, piece.data))
 		ret = bounce(pump, chunk, &piece);
 	if (!ret)
 		ret = gm_stream_copy(gpu, pump->stream, &piece, &chunk->event);

@@ -100,11 +100,13 @@ static double best_plain_copy(struct gm_gpu *gpu, const struct gm_transfer *copy
 }
 
 /* Each process would measure a factor of its own, so the daemons are given ours. */
-static void share_slowdown(const struct gm_gpu *gpu)
+static void share_slowdown(const char *kind, const struct gm_gpu *gpu)
 {
 	unsigned int slowdown = bench_slowdown(gm_gpu_describe(gpu)->name);
 	char text[16];
 
+	if (!slowdown && !strcmp(kind, "emu"))
+		errx(EXIT_FAILURE, "the emulator does not model costs");
 	if (!slowdown)
 		return;
 	snprintf(text, sizeof(text), "%u", slowdown);
@@ -127,7 +129,7 @@ static void measure_link(const char *driver)
 	if (gm_cuda_load(&config, &cuda, why, sizeof(why)))
 		errx(EXIT_FAILURE, "%s", why);
 	gpu = gm_cuda_gpu(cuda, 0);
-	share_slowdown(gpu);
+	share_slowdown(gm_cuda_describe(cuda)->kind, gpu);
 	host.base =
 		mmap(NULL, host.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	if (host.base == MAP_FAILED || gm_cuda_backend.open(gpu) ||

@@ -167,4 +167,49 @@ TEST(without_it_the_next_extent_is_registered_during_a_copy)
 	finish(file);
 }
 
+static void swap_both_ways(struct file *file)
+{
+	ASSERT_EQ(0, gm_alloc_evict(OP, file->alloc));
+	ASSERT_INTACT(file);
+	ASSERT_EQ(0, gm_alloc_prefetch(OP, file->alloc));
+	ASSERT_EQ(1, file_write(file, 0, 1));
+	EXPECT_EQ(0, rig_stats(&rig).staging_bytes);
+}
+
+static struct file *one_large_extent(void)
+{
+	struct file *file;
+
+	rig_start(&rig, (struct rig_config){ .limit = 1024 * MIB, .swap = 64 * MIB });
+	file = file_new(rig.device, 0);
+	ASSERT_EQ(0, file_resize(file, 34 * MIB));
+	for (uint64_t offset = 0; offset < file->size; offset += MIB)
+		ASSERT_EQ(MIB, file_write(file, offset, MIB));
+	ASSERT_EQ(0, gm_alloc_sync(OP, file->alloc, &file->cursor));
+	ASSERT_EQ(1, rig_stats(&rig).extents);
+	return file;
+}
+
+TEST(a_large_extent_is_registered_in_parts)
+{
+	struct file *file = one_large_extent();
+	uint64_t before = registered();
+
+	ASSERT_EQ(0, gm_alloc_evict(OP, file->alloc));
+	EXPECT_EQ(before + 3, registered());
+	swap_both_ways(file);
+	EXPECT_EQ(0, rig.emu->calls[GM_EMU_cuMemHostAlloc].count);
+	finish(file);
+}
+
+TEST(a_part_that_the_driver_refuses_goes_through_the_ring)
+{
+	struct file *file = one_large_extent();
+
+	gm_emu_fail(rig.emu, GM_EMU_cuMemHostRegister_v2, 2, CUDA_ERROR_OUT_OF_MEMORY);
+	swap_both_ways(file);
+	EXPECT_LT(0, rig.emu->calls[GM_EMU_cuMemHostAlloc].count);
+	finish(file);
+}
+
 TEST_HARNESS_MAIN
