@@ -7,6 +7,7 @@ ARFLAGS = cr
 bin_PROGRAMS =
 noinst_PROGRAMS =
 check_PROGRAMS =
+check_LTLIBRARIES =
 lib_LTLIBRARIES =
 pkglib_LTLIBRARIES =
 noinst_LTLIBRARIES =

@@ -1,37 +1,33 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Ask a driver what its documentation leaves open, and print the answers. The strict emulator has
- * to guess at these; where a GPU answers otherwise, the emulator is what needs correcting.
+ * Ask a driver what its documentation leaves open, and print the answers. Where a GPU answers
+ * otherwise than the strict emulator, the emulator is what needs correcting.
  *
  *	probe [LIBRARY]
  *
- * A process cannot use CUDA after a fork, so this one never does: each question gets a child.
+ * The output is a file for the mount option emu_costs=: costs are "name value" lines, and the other
+ * answers are comments. A process cannot use CUDA after a fork, so this one never does.
  */
-#include <dlfcn.h>
+#include "tests/cuda/probe.h"
+
 #include <err.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "common/clock.h"
-#include "cuda/driver.h"
 
-#define SIZE ((size_t)256 << 20)
-#define PATTERN 0x5a
-#define ROUNDS 50
 #define EXIT_SKIP 4
+#define QUESTION_SECONDS 60
 
-#define MUST(name, ...) must(#name, cu.name(__VA_ARGS__))
+struct gm_driver cu;
+CUdevice device;
+CUcontext context;
+double init_us;
 
 static const char *library = GM_DRIVER_NAME;
-static struct gm_driver cu;
-static CUdevice device;
-static int channel[2]; /* between the exporter and the parent */
-static int held; /* the exported descriptor */
 
 static const CUmemAllocationProp exportable = {
 	.type = CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -39,73 +35,92 @@ static const CUmemAllocationProp exportable = {
 	.location = { CU_MEM_LOCATION_TYPE_DEVICE, 0 },
 };
 
-static void answer(const char *question, CUresult code)
+void say(const char *format, ...)
 {
-	char text[256];
+	va_list arguments;
 
-	gm_driver_explain(&cu, question, code, text, sizeof(text));
-	puts(text);
+	fputs("# ", stdout);
+	va_start(arguments, format);
+	vprintf(format, arguments);
+	va_end(arguments);
+	putchar('\n');
 }
 
-static void must(const char *call, CUresult code)
+const char *code_name(CUresult code)
+{
+	const char *name;
+
+	return cu.cuGetErrorName(code, &name) ? "an unknown error" : name;
+}
+
+void must(const char *call, CUresult code)
 {
 	if (!code)
 		return;
-	answer(call, code);
-	exit(EXIT_FAILURE);
+	say("FAILED: %s gave %s (%d)", call, code_name(code), code);
+	_exit(EXIT_FAILURE);
 }
 
-static double microseconds(void)
+double microseconds(void)
 {
 	return gm_now() * 1e6;
 }
 
-/* Return: the exit status of a child that starts the driver and runs @question. */
-static int ask(void (*question)(void))
+pid_t start(void (*question)(void))
 {
-	char why[256];
-	int status;
+	double began = microseconds();
 	pid_t child = fork();
+	char why[256];
 
 	if (child < 0)
 		err(EXIT_FAILURE, "fork");
 	if (child)
-		return waitpid(child, &status, 0) == child && WIFEXITED(status) ?
-			       WEXITSTATUS(status) :
-			       EXIT_FAILURE;
+		return child;
 
+	alarm(QUESTION_SECONDS);
 	if (gm_driver_open(&cu, library, why, sizeof(why)))
 		errx(EXIT_SKIP, "no GPU: %s", why);
 	if (cu.cuInit(0))
 		errx(EXIT_SKIP, "no GPU: cuInit fails");
+	init_us = microseconds() - began;
 	MUST(cuDeviceGet, &device, 0);
 	question();
-	exit(EXIT_SUCCESS);
+	_exit(EXIT_SUCCESS); /* which frees whatever the question left */
 }
 
-static void enter(void)
+int ask(void (*question)(void))
 {
-	CUcontext context;
+	int status;
 
+	if (waitpid(start(question), &status, 0) < 0)
+		err(EXIT_FAILURE, "waitpid");
+	if (WIFEXITED(status))
+		return WEXITSTATUS(status);
+	say("FAILED: a question ended with signal %d", WTERMSIG(status));
+	return EXIT_FAILURE;
+}
+
+void enter(void)
+{
 	MUST(cuDevicePrimaryCtxRetain, &context, device);
 	MUST(cuCtxSetCurrent, context);
 }
 
-static void leave(void)
+void leave(void)
 {
 	MUST(cuCtxSetCurrent, NULL);
 	MUST(cuDevicePrimaryCtxRelease_v2, device);
 }
 
-static CUmemGenericAllocationHandle create(void)
+CUmemGenericAllocationHandle create(size_t size)
 {
 	CUmemGenericAllocationHandle handle;
 
-	MUST(cuMemCreate, &handle, SIZE, &exportable, 0);
+	MUST(cuMemCreate, &handle, size, &exportable, 0);
 	return handle;
 }
 
-static int export(CUmemGenericAllocationHandle handle)
+int export(CUmemGenericAllocationHandle handle)
 {
 	int fd;
 
@@ -113,7 +128,7 @@ static int export(CUmemGenericAllocationHandle handle)
 	return fd;
 }
 
-static CUmemGenericAllocationHandle import(int fd)
+CUmemGenericAllocationHandle import(int fd)
 {
 	CUmemGenericAllocationHandle handle;
 
@@ -122,22 +137,27 @@ static CUmemGenericAllocationHandle import(int fd)
 	return handle;
 }
 
-static CUdeviceptr map(CUmemGenericAllocationHandle handle)
+CUdeviceptr reserve(size_t size)
 {
-	const CUmemAccessDesc grant = { exportable.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE };
 	CUdeviceptr address;
 
-	MUST(cuMemAddressReserve, &address, SIZE, 0, 0, 0);
-	MUST(cuMemMap, address, SIZE, 0, handle, 0);
-	MUST(cuMemSetAccess, address, SIZE, &grant, 1);
+	MUST(cuMemAddressReserve, &address, size, 0, 0, 0);
 	return address;
 }
 
-static void discard(CUmemGenericAllocationHandle handle, CUdeviceptr address)
+CUresult grant(CUdeviceptr address, size_t size, CUmemAccess_flags access)
 {
-	MUST(cuMemUnmap, address, SIZE);
-	MUST(cuMemAddressFree, address, SIZE);
-	MUST(cuMemRelease, handle);
+	return cu.cuMemSetAccess(address, size, &(CUmemAccessDesc){ exportable.location, access },
+				 1);
+}
+
+CUdeviceptr map(CUmemGenericAllocationHandle handle, size_t size)
+{
+	CUdeviceptr address = reserve(size);
+
+	MUST(cuMemMap, address, size, 0, handle, 0);
+	must("cuMemSetAccess", grant(address, size, CU_MEM_ACCESS_FLAGS_PROT_READWRITE));
+	return address;
 }
 
 static void identify(void)
@@ -147,188 +167,8 @@ static void identify(void)
 
 	MUST(cuDeviceGetName, name, sizeof(name), device);
 	MUST(cuDriverGetVersion, &version);
-	printf("device: %s, driver API %d%s\n", name, version,
-	       cu.emu_host_pointers ? " (emulated: these answers say nothing of hardware)" : "");
-}
-
-static void try_map(const char *question, CUmemGenericAllocationHandle handle, size_t offset)
-{
-	CUdeviceptr address;
-	CUresult code;
-
-	MUST(cuMemAddressReserve, &address, SIZE, 0, 0, 0);
-	code = cu.cuMemMap(address, SIZE / 2, offset, handle, 0);
-	answer(question, code);
-	if (!code)
-		MUST(cuMemUnmap, address, SIZE / 2);
-	MUST(cuMemAddressFree, address, SIZE);
-}
-
-static void partial_maps(void)
-{
-	CUmemGenericAllocationHandle handle = create();
-
-	enter();
-	try_map("mapping half of a handle", handle, 0);
-	try_map("mapping from a non-zero offset", handle, SIZE / 2);
-	MUST(cuMemRelease, handle);
-	leave();
-}
-
-static void sharing_costs(void)
-{
-	CUmemGenericAllocationHandle handle = create();
-	double exporting = 0, importing = 0;
-
-	enter();
-	for (int i = 0; i < ROUNDS; i++) {
-		double start = microseconds();
-		int fd = export(handle);
-		double middle = microseconds();
-		CUmemGenericAllocationHandle imported = import(fd);
-
-		importing += microseconds() - middle;
-		exporting += middle - start;
-		MUST(cuMemRelease, imported);
-		close(fd);
-	}
-	printf("export: %.1f us\nimport: %.1f us\n", exporting / ROUNDS, importing / ROUNDS);
-	MUST(cuMemRelease, handle);
-	leave();
-}
-
-static void registration_costs(void)
-{
-	void *host = mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-
-	if (host == MAP_FAILED)
-		err(EXIT_FAILURE, "mmap");
-	enter();
-	for (int touched = 0; touched < 2; touched++) {
-		double start = microseconds(), middle;
-
-		MUST(cuMemHostRegister_v2, host, SIZE, CU_MEMHOSTREGISTER_PORTABLE);
-		middle = microseconds();
-		MUST(cuMemHostUnregister, host);
-		printf("%zu MiB of %s shared memory: register %.1f ms, unregister %.1f ms\n",
-		       SIZE >> 20, touched ? "touched" : "untouched", (middle - start) / 1e3,
-		       (microseconds() - middle) / 1e3);
-		memset(host, PATTERN, SIZE);
-	}
-	leave();
-}
-
-/* In a container NVML's pids are the host's, so every process is listed rather than looked up. */
-static void show_charges(const char *when)
-{
-#define POINTER(name, parameters) nvmlReturn_t(*name) parameters = dlsym(nvml, #name);
-	void *nvml = cu.emu_host_pointers ? cu.library : dlopen("libnvidia-ml.so.1", RTLD_NOW);
-	GM_NVML_FUNCTIONS(POINTER)
-#undef POINTER
-	nvmlProcessInfo_t processes[64];
-	unsigned int count = sizeof(processes) / sizeof(*processes);
-	char uuid[48] = "GPU", *end = uuid + 3;
-	nvmlDevice_t gpu;
-	nvmlMemory_t memory;
-	CUuuid id;
-
-	MUST(cuDeviceGetUuid_v2, &id, device);
-	for (int i = 0; i < 16; i++)
-		end += snprintf(end, 4, "%s%02x",
-				i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-" : "",
-				(unsigned char)id.bytes[i]);
-
-	printf("NVML, %s (pid %d):", when, getpid());
-	if (!nvml || !nvmlDeviceGetComputeRunningProcesses_v2 || nvmlInit_v2()) {
-		puts(" not available");
-		return;
-	}
-	if (!nvmlDeviceGetHandleByUUID(uuid, &gpu) && !nvmlDeviceGetMemoryInfo(gpu, &memory) &&
-	    !nvmlDeviceGetComputeRunningProcesses_v2(gpu, &count, processes)) {
-		printf(" %llu MiB used", memory.used >> 20);
-		for (unsigned int i = 0; i < count; i++)
-			printf("; pid %u has %lld MiB", processes[i].pid,
-			       (long long)processes[i].usedGpuMemory >> 20);
-	}
-	putchar('\n');
-	nvmlShutdown();
-}
-
-/* Send *@fd through @socket, or receive it if it is negative. */
-static void pass_descriptor(int socket, int *fd)
-{
-	_Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))] = { 0 };
-	struct iovec byte = { &(char){ 0 }, 1 };
-	struct msghdr message = { .msg_iov = &byte,
-				  .msg_iovlen = 1,
-				  .msg_control = control,
-				  .msg_controllen = sizeof(control) };
-	struct cmsghdr *header = (struct cmsghdr *)control;
-
-	if (*fd < 0) {
-		if (recvmsg(socket, &message, MSG_DONTWAIT) != 1)
-			err(EXIT_FAILURE, "receiving the descriptor");
-		memcpy(fd, CMSG_DATA(header), sizeof(*fd));
-		return;
-	}
-	header->cmsg_len = CMSG_LEN(sizeof(*fd));
-	header->cmsg_level = SOL_SOCKET;
-	header->cmsg_type = SCM_RIGHTS;
-	memcpy(CMSG_DATA(header), fd, sizeof(*fd));
-	if (sendmsg(socket, &message, 0) != 1)
-		err(EXIT_FAILURE, "sending the descriptor");
-}
-
-static void exporter(void)
-{
-	CUmemGenericAllocationHandle handle;
-	CUdeviceptr address;
-	int fd;
-
-	show_charges("before any memory");
-	handle = create();
-	show_charges("256 MiB and no context");
-	enter();
-	address = map(handle);
-	MUST(cuMemsetD8_v2, address, PATTERN, SIZE);
-	MUST(cuCtxSynchronize);
-	show_charges("256 MiB and a context");
-
-	fd = export(handle);
-	pass_descriptor(channel[0], &fd);
-	discard(handle, address);
-	leave();
-}
-
-static void importer(void)
-{
-	CUmemGenericAllocationHandle handle;
-	unsigned char last = 0;
-	CUdeviceptr address;
-
-	show_charges("only a descriptor, after its exporter's exit");
-	enter();
-	handle = import(held);
-	address = map(handle);
-	show_charges("imported and mapped");
-	MUST(cuMemcpyDtoH_v2, &last, address + SIZE - 1, 1);
-	printf("memory outlives its exporter: %s\n", last == PATTERN ? "yes" : "no");
-	discard(handle, address);
-	leave();
-}
-
-static int ask_across_processes(void)
-{
-	int status;
-
-	if (socketpair(AF_UNIX, SOCK_STREAM, 0, channel))
-		err(EXIT_FAILURE, "socketpair");
-	status = ask(exporter);
-	if (status)
-		return status;
-	held = -1;
-	pass_descriptor(channel[1], &held);
-	return ask(importer);
+	say("device: %s, driver API %d%s", name, version,
+	    cu.emu_host_pointers ? " (emulated: these answers say nothing of hardware)" : "");
 }
 
 int main(int argc, char **argv)
@@ -345,9 +185,9 @@ int main(int argc, char **argv)
 	if (status)
 		return status;
 	/* One question that fails should not cost the answers to the others. */
-	status |= ask(partial_maps);
-	status |= ask(sharing_costs);
-	status |= ask(registration_costs);
-	status |= ask_across_processes();
+	status |= ask_sharing();
+	status |= ask_costs();
+	status |= ask_mappings();
+	status |= ask_captures();
 	return status ? EXIT_FAILURE : EXIT_SUCCESS;
 }
