@@ -15,7 +15,7 @@ static void load_driver(struct rig *rig, const struct rig_config *config)
 {
 	const char *control = th_format("%s/control", th_scratch());
 	struct gm_cuda_config driver = {
-		.driver = "emu",
+		.driver = config->any_driver && th_on_gpu() ? "cuda" : "emu",
 		.copy_streams = 2,
 		.sync_copies = config->sync_copies,
 		.emu_devices = config->devices,

@@ -15,12 +15,15 @@
 #define MIB ((uint64_t)1 << 20)
 #define OP (&(struct gm_op){ 0 })
 
-/** struct rig_config - zeros mean one GPU of 1 GiB with the driver's usual 2 MiB granule. */
+/**
+ * struct rig_config - zeros mean one GPU of 1 GiB with the driver's usual 2 MiB granule.
+ * @any_driver: use the real driver if th_on_gpu(); the emulator's counters then stay at zero
+ */
 struct rig_config {
 	uint64_t limit, swap, headroom, wait_ms, swap_warm, linger_ms;
 	uint64_t granule, context_memory;
 	unsigned int devices;
-	bool sync_copies, no_peers, no_nvml, swap_dir;
+	bool sync_copies, no_peers, no_nvml, swap_dir, any_driver;
 	bool split; /* the devices share one GPU */
 };
 

@@ -2,19 +2,35 @@
 # SPDX-License-Identifier: Apache-2.0
 # The probe gets few runs on hardware, so make sure beforehand that it works.
 
-# shellcheck source=tests/tap.sh
-. "$(dirname "$0")/../tap.sh"
+# shellcheck source=tests/fs/mount.sh
+. "$(dirname "$0")/../fs/mount.sh"
 
-test_answers_every_question() {
-	local library=$BUILDDIR/cuda/emu/.libs/libcuda.so.1
+emulator=$BUILDDIR/cuda/emu/.libs/libcuda.so.1
 
-	[[ ${GPUMEM_TEST_DRIVER-} != cuda ]] || library=libcuda.so.1
-	assert_status 0 "$BUILDDIR/tests/cuda/probe" "$library"
-	assert_contains "mapping from a non-zero offset: CUDA_" "$OUTPUT"
-	assert_contains "import: " "$OUTPUT"
-	assert_contains "untouched shared memory: register" "$OUTPUT"
-	assert_contains "NVML, imported and mapped" "$OUTPUT"
-	assert_contains "memory outlives its exporter: yes" "$OUTPUT"
+test_answers_every_question_as_a_costs_file() {
+	local answer name
+
+	"$BUILDDIR/tests/cuda/probe" "$emulator" >costs
+	for answer in "memory outlives its exporter: yes" "exporting an import again: CUDA_" \
+		"mapping half of a handle: CUDA_" "mapping from a non-zero offset: CUDA_" \
+		"untouched private memory: register" "untouched memfd: register" \
+		"cuBLAS on a read-only mapping" "TMA on a read-only mapping" \
+		"NVML, imported and mapped" "cuCtxSynchronize                  900!  900!  900!"; do
+		assert_contains "$answer" "$(<costs)"
+	done
+	for name in init context create map set_access unmap release export import copy_submit; do
+		assert_status 0 grep -Ex "${name}_us [0-9.]+" costs
+	done
+	mount_start "size=8M,emu_costs=$PWD/costs"
+	mount_stop
+}
+
+test_tries_every_library() {
+	[[ -z ${GPUMEM_TEST_SANITIZER-} ]] || skip "the interpreter cannot load a sanitized library"
+	assert_status 0 "$SRCDIR/tests/run-test" "$SRCDIR/tests/cuda/probe_libraries.py"
+	[[ $OUTPUT != *"# SKIP"* ]] || skip "${OUTPUT#*# SKIP }"
+	assert_contains "cuDNN, convolution: the GPU ran 0 operations" "$OUTPUT"
+	assert_contains "go around the public entry points: not tried" "$OUTPUT"
 }
 
 test_skips_without_a_driver() {

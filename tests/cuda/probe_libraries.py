@@ -9,6 +9,7 @@ run on the CPU, and both counts are zero.
 import ctypes
 import os
 import sys
+import unittest
 
 import tap
 
@@ -42,7 +43,10 @@ def workloads(torch, device):
 def main():
     if os.environ.get("LD_PRELOAD") != COUNTER:
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | {"LD_PRELOAD": COUNTER})
-    torch = tap.need("torch")
+    try:
+        torch = tap.need("torch")
+    except unittest.SkipTest as reason:
+        tap.skip_all(str(reason))
     device = "cuda" if tap.ON_GPU else "cpu"
     calls = ctypes.c_long.in_dll(ctypes.CDLL(COUNTER), "probe_calls")
     hidden = []
