@@ -23,7 +23,7 @@ static uint64_t handles_free; /* threads do not speed up handle calls: they take
 
 void emu_cost_begin(void)
 {
-	began = emu.slowdown ? emu_now() : 0;
+	began = emu_now();
 	due = 0;
 }
 

@@ -90,7 +90,8 @@ static CUresult admit(enum gm_emu_call call)
 		return emu_refuse(CUDA_ERROR_NOT_PERMITTED, "a host function calls CUDA");
 	if (latency)
 		emu_sleep_until(emu_now() + latency);
-	emu_cost_begin();
+	if (emu.slowdown)
+		emu_cost_begin();
 	any = emu_count(GM_EMU_ANY);
 	own = emu_count(call);
 	return own ? own : any;
@@ -111,7 +112,7 @@ CUresult emu_enter(enum gm_emu_call call)
 
 static void pay(void)
 {
-	if (emu_cost_due())
+	if (emu.slowdown)
 		emu_sleep_until(emu_cost_due());
 }
 

@@ -189,7 +189,7 @@ bool emu_tariff_read(const char *source, int64_t costs[EMU_COSTS]);
 void emu_cost_begin(void);
 void emu_cost_add(enum emu_cost cost);
 void emu_cost_add_bytes(enum emu_cost cost, size_t bytes);
-/** emu_cost_due() - when this thread's call may return, or 0. */
+/** emu_cost_due() - when this thread's call may return; in the past if it has no cost. */
 uint64_t emu_cost_due(void);
 /** emu_cost_bandwidth() - the modelled link's bytes a second, or 0 for no limit. */
 double emu_cost_bandwidth(enum gm_emu_direction direction);

@@ -113,7 +113,8 @@ static bool parse(char *text, size_t size, const char *source, int64_t costs[EMU
 		if (!parse_line(strsep(&line, "#"), where, costs, seen))
 			return false;
 	}
-	return true;
+	/* A probe that failed leaves such a file. */
+	return memchr(seen, true, sizeof(seen)) || emu_complain("%.256s: it has no costs", source);
 }
 
 /* Return: the size of what @text now holds, which is too much if above MAX_FILE; or -errno. */

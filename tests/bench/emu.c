@@ -46,6 +46,7 @@ static struct gm_emu_control *start(void)
 	GM_CUDA_FUNCTIONS(RESOLVE);
 	setenv("GPUMEM_EMU_CONTROL", path, 1);
 	unsetenv("GPUMEM_EMU_STRICT");
+	unsetenv("GPUMEM_EMU_COSTS");
 	check(cu.cuInit(0));
 	check(cu.cuDevicePrimaryCtxRetain(&context, 0));
 	check(cu.cuCtxSetCurrent(context));

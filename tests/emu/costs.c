@@ -155,6 +155,7 @@ TEST(a_bad_file_is_refused_with_its_line_and_cause)
 		{ "# a\n\nmap_ms 1\n", "line 3: unknown name 'map_ms'" },
 		{ "\033[2J 1", "line 1: unknown name '?[2J'" },
 		{ "map_us 1\r\nmap_us 1\r\n", "line 2: map_us is given twice" },
+		{ "# only this\n", "it has no costs" },
 		{ "map_us", "line 1: map_us takes one value" },
 		{ "map_us 1 us", "line 1: map_us takes one value" },
 		{ "map_us 1,5", "line 1: map_us takes a number such as 1.5" },
