@@ -41,6 +41,7 @@ class MainJob(Case):
         cls.folder = cls.dev / "gpt2"
         cls.weights = cls.folder / "model.safetensors"
         cls.workers = [cls.new_worker(), cls.new_worker()]
+        print("#", cls().sys_value("info", "name"))  # with costs, it says how much they are slowed
         cls().command(COMMAND, "compact")
         cls.free_at_first = cls().driver_free()
         together(cls.workers, "model_jobs.start")
