@@ -20,12 +20,13 @@
 
 #define QUEUE_SECONDS 0.002
 #define QUEUE_CHUNKS 4 /* when transfers are large */
+#define CHUNK_SUBMITS 4 /* a chunk lasts at least as long as submitting so many takes */
 #define SLOTS 16u /* the most chunks in flight, when they are small */
 #define MIN_CHUNK ((size_t)4 << 10)
 #define MAX_CHUNK ((size_t)64 << 20)
 #define BOUNCE_CHUNK ((size_t)1 << 20)
 
-#define FIRST_RATE 64e6 /* low, since a guess that is too high delays reads */
+#define FIRST_RATE 1e9 /* low for PCIe, since a guess that is too high delays reads */
 #define SAMPLE_QUEUES 3 /* the length of one measurement */
 
 struct chunk {
@@ -59,6 +60,7 @@ struct gm_pump {
 	size_t bytes_in_flight;
 	char *ring;
 	double *rate;
+	uint64_t submits, submit_ns; /* how many so far, and the shortest */
 	struct sample sample;
 };
 
@@ -67,9 +69,19 @@ static bool is_idle(const struct gm_pump *pump)
 	return pump->issued == pump->retired;
 }
 
+/* Where submitting is slow, short chunks would leave the link idle, and so measure it too low. */
+static double queue_seconds(const struct gm_pump *pump)
+{
+	/* Any one submission may be slow by chance. */
+	double submit =
+		pump->submits < QUEUE_CHUNKS ? 0 : (double)pump->submit_ns / GM_NS_PER_SECOND;
+
+	return MAX(QUEUE_SECONDS, submit * CHUNK_SUBMITS * QUEUE_CHUNKS);
+}
+
 static size_t chunk_size(const struct gm_pump *pump)
 {
-	size_t size = (size_t)(*pump->rate * QUEUE_SECONDS / QUEUE_CHUNKS);
+	size_t size = (size_t)(*pump->rate * queue_seconds(pump) / QUEUE_CHUNKS);
 
 	return MIN(MAX(size / MIN_CHUNK * MIN_CHUNK, MIN_CHUNK), MAX_CHUNK);
 }
@@ -89,7 +101,7 @@ static bool has_room(const struct gm_pump *pump)
  */
 static void measure(struct gm_pump *pump)
 {
-	const double length = SAMPLE_QUEUES * QUEUE_SECONDS;
+	const double length = SAMPLE_QUEUES * queue_seconds(pump);
 	struct sample *sample = &pump->sample;
 	uint64_t now = gm_now_ns();
 	double seconds, bytes = (double)sample->bytes;
@@ -153,6 +165,17 @@ static int bounce(struct gm_pump *pump, struct chunk *chunk, struct gm_transfer 
 	return 0;
 }
 
+static int submit(struct gm_pump *pump, struct chunk *chunk, const struct gm_transfer *piece)
+{
+	uint64_t began = gm_now_ns(), ns;
+	int ret = gm_stream_copy(pump->gpu, pump->stream, piece, &chunk->event);
+
+	ns = gm_now_ns() - began;
+	if (!ret && (!pump->submits++ || ns < pump->submit_ns))
+		pump->submit_ns = ns;
+	return ret;
+}
+
 static int queue_chunk(struct gm_pump *pump, struct chunk *chunk, struct gm_transfer piece)
 {
 	struct gm_gpu *gpu = pump->gpu;
@@ -166,7 +189,7 @@ static int queue_chunk(struct gm_pump *pump, struct chunk *chunk, struct gm_tran
 	if (!gm_host_enter(gpu, piece.host, piece.data))
 		ret = bounce(pump, chunk, &piece);
 	if (!ret)
-		ret = gm_stream_copy(gpu, pump->stream, &piece, &chunk->event);
+		ret = submit(pump, chunk, &piece);
 	gm_host_leave(gpu);
 	chunk->size = piece.size;
 	return ret;
@@ -176,14 +199,18 @@ static void issue(struct gm_pump *pump, struct gm_ticket *ticket)
 {
 	struct chunk *chunk = &pump->chunks[pump->issued % SLOTS];
 	struct gm_transfer *rest = &ticket->transfer;
+	uint64_t began = gm_now_ns();
 	int ret;
 
 	if (is_idle(pump))
-		pump->sample.since = gm_now_ns();
+		pump->sample.since = began;
 	chunk->ticket = ticket;
 	ticket->chunks++;
 
 	ret = queue_chunk(pump, chunk, *rest);
+	/* Waiting for a registration lets the queue run out, though this chunk then hides that. */
+	pump->sample.starved |=
+		(double)(gm_now_ns() - began) > queue_seconds(pump) / 2 * GM_NS_PER_SECOND;
 	if (ret) {
 		settle(pump, ticket, ret);
 		return;

@@ -82,6 +82,9 @@ static struct cost measure(size_t size)
 		acquire[i] = lap(&start);
 		check(gpumem_detach(buffer));
 		detach[i] = lap(&start);
+		/* Slowed rounds could fall into step with that background work. */
+		if (slowdown)
+			usleep(i * 10000);
 	}
 	printf("%s%zu MiB: the first attach takes %.3f ms; ", label, size / MIB, attach[0]);
 	cost.attach_ms = bench_median(attach, runs);

@@ -46,6 +46,7 @@ static struct device {
 } devices[2], *device = devices; /* the one in use */
 
 static struct gm_emu_control *emu; /* NULL on a GPU, and with modelled costs */
+static unsigned int slowdown; /* 0 unless costs are modelled */
 static const char *label = ""; /* goes before each figure */
 static double link_rate[DIRECTIONS]; /* bytes a second */
 static bool all_met = true;
@@ -102,9 +103,9 @@ static double best_plain_copy(struct gm_gpu *gpu, const struct gm_transfer *copy
 /* Each process would measure a factor of its own, so the daemons are given ours. */
 static void share_slowdown(const char *kind, const struct gm_gpu *gpu)
 {
-	unsigned int slowdown = bench_slowdown(gm_gpu_describe(gpu)->name);
 	char text[16];
 
+	slowdown = bench_slowdown(gm_gpu_describe(gpu)->name);
 	if (!slowdown && !strcmp(kind, "emu"))
 		errx(EXIT_FAILURE, "the emulator does not model costs");
 	if (!slowdown)
@@ -165,7 +166,7 @@ static void mount_device(size_t size, size_t warm)
 
 	slow_link(false);
 	snprintf(options, sizeof(options), "size=%zu,swap=%zu,swap_warm=%zu,chardev=none", size,
-		 3 * size, warm);
+		 3 * size + warm, warm);
 	bench_mount_gpumemfs(&device->fs, options);
 	device->directory = open(device->fs.dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	if (device->directory < 0)
@@ -223,11 +224,28 @@ static void move_file(const char *name, int direction)
 	set(name, "user.gpumem.state", direction == IN ? "resident" : "swapped");
 }
 
+static uint64_t figure(const char *key)
+{
+	return bench_read_number(device->fs.top, "sys/dev0/stats", key);
+}
+
+static void await_warm_staging(void)
+{
+	double deadline = bench_now() + WARM_SECONDS;
+
+	while (figure("warm_bytes") < figure("swap_warm_bytes")) {
+		if (bench_now() > deadline)
+			errx(EXIT_FAILURE, "swap_warm was not registered in time");
+		usleep(10000);
+	}
+}
+
 /* Return: the seconds that a move takes. It must copy just the bytes given, each way. */
 static double time_move(const char *name, int direction, double in_bytes, double out_bytes)
 {
 	double in = moved(IN), out = moved(OUT), seconds;
 
+	await_warm_staging();
 	slow_link(true);
 	seconds = bench_now();
 	move_file(name, direction);
@@ -259,17 +277,6 @@ static double first_swap_out(const char *how)
 	printf("%sfirst swap-out of %zu MiB, %s: %.0f MiB/s, %.3f of the link\n", label,
 	       DEVICE_SIZE / MIB, how, DEVICE_SIZE / MIB / seconds, one_transfer(OUT) / seconds);
 	return one_transfer(OUT) / seconds;
-}
-
-static void await_warm_staging(void)
-{
-	double deadline = bench_now() + WARM_SECONDS;
-
-	while (bench_read_number(device->fs.top, "sys/dev0/stats", "warm_bytes") < DEVICE_SIZE) {
-		if (bench_now() > deadline)
-			errx(EXIT_FAILURE, "swap_warm was not registered in time");
-		usleep(10000);
-	}
 }
 
 static void throughput(void)
@@ -315,6 +322,15 @@ static void making_room(void)
 	      (moved(OUT) - before) / LARGEST_EXTENT, BENCH_AT_MOST, 1);
 }
 
+static void steady_state(const char *how)
+{
+	printf("later swaps, %s:\n", how);
+	move_file("a", IN);
+	throughput();
+	switching();
+	making_room();
+}
+
 struct bystander {
 	pthread_t thread;
 	int fd;
@@ -358,7 +374,7 @@ static void judge_percentile(const char *request, int direction, double *ms, siz
 	qsort(ms, count, sizeof(*ms), bench_compare);
 	snprintf(what, sizeof(what), "%s during a 1 GiB swap-%s, p99 in ms", request,
 		 direction == IN ? "in" : "out");
-	judge(what, ms[count * 99 / 100], BENCH_AT_MOST, 5);
+	judge(what, ms[count * 99 / 100], BENCH_AT_MOST, 5 * MAX(slowdown, 1));
 }
 
 static void latency_during(int direction)
@@ -461,17 +477,17 @@ int main(void)
 	       link_rate[OUT] / MIB, emu ? "emulated" : "plain pinned copies");
 
 	mount_device(DEVICE_SIZE, DEVICE_SIZE);
-	await_warm_staging();
 	judge("first swap-out with swap_warm / link", first_swap_out("with swap_warm"),
 	      BENCH_AT_LEAST, 0.85);
+	/* Unused staging is unmapped after a second, so without it these would time registering. */
+	if (!emu)
+		steady_state("with swap_warm");
 	unmount_device();
 
 	mount_device(DEVICE_SIZE, 0);
 	first_swap_out("without swap_warm");
-	move_file("a", IN);
-	throughput();
-	switching();
-	making_room();
+	if (emu)
+		steady_state("without swap_warm");
 	unmount_device();
 
 	mount_device(LONG_SWAP + 64 * MIB, 0);
