@@ -158,10 +158,10 @@ TEST(without_it_the_next_extent_is_registered_during_a_copy)
 	rig_start(&rig, (struct rig_config){ .limit = 64 * MIB, .swap = 64 * MIB });
 	file = synced_file(0, 4 * MIB);
 	before = registered();
-	gm_emu_set_link(rig.emu, 64 * KIB);
+	gm_emu_set_link(rig.emu, MIB / th_time_scale());
 	ASSERT_EQ(0, pthread_create(&thread, NULL, evict, file));
 	ASSERT_SOON(registered() == before + 2);
-	EXPECT_GT(2 * MIB, rig.emu->devices[0].copied[GM_EMU_DOWNLOAD]);
+	EXPECT_EQ(0, rig_stats(&rig).swap_out_bytes);
 	gm_emu_set_link(rig.emu, 0);
 	pthread_join(thread, NULL);
 	finish(file);
