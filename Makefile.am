@@ -20,7 +20,7 @@ EXTRA_DIST = LICENSE docs quickstart ruff.toml scripts
 
 include common/Makemodule.am
 include core/Makemodule.am
-include core/plan/Makemodule.am
+include plan/Makemodule.am
 include cuda/Makemodule.am
 include cuda/emu/Makemodule.am
 include fs/Makemodule.am

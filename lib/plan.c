@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
-/* The public face of core/plan: it owns the data and checks the caller's numbers. */
+/* The public face of plan: it owns the data and checks the caller's numbers. */
 #include "lib/plan.h"
 
 #include <errno.h>
 #include <stdlib.h>
 
-#include "core/plan/plan.h"
-#include "core/plan/schedule.h"
+#include "plan/plan.h"
+#include "plan/schedule.h"
 
 #define DEFAULT_TIMEOUT 10
 

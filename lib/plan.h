@@ -3,7 +3,7 @@
 #ifndef GM_LIB_PLAN_H
 #define GM_LIB_PLAN_H
 
-#include "core/plan/schedule.h"
+#include "plan/schedule.h"
 #include "lib/gpumem_plan.h"
 
 struct gpumem_plan_schedule {

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/plan/util.h"
+#include "plan/util.h"
 #include "lib/plan.h"
 
 #define VALUE_FLAGS (GPUMEM_PLAN_PARAMETER | GPUMEM_PLAN_OUTPUT | GPUMEM_PLAN_EXCLUDED)

@@ -21,9 +21,9 @@ INTERFACES = {
     "cuda/emu": ["cuda/abi.h"],
     "fs": ["core/core.h", "cuda/gpus.h", "lib/gpumem_ioctl.h", "lib/protocol.h"],
     "lib": ["cuda/driver.h"],
-    "lib/plan.c": ["core/plan/plan.h", "core/plan/schedule.h"],
-    "lib/plan.h": ["core/plan/schedule.h"],
-    "lib/plan_schedule.c": ["core/plan/util.h"],
+    "lib/plan.c": ["plan/plan.h", "plan/schedule.h"],
+    "lib/plan.h": ["plan/schedule.h"],
+    "lib/plan_schedule.c": ["plan/util.h"],
     "tools": [
         *("lib/gpumem.h", "lib/gpumem_ioctl.h", "lib/gpumem_plan.h"),
         *("fs/safetensors.h", "fs/size.h"),
@@ -169,12 +169,12 @@ class Objects(unittest.TestCase):
         self.assertEqual([], strays)
 
     def test_only_programs_print_or_exit(self):
-        quiet = "core", "core/plan", "cuda", "lib", "python"
+        quiet = "core", "plan", "cuda", "lib", "python"
         self.assertEqual([], calls(PRINTS | EXITS, *quiet))
 
     def test_the_core_knows_no_path(self):
         # It makes a file with no name, in a directory that it was handed open.
-        self.assertEqual(["core/staging.c: openat"], calls(TAKES_A_PATH, "core", "core/plan"))
+        self.assertEqual(["core/staging.c: openat"], calls(TAKES_A_PATH, "core", "plan"))
 
 
 class Binaries(unittest.TestCase):
@@ -210,7 +210,7 @@ class Driver(unittest.TestCase):
     maxDiff = None
 
     def test_only_its_own_layers_call_it(self):
-        others = "core", "core/plan", "fs", "tools", "python"
+        others = "core", "plan", "fs", "tools", "python"
         self.assertEqual([], calls({"dlopen", "dlsym", "dlvsym"}, *others))
         named = {name for file in files(*others) for name in DRIVER_CALL.findall(code(file))}
         self.assertEqual(set(), {name for name in named if not name.endswith("_t")})

@@ -15,7 +15,7 @@ import tap
 LAYERS = (
     "common",
     "core",
-    "core/plan",
+    "plan",
     "cuda",
     "cuda/emu",
     "fs",

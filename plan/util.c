@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "core/plan/util.h"
+#include "plan/util.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -9,8 +9,8 @@
 #ifndef GM_PLAN_SKYLINE_H
 #define GM_PLAN_SKYLINE_H
 
-#include "core/plan/timeline.h"
-#include "core/plan/util.h"
+#include "plan/timeline.h"
+#include "plan/util.h"
 
 /* The sections [first, end). */
 struct gm_plan_span {

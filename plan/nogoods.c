@@ -3,12 +3,12 @@
  * To look a state up, one must know which span to hash. So a second table remembers, for the
  * state of a valley, the last few spans that were the reason for a dead end there.
  */
-#include "core/plan/nogoods.h"
+#include "plan/nogoods.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/plan/util.h"
+#include "plan/util.h"
 
 #define FIRST_SIZE (1 << 12)
 #define MAX_SIZE (1 << 20)

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "core/plan/timeline.h"
+#include "plan/timeline.h"
 
 #include <errno.h>
 #include <stdlib.h>
 
-#include "core/plan/util.h"
+#include "plan/util.h"
 
 /* The ends come first in the array, so the stable sort leaves them first at each time. */
 struct events {

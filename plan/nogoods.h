@@ -6,7 +6,7 @@
 #ifndef GM_PLAN_NOGOODS_H
 #define GM_PLAN_NOGOODS_H
 
-#include "core/plan/skyline.h"
+#include "plan/skyline.h"
 
 /* Starts zeroed. */
 struct gm_plan_nogoods {

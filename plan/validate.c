@@ -9,7 +9,7 @@
 #include <search.h>
 #include <stdlib.h>
 
-#include "core/plan/plan.h"
+#include "plan/plan.h"
 
 struct rectangle {
 	int64_t lower, upper;

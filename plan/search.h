@@ -3,7 +3,7 @@
 #ifndef GM_PLAN_SEARCH_H
 #define GM_PLAN_SEARCH_H
 
-#include "core/plan/heuristics.h"
+#include "plan/heuristics.h"
 
 struct gm_plan_search;
 

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/plan/plan.h"
-#include "core/plan/util.h"
+#include "plan/plan.h"
+#include "plan/util.h"
 
 int gm_plan_fail(struct gm_plan_error *error, int code, const char *format, ...)
 {

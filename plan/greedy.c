@@ -12,8 +12,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/plan/chunks.h"
-#include "core/plan/heuristics.h"
+#include "plan/chunks.h"
+#include "plan/heuristics.h"
 
 #define MIN_BLOCK_SHIFT 5
 #define LOOKAHEAD 4

@@ -7,7 +7,7 @@
 #ifndef GM_PLAN_TIMELINE_H
 #define GM_PLAN_TIMELINE_H
 
-#include "core/plan/plan.h"
+#include "plan/plan.h"
 
 struct gm_plan_piece {
 	uint64_t from, to; /* which of its buffer's bytes; never none */

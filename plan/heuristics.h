@@ -3,8 +3,8 @@
 #ifndef GM_PLAN_HEURISTICS_H
 #define GM_PLAN_HEURISTICS_H
 
-#include "core/plan/timeline.h"
-#include "core/plan/util.h"
+#include "plan/timeline.h"
+#include "plan/util.h"
 
 /* Asked now and then by work that may take long, which gives up with -ECANCELED on true. */
 struct gm_plan_stop {

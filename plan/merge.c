@@ -8,7 +8,7 @@
  * Mixed alignments stand in the way of merging and slow the search down, so half of the calls
  * give every buffer the largest.
  */
-#include "core/plan/merge.h"
+#include "plan/merge.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -11,14 +11,14 @@
  * the branches of a step have failed, their reasons together are the step's own, and are
  * remembered for later attempts.
  */
-#include "core/plan/search.h"
+#include "plan/search.h"
 
 #include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 
-#include "core/plan/guide.h"
-#include "core/plan/nogoods.h"
+#include "plan/guide.h"
+#include "plan/nogoods.h"
 
 #define STOP_INTERVAL 200000 /* of work: about a millisecond */
 #define SETUP_WORK 100 /* for each buffer of a new search */

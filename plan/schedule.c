@@ -5,13 +5,13 @@
  * and one more after an operation's bodies, and notes when each instance is last read. Only then
  * is it known which operands die where, so the third pass grants reuse and makes the buffers.
  */
-#include "core/plan/schedule.h"
+#include "plan/schedule.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/plan/util.h"
+#include "plan/util.h"
 
 #define FOREVER INT64_MAX
 

@@ -6,7 +6,7 @@
 #ifndef GM_PLAN_GUIDE_H
 #define GM_PLAN_GUIDE_H
 
-#include "core/plan/valley.h"
+#include "plan/valley.h"
 
 struct gm_plan_guide {
 	struct gm_plan_skyline *skyline;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "core/plan/skyline.h"
+#include "plan/skyline.h"
 
 #include <errno.h>
 #include <stdlib.h>

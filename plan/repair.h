@@ -3,7 +3,7 @@
 #ifndef GM_PLAN_REPAIR_H
 #define GM_PLAN_REPAIR_H
 
-#include "core/plan/search.h"
+#include "plan/search.h"
 
 /**
  * gm_plan_repair() - plan again around each buffer that ends above the capacity

@@ -3,12 +3,12 @@
  * Each chunk is in two treaps, one by offset and one by size. A node knows the most room below
  * it after alignment, so a search passes over the slivers that padding leaves.
  */
-#include "core/plan/chunks.h"
+#include "plan/chunks.h"
 
 #include <errno.h>
 #include <stdlib.h>
 
-#include "core/plan/util.h"
+#include "plan/util.h"
 
 enum tree {
 	BY_OFFSET,

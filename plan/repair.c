@@ -4,7 +4,7 @@
  * wholly in it may move; those that reach in from outside are fixed where they are. If the search
  * fails, the window widens.
  */
-#include "core/plan/repair.h"
+#include "plan/repair.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -5,12 +5,12 @@
  * shown to be left too late. No one mix of these suits every problem, so each attempt draws its
  * own, each weight from 0 up to the figure below.
  */
-#include "core/plan/guide.h"
+#include "plan/guide.h"
 
 #include <errno.h>
 #include <stdlib.h>
 
-#include "core/plan/util.h"
+#include "plan/util.h"
 
 #define FOR_LENGTH 2.0F /* for each doubling */
 #define FOR_SIZE 0.6F

@@ -5,7 +5,7 @@
 
 #include <pthread.h>
 
-#include "core/plan/heuristics.h"
+#include "plan/heuristics.h"
 
 struct gm_plan_solver {
 	struct gm_plan_timeline timeline;

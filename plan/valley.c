@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "core/plan/valley.h"
+#include "plan/valley.h"
 
-#include "core/plan/util.h"
+#include "plan/util.h"
 
 static bool continues(const struct gm_plan_section *section)
 {

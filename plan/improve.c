@@ -16,9 +16,9 @@
 #include <stdlib.h>
 
 #include "common/thread.h"
-#include "core/plan/merge.h"
-#include "core/plan/repair.h"
-#include "core/plan/solver.h"
+#include "plan/merge.h"
+#include "plan/repair.h"
+#include "plan/solver.h"
 
 #define PATIENCE 100
 #define MAX_HALVINGS 6

@@ -7,8 +7,8 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "core/plan/chunks.h"
-#include "core/plan/heuristics.h"
+#include "plan/chunks.h"
+#include "plan/heuristics.h"
 
 /* An event's value is twice its buffer's index, plus this for an allocation. */
 #define ALLOCATION 1

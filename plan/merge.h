@@ -3,7 +3,7 @@
 #ifndef GM_PLAN_MERGE_H
 #define GM_PLAN_MERGE_H
 
-#include "core/plan/search.h"
+#include "plan/search.h"
 
 /**
  * gm_plan_merge() - merge buffers at random, and search for a plan of what is left

@@ -3,7 +3,7 @@
 #ifndef GM_PLAN_SCHEDULE_H
 #define GM_PLAN_SCHEDULE_H
 
-#include "core/plan/plan.h"
+#include "plan/plan.h"
 
 #define GM_PLAN_NO_INDEX UINT32_MAX
 #define GM_PLAN_MAX_DEPTH 100 /* of bodies within bodies */

@@ -7,7 +7,7 @@
 #ifndef GM_PLAN_VALLEY_H
 #define GM_PLAN_VALLEY_H
 
-#include "core/plan/skyline.h"
+#include "plan/skyline.h"
 
 /* What a survey finds for one section. */
 struct gm_plan_cell {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* The algorithms behind their one interface. */
-#include "core/plan/solver.h"
+#include "plan/solver.h"
 
 #include <errno.h>
 #include <stdlib.h>
