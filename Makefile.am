@@ -13,11 +13,13 @@ pkglib_LTLIBRARIES =
 noinst_LTLIBRARIES =
 noinst_LIBRARIES =
 include_HEADERS =
+noinst_HEADERS =
 dist_man_MANS =
 TESTS =
 CLEANFILES =
 EXTRA_DIST = LICENSE docs quickstart ruff.toml scripts
 
+include include/Makemodule.am
 include common/Makemodule.am
 include core/Makemodule.am
 include plan/Makemodule.am

@@ -10,7 +10,7 @@
 
 #include "fs/fs.h"
 #include "fs/holder.h"
-#include "lib/protocol.h"
+#include "include/protocol.h"
 
 /** struct gm_attachment - @holder and @extents are valid while it is acquired. */
 struct gm_attachment {

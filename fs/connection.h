@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The clients of the attach socket, who speak lib/protocol.h. */
+/* The clients of the attach socket, who speak include/protocol.h. */
 #ifndef GM_FS_CONNECTION_H
 #define GM_FS_CONNECTION_H
 

@@ -1,13 +1,13 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The ioctls of lib/gpumem_ioctl.h. One table serves sys/ctl, the character device and ordinary
+ * The ioctls of include/gpumem_ioctl.h. One table serves sys/ctl, the character device and ordinary
  * files: it checks what the calls have in common, and a handler does the rest.
  */
 #ifndef GM_FS_IOCTL_H
 #define GM_FS_IOCTL_H
 
 #include "fs/file.h"
-#include "lib/gpumem_ioctl.h"
+#include "include/gpumem_ioctl.h"
 
 #define GM_IOCTL_MAX _IOC_SIZEMASK
 

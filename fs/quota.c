@@ -6,8 +6,8 @@
 #include <sys/resource.h>
 
 #include "fs/hash.h"
-#include "lib/gpumem_ioctl.h"
-#include "lib/protocol.h"
+#include "include/gpumem_ioctl.h"
+#include "include/protocol.h"
 
 #define MAX_WAITS 256
 #define MAX_STREAMS 4096

@@ -6,7 +6,7 @@
 
 #include "common/clock.h"
 #include "fs/hash.h"
-#include "lib/gpumem_ioctl.h"
+#include "include/gpumem_ioctl.h"
 
 struct gm_pass {
 	uint8_t secret[GM_SECRET_SIZE];

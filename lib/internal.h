@@ -20,9 +20,9 @@
 #include <sys/types.h>
 
 #include "cuda/driver.h"
-#include "lib/gpumem.h"
-#include "lib/gpumem_ioctl.h"
-#include "lib/protocol.h"
+#include "include/gpumem.h"
+#include "include/gpumem_ioctl.h"
+#include "include/protocol.h"
 
 #pragma GCC visibility push(hidden)
 

@@ -4,7 +4,7 @@
 #define GM_LIB_PLAN_H
 
 #include "plan/schedule.h"
-#include "lib/gpumem_plan.h"
+#include "include/gpumem_plan.h"
 
 struct gpumem_plan_schedule {
 	struct gm_plan_schedule core;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "lib/gpumem.h"
+#include "include/gpumem.h"
 
 const char *gpumem_version(void)
 {

@@ -13,7 +13,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "lib/address.h"
+#include "include/address.h"
 #include "lib/internal.h"
 
 #define GREETING_MS 10000

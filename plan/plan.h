@@ -93,7 +93,7 @@ int gm_plan_fail(struct gm_plan_error *error, int code, const char *format, ...)
 
 /*
  * Building a problem. Each returns 0, or leaves the problem as it was, fills in @error and
- * returns -EINVAL, -EOVERFLOW, -E2BIG or -ENOMEM. lib/gpumem_plan.h has the contracts.
+ * returns -EINVAL, -EOVERFLOW, -E2BIG or -ENOMEM. include/gpumem_plan.h has the contracts.
  */
 int gm_plan_problem_add(struct gm_plan_problem *problem, int64_t lower, int64_t upper,
 			uint64_t size, struct gm_plan_error *error);

@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "lib/gpumem.h"
+#include "include/gpumem.h"
 
 /** struct gm_py_view - a row-major tensor, which the caller has checked to lie in its buffer. */
 struct gm_py_view {

@@ -26,6 +26,7 @@ SOURCES = [
     TOP / "python/dlpack.c",
 ]
 HEADERS = [
+    *TOP.glob("include/*.h"),
     *TOP.glob("lib/*.h"),
     *TOP.glob("common/*.h"),
     TOP / "cuda/abi.h",

@@ -10,8 +10,8 @@
 #include <unistd.h>
 
 #include "cuda/gpus.h"
-#include "lib/address.h"
-#include "lib/gpumem_ioctl.h"
+#include "include/address.h"
+#include "include/gpumem_ioctl.h"
 #include "tools/commands.h"
 #include "tools/table.h"
 #include "tools/target.h"

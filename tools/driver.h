@@ -6,7 +6,7 @@
 #include <limits.h>
 #include <stdbool.h>
 
-#include "lib/gpumem.h"
+#include "include/gpumem.h"
 
 /**
  * gm_driver_adopt() - name the driver's library in @path, and put its settings in the environment.

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/gpumem.h"
+#include "include/gpumem.h"
 #include "tools/commands.h"
 #include "tools/text.h"
 

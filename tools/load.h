@@ -15,7 +15,7 @@
 #include <stdint.h>
 #include <sys/stat.h>
 
-#include "lib/gpumem.h"
+#include "include/gpumem.h"
 
 #define GM_LOAD_MAX_JOBS 32
 /* Below this, attaching costs more than it saves, and would give each file a granule to itself. */

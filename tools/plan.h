@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "lib/gpumem_plan.h"
+#include "include/gpumem_plan.h"
 #include "tools/text.h"
 
 #define obstack_chunk_alloc malloc

@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "lib/gpumem.h"
+#include "include/gpumem.h"
 #include "tools/plan.h"
 
 static void check_device(const char *path)

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "fs/size.h"
-#include "lib/gpumem_ioctl.h"
+#include "include/gpumem_ioctl.h"
 #include "tools/files.h"
 #include "tools/progress.h"
 #include "tools/text.h"

@@ -15,7 +15,7 @@
 
 #include "cuda/locate.h"
 #include "fs/size.h"
-#include "lib/gpumem.h"
+#include "include/gpumem.h"
 #include "tools/commands.h"
 #include "tools/driver.h"
 #include "tools/preload/settings.h"

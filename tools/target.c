@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "common/path.h"
-#include "lib/gpumem_ioctl.h"
+#include "include/gpumem_ioctl.h"
 #include "tools/text.h"
 
 #define READ_SIZE 65536

@@ -9,7 +9,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 
-#include "lib/gpumem.h"
+#include "include/gpumem.h"
 
 /**
  * struct gm_target - a whole mount, a device, a directory or a file.

@@ -6,7 +6,7 @@
 
 #include "cuda/driver.h"
 #include "cuda/nvml.h"
-#include "lib/gpumem_ioctl.h"
+#include "include/gpumem_ioctl.h"
 #include "tools/commands.h"
 #include "tools/driver.h"
 #include "tools/files.h"

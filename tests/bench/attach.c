@@ -11,7 +11,7 @@
 #include <sys/wait.h>
 
 #include "cuda/emu/control.h"
-#include "lib/gpumem.h"
+#include "include/gpumem.h"
 #include "tests/bench/bench.h"
 #include "tests/bench/mount.h"
 

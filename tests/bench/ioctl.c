@@ -7,7 +7,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "lib/gpumem_ioctl.h"
+#include "include/gpumem_ioctl.h"
 #include "tests/bench/bench.h"
 #include "tests/bench/mount.h"
 

@@ -17,7 +17,7 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-#include "lib/gpumem_ioctl.h"
+#include "include/gpumem_ioctl.h"
 #include "tests/bench/bench.h"
 #include "tests/bench/mount.h"
 #include "tests/harness.h"

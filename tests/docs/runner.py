@@ -46,7 +46,7 @@ def _install(prefix: Path) -> None:
     """As "make install" would, but by links: that may relink what other suites are running."""
     built, source = tap.BUILDDIR, tap.SRCDIR
     _link(prefix / "bin", built / "fs/gpumemfs", built / "tools/gpumem")
-    _link(prefix / "include", *source.glob("lib/gpumem*.h"))
+    _link(prefix / "include", *source.glob("include/gpumem*.h"))
     _link(prefix / "lib", *built.glob("lib/.libs/libgpumem.so*"))
     _link(prefix / "lib/gpumemfs/emu", *built.glob("cuda/emu/.libs/libcuda.so*"))
     home = "/example/.local"

@@ -2,7 +2,7 @@
 /* The daemon's context and what is registered in it; WSL2's GPUs, and integrated ones. */
 #include <sys/ioctl.h>
 
-#include "lib/gpumem_ioctl.h"
+#include "include/gpumem_ioctl.h"
 #include "tests/fs/mount.h"
 
 static void control(unsigned long request, void *argument)

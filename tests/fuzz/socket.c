@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * One connection to the attach socket, over a socket pair, against a model of lib/protocol.h. Each
- * message is a byte that says how to send it, a request, and an ACQUIRE's wishes. A secret cannot
- * be guessed, so a small first byte stands for a fresh ticket.
+ * One connection to the attach socket, over a socket pair, against a model of include/protocol.h.
+ * Each message is a byte that says how to send it, a request, and an ACQUIRE's wishes. A secret
+ * cannot be guessed, so a small first byte stands for a fresh ticket.
  */
 #include <errno.h>
 #include <sys/socket.h>
 
 #include "fs/connection.h"
-#include "lib/protocol.h"
+#include "include/protocol.h"
 #include "tests/fuzz/daemon.h"
 
 #define MAX_MESSAGES 32

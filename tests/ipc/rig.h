@@ -8,8 +8,8 @@
 
 #include <sys/ioctl.h>
 
-#include "lib/gpumem_ioctl.h"
-#include "lib/protocol.h"
+#include "include/gpumem_ioctl.h"
+#include "include/protocol.h"
 #include "tests/fs/mount.h"
 
 #define ALICE 1001

@@ -13,7 +13,7 @@
 #include <stdio.h>
 
 #include "cuda/driver.h"
-#include "lib/gpumem.h"
+#include "include/gpumem.h"
 #include "tests/fs/mount.h"
 
 extern struct mount server;

@@ -6,8 +6,8 @@
 . "$(dirname "$0")/../fs/mount.sh"
 
 declared() {
-	[[ -f $SRCDIR/lib/gpumem.h ]] || skip "no sources"
-	sed -n 's/^[a-z].*\b\(gpumem_[a-z_]*\)(.*/\1/p' "$SRCDIR/lib/gpumem.h"
+	[[ -f $SRCDIR/include/gpumem.h ]] || skip "no sources"
+	sed -n 's/^[a-z].*\b\(gpumem_[a-z_]*\)(.*/\1/p' "$SRCDIR/include/gpumem.h"
 }
 
 test_counter_counts_across_runs() {

@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <math.h>
 
-#include "lib/gpumem_plan.h"
+#include "include/gpumem_plan.h"
 #include "tests/harness.h"
 
 FIXTURE(api)

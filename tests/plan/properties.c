@@ -4,7 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "lib/gpumem_plan.h"
+#include "include/gpumem_plan.h"
 #include "tests/harness.h"
 
 #define MAX_BUFFERS 600

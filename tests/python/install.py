@@ -30,7 +30,7 @@ class Install(Case):
     def test_a_source_distribution_installs_and_works_alone(self):
         scratch = self.mount.scratch
         tree, site = scratch / "tree", scratch / "site"
-        for folder in ("common", "lib", "cuda", "python"):
+        for folder in ("common", "include", "lib", "cuda", "python"):
             skipped = shutil.ignore_patterns("build", "*.egg-info", ".*", "*.o")
             shutil.copytree(tap.SRCDIR / folder, tree / folder, ignore=skipped)
         for file in ("configure.ac", "LICENSE"):

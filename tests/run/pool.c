@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
-#include "lib/gpumem.h"
+#include "include/gpumem.h"
 #include "tests/fs/mount.h"
 
 static void *(*const torch_alloc)(size_t, int, void *) = gpumem_torch_alloc;

@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <sys/param.h>
 
-#include "lib/gpumem.h"
+#include "include/gpumem.h"
 #include "tests/fs/mount.h"
 
 #define DEVICES 2

@@ -31,7 +31,7 @@ def output(*command: object, text: str = "") -> str:
 
 
 def need_toolchain() -> None:
-    if not (tap.SRCDIR / "lib/gpumem.h").exists():
+    if not (tap.SRCDIR / "include/gpumem.h").exists():
         raise unittest.SkipTest("the headers are not in this bundle")
 
 
@@ -134,7 +134,7 @@ def header_facts(headers: list[str], prefix: str, functions: list[str]) -> Itera
     need_toolchain()
     if platform.machine() not in ("x86_64", "aarch64"):
         raise unittest.SkipTest("the record is of x86-64 and AArch64")
-    source = "".join(f'#include "{tap.SRCDIR / "lib" / header}"\n' for header in headers)
+    source = "".join(f'#include "{tap.SRCDIR / "include" / header}"\n' for header in headers)
     defined = compiler("-E", "-dM", text=source)
     constants = re.findall(rf"^#define ({prefix.upper()}\w+) +\S", defined, re.MULTILINE)
     source += "#include <stdio.h>\n"

@@ -21,7 +21,7 @@ MIB = 1 << 20
 GPUMEM = str(tap.BUILDDIR / "tools/gpumem")
 PATIENCE = 20 * tap.TIME_SCALE
 
-# From lib/gpumem_ioctl.h
+# From include/gpumem_ioctl.h
 ROOM_SIZE = 88 + 512 * 24
 MAKE_ROOM = 0xC000E704 | ROOM_SIZE << 16
 

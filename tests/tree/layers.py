@@ -19,20 +19,20 @@ from tree.product import code, files, includes, layer_of, symbols
 INTERFACES = {
     "cuda": ["core/backend.h"],
     "cuda/emu": ["cuda/abi.h"],
-    "fs": ["core/core.h", "cuda/gpus.h", "lib/gpumem_ioctl.h", "lib/protocol.h"],
+    "fs": ["core/core.h", "cuda/gpus.h", "include/gpumem_ioctl.h", "include/protocol.h"],
     "lib": ["cuda/driver.h"],
     "lib/plan.c": ["plan/plan.h", "plan/schedule.h"],
     "lib/plan.h": ["plan/schedule.h"],
     "lib/plan_schedule.c": ["plan/util.h"],
     "tools": [
-        *("lib/gpumem.h", "lib/gpumem_ioctl.h", "lib/gpumem_plan.h"),
+        *("include/gpumem.h", "include/gpumem_ioctl.h", "include/gpumem_plan.h"),
         *("fs/safetensors.h", "fs/size.h"),
     ],
-    "tools/doctor.c": ["cuda/gpus.h", "lib/address.h"],
+    "tools/doctor.c": ["cuda/gpus.h", "include/address.h"],
     "tools/run.c": ["cuda/locate.h", "tools/preload/settings.h"],
     "tools/who.c": ["cuda/driver.h", "cuda/nvml.h"],
-    "tools/preload": ["lib/gpumem.h", "cuda/abi.h", "cuda/driver.h"],
-    "python": ["lib/gpumem.h"],
+    "tools/preload": ["include/gpumem.h", "cuda/abi.h", "cuda/driver.h"],
+    "python": ["include/gpumem.h"],
 }
 
 # The headers of libraries other than libc, and the layers that may include them.

@@ -7,7 +7,7 @@
 #include <stdbool.h>
 
 #include "cuda/abi.h"
-#include "lib/gpumem.h"
+#include "include/gpumem.h"
 
 #define GM_EXPORT __attribute__((visibility("default")))
 

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Where a client finds the attach socket. gpumem doctor must look where the library will. */
-#ifndef GM_LIB_ADDRESS_H
-#define GM_LIB_ADDRESS_H
+#ifndef GM_INCLUDE_ADDRESS_H
+#define GM_INCLUDE_ADDRESS_H
 
 #include <errno.h>
 #include <stdio.h>

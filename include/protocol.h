@@ -21,8 +21,8 @@
  * folder is never removed, so both outlast a restart. A client that sees the folder elsewhere looks
  * for the same name in it.
  */
-#ifndef GM_LIB_PROTOCOL_H
-#define GM_LIB_PROTOCOL_H
+#ifndef GM_INCLUDE_PROTOCOL_H
+#define GM_INCLUDE_PROTOCOL_H
 
 #include <stdint.h>
 
