@@ -14,12 +14,12 @@
 #include <sys/types.h>
 #include <sys/uio.h>
 
+#include "common/align.h"
 #include "core/backend.h"
 
 #define GM_MAX_DEVICES 4096u /* a handle has 12 bits for the device */
 #define GM_IO_MAX (1u << 20) /* the longest read */
 #define GM_BUFFER_SIZE (GM_IO_MAX + 8192u) /* room for a request's header too */
-#define GM_DATA_ALIGN 256u /* of every allocation's first piece on the device */
 #define GM_SIZE_CLASSES 21 /* 256 bytes to 256 MiB, by powers of two */
 
 struct gm_core;

@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "fs/size.h"
+#include "common/size.h"
 
 #define HANDLE_DIGITS 16
 

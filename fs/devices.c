@@ -8,7 +8,7 @@
 #include <sys/param.h>
 
 #include "fs/log.h"
-#include "fs/size.h"
+#include "common/size.h"
 
 #define MIB (1ull << 20)
 #define DEFAULT_MIN_SMS 8u

@@ -9,7 +9,7 @@
 #include <sys/param.h>
 
 #include "fs/process.h"
-#include "fs/safetensors.h"
+#include "common/safetensors.h"
 #include "fs/sys.h"
 
 #define MAX_COPY (1u << 30) /* in one request, whose reply has 32 bits for the count */

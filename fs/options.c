@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/size.h"
+#include "common/size.h"
 
 struct option {
 	const char *name;

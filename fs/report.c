@@ -8,7 +8,7 @@
 
 #include "fs/chore.h"
 #include "fs/log.h"
-#include "fs/size.h"
+#include "common/size.h"
 
 #define QUIET_SECONDS 5 /* after a device's report, its failures are only counted */
 #define SIZE(bytes) gm_size_format(bytes).text

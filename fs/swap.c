@@ -10,7 +10,7 @@
 
 #include "common/path.h"
 #include "fs/log.h"
-#include "fs/size.h"
+#include "common/size.h"
 
 static void lower_to_file(uint64_t *limit, const char *root, const char *group, const char *name)
 {

@@ -9,7 +9,7 @@
 
 #include "fs/devices.h"
 #include "fs/ioctl.h"
-#include "fs/size.h"
+#include "common/size.h"
 
 /* kept after a read, since shells read a block and then seek back into it */
 #define LOOK_BACK 8192

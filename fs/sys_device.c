@@ -4,7 +4,7 @@
 #include <errno.h>
 #include <inttypes.h>
 
-#include "fs/size.h"
+#include "common/size.h"
 #include "fs/sys.h"
 
 static const struct gm_fs_device *device_of(const struct gm_fs *fs, const struct gm_file *file)

@@ -9,7 +9,7 @@
 #include <string.h>
 
 #include "common/clock.h"
-#include "fs/size.h"
+#include "common/size.h"
 #include "tools/commands.h"
 #include "tools/target.h"
 #include "tools/text.h"

@@ -10,7 +10,7 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-#include "fs/safetensors.h"
+#include "common/safetensors.h"
 #include "tools/load.h"
 #include "tools/text.h"
 

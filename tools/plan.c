@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "common/clock.h"
-#include "fs/size.h"
+#include "common/size.h"
 #include "tools/commands.h"
 #include "tools/plan.h"
 

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "common/fnv.h"
-#include "fs/size.h"
+#include "common/size.h"
 #include "tools/plan.h"
 
 #define SEPARATORS ",;\t| "

@@ -3,7 +3,7 @@
 #include <jansson.h>
 #include <string.h>
 
-#include "fs/size.h"
+#include "common/size.h"
 #include "tools/plan.h"
 
 #define MAX_JSON ((size_t)256 << 20)

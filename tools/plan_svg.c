@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "fs/size.h"
+#include "common/size.h"
 #include "tools/plan.h"
 
 #define LEFT 90

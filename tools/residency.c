@@ -6,7 +6,7 @@
 #include <sys/param.h>
 #include <sys/stat.h>
 
-#include "fs/size.h"
+#include "common/size.h"
 #include "tools/commands.h"
 #include "tools/progress.h"
 #include "tools/room.h"

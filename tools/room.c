@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/size.h"
+#include "common/size.h"
 #include "include/gpumem_ioctl.h"
 #include "tools/files.h"
 #include "tools/progress.h"

@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 #include "cuda/locate.h"
-#include "fs/size.h"
+#include "common/size.h"
 #include "include/gpumem.h"
 #include "tools/commands.h"
 #include "tools/driver.h"

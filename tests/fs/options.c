@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "fs/options.h"
-#include "fs/size.h"
+#include "common/size.h"
 #include "tests/harness.h"
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))

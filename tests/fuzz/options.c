@@ -3,7 +3,7 @@
 #include <errno.h>
 
 #include "fs/devices.h"
-#include "fs/size.h"
+#include "common/size.h"
 #include "tests/fuzz/fuzz.h"
 
 #define MAX_ARGUMENTS 16

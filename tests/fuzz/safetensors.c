@@ -3,7 +3,7 @@
  * What may be the head of a safetensors file. The first byte of the input says where to cut the
  * rest into two writes, and the second how large the file was made beforehand.
  */
-#include "fs/safetensors.h"
+#include "common/safetensors.h"
 #include "tests/fuzz/daemon.h"
 
 /* The format, read another way. Return: where the tensors begin, or 0. */

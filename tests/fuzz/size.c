@@ -4,7 +4,7 @@
 #include <inttypes.h>
 #include <regex.h>
 
-#include "fs/size.h"
+#include "common/size.h"
 #include "tests/fuzz/fuzz.h"
 
 #define NUMBER "^([0-9]+|[0-9]*\\.[0-9]+)"

@@ -8,7 +8,7 @@
 #include <sys/xattr.h>
 
 #include "fs/control.h"
-#include "fs/size.h"
+#include "common/size.h"
 #include "fs/sys.h"
 #include "fs/xattr.h"
 #include "tests/fuzz/daemon.h"

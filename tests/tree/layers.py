@@ -26,7 +26,7 @@ INTERFACES = {
     "lib/plan_schedule.c": ["plan/util.h"],
     "tools": [
         *("include/gpumem.h", "include/gpumem_ioctl.h", "include/gpumem_plan.h"),
-        *("fs/safetensors.h", "fs/size.h"),
+        *("common/safetensors.h", "common/size.h"),
     ],
     "tools/doctor.c": ["cuda/gpus.h", "include/address.h"],
     "tools/run.c": ["cuda/locate.h", "tools/preload/settings.h"],

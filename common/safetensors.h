@@ -1,13 +1,13 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Aligning the tensors of a safetensors file: a 64-bit length, that much JSON, then the data. */
-#ifndef GM_FS_SAFETENSORS_H
-#define GM_FS_SAFETENSORS_H
+#ifndef GM_COMMON_SAFETENSORS_H
+#define GM_COMMON_SAFETENSORS_H
 
 #include <endian.h>
 #include <stdint.h>
 #include <string.h>
 
-#include "core/core.h"
+#include "common/align.h"
 
 #define GM_SAFETENSORS_MAX_HEADER 100000000u /* the format's own limit */
 

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Sizes, times and counts as people type and read them. This needs nothing but libc. */
-#ifndef GM_FS_SIZE_H
-#define GM_FS_SIZE_H
+#ifndef GM_COMMON_SIZE_H
+#define GM_COMMON_SIZE_H
 
 #include <stddef.h>
 #include <stdint.h>

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "fs/size.h"
+#include "common/size.h"
 
 #include <errno.h>
 #include <stdbool.h>
