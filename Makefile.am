@@ -27,6 +27,7 @@ include cuda/Makemodule.am
 include cuda/emu/Makemodule.am
 include fs/Makemodule.am
 include lib/Makemodule.am
+include preload/Makemodule.am
 include tools/Makemodule.am
 include examples/Makemodule.am
 include python/Makemodule.am

@@ -18,7 +18,7 @@
 #include "include/gpumem.h"
 #include "tools/commands.h"
 #include "tools/driver.h"
-#include "tools/preload/settings.h"
+#include "preload/settings.h"
 #include "tools/text.h"
 
 /* As shells have them. */
@@ -38,7 +38,7 @@ static const char help[] =
 	"  gpumem run --keep -- ./crashes;  ls -l /gpumem/dev0/crashes-*\n";
 
 static const struct gm_library preload = {
-	.built = "tools/preload/.libs/libgpumem-run.so",
+	.built = "preload/.libs/libgpumem-run.so",
 	.installed = "libgpumem-run.so",
 };
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import tap
 
 LIBRARY = "lib/.libs/libgpumem.so"
-PRELOAD = "tools/preload/.libs/libgpumem-run.so"
+PRELOAD = "preload/.libs/libgpumem-run.so"
 
 
 def output(*command: object, text: str = "") -> str:

@@ -29,9 +29,9 @@ INTERFACES = {
         *("common/safetensors.h", "common/size.h"),
     ],
     "tools/doctor.c": ["cuda/gpus.h", "include/address.h"],
-    "tools/run.c": ["cuda/locate.h", "tools/preload/settings.h"],
+    "tools/run.c": ["cuda/locate.h", "preload/settings.h"],
     "tools/who.c": ["cuda/driver.h", "cuda/nvml.h"],
-    "tools/preload": ["include/gpumem.h", "cuda/abi.h", "cuda/driver.h"],
+    "preload": ["include/gpumem.h", "cuda/abi.h", "cuda/driver.h"],
     "python": ["include/gpumem.h"],
 }
 
@@ -95,7 +95,7 @@ DRIVER_CALL = re.compile(r"\b(?:cu|nvml)[A-Z]\w+")
 
 LIBRARY = "lib/libgpumem.so"
 EMULATOR = "cuda/emu/libcuda.so"
-CLIENTS = ["tools/gpumem", "tools/preload/libgpumem-run.so", "python/_libgpumem.so"]
+CLIENTS = ["tools/gpumem", "preload/libgpumem-run.so", "python/_libgpumem.so"]
 
 
 def interfaces(file):

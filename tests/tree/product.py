@@ -21,7 +21,7 @@ LAYERS = (
     "fs",
     "lib",
     "tools",
-    "tools/preload",
+    "preload",
     "python",
 )
 

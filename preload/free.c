@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <sys/queue.h>
 
-#include "tools/preload/preload.h"
+#include "preload/preload.h"
 
 struct postponed {
 	CUdeviceptr address;

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* What `gpumem run` tells its preload library, through the environment, beside GPUMEM_ROOT. */
-#ifndef GM_TOOLS_PRELOAD_SETTINGS_H
-#define GM_TOOLS_PRELOAD_SETTINGS_H
+#ifndef GM_PRELOAD_SETTINGS_H
+#define GM_PRELOAD_SETTINGS_H
 
 #define GM_RUN_MIN_SIZE "GPUMEM_RUN_MIN_SIZE" /* in bytes */
 #define GM_RUN_KEEP "GPUMEM_RUN_KEEP" /* set or not */

@@ -7,7 +7,7 @@
 #include <dlfcn.h>
 #include <string.h>
 
-#include "tools/preload/preload.h"
+#include "preload/preload.h"
 
 /*
  * RTLD_NEXT, and the scope of RTLD_DEFAULT, depend on who calls dlsym(), which the real one tells

@@ -10,8 +10,8 @@
 #include <stdlib.h>
 
 #include "cuda/driver.h"
-#include "tools/preload/preload.h"
-#include "tools/preload/settings.h"
+#include "preload/preload.h"
+#include "preload/settings.h"
 
 static struct gm_real real;
 static struct gpumem *mount;

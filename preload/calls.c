@@ -6,7 +6,7 @@
 #include <errno.h>
 #include <sys/param.h>
 
-#include "tools/preload/preload.h"
+#include "preload/preload.h"
 
 /* The mount's limits. Going to the driver instead would be a way around them. */
 static const int limits[] = { -ENOSPC, -EDQUOT, -EFBIG, -EOVERFLOW, -ENOMEM };
