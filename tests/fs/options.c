@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/options.h"
+#include "fs/daemon/options.h"
 #include "common/size.h"
 #include "tests/harness.h"
 

@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 
 #include "cuda/emu/control.h"
-#include "fs/reaper.h"
+#include "fs/tree/reaper.h"
 
 #define MAX_NODES 16
 

@@ -6,7 +6,7 @@
 #ifndef GM_TESTS_FUZZ_DAEMON_H
 #define GM_TESTS_FUZZ_DAEMON_H
 
-#include "fs/file.h"
+#include "fs/tree/file.h"
 #include "tests/fuzz/fuzz.h"
 
 #define DAEMON_DEVICES 2

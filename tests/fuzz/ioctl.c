@@ -6,8 +6,8 @@
  */
 #include <errno.h>
 
-#include "fs/ioctl.h"
-#include "fs/sys.h"
+#include "fs/ioctl/ioctl.h"
+#include "fs/sys/sys.h"
 #include "tests/fuzz/daemon.h"
 
 #define MAX_CALLS 32

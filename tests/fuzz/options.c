@@ -2,7 +2,7 @@
 /* The daemon's command line, an argument on each line, and the devices that it then chooses. */
 #include <errno.h>
 
-#include "fs/devices.h"
+#include "fs/daemon/devices.h"
 #include "common/size.h"
 #include "tests/fuzz/fuzz.h"
 

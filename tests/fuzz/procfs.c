@@ -3,8 +3,8 @@
  * What the daemon reads from /proc and /sys, where users choose some of the text. Link with
  * --wrap=fopen: the input is cut at each NUL, and the pieces stand in for the files in turn.
  */
-#include "fs/process.h"
-#include "fs/swap.h"
+#include "fs/daemon/process.h"
+#include "fs/daemon/swap.h"
 #include "tests/fuzz/fuzz.h"
 
 /* NOLINTBEGIN(bugprone-reserved-identifier) */

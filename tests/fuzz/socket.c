@@ -7,7 +7,7 @@
 #include <errno.h>
 #include <sys/socket.h>
 
-#include "fs/connection.h"
+#include "fs/attach/connection.h"
 #include "include/protocol.h"
 #include "tests/fuzz/daemon.h"
 

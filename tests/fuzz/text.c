@@ -6,7 +6,7 @@
 #include <jansson.h>
 #include <locale.h>
 
-#include "fs/json.h"
+#include "fs/daemon/json.h"
 #include "tests/fuzz/fuzz.h"
 #include "tools/commands.h"
 #include "tools/record.h"

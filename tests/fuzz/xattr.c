@@ -7,10 +7,10 @@
 #include <regex.h>
 #include <sys/xattr.h>
 
-#include "fs/control.h"
+#include "fs/tree/control.h"
 #include "common/size.h"
-#include "fs/sys.h"
-#include "fs/xattr.h"
+#include "fs/sys/sys.h"
+#include "fs/tree/xattr.h"
 #include "tests/fuzz/daemon.h"
 
 #define MAX_LINES 32

@@ -55,7 +55,7 @@ KNOW_THE_DRIVER = {
     "cuda/driver.h": "loads it",
     "cuda/gpus.c": "loads it, and names it",
     "cuda/nvml.c": "loads the NVML that goes with it",
-    "fs/options.c": "reads driver=",
+    "fs/daemon/options.c": "reads driver=",
     "lib/gpu.c": "starts it, and learns whether the CPU can use its pointers",
     "lib/loader.c": "loads it",
     "python/gpumem/_mount.py": "takes the device that DLPack gave a tensor back to its devN",

@@ -1,0 +1,253 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * Several files are attached in steps, so that nothing is held while room is awaited, which could
+ * deadlock two clients, and so that a failure leaves each file's version as it was.
+ */
+#include "fs/attach/attach.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "common/clock.h"
+#include "fs/sys/events.h"
+
+struct batch {
+	struct gm_op *op;
+	struct gm_fs *fs;
+	struct gm_attachment *const *set;
+	const struct gm_wire_wish *wishes;
+	uint32_t count, *failed;
+	uint64_t began_ns, wait_ms;
+};
+
+typedef int step_fn(const struct batch *batch, uint32_t i);
+typedef void undo_fn(const struct batch *batch, uint32_t i);
+
+static struct gm_alloc *alloc_of(const struct batch *batch, uint32_t i)
+{
+	return batch->set[i]->holder.node->alloc;
+}
+
+/* The steps share one timeout. */
+static void allow_time_left(const struct batch *batch)
+{
+	uint64_t spent_ms = (gm_now_ns() - batch->began_ns) / GM_NS_PER_MS;
+
+	batch->op->wait_ms = batch->wait_ms - MIN(batch->wait_ms, spent_ms);
+}
+
+static void undo_each(const struct batch *batch, undo_fn *undo, uint32_t count)
+{
+	while (undo && count--)
+		undo(batch, count);
+}
+
+/* Take a step for every file, or in the end for none. */
+static int each(const struct batch *batch, step_fn *step, undo_fn *undo)
+{
+	for (uint32_t i = 0; i < batch->count; i++) {
+		int err = step(batch, i);
+
+		if (err) {
+			*batch->failed = i;
+			undo_each(batch, undo, i);
+			return err;
+		}
+	}
+	return 0;
+}
+
+static int find(const struct batch *batch, uint32_t i)
+{
+	struct gm_attachment *attachment = batch->set[i];
+	struct gm_tree *tree = &batch->fs->tree;
+	struct gm_node *node;
+	int err;
+
+	gm_tree_lock(tree);
+	node = gm_node_find(tree, attachment->right.handle);
+	err = node ? gm_holder_add(tree, &attachment->holder, node, attachment->pid) : -ESTALE;
+	gm_tree_unlock(tree);
+	/* What has been stored through a CPU mapping must reach the device first. */
+	if (!err)
+		gm_fs_invalidate(batch->fs, node, true);
+	return err;
+}
+
+static void lose(const struct batch *batch, uint32_t i)
+{
+	gm_tree_lock(&batch->fs->tree);
+	gm_holder_remove(&batch->fs->tree, &batch->set[i]->holder);
+	gm_tree_unlock(&batch->fs->tree);
+}
+
+static int check(const struct batch *batch, uint32_t i)
+{
+	const struct gm_wire_wish *wish = &batch->wishes[i];
+	struct gm_alloc_stat stat;
+
+	gm_alloc_stat(alloc_of(batch, i), &stat);
+	if (stat.discarded || (wish->generation && wish->generation != stat.generation))
+		return -ESTALE;
+	if (wish->flags & GM_WIRE_UNCHANGED && (wish->version != stat.version || stat.writers))
+		return -ESTALE;
+	return 0;
+}
+
+static int attach(const struct batch *batch, uint32_t i, bool writable)
+{
+	int extents = gm_alloc_attach(batch->op, alloc_of(batch, i), batch->wishes[i].generation,
+				      writable);
+
+	if (extents < 0)
+		return extents;
+	batch->set[i]->extents = (uint32_t)extents;
+	return 0;
+}
+
+static int attach_reader(const struct batch *batch, uint32_t i)
+{
+	return attach(batch, i, false);
+}
+
+static void detach_reader(const struct batch *batch, uint32_t i)
+{
+	gm_alloc_detach(alloc_of(batch, i), false);
+}
+
+static int attach_final(const struct batch *batch, uint32_t i)
+{
+	return attach(batch, i, batch->set[i]->right.writable);
+}
+
+static void detach_final(const struct batch *batch, uint32_t i)
+{
+	gm_alloc_detach(alloc_of(batch, i), batch->set[i]->right.writable);
+}
+
+/* A small file needs more room once attached, and keeps that shape afterwards. */
+static int reshape(const struct batch *batch, uint32_t i)
+{
+	struct gm_alloc_stat stat;
+	int err;
+
+	gm_alloc_stat(alloc_of(batch, i), &stat);
+	if (stat.granted >= batch->fs->devices[stat.device].config.granularity)
+		return 0;
+	allow_time_left(batch);
+	err = attach_reader(batch, i);
+	if (!err)
+		detach_reader(batch, i);
+	return err;
+}
+
+static int attach_readers_together(const struct batch *batch)
+{
+	struct gm_alloc **allocs = calloc(batch->count, sizeof(struct gm_alloc *));
+	int err = allocs ? each(batch, reshape, NULL) : -ENOMEM;
+
+	for (uint32_t i = 0; !err && i < batch->count; i++)
+		allocs[i] = alloc_of(batch, i);
+	allow_time_left(batch);
+	if (!err)
+		err = gm_alloc_hold(batch->op, allocs, NULL, batch->count);
+	if (!err) {
+		batch->op->wait_ms = 0;
+		err = each(batch, attach_reader, detach_reader);
+		for (uint32_t i = 0; i < batch->count; i++)
+			gm_alloc_unhold(allocs[i]);
+	}
+	free(allocs);
+	return err;
+}
+
+static int attach_all(const struct batch *batch)
+{
+	int err = each(batch, check, NULL);
+
+	if (!err)
+		err = batch->count > 1 ? attach_readers_together(batch) :
+					 each(batch, attach_reader, detach_reader);
+	if (err)
+		return err;
+	/* That may have taken long. */
+	err = each(batch, check, NULL);
+	if (!err)
+		err = each(batch, attach_final, detach_final);
+	undo_each(batch, detach_reader, batch->count);
+	return err;
+}
+
+static void announce(struct gm_fs *fs, const struct gm_attachment *attachment, enum gm_act act)
+{
+	struct gm_node *node = attachment->holder.node;
+
+	gm_tree_lock(&fs->tree);
+	gm_node_touch(node, GM_ACCESSED | (attachment->right.writable ? GM_MODIFIED : 0));
+	/* Even a reader could change the program through the GPU. */
+	if (gm_node_drop_setid(node))
+		gm_node_touch(node, GM_CHANGED);
+	gm_events_note(&fs->tree, act, node, attachment->pid);
+	gm_tree_unlock(&fs->tree);
+}
+
+int gm_attach_acquire(struct gm_op *op, struct gm_fs *fs, struct gm_attachment *const *set,
+		      const struct gm_wire_wish *wishes, uint32_t count, uint32_t *failed)
+{
+	const struct batch batch = { op, fs, set, wishes, count, failed, gm_now_ns(), op->wait_ms };
+	int err = each(&batch, find, lose);
+
+	if (err)
+		return err;
+	err = attach_all(&batch);
+	if (err) {
+		undo_each(&batch, lose, count);
+		return err;
+	}
+	for (uint32_t i = 0; i < count; i++) {
+		announce(fs, set[i], GM_ACT_ATTACH);
+		gm_fs_invalidate(fs, set[i]->holder.node, false);
+	}
+	return 0;
+}
+
+int gm_attach_export(const struct gm_attachment *attachment, uint32_t first, uint32_t count,
+		     struct gm_wire_reply *reply, int *fds)
+{
+	struct gm_alloc *alloc = attachment->holder.node->alloc;
+	struct gm_alloc_stat stat;
+	int err = 0;
+
+	if (first > attachment->extents || count > GM_WIRE_MAX_FDS)
+		return -EINVAL;
+	gm_alloc_stat(alloc, &stat);
+	reply->handle = stat.handle;
+	reply->generation = stat.generation;
+	reply->version = stat.version;
+	reply->size = stat.size;
+	reply->span = gm_alloc_span(alloc);
+	reply->start = stat.start;
+	reply->extents = attachment->extents;
+
+	for (uint32_t i = 0; !err && i < count && first + i < attachment->extents; i++) {
+		err = gm_alloc_export(alloc, first + i, &fds[i], &reply->sizes[i]);
+		reply->count += !err;
+	}
+	/* Short of descriptors, a smaller batch still gets the client somewhere. */
+	return reply->count ? 0 : err;
+}
+
+uint64_t gm_attach_release(struct gm_fs *fs, struct gm_attachment *attachment)
+{
+	struct gm_node *node = attachment->holder.node;
+	uint64_t version;
+
+	announce(fs, attachment, GM_ACT_DETACH);
+	version = gm_alloc_detach(node->alloc, attachment->right.writable);
+	gm_fs_invalidate(fs, node, attachment->right.writable);
+	gm_tree_lock(&fs->tree);
+	gm_holder_remove(&fs->tree, &attachment->holder);
+	gm_tree_unlock(&fs->tree);
+	return version;
+}

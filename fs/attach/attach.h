@@ -1,0 +1,38 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Attachments: a client's right to map a file, and its hold on it while it does.
+ *
+ * These calls have the kernel write back and drop its cached pages, and so wait for FUSE's workers:
+ * never make them from one, nor with the tree's lock.
+ */
+#ifndef GM_FS_ATTACH_ATTACH_H
+#define GM_FS_ATTACH_ATTACH_H
+
+#include "fs/daemon/fs.h"
+#include "fs/tree/holder.h"
+#include "include/protocol.h"
+
+/** struct gm_attachment - @holder and @extents are valid while it is acquired. */
+struct gm_attachment {
+	struct gm_right right;
+	pid_t pid;
+	struct gm_holder holder;
+	uint32_t extents;
+};
+
+/**
+ * gm_attach_acquire() - attach them all, each as its wish says, or none.
+ * @op: has a wait of its own
+ * @failed: set to the index of the one at fault, if any one is
+ */
+int gm_attach_acquire(struct gm_op *op, struct gm_fs *fs, struct gm_attachment *const *set,
+		      const struct gm_wire_wish *wishes, uint32_t count, uint32_t *failed);
+
+/** gm_attach_export() - describe the file in @reply, with up to @count descriptors in @fds. */
+int gm_attach_export(const struct gm_attachment *attachment, uint32_t first, uint32_t count,
+		     struct gm_wire_reply *reply, int *fds);
+
+/** gm_attach_release() - Return: the version of the contents that it leaves. */
+uint64_t gm_attach_release(struct gm_fs *fs, struct gm_attachment *attachment);
+
+#endif

@@ -1,0 +1,25 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The clients of the attach socket, who speak include/protocol.h. */
+#ifndef GM_FS_ATTACH_CONNECTION_H
+#define GM_FS_ATTACH_CONNECTION_H
+
+#include "fs/daemon/fs.h"
+
+/** struct gm_connections - zero it and set @fs. */
+struct gm_connections {
+	struct gm_fs *fs;
+	pthread_mutex_t lock; /* taken before the tree's; guards the rest, and each connection */
+	pthread_cond_t ended;
+	LIST_HEAD(, gm_connection) all;
+	unsigned int threads;
+	pthread_t unjoined; /* the last to end; each joins the one before it */
+	bool has_unjoined;
+};
+
+/** gm_connections_add() - greet and serve a client, or say why not. It never waits. Takes @fd. */
+void gm_connections_add(struct gm_connections *connections, int fd);
+
+/** gm_connections_end() - hang up on all and wait. Call gm_core_stop() first. */
+void gm_connections_end(struct gm_connections *connections);
+
+#endif

@@ -1,0 +1,92 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "fs/attach/ticket.h"
+
+#include <errno.h>
+#include <sys/random.h>
+
+#include "common/clock.h"
+#include "fs/daemon/hash.h"
+#include "include/gpumem_ioctl.h"
+
+struct gm_pass {
+	uint8_t secret[GM_SECRET_SIZE];
+	struct gm_right right;
+	uid_t uid;
+	uint64_t issued;
+	UT_hash_handle hh;
+};
+
+static void destroy(struct gm_tickets *tickets, struct gm_pass *pass)
+{
+	HASH_DEL(tickets->passes, pass); /* NOLINT(clang-analyzer-unix.Malloc): the head moves on */
+	gm_quota_give(tickets->quotas, pass->uid, GM_QUOTA_TICKETS, 1);
+	free(pass);
+}
+
+/* Return: the time, in seconds. */
+static uint64_t expire(struct gm_tickets *tickets)
+{
+	uint64_t now = gm_now_ns() / GM_NS_PER_SECOND;
+
+	while (tickets->passes && now - tickets->passes->issued > GPUMEM_IOC_TICKET_SECONDS)
+		destroy(tickets, tickets->passes);
+	return now;
+}
+
+static int add(struct gm_tickets *tickets, struct gm_pass *pass)
+{
+	int err;
+
+	pass->issued = expire(tickets);
+	err = gm_quota_take(tickets->quotas, pass->uid, GM_QUOTA_TICKETS, 1);
+	if (err || GM_HASH_ADD(tickets->passes, secret, pass))
+		return err;
+	gm_quota_give(tickets->quotas, pass->uid, GM_QUOTA_TICKETS, 1);
+	return -ENOMEM;
+}
+
+int gm_ticket_issue(struct gm_tickets *tickets, uid_t uid, struct gm_right right,
+		    uint8_t secret[GM_SECRET_SIZE])
+{
+	struct gm_pass *pass;
+	int err;
+
+	if (getrandom(secret, GM_SECRET_SIZE, 0) < 0)
+		return -errno;
+	pass = malloc(sizeof(*pass));
+	if (!pass)
+		return -ENOMEM;
+	*pass = (struct gm_pass){ .right = right, .uid = uid };
+	memcpy(pass->secret, secret, GM_SECRET_SIZE);
+
+	pthread_mutex_lock(&tickets->lock);
+	err = add(tickets, pass);
+	pthread_mutex_unlock(&tickets->lock);
+	if (err)
+		free(pass);
+	return err;
+}
+
+int gm_ticket_redeem(struct gm_tickets *tickets, const uint8_t secret[GM_SECRET_SIZE],
+		     struct gm_right *right)
+{
+	struct gm_pass *pass;
+	int err = -EACCES;
+
+	pthread_mutex_lock(&tickets->lock);
+	expire(tickets);
+	HASH_FIND(hh, tickets->passes, secret, GM_SECRET_SIZE, pass);
+	if (pass) {
+		*right = pass->right;
+		destroy(tickets, pass);
+		err = 0;
+	}
+	pthread_mutex_unlock(&tickets->lock);
+	return err;
+}
+
+void gm_tickets_clear(struct gm_tickets *tickets)
+{
+	while (tickets->passes)
+		destroy(tickets, tickets->passes);
+}

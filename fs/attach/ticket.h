@@ -1,0 +1,36 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Tickets: proof, on the socket, of an open that the kernel has allowed. They keep nothing alive.
+ */
+#ifndef GM_FS_ATTACH_TICKET_H
+#define GM_FS_ATTACH_TICKET_H
+
+#include "fs/daemon/quota.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define GM_SECRET_SIZE 16
+
+struct gm_right {
+	uint64_t handle;
+	bool writable;
+};
+
+struct gm_tickets {
+	struct gm_quotas *quotas;
+	pthread_mutex_t lock;
+	struct gm_pass *passes; /* by secret, and from old to new */
+};
+
+/** gm_ticket_issue() - Return: 0, -EDQUOT or -ENOMEM. */
+int gm_ticket_issue(struct gm_tickets *tickets, uid_t uid, struct gm_right right,
+		    uint8_t secret[GM_SECRET_SIZE]);
+
+/** gm_ticket_redeem() - use one up. Return: 0 or -EACCES. */
+int gm_ticket_redeem(struct gm_tickets *tickets, const uint8_t secret[GM_SECRET_SIZE],
+		     struct gm_right *right);
+
+void gm_tickets_clear(struct gm_tickets *tickets);
+
+#endif

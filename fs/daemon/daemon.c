@@ -1,0 +1,136 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "fs/daemon/daemon.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "fs/daemon/log.h"
+#include "fs/daemon/notify.h"
+
+/* Otherwise one of our own descriptors would take a closed stream's number. */
+static void open_standard_streams(void)
+{
+	int fd;
+
+	do
+		fd = open("/dev/null", O_RDWR);
+	while (fd >= 0 && fd <= STDERR_FILENO);
+	if (fd >= 0)
+		close(fd);
+}
+
+/* Driver handles, staging files and clients each take descriptors. */
+static void raise_file_limit(void)
+{
+	struct rlimit limit;
+
+	if (getrlimit(RLIMIT_NOFILE, &limit))
+		return;
+	limit.rlim_cur = limit.rlim_max;
+	setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+static int await_child(pid_t child, int pipe)
+{
+	char ready;
+	int status;
+
+	if (TEMP_FAILURE_RETRY(read(pipe, &ready, 1)) == 1)
+		return EXIT_SUCCESS;
+	/* If it exited, it has said why. */
+	if (waitpid(child, &status, 0) == child && WIFSIGNALED(status))
+		gm_log(LOG_ERR, "the daemon died while starting: %s", strsignal(WTERMSIG(status)));
+	return EXIT_FAILURE;
+}
+
+static int go_to_background(struct gm_daemon *daemon)
+{
+	int ends[2];
+	pid_t child;
+
+	if (pipe2(ends, O_CLOEXEC))
+		return -errno;
+	child = fork();
+	if (child < 0)
+		return -errno;
+	if (child) {
+		close(ends[1]);
+		_exit(await_child(child, ends[0]));
+	}
+	close(ends[0]);
+	daemon->parent = ends[1];
+	setsid();
+	return 0;
+}
+
+/* Every thread inherits the mask, the driver's too, so these arrive only on the descriptor. */
+static int catch_signals(struct gm_daemon *daemon)
+{
+	struct sigaction hangup;
+	sigset_t stop;
+
+	signal(SIGPIPE, SIG_IGN);
+	signal(SIGXFSZ, SIG_IGN);
+	sigemptyset(&stop);
+	sigaddset(&stop, SIGTERM);
+	sigaddset(&stop, SIGINT);
+	if (!sigaction(SIGHUP, NULL, &hangup) && hangup.sa_handler != SIG_IGN) /* as under nohup */
+		sigaddset(&stop, SIGHUP);
+	sigprocmask(SIG_BLOCK, &stop, NULL);
+	daemon->signals = signalfd(-1, &stop, SFD_CLOEXEC);
+	return daemon->signals < 0 ? -errno : 0;
+}
+
+int gm_daemon_start(struct gm_daemon *daemon, bool foreground)
+{
+	int err = 0;
+
+	daemon->parent = -1;
+	open_standard_streams();
+	raise_file_limit();
+	if (!foreground)
+		err = go_to_background(daemon);
+	if (!err)
+		err = catch_signals(daemon);
+	return err ? gm_fail(err, "cannot start the daemon: %s", strerror(-err)) : 0;
+}
+
+void gm_daemon_ready(struct gm_daemon *daemon)
+{
+	int null;
+
+	/* One that forks is not the service: it would only have inherited the socket's name. */
+	if (daemon->parent < 0) {
+		gm_notify_ready();
+		return;
+	}
+	gm_log_to_syslog();
+	if (chdir("/"))
+		gm_log(LOG_WARNING, "cannot leave the working directory: %s", strerror(errno));
+	null = open("/dev/null", O_RDWR | O_CLOEXEC);
+	if (null >= 0) {
+		for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+			dup2(null, fd);
+		close(null);
+	}
+
+	if (write(daemon->parent, "", 1) != 1)
+		gm_log(LOG_NOTICE, "mounted, though the command that asked for it has gone");
+	close(daemon->parent);
+	daemon->parent = -1;
+}
+
+bool gm_daemon_wait(const struct gm_daemon *daemon, int fd, int timeout_ms)
+{
+	struct pollfd fds[] = { { daemon->signals, POLLIN, 0 }, { fd, POLLIN, 0 } };
+
+	return poll(fds, 2, timeout_ms) > 0;
+}

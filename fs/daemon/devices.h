@@ -1,0 +1,17 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* From the driver's GPUs and the options to the list of devN, with their limits. */
+#ifndef GM_FS_DAEMON_DEVICES_H
+#define GM_FS_DAEMON_DEVICES_H
+
+#include "fs/daemon/fs.h"
+
+/** gm_devices_choose() - fill in @fs->devices. It logs each GPU that it skips, and any error. */
+int gm_devices_choose(struct gm_fs *fs);
+
+/** gm_devices_announce() - log each device with its limit, and warn of GPUs that are full. */
+void gm_devices_announce(const struct gm_fs *fs);
+
+/** gm_devices_first() - the lowest devN on the GPU with this ordinal, or GM_NO_DEVICE. */
+unsigned int gm_devices_first(const struct gm_fs *fs, unsigned int ordinal);
+
+#endif

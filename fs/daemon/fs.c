@@ -1,0 +1,223 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "fs/daemon/fs.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "fs/fuse/compat.h"
+#include "fs/daemon/devices.h"
+#include "fs/sys/events.h"
+#include "fs/tree/file.h"
+#include "fs/daemon/log.h"
+#include "fs/tree/reaper.h"
+#include "fs/daemon/report.h"
+#include "fs/daemon/swap.h"
+#include "fs/sys/sys.h"
+
+static int load_driver(struct gm_fs *fs)
+{
+	const struct gm_options *options = fs->options;
+	const struct gm_cuda_config config = {
+		.driver = options->driver,
+		.copy_streams = options->copy_streams,
+		.sync_copies = options->sync_copies,
+		.emu_devices = options->emu_devices,
+		.emu_memory = options->emu_memory,
+		.emu_strict = options->emu_strict,
+		.emu_costs = options->emu_costs,
+		.emu_share = true,
+	};
+	const char *fallback;
+	char why[1024];
+	int err = gm_cuda_load(&config, &fs->cuda, why, sizeof(why));
+
+	if (err)
+		return gm_fail(err, "driver=%s: %s", options->driver, why);
+	fallback = gm_cuda_describe(fs->cuda)->fallback;
+	if (fallback)
+		gm_log(LOG_NOTICE, "using the emulator, which keeps files in host memory: %s",
+		       fallback);
+	return 0;
+}
+
+/* The core's lock is held. */
+static void notify(void *context, const struct gm_event *event)
+{
+	struct gm_fs *fs = context;
+
+	gm_reporter_note(fs->reporter, event);
+	gm_reaper_note(fs->reaper, event);
+	gm_events_note_core(fs->events, &fs->tree, event);
+}
+
+static int start_core(struct gm_fs *fs)
+{
+	struct gm_device_config *devices = calloc(fs->device_count, sizeof(*devices));
+	const struct gm_config config = {
+		.backend = &gm_cuda_backend,
+		.devices = devices,
+		.device_count = fs->device_count,
+		.swap_limit = fs->swap_limit,
+		.swap_warm = fs->swap_warm,
+		.swap_dir = fs->swap_dir,
+		.wait_ms = fs->options->wait_ms,
+		.linger_ms = fs->options->linger_ms,
+		.admin = fs->uid,
+		.notify = notify,
+		.context = fs,
+	};
+	int err;
+
+	if (!devices)
+		return -ENOMEM;
+	for (unsigned int i = 0; i < fs->device_count; i++)
+		devices[i] = fs->devices[i].config;
+	err = gm_core_new(&config, &fs->core);
+	free(devices);
+	for (unsigned int i = 0; !err && i < fs->device_count; i++)
+		fs->devices[i].core = gm_core_device(fs->core, i);
+	return err;
+}
+
+static int build_tree(struct gm_fs *fs)
+{
+	int err = gm_tree_init(&fs->tree, fs->core, fs->events, &fs->quotas, fs->uid, fs->gid);
+
+	if (!err)
+		err = gm_sys_populate(fs);
+	fs->tree.max_entries = fs->tree.entries + fs->options->nr_inodes;
+	return err;
+}
+
+static int start_parts(struct gm_fs *fs)
+{
+	int err = gm_reporter_new(fs, &fs->reporter);
+
+	if (!err)
+		err = gm_events_new(&fs->events);
+	if (!err)
+		err = gm_reaper_new(fs, &fs->reaper);
+	if (!err)
+		err = start_core(fs);
+	if (!err)
+		err = build_tree(fs);
+	return err ? gm_fail(err, "cannot start: %s", strerror(-err)) : 0;
+}
+
+int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *mountpoint)
+{
+	int err;
+
+	*fs = (struct gm_fs){
+		.options = options,
+		.uid = getuid(),
+		.gid = getgid(),
+		.swap_dir = -1,
+		.instance = gm_random(),
+		.mountpoint = mountpoint,
+		.tickets = { .quotas = &fs->quotas, .lock = PTHREAD_MUTEX_INITIALIZER },
+	};
+	gm_quotas_init(&fs->quotas, options, fs->uid);
+	err = load_driver(fs);
+	if (!err)
+		err = gm_devices_choose(fs);
+	if (!err)
+		err = gm_swap_configure(fs, mountpoint);
+	if (!err)
+		err = start_parts(fs);
+	if (err) {
+		gm_fs_stop(fs);
+		return err;
+	}
+	gm_devices_announce(fs);
+	gm_swap_announce(fs);
+	return 0;
+}
+
+/* This also undoes a start that got only part of the way. */
+bool gm_fs_stop(struct gm_fs *fs)
+{
+	const char *leak = NULL;
+
+	if (fs->reporter)
+		gm_reporter_stop(fs->reporter);
+	if (fs->reaper)
+		gm_reaper_stop(fs->reaper);
+	if (fs->events)
+		gm_events_stop(fs->events);
+	gm_tickets_clear(&fs->tickets);
+	if (fs->tree.root) {
+		gm_file_close_all(fs);
+		gm_tree_destroy(&fs->tree);
+	}
+	if (fs->core)
+		leak = gm_core_free(fs->core);
+	if (leak)
+		gm_log(LOG_ERR, "the audit at exit found a leak: %s", leak);
+	gm_reporter_free(fs->reporter);
+	gm_reaper_free(fs->reaper);
+	gm_events_free(fs->events);
+	free(fs->devices);
+	gm_cuda_unload(fs->cuda);
+	if (fs->swap_dir >= 0)
+		close(fs->swap_dir);
+	return !leak;
+}
+
+void gm_fs_invalidate(struct gm_fs *fs, const struct gm_node *node, bool pages)
+{
+	if (fs->session)
+		fuse_lowlevel_notify_inval_inode(fs->session, (uintptr_t)node, pages ? 0 : -1, 0);
+}
+
+bool gm_fs_serves(const struct gm_fs *fs, uid_t uid)
+{
+	for (unsigned int i = 0; i < fs->options->fuse_count; i++)
+		if (!strcmp(fs->options->fuse[i], "allow_other"))
+			return true;
+	return gm_fs_is_admin(fs, uid) || (!fs->uid && !fs->options->allow_root);
+}
+
+/* A request this small cannot fail on any kernel that we run on. */
+uint64_t gm_random(void)
+{
+	uint64_t bits = 0;
+
+	TEMP_FAILURE_RETRY(getrandom(&bits, sizeof(bits), 0));
+	return bits;
+}
+
+static void add_device(struct gm_op *op, struct gm_device *device, struct statvfs *st)
+{
+	uint64_t available = gm_device_available(op, device), unused = 0;
+	struct gm_stats stats;
+
+	gm_device_stats(device, &stats);
+	if (stats.used_bytes < stats.limit_bytes)
+		unused = stats.limit_bytes - stats.used_bytes;
+	st->f_blocks += stats.limit_bytes / st->f_frsize;
+	st->f_bfree += unused / st->f_frsize;
+	st->f_bavail += (available < unused ? available : unused) / st->f_frsize;
+}
+
+void gm_fs_statvfs(struct gm_op *op, struct gm_fs *fs, unsigned int device, struct statvfs *st)
+{
+	/* In units of the smallest block, df's figures are exact. */
+	*st = (struct statvfs){
+		.f_bsize = GM_DATA_ALIGN,
+		.f_frsize = GM_DATA_ALIGN,
+		.f_files = fs->options->nr_inodes,
+		.f_namemax = NAME_MAX,
+	};
+	for (unsigned int i = 0; i < fs->device_count; i++)
+		if (device == i || device == GM_NO_DEVICE)
+			add_device(op, fs->devices[i].core, st);
+
+	gm_tree_lock(&fs->tree);
+	st->f_ffree = fs->tree.max_entries - fs->tree.entries;
+	gm_tree_unlock(&fs->tree);
+}

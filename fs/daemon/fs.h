@@ -1,0 +1,98 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* One mounted file system: its driver, core, devices and namespace. */
+#ifndef GM_FS_DAEMON_FS_H
+#define GM_FS_DAEMON_FS_H
+
+#include <stdatomic.h>
+#include <sys/statvfs.h>
+#include <sys/un.h>
+
+#include "cuda/gpus.h"
+#include "fs/tree/node.h"
+#include "fs/daemon/options.h"
+#include "fs/attach/ticket.h"
+
+#define GM_RETRY_SLOTS 256
+
+/** struct gm_caller - who has made a request. */
+struct gm_caller {
+	uid_t uid;
+	gid_t gid;
+	pid_t thread;
+};
+
+/** struct gm_fs_device - one devN. */
+struct gm_fs_device {
+	struct gm_device_config config;
+	const struct gm_gpu_info *gpu;
+	struct gm_device *core;
+	struct gm_node *dir;
+	bool is_virtual; /* made by split= */
+};
+
+/** struct gm_fs - once it serves, only the members from @tree on change. */
+struct gm_fs {
+	const struct gm_options *options;
+	uid_t uid; /* of the mounting user */
+	gid_t gid;
+	struct gm_cuda *cuda;
+	struct gm_core *core;
+	struct gm_fs_device *devices;
+	unsigned int device_count;
+	uint64_t swap_limit, swap_warm;
+	int swap_dir;
+	struct gm_reporter *reporter;
+	struct gm_events *events;
+	struct gm_reaper *reaper;
+	uint64_t instance; /* tells this daemon from the one before it */
+	const char *mountpoint, *chardev; /* the second may be NULL */
+	char socket[sizeof(((struct sockaddr_un *)0)->sun_path)];
+	struct gm_node *ctl;
+	struct fuse_session *session;
+	dev_t mount_device; /* tells our mount from a later one at the same path */
+	bool direct_io; /* the kernel can map files that bypass its cache */
+
+	struct gm_tree tree;
+	struct gm_quotas quotas;
+	struct gm_tickets tickets;
+	LIST_HEAD(, gm_file) files; /* the open ones, under the tree's lock */
+	atomic_uint retrying[GM_RETRY_SLOTS]; /* see gm_reply_status() */
+};
+
+/**
+ * gm_fs_start() - load the driver, choose the devices and build the tree. It logs what it chose,
+ * or why it failed.
+ * @mountpoint: resolved; nothing is mounted there yet
+ */
+int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *mountpoint);
+
+/** gm_fs_stop() - free everything, once no request runs. Return: false after logging a leak. */
+bool gm_fs_stop(struct gm_fs *fs);
+
+/** gm_fs_statvfs() - describe one device, or all together for GM_NO_DEVICE. */
+void gm_fs_statvfs(struct gm_op *op, struct gm_fs *fs, unsigned int device, struct statvfs *st);
+
+/**
+ * gm_fs_invalidate() - have the kernel forget the attributes of a node other than the root.
+ * @pages: write back and drop its cached pages too. That waits for FUSE's workers, and so would
+ *	deadlock in one of them.
+ */
+void gm_fs_invalidate(struct gm_fs *fs, const struct gm_node *node, bool pages);
+
+/** gm_fs_serves() - whether the kernel lets this user into the mount. */
+bool gm_fs_serves(const struct gm_fs *fs, uid_t uid);
+
+uint64_t gm_random(void);
+
+static inline bool gm_fs_is_admin(const struct gm_fs *fs, uid_t uid)
+{
+	return uid == 0 || uid == fs->uid;
+}
+
+/** gm_fs_owns() - whether @uid has an owner's rights over @node. It needs the tree's lock. */
+static inline bool gm_fs_owns(const struct gm_fs *fs, uid_t uid, const struct gm_node *node)
+{
+	return uid == node->uid || gm_fs_is_admin(fs, uid);
+}
+
+#endif

@@ -1,0 +1,17 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Giving the daemon's heap back to the system, which malloc() does only at its very end. */
+#ifndef GM_FS_DAEMON_HEAP_H
+#define GM_FS_DAEMON_HEAP_H
+
+#include "fs/tree/node.h"
+
+/* Longer than the core keeps idle memory, and its records of that. */
+#define GM_HEAP_TEND_MS 2000
+
+/** gm_heap_configure() - call it before there are threads. */
+void gm_heap_configure(void);
+
+/** gm_heap_tend() - call it every GM_HEAP_TEND_MS. @due: false at first; its own from then on. */
+void gm_heap_tend(struct gm_tree *tree, bool *due);
+
+#endif

@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: Apache-2.0
+/* gpumemfs: GPU memory as files. This is the order in which the parts start and stop. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "fs/fuse/chardev.h"
+#include "fs/daemon/daemon.h"
+#include "fs/sys/events.h"
+#include "fs/daemon/heap.h"
+#include "fs/daemon/log.h"
+#include "fs/fuse/mount.h"
+#include "fs/fuse/pool.h"
+#include "fs/fuse/prune.h"
+#include "fs/attach/socket.h"
+
+#define EXIT_USAGE 2
+
+/* The ways in, besides the mount. */
+struct doors {
+	struct gm_socket *socket;
+	struct gm_chardev *chardev;
+};
+
+static int open_doors(struct gm_fs *fs, struct doors *doors)
+{
+	int err = gm_socket_open(fs, &doors->socket);
+
+	if (err)
+		return err;
+	err = gm_chardev_open(fs, &doors->chardev);
+	if (err)
+		gm_socket_close(doors->socket);
+	return err;
+}
+
+/* Whoever waits for room is turned away first, and pollers are not woken through a closed door. */
+static void close_doors(struct gm_fs *fs, const struct doors *doors)
+{
+	gm_core_stop(fs->core);
+	gm_events_stop(fs->events);
+	gm_chardev_close(doors->chardev);
+	gm_socket_close(doors->socket);
+	gm_chore_stop(&fs->tree.pruner);
+}
+
+/* It closes the doors, and does so before the workers stop, which a detach and the pruner need. */
+static int serve(struct gm_daemon *daemon, struct gm_fs *fs, const struct doors *doors)
+{
+	struct gm_pool *pool = NULL;
+	int err = gm_pool_start(fs->session, fs, &pool), late;
+
+	if (!err)
+		err = gm_pruner_start(fs);
+	if (!err)
+		err = gm_socket_serve(doors->socket);
+	if (!err)
+		err = gm_chardev_serve(doors->chardev);
+	if (err) {
+		gm_log(LOG_ERR, "cannot start the workers: %s", strerror(-err));
+	} else {
+		gm_daemon_ready(daemon);
+		for (bool due = false;
+		     !gm_daemon_wait(daemon, gm_pool_ended_fd(pool), GM_HEAP_TEND_MS);)
+			gm_heap_tend(&fs->tree, &due);
+	}
+
+	close_doors(fs, doors);
+	late = pool ? gm_pool_stop(pool) : 0;
+	return late ? gm_fail(late, "cannot read the kernel's requests: %s", strerror(-late)) : err;
+}
+
+static int mount_and_serve(struct gm_daemon *daemon, struct gm_fs *fs)
+{
+	struct doors doors;
+	int err = open_doors(fs, &doors);
+
+	if (err)
+		return err;
+	err = gm_mount(fs, fs->mountpoint);
+	if (err) {
+		close_doors(fs, &doors);
+		return err;
+	}
+	err = serve(daemon, fs, &doors);
+	gm_unmount(fs);
+	return err;
+}
+
+static int run(const struct gm_options *options)
+{
+	char mountpoint[PATH_MAX];
+	struct gm_daemon daemon;
+	struct gm_fs fs;
+	int err;
+
+	gm_heap_configure();
+	if (gm_mount_prepare(options->mountpoint, mountpoint) ||
+	    gm_daemon_start(&daemon, options->foreground) || gm_fs_start(&fs, options, mountpoint))
+		return EXIT_FAILURE;
+
+	err = mount_and_serve(&daemon, &fs);
+	return gm_fs_stop(&fs) && !err ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+int main(int argc, char **argv)
+{
+	struct gm_options options;
+	int status = EXIT_SUCCESS;
+
+	gm_log_detect_journal();
+	if (gm_options_parse(&options, argc, (const char *const *)argv))
+		status = gm_fail(EXIT_USAGE, "%s", options.error);
+	else if (options.help)
+		gm_options_help(stdout);
+	else if (options.version)
+		printf("gpumemfs %s (libfuse %s)\n", PACKAGE_VERSION, fuse_pkgversion());
+	else
+		status = run(&options);
+	gm_options_free(&options);
+	return status;
+}

@@ -1,0 +1,95 @@
+// SPDX-License-Identifier: Apache-2.0
+/* Only status and comm are read: other files in /proc wait for a client that may wait for us. */
+#include "fs/daemon/process.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static FILE *open_proc(pid_t pid, const char *name)
+{
+	char path[64];
+
+	snprintf(path, sizeof(path), "/proc/%d/%s", pid, name);
+	return fopen(path, "re");
+}
+
+/* Return: the line that begins with @key, for the caller to free, or NULL. */
+static char *status_line(pid_t thread, const char *key)
+{
+	FILE *status = open_proc(thread, "status");
+	bool found = false;
+	char *line = NULL;
+	size_t size = 0;
+
+	if (!status)
+		return NULL;
+	while (!found && getline(&line, &size, status) > 0)
+		found = !strncmp(line, key, strlen(key));
+	fclose(status);
+	if (found)
+		return line;
+	free(line);
+	return NULL;
+}
+
+/* Signal 0 is never sent. */
+static bool has_thread(pid_t pid, pid_t thread)
+{
+	return pid > 0 && (!tgkill(pid, thread, 0) || errno == EPERM);
+}
+
+/* This runs for every open, and /proc costs as much as the rest of one, so it guesses first. */
+pid_t gm_process_of(pid_t thread)
+{
+	static __thread pid_t last;
+	char *line;
+
+	if (!thread || has_thread(thread, thread))
+		return thread;
+	if (has_thread(last, thread))
+		return last;
+	line = status_line(thread, "Tgid:");
+	last = line ? (pid_t)strtol(line + strlen("Tgid:"), NULL, 10) : 0;
+	free(line);
+	return has_thread(last, thread) ? last : 0;
+}
+
+bool gm_process_exists(pid_t pid)
+{
+	return has_thread(pid, pid);
+}
+
+void gm_process_name(pid_t pid, char name[GM_COMM_SIZE])
+{
+	FILE *comm = open_proc(pid, "comm");
+	size_t length = comm ? fread(name, 1, GM_COMM_SIZE, comm) : 0;
+
+	if (comm)
+		fclose(comm);
+	if (length < 2) {
+		snprintf(name, GM_COMM_SIZE, "unknown");
+		return;
+	}
+	name[length - 1] = '\0'; /* in place of the newline */
+	for (char *c = name; *c; c++)
+		if (*c <= ' ' || *c > '~' || *c == '/' || (c == name && strchr(".-", *c)))
+			*c = '_';
+}
+
+bool gm_process_in_group(pid_t thread, gid_t gid)
+{
+	char *line = status_line(thread, "Groups:"), word[16];
+	bool found;
+
+	if (!line)
+		return false;
+	if (line[strlen("Groups:")] == '\t')
+		line[strlen("Groups:")] = ' ';
+	snprintf(word, sizeof(word), " %u ", gid);
+	found = strstr(line, word);
+	free(line);
+	return found;
+}

@@ -1,0 +1,22 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* What the kernel tells of a client. A pid of 0 is one that our PID namespace cannot see. */
+#ifndef GM_FS_DAEMON_PROCESS_H
+#define GM_FS_DAEMON_PROCESS_H
+
+#include <stdbool.h>
+#include <sys/types.h>
+
+#define GM_COMM_SIZE 16
+
+/** gm_process_of() - the process that a thread belongs to, or 0. FUSE names only the thread. */
+pid_t gm_process_of(pid_t thread);
+
+bool gm_process_exists(pid_t pid);
+
+/** gm_process_name() - its command's name, made fit to begin a file's name. */
+void gm_process_name(pid_t pid, char name[GM_COMM_SIZE]);
+
+/** gm_process_in_group() - whether @gid is among the thread's supplementary groups. */
+bool gm_process_in_group(pid_t thread, gid_t gid);
+
+#endif

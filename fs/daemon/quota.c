@@ -1,0 +1,157 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "fs/daemon/quota.h"
+
+#include <errno.h>
+#include <sys/param.h>
+#include <sys/resource.h>
+
+#include "fs/daemon/hash.h"
+#include "include/gpumem_ioctl.h"
+#include "include/protocol.h"
+
+#define MAX_WAITS 256
+#define MAX_STREAMS 4096
+#define MAX_COPIES 16384
+#define SHARES 4 /* of a limit that is the whole mount's */
+#define CROWD 16 /* users who can all be at any other limit at once */
+
+struct gm_quota_account {
+	uid_t uid;
+	uint64_t taken[GM_QUOTAS], total;
+	UT_hash_handle hh;
+};
+
+static struct gm_limit share_of(uint64_t whole, bool spares_admins)
+{
+	return (struct gm_limit){ howmany(whole, SHARES), UINT64_MAX, spares_admins };
+}
+
+static struct gm_limit per_user(uint64_t each)
+{
+	return (struct gm_limit){ each, CROWD * each, false };
+}
+
+/* Half of the daemon's descriptors are left for the driver, for staging and for root. */
+static struct gm_limit connection_limit(void)
+{
+	struct rlimit files = { RLIM_INFINITY, RLIM_INFINITY };
+	struct gm_limit limit;
+
+	getrlimit(RLIMIT_NOFILE, &files);
+	limit = per_user(MIN(GM_WIRE_MAX_CONNECTIONS, files.rlim_cur / SHARES));
+	limit.crowd = MIN(limit.crowd, files.rlim_cur / 2);
+	return limit;
+}
+
+void gm_quotas_init(struct gm_quotas *quotas, const struct gm_options *options, uid_t admin)
+{
+	struct gm_limit *limits = quotas->limits;
+
+	*quotas = (struct gm_quotas){ .admin = admin, .lock = PTHREAD_MUTEX_INITIALIZER };
+	limits[GM_QUOTA_NAMES] = share_of(options->nr_inodes, true);
+	limits[GM_QUOTA_TEXT] = share_of(GM_MAX_TEXT_BYTES, true);
+	limits[GM_QUOTA_PARKED] = share_of(GM_MAX_PARKED, false);
+	limits[GM_QUOTA_FILES] = per_user(options->max_open);
+	limits[GM_QUOTA_CONNECTIONS] = connection_limit();
+	limits[GM_QUOTA_WAITS] = per_user(MAX_WAITS);
+	limits[GM_QUOTA_STREAMS] = per_user(MAX_STREAMS);
+	limits[GM_QUOTA_COPIES] = per_user(MAX_COPIES);
+	limits[GM_QUOTA_TICKETS] = per_user(GPUMEM_IOC_MAX_TICKETS);
+	limits[GM_QUOTA_HOLDS] = per_user(GPUMEM_IOC_MAX_HOLDS);
+}
+
+static struct gm_quota_account *find_account(struct gm_quotas *quotas, uid_t uid)
+{
+	struct gm_quota_account *account;
+
+	HASH_FIND(hh, quotas->accounts, &uid, sizeof(uid), account);
+	return account;
+}
+
+static struct gm_quota_account *add_account(struct gm_quotas *quotas, uid_t uid)
+{
+	struct gm_quota_account *account = calloc(1, sizeof(*account));
+
+	if (!account)
+		return NULL;
+	account->uid = uid;
+	if (GM_HASH_ADD(quotas->accounts, uid, account))
+		return account;
+	free(account);
+	return NULL;
+}
+
+static bool is_admin(const struct gm_quotas *quotas, uid_t uid)
+{
+	return !uid || uid == quotas->admin;
+}
+
+static bool is_spared(const struct gm_quotas *quotas, uid_t uid, enum gm_quota quota)
+{
+	return quotas->limits[quota].spares_admins && is_admin(quotas, uid);
+}
+
+/* @account: the user's, or NULL if there is none. */
+static uint64_t room_of(const struct gm_quotas *quotas, uid_t uid,
+			const struct gm_quota_account *account, enum gm_quota quota)
+{
+	const struct gm_limit *limit = &quotas->limits[quota];
+	uint64_t own = limit->each - (account ? account->taken[quota] : 0);
+
+	return is_admin(quotas, uid) ? own : MIN(own, limit->crowd - quotas->crowd[quota]);
+}
+
+static void add(struct gm_quotas *quotas, struct gm_quota_account *account, enum gm_quota quota,
+		uint64_t change)
+{
+	account->taken[quota] += change;
+	account->total += change;
+	if (!is_admin(quotas, account->uid))
+		quotas->crowd[quota] += change;
+}
+
+int gm_quota_take(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota, uint64_t count)
+{
+	struct gm_quota_account *account;
+	int err = 0;
+
+	if (!count || is_spared(quotas, uid, quota))
+		return 0;
+	pthread_mutex_lock(&quotas->lock);
+	account = find_account(quotas, uid);
+	if (count > room_of(quotas, uid, account, quota))
+		err = -EDQUOT;
+	else if (account || (account = add_account(quotas, uid)))
+		add(quotas, account, quota, count);
+	else
+		err = -ENOMEM;
+	pthread_mutex_unlock(&quotas->lock);
+	return err;
+}
+
+void gm_quota_give(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota, uint64_t count)
+{
+	struct gm_quota_account *account;
+
+	if (is_spared(quotas, uid, quota))
+		return;
+	pthread_mutex_lock(&quotas->lock);
+	account = find_account(quotas, uid);
+	if (account)
+		add(quotas, account, quota, -count);
+	if (account && !account->total) {
+		HASH_DEL(quotas->accounts, account);
+		free(account);
+	}
+	pthread_mutex_unlock(&quotas->lock);
+}
+
+bool gm_quota_has_room(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota)
+{
+	bool has_room;
+
+	pthread_mutex_lock(&quotas->lock);
+	has_room = room_of(quotas, uid, find_account(quotas, uid), quota);
+	pthread_mutex_unlock(&quotas->lock);
+	return has_room;
+}

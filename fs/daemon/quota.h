@@ -1,0 +1,59 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* What each user may take of the daemon, so that none can crowd out the others. */
+#ifndef GM_FS_DAEMON_QUOTA_H
+#define GM_FS_DAEMON_QUOTA_H
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#include "fs/daemon/options.h"
+
+/* The limits that all users share. One user may have a quarter of each. */
+#define GM_MAX_PARKED 4096u
+#define GM_MAX_TEXT_BYTES (512u << 20) /* stored xattrs and symbolic links */
+
+enum gm_quota {
+	GM_QUOTA_NAMES,
+	GM_QUOTA_TEXT, /* in bytes */
+	GM_QUOTA_FILES, /* open ones */
+	GM_QUOTA_CONNECTIONS,
+	GM_QUOTA_PARKED, /* FUSE requests that have a thread to themselves */
+	GM_QUOTA_WAITS, /* requests that may keep a thread for as long as their caller likes */
+	GM_QUOTA_STREAMS, /* open files in sys/ that are read line by line, and so have a buffer */
+	GM_QUOTA_COPIES, /* pages of text in the other open files in sys/ */
+	GM_QUOTA_TICKETS,
+	GM_QUOTA_HOLDS,
+	GM_QUOTAS
+};
+
+/**
+ * struct gm_limit - on one thing.
+ * @each: for one user
+ * @crowd: for all but root and the mounting user together, since one person may have many ids
+ * @spares_admins: those two have no limit but the mount's own
+ */
+struct gm_limit {
+	uint64_t each, crowd;
+	bool spares_admins;
+};
+
+struct gm_quotas {
+	struct gm_limit limits[GM_QUOTAS];
+	uid_t admin; /* besides root */
+	pthread_mutex_t lock; /* taken last of all */
+	struct gm_quota_account *accounts; /* of those who have something */
+	uint64_t crowd[GM_QUOTAS];
+};
+
+void gm_quotas_init(struct gm_quotas *quotas, const struct gm_options *options, uid_t admin);
+
+/** gm_quota_take() - Return: 0, -EDQUOT or -ENOMEM. */
+int gm_quota_take(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota, uint64_t count);
+void gm_quota_give(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota, uint64_t count);
+
+/** gm_quota_has_room() - whether the user could take one more, as things stand. */
+bool gm_quota_has_room(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota);
+
+#endif

@@ -1,0 +1,139 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "fs/daemon/swap.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <limits.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/path.h"
+#include "fs/daemon/log.h"
+#include "common/size.h"
+
+static void lower_to_file(uint64_t *limit, const char *root, const char *group, const char *name)
+{
+	char path[PATH_MAX], line[32];
+	uint64_t bytes;
+	FILE *file;
+
+	if (snprintf(path, sizeof(path), "%s%s/%s", root, group, name) >= (int)sizeof(path))
+		return;
+	file = fopen(path, "re");
+	if (!file)
+		return;
+	if (fgets(line, sizeof(line), file)) {
+		line[strcspn(line, "\n")] = '\0';
+		if (!gm_count_parse(line, &bytes) && bytes && bytes < *limit)
+			*limit = bytes;
+	}
+	fclose(file);
+}
+
+/* Every ancestor's limit binds too. This cuts @group down as it climbs. */
+static void lower_to_group(uint64_t *limit, const char *root, char *group, const char *name)
+{
+	for (char *end = strchr(group, '\0'); end; end = strrchr(group, '/')) {
+		*end = '\0';
+		lower_to_file(limit, root, group, name);
+	}
+}
+
+/* The machine's memory, or less if a cgroup of either version says so. */
+static uint64_t host_memory(void)
+{
+	uint64_t limit = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+	FILE *groups = fopen("/proc/self/cgroup", "re");
+	char line[PATH_MAX];
+
+	if (!groups)
+		return limit;
+	while (fgets(line, sizeof(line), groups)) {
+		line[strcspn(line, "\n")] = '\0';
+		if (!fnmatch("0::/*", line, 0))
+			lower_to_group(&limit, "/sys/fs/cgroup", strchr(line, '/'), "memory.max");
+		else if (!fnmatch("*:memory:/*", line, 0))
+			lower_to_group(&limit, "/sys/fs/cgroup/memory", strchr(line, '/'),
+				       "memory.limit_in_bytes");
+	}
+	fclose(groups);
+	return limit;
+}
+
+/* What does not exist yet, such as DIR/dev0, is judged by its nearest ancestor that does. */
+static bool lies_under(const char *dir, const char *mountpoint)
+{
+	char real[PATH_MAX];
+
+	return gm_path_resolve(dir, real) && gm_path_within(real, mountpoint);
+}
+
+/* Swapping to the host frees nothing on a GPU whose memory is the host's. */
+static bool off_by_default(const struct gm_fs *fs)
+{
+	if (fs->options->swap || fs->options->swap_dir)
+		return false;
+	for (unsigned int i = 0; i < fs->device_count; i++)
+		if (!fs->devices[i].gpu->integrated)
+			return false;
+	return true;
+}
+
+static int set_sizes(struct gm_fs *fs)
+{
+	const struct gm_options *options = fs->options;
+	uint64_t memory = host_memory();
+
+	if (!off_by_default(fs))
+		gm_size_parse(options->swap ? options->swap : "50%", memory, &fs->swap_limit);
+	if (options->swap_warm)
+		gm_size_parse(options->swap_warm, memory, &fs->swap_warm);
+	if (fs->swap_warm && options->swap_dir)
+		return gm_fail(
+			-EINVAL,
+			"swap_warm=%s: the driver cannot register the files of swap_dir=; give only one",
+			options->swap_warm);
+	if (fs->swap_warm > fs->swap_limit)
+		return gm_fail(
+			-EINVAL,
+			"swap_warm=%s: that is more than the swap limit, %s; give less, or raise swap=",
+			options->swap_warm, gm_size_format(fs->swap_limit).text);
+	if (fs->swap_warm > memory)
+		return gm_fail(-EINVAL, "swap_warm=%s: that is more than the host's memory, %s",
+			       options->swap_warm, gm_size_format(memory).text);
+	return 0;
+}
+
+int gm_swap_configure(struct gm_fs *fs, const char *mountpoint)
+{
+	const char *dir = fs->options->swap_dir;
+	int err = set_sizes(fs);
+
+	if (err || !dir)
+		return err;
+	if (lies_under(dir, mountpoint))
+		return gm_fail(-EINVAL, "swap_dir=%s: it is under our own mount; choose another",
+			       dir);
+
+	fs->swap_dir = open(dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	if (fs->swap_dir >= 0 && !faccessat(fs->swap_dir, ".", W_OK | X_OK, 0))
+		return 0;
+	err = errno;
+	return gm_fail(-err, "swap_dir=%s: %s; it takes a writable directory", dir, strerror(err));
+}
+
+void gm_swap_announce(const struct gm_fs *fs)
+{
+	if (fs->swap_limit)
+		gm_log(LOG_INFO, "swap: limit %s, in %s", gm_size_format(fs->swap_limit).text,
+		       fs->options->swap_dir ? fs->options->swap_dir : "host memory");
+	else if (off_by_default(fs))
+		gm_log(LOG_INFO,
+		       "swap: off, since the GPU shares the host's memory; swap_dir= turns it on");
+	else
+		gm_log(LOG_INFO, "swap: limit 0, so it is off");
+	if (fs->swap_warm)
+		gm_log(LOG_INFO, "swap: keeping %s registered ahead",
+		       gm_size_format(fs->swap_warm).text);
+}

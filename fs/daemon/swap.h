@@ -1,0 +1,13 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* From swap= and swap_dir= to how much staging there may be, and where. */
+#ifndef GM_FS_DAEMON_SWAP_H
+#define GM_FS_DAEMON_SWAP_H
+
+#include "fs/daemon/fs.h"
+
+/** gm_swap_configure() - once the devices are chosen, set the swap_ members, or log why not. */
+int gm_swap_configure(struct gm_fs *fs, const char *mountpoint);
+
+void gm_swap_announce(const struct gm_fs *fs);
+
+#endif

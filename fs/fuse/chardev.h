@@ -1,0 +1,22 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The character device, served by CUSE: a second door to sys/ctl. */
+#ifndef GM_FS_FUSE_CHARDEV_H
+#define GM_FS_FUSE_CHARDEV_H
+
+#include "fs/daemon/fs.h"
+
+struct gm_chardev;
+
+/**
+ * gm_chardev_open() - create the device and set @fs->chardev. Where there can be none, that is an
+ * error only if chardev= asked for one; otherwise @chardev is NULL, which the next two accept.
+ */
+int gm_chardev_open(struct gm_fs *fs, struct gm_chardev **chardev);
+
+/** gm_chardev_serve() - start its workers, once the file system is mounted. */
+int gm_chardev_serve(struct gm_chardev *chardev);
+
+/** gm_chardev_close() - wait for its requests and remove it. Call gm_core_stop() first. */
+void gm_chardev_close(struct gm_chardev *chardev);
+
+#endif

@@ -1,0 +1,193 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * Before 3.17, libfuse has no way to ask for two things that the kernel has long offered: shared
+ * mappings of direct I/O files, and parallel direct writes. There we set the bits ourselves, as the
+ * replies go out. This is the only file that knows the wire format.
+ */
+#include "fs/fuse/compat.h"
+
+#include <errno.h>
+#include <linux/fuse.h>
+#include <stddef.h>
+#include <string.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#define WRITE_KILL_SUIDGID (1u << 2)
+
+size_t gm_compat_write_header(void)
+{
+	return sizeof(struct fuse_in_header) + sizeof(struct fuse_write_in);
+}
+
+enum gm_request_kind gm_compat_kind(const void *request)
+{
+	const struct fuse_in_header *header = request;
+
+	switch (header->opcode) {
+	case FUSE_READ:
+	case FUSE_WRITE:
+		return GM_REQUEST_DATA;
+	case FUSE_RELEASE:
+	case FUSE_FORGET:
+		return GM_REQUEST_RELEASE;
+	case FUSE_LOOKUP:
+	case FUSE_GETATTR:
+	case FUSE_SETATTR:
+	case FUSE_SETXATTR:
+	case FUSE_CREATE:
+	case FUSE_FLUSH:
+	case FUSE_UNLINK:
+		return GM_REQUEST_BRIEF;
+	default:
+		return GM_REQUEST_OTHER;
+	}
+}
+
+/* No version passes this flag on, but the data still lies behind its header. */
+bool gm_compat_write_drops_setid(const char *data)
+{
+	struct fuse_write_in header;
+
+	memcpy(&header, data - sizeof(header), sizeof(header));
+	return header.write_flags & WRITE_KILL_SUIDGID;
+}
+
+/* From 3.18 on, FUSE_URING_ENABLE in the environment is enough to turn it on. */
+void gm_compat_no_io_uring(struct fuse_conn_info *conn)
+{
+#ifdef FUSE_CAP_OVER_IO_URING
+	gm_compat_want(conn, FUSE_CAP_OVER_IO_URING, false);
+#endif
+}
+
+#if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 17)
+
+int gm_compat_mounted(struct fuse_session *session)
+{
+	return 0;
+}
+
+#define OPCODE_STATX 52
+
+/*
+ * A libfuse 3.18 that was built on a C library with no statx() never answers that request, and
+ * stat(1) hangs. Once it is refused, the kernel asks for plain attributes instead.
+ */
+void gm_compat_process(struct fuse_session *session, void *request, size_t size)
+{
+	const struct fuse_in_header *header = request;
+	struct fuse_out_header refusal = { sizeof(refusal), -ENOSYS, header->unique };
+
+	if (header->opcode == OPCODE_STATX &&
+	    write(fuse_session_fd(session), &refusal, sizeof(refusal)) > 0)
+		return;
+	fuse_session_process_buf(session, &(struct fuse_buf){ .mem = request, .size = size });
+}
+
+void gm_compat_want(struct fuse_conn_info *conn, unsigned int capability, bool want)
+{
+	if (want)
+		fuse_set_feature_flag(conn, capability);
+	else
+		fuse_unset_feature_flag(conn, capability);
+}
+
+bool gm_compat_want_direct_mmap(struct fuse_conn_info *conn)
+{
+	return fuse_set_feature_flag(conn, FUSE_CAP_DIRECT_IO_ALLOW_MMAP);
+}
+
+void gm_compat_parallel_writes(struct fuse_file_info *info)
+{
+	info->parallel_direct_writes = 1;
+}
+
+#else
+
+/* Spelled out, since the kernel's headers may be older than the kernel. */
+#define INIT_EXT (1u << 30) /* in flags: there is a flags2 */
+#define INIT2_DIRECT_IO_ALLOW_MMAP (1u << 4)
+#define OPEN_PARALLEL_DIRECT_WRITES (1u << 6)
+enum {
+	IN_FLAGS = 3,
+	IN_FLAGS2 = 4,
+	OUT_FLAGS = 3,
+	OUT_FLAGS2 = 8
+}; /* 32-bit words of INIT */
+
+/* A request is handled and answered in the thread that read it. */
+static __thread bool direct_mmap_offered;
+static __thread enum {
+	PATCH_NOTHING,
+	PATCH_INIT,
+	PATCH_OPEN
+} next_reply;
+
+static void patch(const struct iovec *body)
+{
+	uint32_t *words = body->iov_base;
+
+	if (next_reply == PATCH_OPEN) {
+		/* The replies to OPEN and to CREATE both end in this. */
+		struct fuse_open_out *end = (void *)((char *)body->iov_base + body->iov_len);
+
+		end[-1].open_flags |= OPEN_PARALLEL_DIRECT_WRITES;
+	} else if (next_reply == PATCH_INIT && body->iov_len > OUT_FLAGS2 * sizeof(*words)) {
+		words[OUT_FLAGS] |= INIT_EXT;
+		words[OUT_FLAGS2] |= INIT2_DIRECT_IO_ALLOW_MMAP;
+	}
+}
+
+static ssize_t send_reply(int fd, struct iovec *iov, int count, void *context)
+{
+	if (count == 2)
+		patch(&iov[1]);
+	next_reply = PATCH_NOTHING;
+	return writev(fd, iov, count);
+}
+
+static ssize_t receive_request(int fd, void *buffer, size_t size, void *context)
+{
+	return read(fd, buffer, size);
+}
+
+int gm_compat_mounted(struct fuse_session *session)
+{
+	static const struct fuse_custom_io io = { .writev = send_reply, .read = receive_request };
+
+	return fuse_session_custom_io(session, &io, fuse_session_fd(session));
+}
+
+void gm_compat_process(struct fuse_session *session, void *request, size_t size)
+{
+	const struct fuse_in_header *header = request;
+	const uint32_t *words = (const void *)(header + 1);
+
+	if (header->opcode == FUSE_INIT)
+		direct_mmap_offered = (words[IN_FLAGS] & INIT_EXT) &&
+				      (words[IN_FLAGS2] & INIT2_DIRECT_IO_ALLOW_MMAP);
+	fuse_session_process_buf(session, &(struct fuse_buf){ .mem = request, .size = size });
+}
+
+void gm_compat_want(struct fuse_conn_info *conn, unsigned int capability, bool want)
+{
+	if (want)
+		conn->want |= conn->capable & capability;
+	else
+		conn->want &= ~capability;
+}
+
+bool gm_compat_want_direct_mmap(struct fuse_conn_info *conn)
+{
+	if (direct_mmap_offered)
+		next_reply = PATCH_INIT;
+	return direct_mmap_offered;
+}
+
+void gm_compat_parallel_writes(struct fuse_file_info *info)
+{
+	next_reply = PATCH_OPEN;
+}
+
+#endif

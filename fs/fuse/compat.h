@@ -1,0 +1,45 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* libfuse, and all that differs between its versions. Include this in place of its headers. */
+#ifndef GM_FS_FUSE_COMPAT_H
+#define GM_FS_FUSE_COMPAT_H
+
+#define FUSE_USE_VERSION 314
+
+#include <fuse_lowlevel.h>
+#include <stdbool.h>
+
+/** gm_compat_write_header() - the bytes of a WRITE request that come before its data. */
+size_t gm_compat_write_header(void);
+
+enum gm_request_kind {
+	GM_REQUEST_DATA, /* a read or a write */
+	GM_REQUEST_RELEASE, /* or a forget: nobody waits for it, and it is soon done */
+	GM_REQUEST_BRIEF, /* it takes microseconds, unless it comes to gm_pool_begin() */
+	GM_REQUEST_OTHER,
+};
+
+/** gm_compat_kind() - what a raw request is. */
+enum gm_request_kind gm_compat_kind(const void *request);
+
+/** gm_compat_mounted() - call it after the mount and before the first request. */
+int gm_compat_mounted(struct fuse_session *session);
+
+/** gm_compat_process() - handle one request that was read from the kernel. */
+void gm_compat_process(struct fuse_session *session, void *request, size_t size);
+
+/** gm_compat_want() - in init: ask for a FUSE_CAP_ if the kernel has it, or do without it. */
+void gm_compat_want(struct fuse_conn_info *conn, unsigned int capability, bool want);
+
+/** gm_compat_no_io_uring() - in init: handlers need the pool's threads and buffers. */
+void gm_compat_no_io_uring(struct fuse_conn_info *conn);
+
+/** gm_compat_want_direct_mmap() - in init. Return: whether direct I/O allows MAP_SHARED. */
+bool gm_compat_want_direct_mmap(struct fuse_conn_info *conn);
+
+/** gm_compat_parallel_writes() - just before replying to an open: let overwrites run together. */
+void gm_compat_parallel_writes(struct fuse_file_info *info);
+
+/** gm_compat_write_drops_setid() - given a write's data: whether the writer is unprivileged. */
+bool gm_compat_write_drops_setid(const char *data);
+
+#endif

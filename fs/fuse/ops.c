@@ -1,0 +1,110 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "fs/fuse/ops.h"
+
+#include <errno.h>
+
+#include "fs/tree/temp.h"
+
+/* Apart from temporaries and attaches, every change comes through the kernel, which then updates
+ * its own cache. */
+#define CACHE_SECONDS 86400.0
+
+void gm_ops_describe(const struct gm_node *node, struct fuse_entry_param *entry)
+{
+	double seconds = gm_temp_may_vanish(node) ? 0 : CACHE_SECONDS;
+
+	entry->ino = gm_node_id(node);
+	entry->generation = node->ino;
+	entry->entry_timeout = seconds;
+	entry->attr_timeout = gm_node_stat(node, &entry->attr) ? seconds : 0;
+}
+
+int gm_ops_create(fuse_req_t req, fuse_ino_t parent, const char *name, struct gm_node_spec spec,
+		  struct fuse_entry_param *entry, int flags, struct gm_file **file)
+{
+	struct gm_node *dir = gm_req_node(req, parent), *node;
+	struct gm_caller caller = gm_req_caller(req);
+	struct gm_fs *fs = gm_req_fs(req);
+	int err;
+
+	spec.uid = caller.uid;
+	spec.gid = caller.gid;
+	if (dir->fixed)
+		return -EPERM;
+	if (file && !gm_quota_has_room(&fs->quotas, spec.uid, GM_QUOTA_FILES))
+		return -ENFILE;
+	err = gm_node_create(gm_pool_begin_brief(req), &fs->tree, dir, name, &spec, &node);
+	gm_pool_end();
+	if (err)
+		return err;
+	if (file)
+		err = gm_file_open(fs, node, &caller, flags, file);
+
+	gm_tree_lock(&fs->tree);
+	gm_ops_describe(node, entry);
+	gm_node_close(&fs->tree, node);
+	if (err)
+		gm_node_put(&fs->tree, node, 1);
+	gm_tree_unlock(&fs->tree);
+	return err;
+}
+
+/* Never 0, which marks a free slot, though a thread in another PID namespace has that id. */
+static unsigned int thread_key(fuse_req_t req)
+{
+	return (unsigned int)fuse_req_ctx(req)->pid + 1;
+}
+
+void gm_reply_status(fuse_req_t req, int err)
+{
+	if (err == -ESTALE)
+		gm_req_fs(req)->retrying[thread_key(req) % GM_RETRY_SLOTS] = thread_key(req);
+	fuse_reply_err(req, -err);
+}
+
+bool gm_req_is_retry(fuse_req_t req)
+{
+	unsigned int key = thread_key(req);
+
+	return atomic_compare_exchange_strong(&gm_req_fs(req)->retrying[key % GM_RETRY_SLOTS], &key,
+					      0);
+}
+
+static void op_init(void *context, struct fuse_conn_info *conn)
+{
+	struct gm_fs *fs = context;
+
+	conn->max_write = GM_IO_MAX;
+	conn->max_read = fs->options->max_read;
+	/* Releases count as background requests, and must not queue behind parked ones. */
+	conn->max_background = 2 * GM_MAX_PARKED;
+	fs->direct_io = gm_compat_want_direct_mmap(conn);
+
+	gm_compat_want(conn, FUSE_CAP_CACHE_SYMLINKS, true);
+	gm_compat_want(conn, FUSE_CAP_AUTO_INVAL_DATA, !fs->direct_io);
+	gm_compat_want(conn, FUSE_CAP_READDIRPLUS_AUTO, false);
+	/* Only the kernel knows the caller's capabilities, so it decides when set-ID bits go. */
+	gm_compat_want(conn, FUSE_CAP_HANDLE_KILLPRIV, false);
+	gm_compat_want(conn, FUSE_CAP_ATOMIC_O_TRUNC, false);
+	gm_compat_no_io_uring(conn);
+}
+
+static void op_statfs(fuse_req_t req, fuse_ino_t id)
+{
+	const struct gm_node *node = gm_req_node(req, id ?: FUSE_ROOT_ID); /* 0 is "undefined" */
+	struct statvfs st;
+
+	gm_fs_statvfs(gm_pool_begin(req), gm_req_fs(req), node->device, &st);
+	gm_pool_end();
+	fuse_reply_statfs(req, &st);
+}
+
+/* With no handlers for locks, the kernel keeps them itself. */
+void gm_ops_init(struct fuse_lowlevel_ops *ops)
+{
+	*ops = (struct fuse_lowlevel_ops){ .init = op_init, .statfs = op_statfs };
+	gm_ops_init_names(ops);
+	gm_ops_init_attrs(ops);
+	gm_ops_init_files(ops);
+	gm_ops_init_ioctl(ops);
+}

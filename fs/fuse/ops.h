@@ -1,0 +1,76 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* FUSE's requests, and what their handlers share. No reply is sent under the tree's lock. */
+#ifndef GM_FS_FUSE_OPS_H
+#define GM_FS_FUSE_OPS_H
+
+#include "fs/tree/file.h"
+#include "fs/fuse/pool.h"
+
+/** gm_ops_init() - fill in every handler. The session's user data must be the struct gm_fs. */
+void gm_ops_init(struct fuse_lowlevel_ops *ops);
+
+/* The same, for the handlers in each ops_*.c */
+void gm_ops_init_names(struct fuse_lowlevel_ops *ops);
+void gm_ops_init_attrs(struct fuse_lowlevel_ops *ops);
+void gm_ops_init_files(struct fuse_lowlevel_ops *ops);
+void gm_ops_init_ioctl(struct fuse_lowlevel_ops *ops);
+
+static inline struct gm_fs *gm_req_fs(fuse_req_t req)
+{
+	return fuse_req_userdata(req);
+}
+
+static inline struct gm_tree *gm_req_tree(fuse_req_t req)
+{
+	return &gm_req_fs(req)->tree;
+}
+
+static inline struct gm_caller gm_req_caller(fuse_req_t req)
+{
+	const struct fuse_ctx *context = fuse_req_ctx(req);
+
+	return (struct gm_caller){ context->uid, context->gid, context->pid };
+}
+
+/** gm_node_id() - the kernel's number for a node. It is not st_ino, which is never reused. */
+static inline fuse_ino_t gm_node_id(const struct gm_node *node)
+{
+	return node->names ? (uintptr_t)node : FUSE_ROOT_ID;
+}
+
+static inline struct gm_node *gm_req_node(fuse_req_t req, fuse_ino_t id)
+{
+	/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+	return id == FUSE_ROOT_ID ? gm_req_tree(req)->root : (struct gm_node *)(uintptr_t)id;
+}
+
+static inline struct gm_file *gm_req_file(const struct fuse_file_info *info)
+{
+	return (struct gm_file *)(uintptr_t)info->fh; /* NOLINT(performance-no-int-to-ptr) */
+}
+
+/** gm_ops_describe() - all that the kernel is told of a node. It needs the tree's lock. */
+void gm_ops_describe(const struct gm_node *node, struct fuse_entry_param *entry);
+
+/**
+ * gm_ops_create() - make a node for the caller, as gm_node_create(), and describe it.
+ * @file: NULL, or where to put the node once it is opened with @flags
+ *
+ * The node has one reference, which is the kernel's if the reply reaches it.
+ */
+int gm_ops_create(fuse_req_t req, fuse_ino_t parent, const char *name, struct gm_node_spec spec,
+		  struct fuse_entry_param *entry, int flags, struct gm_file **file);
+
+/**
+ * gm_reply_status() - reply with 0 or a negative errno.
+ *
+ * A file may be replaced, and its data freed, between the kernel's lookup and the request that
+ * follows. That request gets ESTALE, upon which the kernel walks the path again, but only once. So
+ * the thread is noted here, and the file that it finds next is kept until the kernel lets go of it.
+ */
+void gm_reply_status(fuse_req_t req, int err);
+
+/** gm_req_is_retry() - whether the thread has had ESTALE since this was last asked. */
+bool gm_req_is_retry(fuse_req_t req);
+
+#endif

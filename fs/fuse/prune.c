@@ -1,0 +1,61 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "fs/fuse/prune.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "fs/fuse/compat.h"
+
+int gm_prune_unlink(struct gm_tree *tree, struct gm_entry *entry)
+{
+	struct gm_node *node = entry->node;
+	int err;
+
+	node->refs++;
+	err = gm_dir_unlink(tree, entry);
+	if (!err && !node->nlink && node->refs > 1) {
+		LIST_REMOVE(entry, orphans);
+		LIST_INSERT_HEAD(&tree->unpruned, entry, orphans);
+		gm_chore_ask(&tree->pruner);
+	}
+	gm_node_put(tree, node, 1);
+	return err;
+}
+
+/* The tree's lock is held, and dropped meanwhile. */
+static void prune_one(struct gm_fs *fs, struct gm_entry *entry)
+{
+	struct gm_node *dir = entry->parent;
+	struct gm_tree *tree = &fs->tree;
+	struct gm_entry *namesake;
+	char name[NAME_MAX + 1];
+
+	LIST_REMOVE(entry, orphans);
+	LIST_INSERT_HEAD(&tree->orphans, entry, orphans);
+	/* The kernel has dropped the old name to make this one, which may be in use. */
+	if (!gm_dir_find(dir, entry->name, &namesake) && !namesake->node->temporary)
+		return;
+	snprintf(name, sizeof(name), "%s", entry->name);
+	dir->refs++;
+	gm_tree_unlock(tree);
+	fuse_lowlevel_notify_inval_entry(fs->session, (uintptr_t)dir, name, strlen(name));
+	gm_tree_lock(tree);
+	gm_node_put(tree, dir, 1);
+}
+
+/* Newest first: a directory goes after what was in it, and the kernel drops all that with it. */
+static void prune(void *context)
+{
+	struct gm_fs *fs = context;
+
+	gm_tree_lock(&fs->tree);
+	while (!LIST_EMPTY(&fs->tree.unpruned))
+		prune_one(fs, LIST_FIRST(&fs->tree.unpruned));
+	gm_tree_unlock(&fs->tree);
+}
+
+int gm_pruner_start(struct gm_fs *fs)
+{
+	return gm_chore_start(&fs->tree.pruner, prune, fs);
+}

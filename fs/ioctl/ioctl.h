@@ -1,0 +1,84 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The ioctls of include/gpumem_ioctl.h. One table serves sys/ctl, the character device and ordinary
+ * files: it checks what the calls have in common, and a handler does the rest.
+ */
+#ifndef GM_FS_IOCTL_IOCTL_H
+#define GM_FS_IOCTL_IOCTL_H
+
+#include "fs/tree/file.h"
+#include "include/gpumem_ioctl.h"
+
+#define GM_IOCTL_MAX _IOC_SIZEMASK
+
+/**
+ * struct gm_call - one ioctl.
+ * @caller: its uid is that of whoever opened the descriptor
+ * @file: NULL for a directory
+ * @client: NULL unless it is a control descriptor
+ * @node: the file that the call is about, kept open; the table finds it
+ * @arg: the call's struct, in and out
+ */
+struct gm_call {
+	struct gm_op *op;
+	struct gm_fs *fs;
+	struct gm_caller caller;
+	const struct gm_file *file;
+	struct gm_client *client;
+	struct gm_node *node;
+	union {
+		void *arg;
+		struct gpumem_ioc_info *info;
+		struct gpumem_ioc_device *device;
+		struct gpumem_ioc_scope *scope;
+		struct gpumem_ioc_room *room;
+		struct gpumem_ioc_stat *stat;
+		struct gpumem_ioc_file *request;
+		struct gpumem_ioc_ticket *ticket;
+		struct gpumem_ioc_alloc *alloc;
+		struct gpumem_ioc_directory *directory;
+		struct gpumem_ioc_set *set;
+		struct gpumem_ioc_unset *unset;
+	};
+};
+
+/** gm_ioctl() - Return: 0 or a negative errno. Either way @call->arg goes back to the caller. */
+int gm_ioctl(struct gm_call *call, unsigned int command);
+
+/**
+ * gm_ioctl_find() - under the tree's lock: the caller's file with this handle and generation.
+ *
+ * Return: 0, -ENOENT, -EACCES or -ESTALE.
+ */
+int gm_ioctl_find(const struct gm_call *call, uint64_t handle, uint64_t generation,
+		  struct gm_node **node);
+
+/** struct gm_client - what a control descriptor owns. */
+struct gm_client {
+	pthread_mutex_t lock; /* taken before the tree's; guards the rest */
+	struct gm_set *sets; /* by number */
+	uint64_t last_set;
+	bool keep;
+	atomic_bool holds_room; /* it may have reserves to end; this needs no lock */
+	struct gm_node
+		*roots[]; /* for each device, NULL or a reference to its temporaries' folder */
+};
+
+struct gm_client *gm_client_new(const struct gm_fs *fs);
+
+/** gm_client_free() - end its working sets and delete its temporaries. */
+void gm_client_free(struct gm_fs *fs, struct gm_client *client);
+
+void gm_client_end_sets(struct gm_fs *fs, struct gm_client *client);
+
+/* The handlers, in ioctl_mount.c, ioctl_file.c, ioctl_temp.c and ioctl_set.c */
+typedef int gm_handler(struct gm_call *call);
+gm_handler gm_ioctl_info, gm_ioctl_device, gm_ioctl_evict_device, gm_ioctl_compact,
+	gm_ioctl_make_room, gm_ioctl_end_holds;
+gm_handler gm_ioctl_stat, gm_ioctl_pin, gm_ioctl_unpin, gm_ioctl_prefetch, gm_ioctl_evict,
+	gm_ioctl_set_start, gm_ioctl_share, gm_ioctl_ticket;
+gm_handler gm_ioctl_alloc, gm_ioctl_release, gm_ioctl_release_all, gm_ioctl_directory,
+	gm_ioctl_finalize, gm_ioctl_is_finalized, gm_ioctl_sweep;
+gm_handler gm_ioctl_pin_set, gm_ioctl_unpin_set;
+
+#endif

@@ -1,0 +1,268 @@
+// SPDX-License-Identifier: Apache-2.0
+/* A control descriptor's life, and the ioctls about its temporaries. */
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "fs/ioctl/ioctl.h"
+#include "fs/daemon/process.h"
+#include "fs/tree/reaper.h"
+#include "fs/tree/temp.h"
+
+#define CREATE_TRIES 3 /* a shell may remove the directory under us */
+
+struct gm_client *gm_client_new(const struct gm_fs *fs)
+{
+	struct gm_client *client;
+
+	client = calloc(1, sizeof(*client) + fs->device_count * sizeof(struct gm_node *));
+	if (client)
+		pthread_mutex_init(&client->lock, NULL);
+	return client;
+}
+
+void gm_client_free(struct gm_fs *fs, struct gm_client *client)
+{
+	gm_client_end_sets(fs, client);
+	for (unsigned int i = 0; client->holds_room && i < fs->device_count; i++)
+		gm_device_end_reserves(fs->devices[i].core, client);
+	for (unsigned int i = 0; i < fs->device_count; i++)
+		if (client->roots[i])
+			gm_temp_put_root(fs, client->roots[i], client->keep);
+	pthread_mutex_destroy(&client->lock);
+	free(client);
+}
+
+/* The kernel has no part in this creation, so its check is made here. @wanted: as for "other". */
+static bool permits(const struct gm_call *call, const struct gm_node *dir, mode_t wanted)
+{
+	const struct gm_caller *caller = &call->caller;
+	bool as_group, as_other;
+	struct stat st;
+
+	gm_tree_lock(&call->fs->tree);
+	gm_node_stat(dir, &st);
+	gm_tree_unlock(&call->fs->tree);
+	if (!caller->uid || caller->uid == st.st_uid)
+		return !caller->uid || (st.st_mode >> 6 & wanted) == wanted;
+
+	as_group = (st.st_mode >> 3 & wanted) == wanted;
+	as_other = (st.st_mode & wanted) == wanted;
+	if (as_group == as_other)
+		return as_other;
+	return caller->gid == st.st_gid || gm_process_in_group(caller->thread, st.st_gid) ?
+		       as_group :
+		       as_other;
+}
+
+/* Return: a new reference to the descriptor's directory, or NULL. The client's lock is held. */
+static struct gm_node *find_root(const struct gm_call *call, unsigned int device)
+{
+	struct gm_node **root = &call->client->roots[device];
+	struct gm_tree *tree = &call->fs->tree;
+
+	gm_tree_lock(tree);
+	if (*root && gm_temp_root(*root)) {
+		(*root)->refs++;
+	} else if (*root) {
+		gm_node_put(tree, *root, 1);
+		*root = NULL;
+	}
+	gm_tree_unlock(tree);
+	return *root;
+}
+
+static void put(const struct gm_call *call, struct gm_node *node)
+{
+	gm_tree_lock(&call->fs->tree);
+	gm_node_put(&call->fs->tree, node, 1);
+	gm_tree_unlock(&call->fs->tree);
+}
+
+/* The same, but make one if there is none, or if it has been removed or renamed. */
+static int get_root(const struct gm_call *call, unsigned int device, struct gm_node **root)
+{
+	struct gm_client *client = call->client;
+	struct gm_fs *fs = call->fs;
+	int err = 0;
+
+	if (!permits(call, fs->tree.root, S_IXOTH) ||
+	    !permits(call, fs->devices[device].dir, S_IWOTH | S_IXOTH))
+		return -EACCES;
+	pthread_mutex_lock(&client->lock);
+	while (!err && !(*root = find_root(call, device)))
+		err = gm_temp_make_root(fs, device, &call->caller, &client->roots[device]);
+	pthread_mutex_unlock(&client->lock);
+	return err;
+}
+
+/* On success the node has a reference and an open, and @root a reference. */
+static int create(const struct gm_call *call, struct gm_node **root, struct gm_node **node)
+{
+	const struct gm_node_spec spec = {
+		.mode = S_IFREG | (call->alloc->mode ? call->alloc->mode : 0600),
+		.uid = call->caller.uid,
+		.gid = call->caller.gid,
+	};
+	int err = -ENOENT;
+
+	for (int tries = 0; err == -ENOENT && tries < CREATE_TRIES; tries++) {
+		err = get_root(call, call->alloc->device, root);
+		if (err)
+			break;
+		err = gm_node_create(call->op, &call->fs->tree, *root, NULL, &spec, node);
+		if (err)
+			put(call, *root);
+	}
+	return err;
+}
+
+static int give_size(const struct gm_call *call, struct gm_alloc *alloc, uint64_t size)
+{
+	struct gpumem_ioc_alloc *request = call->alloc;
+	struct gm_alloc_stat stat;
+	int err = 0;
+
+	if (request->start)
+		err = gm_alloc_set_start(call->op, alloc, (uint32_t)request->start);
+	if (!err)
+		err = gm_alloc_resize(call->op, alloc, size, false);
+	if (err)
+		return err;
+	gm_alloc_stat(alloc, &stat);
+	request->handle = stat.handle;
+	request->generation = stat.generation;
+	request->granted = stat.granted;
+	return 0;
+}
+
+int gm_ioctl_alloc(struct gm_call *call)
+{
+	const struct gpumem_ioc_alloc *request = call->alloc;
+	struct gm_tree *tree = &call->fs->tree;
+	struct gm_node *root, *node;
+	int64_t size;
+	int err;
+
+	if (request->mode & ~ACCESSPERMS ||
+	    request->start >= call->fs->devices[request->device].config.granularity)
+		return -EINVAL;
+	if (__builtin_mul_overflow(request->count, request->size, &size))
+		return -EOVERFLOW;
+	err = create(call, &root, &node);
+	if (err)
+		return err;
+	err = give_size(call, node->alloc, (uint64_t)size);
+
+	gm_tree_lock(tree);
+	if (err)
+		gm_temp_release(tree, root, node);
+	gm_node_close(tree, node);
+	gm_node_put(tree, node, 1);
+	gm_node_put(tree, root, 1);
+	gm_tree_unlock(tree);
+	return err;
+}
+
+int gm_ioctl_release(struct gm_call *call)
+{
+	struct gm_tree *tree = &call->fs->tree;
+	struct gm_node *node = call->node;
+	int err = -ENOENT;
+
+	pthread_mutex_lock(&call->client->lock);
+	gm_tree_lock(tree);
+	if (node->nlink)
+		err = gm_temp_release(tree, call->client->roots[node->device], node);
+	gm_tree_unlock(tree);
+	pthread_mutex_unlock(&call->client->lock);
+	return err;
+}
+
+static bool in_scope(const struct gm_call *call, unsigned int device)
+{
+	return call->scope->device == device || call->scope->device == GPUMEM_IOC_ALL_DEVICES;
+}
+
+int gm_ioctl_release_all(struct gm_call *call)
+{
+	call->scope->count = 0;
+	for (unsigned int i = 0; i < call->fs->device_count; i++) {
+		struct gm_node *root;
+
+		pthread_mutex_lock(&call->client->lock);
+		root = in_scope(call, i) ? find_root(call, i) : NULL;
+		pthread_mutex_unlock(&call->client->lock);
+		if (!root)
+			continue;
+		call->scope->count += gm_temp_empty(&call->fs->tree, root);
+		put(call, root);
+	}
+	return 0;
+}
+
+int gm_ioctl_directory(struct gm_call *call)
+{
+	struct gpumem_ioc_directory *directory = call->directory;
+	struct gm_node *root;
+	int err = get_root(call, directory->device, &root);
+
+	if (err)
+		return err;
+	pthread_mutex_lock(&call->client->lock);
+	if (directory->flags & GPUMEM_IOC_KEEP)
+		call->client->keep = true;
+	pthread_mutex_unlock(&call->client->lock);
+
+	gm_tree_lock(&call->fs->tree);
+	snprintf(directory->name, sizeof(directory->name), "%s", root->names->name);
+	gm_node_put(&call->fs->tree, root, 1);
+	gm_tree_unlock(&call->fs->tree);
+	return 0;
+}
+
+/* All under the tree's lock, so that no rename comes between the check and the change. */
+int gm_ioctl_finalize(struct gm_call *call)
+{
+	const struct gpumem_ioc_file *request = call->request;
+	struct gm_node *node;
+	int err;
+
+	gm_tree_lock(&call->fs->tree);
+	err = gm_ioctl_find(call, request->handle, request->generation, &node);
+	if (!err && (node->nlink > 1 || !gm_temp_root(node)))
+		err = -EPERM;
+	/* If it fails now it was swept or resized this instant, and asking again tells which. */
+	if (!err && gm_alloc_finalize(node->alloc, request->generation, true))
+		err = gm_ioctl_find(call, request->handle, request->generation, &node);
+	gm_tree_unlock(&call->fs->tree);
+	return err == -ENOENT ? 0 : err;
+}
+
+int gm_ioctl_is_finalized(struct gm_call *call)
+{
+	struct gpumem_ioc_file *request = call->request;
+	struct gm_alloc_stat stat = { .finalized = true };
+	struct gm_node *node;
+	int err;
+
+	gm_tree_lock(&call->fs->tree);
+	err = gm_ioctl_find(call, request->handle, request->generation, &node);
+	if (!err)
+		gm_alloc_stat(node->alloc, &stat);
+	gm_tree_unlock(&call->fs->tree);
+	if (err == -EACCES)
+		return err;
+	request->value = stat.finalized;
+	return 0;
+}
+
+int gm_ioctl_sweep(struct gm_call *call)
+{
+	call->scope->count = 0;
+	for (unsigned int i = 0; i < call->fs->device_count; i++)
+		if (in_scope(call, i))
+			call->scope->count += gm_device_sweep(call->fs->devices[i].core);
+	gm_reaper_catch_up(call->fs->reaper);
+	return 0;
+}

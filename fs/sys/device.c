@@ -1,0 +1,158 @@
+// SPDX-License-Identifier: Apache-2.0
+/* sys/devN/info, stats, memory and limit. Scripts read these keys: add to them, but never change
+ * one. */
+#include <errno.h>
+#include <inttypes.h>
+
+#include "common/size.h"
+#include "fs/sys/sys.h"
+
+static const struct gm_fs_device *device_of(const struct gm_fs *fs, const struct gm_file *file)
+{
+	return &fs->devices[file->node->device];
+}
+
+/* Return: how many devices other than @self lie on that GPU. */
+static unsigned int show_devices_on(const struct gm_fs *fs, const struct gm_fs_device *self,
+				    unsigned int ordinal, FILE *out)
+{
+	unsigned int count = 0;
+
+	for (unsigned int i = 0; i < fs->device_count; i++) {
+		if (&fs->devices[i] == self || fs->devices[i].gpu->ordinal != ordinal)
+			continue;
+		fprintf(out, " dev%u", i);
+		count++;
+	}
+	return count;
+}
+
+static void show_peers(const struct gm_fs *fs, const struct gm_fs_device *device, FILE *out)
+{
+	unsigned int count;
+
+	fputs("peers", out);
+	count = show_devices_on(fs, device, device->gpu->ordinal, out);
+	for (unsigned int i = 0; i < device->gpu->peer_count; i++)
+		count += show_devices_on(fs, device, device->gpu->peers[i], out);
+	fputs(count ? "\n" : " none\n", out);
+}
+
+static void show_health(const struct gm_fs_device *device, FILE *out)
+{
+	struct gm_stats stats;
+	char error[256];
+
+	gm_device_stats(device->core, &stats);
+	fprintf(out, "context %d\n", gm_gpu_has_context(device->config.gpu));
+	fprintf(out, "status %s\n", stats.lost ? "lost" : "ok");
+	if (gm_gpu_last_error(device->config.gpu, error, sizeof(error)))
+		fprintf(out, "error %s\n", error);
+}
+
+static void show_info(struct gm_fs *fs, const struct gm_file *file, FILE *out)
+{
+	const struct gm_cuda_info *driver = gm_cuda_describe(fs->cuda);
+	const struct gm_fs_device *device = device_of(fs, file);
+	const struct gm_gpu_info *gpu = device->gpu;
+
+	fprintf(out, "name %s\n", gpu->name);
+	fprintf(out, "uuid %s\n", gpu->uuid);
+	fprintf(out, "driver %s\n", driver->kind);
+	fprintf(out, "driver_version %d.%d\n", driver->version / 1000, driver->version % 1000 / 10);
+	fprintf(out, "ordinal %u\n", gpu->ordinal);
+	fprintf(out, "pci %s\n", gpu->pci);
+	fprintf(out, "numa_node %d\n", gpu->numa_node);
+	fprintf(out, "compute_capability %d.%d\n", gpu->major, gpu->minor);
+	fprintf(out, "sms %u\n", gpu->sms);
+	fprintf(out, "memory_bytes %" PRIu64 "\n", gpu->memory);
+	fprintf(out, "granularity %" PRIu64 "\n", gpu->granularity);
+	fprintf(out, "integrated %d\n", gpu->integrated);
+	fprintf(out, "rdma %d\n", gm_gpu_uses_rdma(device->config.gpu));
+	show_peers(fs, device, out);
+	if (device->is_virtual)
+		fprintf(out, "physical %u\n", gpu->ordinal);
+	show_health(device, out);
+}
+
+const struct gm_sys_file gm_sys_info = { "info", .per_device = true, .show = show_info };
+
+static void show_stats(struct gm_fs *fs, const struct gm_file *file, FILE *out)
+{
+	struct gm_stats stats;
+
+	gm_device_stats(device_of(fs, file)->core, &stats);
+#define SHOW(key) fprintf(out, #key " %" PRIu64 "\n", stats.key)
+	SHOW(limit_bytes);
+	SHOW(device_bytes);
+	SHOW(used_bytes);
+	SHOW(spare_bytes);
+	SHOW(requested_bytes);
+	SHOW(pinned_bytes);
+	SHOW(swapped_bytes);
+	SHOW(staging_bytes);
+	SHOW(deleted_bytes);
+	SHOW(excess_bytes);
+	SHOW(headroom_bytes);
+	SHOW(reserved_bytes);
+	SHOW(swap_limit_bytes);
+	SHOW(files);
+	SHOW(extents);
+	SHOW(regions);
+	SHOW(swap_in_bytes);
+	SHOW(swap_out_bytes);
+	SHOW(compactions);
+	SHOW(compacted_bytes);
+	SHOW(alloc_failures);
+	SHOW(copy_failures);
+	SHOW(waiters);
+	SHOW(swap_warm_bytes);
+	SHOW(warm_bytes);
+#undef SHOW
+}
+
+const struct gm_sys_file gm_sys_stats = { "stats", .per_device = true, .show = show_stats };
+
+/* Unlike the others, this asks the driver. A GPU that gives no answer has only a total. */
+static void show_memory(struct gm_fs *fs, const struct gm_file *file, FILE *out)
+{
+	const struct gm_fs_device *device = device_of(fs, file);
+	uint64_t total = device->gpu->memory;
+	struct gm_gpu_memory memory;
+
+	fprintf(out, "total_bytes %" PRIu64 "\n", total);
+	if (gm_device_gpu_memory(device->core, &memory))
+		return;
+	fprintf(out, "free_bytes %" PRIu64 "\n", memory.free_bytes);
+	fprintf(out, "file_bytes %" PRIu64 "\n", memory.file_bytes);
+	fprintf(out, "other_bytes %" PRIu64 "\n", gm_gpu_memory_other(&memory, total));
+}
+
+const struct gm_sys_file gm_sys_memory = { "memory", .per_device = true, .show = show_memory };
+
+static void show_limit(struct gm_fs *fs, const struct gm_file *file, FILE *out)
+{
+	struct gm_stats stats;
+
+	gm_device_stats(device_of(fs, file)->core, &stats);
+	fprintf(out, "%" PRIu64 "\n", stats.limit_bytes);
+}
+
+static int store_limit(struct gm_op *op, struct gm_fs *fs, const struct gm_file *file,
+		       const char *text)
+{
+	const struct gm_fs_device *device = device_of(fs, file);
+	uint64_t limit;
+
+	if (gm_size_parse(text, device->gpu->memory, &limit) || limit > device->gpu->memory)
+		return -EINVAL;
+	gm_device_set_limit(op, device->core, limit);
+	return 0;
+}
+
+const struct gm_sys_file gm_sys_limit = {
+	"limit",
+	.per_device = true,
+	.show = show_limit,
+	.store = store_limit,
+};

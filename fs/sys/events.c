@@ -1,0 +1,326 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "fs/sys/events.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+#include "common/clock.h"
+#include "fs/daemon/chore.h"
+#include "fs/fuse/compat.h"
+#include "fs/daemon/json.h"
+
+#define RING_BYTES (1u << 20)
+#define WAKE_GAP_MICROSECONDS 2000 /* so that a flood of events reaches readers in batches */
+
+/* In the ring, its path follows each. */
+struct record {
+	uint64_t time;
+	uint64_t handle, generation, size, bytes;
+	uid_t uid;
+	pid_t pid;
+	uint16_t device, path_length;
+	uint8_t act;
+};
+
+/* Positions count bytes from the beginning of time. */
+struct gm_events {
+	pthread_mutex_t lock;
+	uint64_t oldest, end;
+	uint64_t oldest_seq, end_seq;
+	TAILQ_HEAD(, gm_event_reader) waiting;
+	size_t waiters;
+	struct gm_chore waker;
+	char ring[RING_BYTES];
+};
+
+static const char *const act_names[] = {
+	[GM_ACT_CREATE] = "create",
+	[GM_ACT_RESIZE] = "resize",
+	[GM_ACT_PIN] = "pin",
+	[GM_ACT_UNPIN] = "unpin",
+	[GM_ACT_SWAP_IN] = "swap_in",
+	[GM_ACT_SWAP_OUT] = "swap_out",
+	[GM_ACT_ATTACH] = "attach",
+	[GM_ACT_DETACH] = "detach",
+	[GM_ACT_RENAME] = "rename",
+	[GM_ACT_DELETE] = "delete",
+	[GM_ACT_FREE] = "free",
+	[GM_ACT_COMPACT] = "compact",
+	[GM_ACT_OUT_OF_MEMORY] = "out_of_memory",
+	[GM_ACT_LOST] = "lost",
+};
+
+/* The ring */
+
+static void ring_append(struct gm_events *events, const void *data, size_t size)
+{
+	size_t at = events->end % RING_BYTES, first = MIN(size, RING_BYTES - at);
+
+	memcpy(events->ring + at, data, first);
+	memcpy(events->ring, (const char *)data + first, size - first);
+	events->end += size;
+}
+
+static void ring_read(const struct gm_events *events, uint64_t position, void *data, size_t size)
+{
+	size_t at = position % RING_BYTES, first = MIN(size, RING_BYTES - at);
+
+	memcpy(data, events->ring + at, first);
+	memcpy((char *)data + first, events->ring, size - first);
+}
+
+static void step(const struct record *record, uint64_t *position, uint64_t *seq)
+{
+	*position += sizeof(*record) + record->path_length;
+	++*seq;
+}
+
+static void push(struct gm_events *events, struct record *record, const char *path)
+{
+	struct record old;
+
+	record->path_length = (uint16_t)strlen(path);
+	pthread_mutex_lock(&events->lock);
+	record->time = gm_clock_ns(CLOCK_REALTIME);
+	while (events->end - events->oldest + sizeof(*record) + record->path_length > RING_BYTES) {
+		ring_read(events, events->oldest, &old, sizeof(old));
+		step(&old, &events->oldest, &events->oldest_seq);
+	}
+	ring_append(events, record, sizeof(*record));
+	ring_append(events, path, record->path_length);
+	events->end_seq++;
+	if (events->waiters)
+		gm_chore_ask(&events->waker);
+	pthread_mutex_unlock(&events->lock);
+}
+
+/* Recording */
+
+void gm_events_note(struct gm_tree *tree, enum gm_act act, const struct gm_node *node, pid_t pid)
+{
+	struct record record = { .act = act, .device = node->device, .uid = node->uid, .pid = pid };
+	struct gm_alloc_stat stat;
+	char path[PATH_MAX];
+
+	if (!gm_node_is_file(node))
+		return;
+	gm_alloc_stat(node->alloc, &stat);
+	record.handle = stat.handle;
+	record.generation = stat.generation;
+	record.size = stat.size;
+	push(tree->events, &record, gm_node_path(node, path, sizeof(path)));
+}
+
+void gm_events_note_core(struct gm_events *events, struct gm_tree *tree,
+			 const struct gm_event *event)
+{
+	static const uint8_t acts[] = {
+		[GM_EVENT_RESIZE] = GM_ACT_RESIZE,	   [GM_EVENT_PIN] = GM_ACT_PIN,
+		[GM_EVENT_UNPIN] = GM_ACT_UNPIN,	   [GM_EVENT_SWAP_IN] = GM_ACT_SWAP_IN,
+		[GM_EVENT_SWAP_OUT] = GM_ACT_SWAP_OUT,	   [GM_EVENT_COMPACT] = GM_ACT_COMPACT,
+		[GM_EVENT_NO_ROOM] = GM_ACT_OUT_OF_MEMORY, [GM_EVENT_LOST] = GM_ACT_LOST,
+	};
+	struct record record = {
+		.handle = event->handle,
+		.generation = event->generation,
+		.size = event->size,
+		.bytes = event->bytes,
+		.uid = event->uid,
+		.device = (uint16_t)event->device,
+		.act = acts[event->kind],
+	};
+	char buffer[PATH_MAX];
+	const char *path = "";
+
+	/* The tree tells of these two, while it still knows the path. */
+	if (event->kind == GM_EVENT_DISCARD || event->kind == GM_EVENT_FREE)
+		return;
+	if (event->owner) {
+		pthread_mutex_lock(&tree->paths);
+		path = gm_node_path(event->owner, buffer, sizeof(buffer));
+		pthread_mutex_unlock(&tree->paths);
+	}
+	push(events, &record, path);
+}
+
+/* Reading */
+
+static bool is_of_device(const struct record *record)
+{
+	return record->act >= GM_ACT_COMPACT;
+}
+
+/* Pass over what the reader may not see. Return: whether @record is now its next. */
+static bool peek(const struct gm_events *events, struct gm_event_reader *reader,
+		 struct record *record)
+{
+	while (reader->position < events->end) {
+		ring_read(events, reader->position, record, sizeof(*record));
+		if (reader->sees_all || record->uid == reader->uid || is_of_device(record))
+			return true;
+		step(record, &reader->position, &reader->seq);
+	}
+	return false;
+}
+
+static void print(const struct record *record, uint64_t seq, const char *path, FILE *out)
+{
+	enum gm_act act = record->act;
+
+	fprintf(out, "{\"seq\":%" PRIu64 ",\"time\":%" PRIu64 ".%09" PRIu64, seq,
+		record->time / GM_NS_PER_SECOND, record->time % GM_NS_PER_SECOND);
+	fprintf(out, ",\"event\":\"%s\",\"device\":%u", act_names[act], record->device);
+	if (!is_of_device(record)) {
+		fputc(',', out);
+		gm_json_path(out, path);
+		fprintf(out,
+			",\"handle\":\"%016" PRIx64 "\",\"generation\":%" PRIu64
+			",\"size\":%" PRIu64 ",\"uid\":%u",
+			record->handle, record->generation, record->size, record->uid);
+	}
+	if (act == GM_ACT_SWAP_IN || act == GM_ACT_SWAP_OUT || is_of_device(record))
+		fprintf(out, ",\"bytes\":%" PRIu64, record->bytes);
+	if (record->pid)
+		fprintf(out, ",\"pid\":%d", record->pid);
+	fputs("}\n", out);
+}
+
+static void seek(const struct gm_events *events, struct gm_event_reader *reader, bool oldest)
+{
+	reader->position = oldest ? events->oldest : events->end;
+	reader->seq = oldest ? events->oldest_seq : events->end_seq;
+}
+
+void gm_events_seek(struct gm_events *events, struct gm_event_reader *reader, bool oldest)
+{
+	pthread_mutex_lock(&events->lock);
+	seek(events, reader, oldest);
+	pthread_mutex_unlock(&events->lock);
+}
+
+bool gm_events_print(struct gm_events *events, struct gm_event_reader *reader, FILE *out)
+{
+	uint64_t missed = 0, seq = 0;
+	struct record record;
+	char path[PATH_MAX];
+
+	pthread_mutex_lock(&events->lock);
+	if (reader->position < events->oldest) {
+		missed = events->oldest_seq - reader->seq;
+		seek(events, reader, true);
+	} else if (peek(events, reader, &record)) {
+		ring_read(events, reader->position + sizeof(record), path, record.path_length);
+		path[record.path_length] = '\0';
+		seq = reader->seq;
+		step(&record, &reader->position, &reader->seq);
+	}
+	pthread_mutex_unlock(&events->lock);
+
+	if (missed)
+		fprintf(out, "{\"event\":\"missed\",\"count\":%" PRIu64 "}\n", missed);
+	else if (seq)
+		print(&record, seq, path, out);
+	return missed || seq;
+}
+
+/* Waiting */
+
+/* Return: the reader's handle, which is now the caller's, or NULL. */
+static struct fuse_pollhandle *take_waiter(struct gm_events *events, struct gm_event_reader *reader)
+{
+	struct fuse_pollhandle *waiter = reader ? reader->waiter : NULL;
+
+	if (waiter) {
+		TAILQ_REMOVE(&events->waiting, reader, link);
+		events->waiters--;
+		reader->waiter = NULL;
+	}
+	return waiter;
+}
+
+static void drop_waiter(struct gm_events *events, struct gm_event_reader *reader)
+{
+	struct fuse_pollhandle *waiter = take_waiter(events, reader);
+
+	if (waiter)
+		fuse_pollhandle_destroy(waiter);
+}
+
+bool gm_events_poll(struct gm_events *events, struct gm_event_reader *reader,
+		    struct fuse_pollhandle *waiter)
+{
+	struct record record;
+	bool ready;
+
+	pthread_mutex_lock(&events->lock);
+	ready = reader->position < events->oldest || peek(events, reader, &record);
+	if (waiter) {
+		drop_waiter(events, reader);
+		reader->waiter = waiter;
+		TAILQ_INSERT_TAIL(&events->waiting, reader, link);
+		events->waiters++;
+	}
+	pthread_mutex_unlock(&events->lock);
+	return ready;
+}
+
+void gm_events_leave(struct gm_events *events, struct gm_event_reader *reader)
+{
+	pthread_mutex_lock(&events->lock);
+	drop_waiter(events, reader);
+	pthread_mutex_unlock(&events->lock);
+}
+
+/* The kernel asks again before it wakes a program, so another user's event wakes nobody. */
+static void wake(void *context)
+{
+	struct gm_events *events = context;
+
+	pthread_mutex_lock(&events->lock);
+	for (size_t left = events->waiters; left; left--) {
+		struct fuse_pollhandle *waiter = take_waiter(events, TAILQ_FIRST(&events->waiting));
+
+		if (!waiter)
+			break;
+		pthread_mutex_unlock(&events->lock);
+		fuse_lowlevel_notify_poll(waiter);
+		fuse_pollhandle_destroy(waiter);
+		pthread_mutex_lock(&events->lock);
+	}
+	pthread_mutex_unlock(&events->lock);
+	usleep(WAKE_GAP_MICROSECONDS);
+}
+
+int gm_events_new(struct gm_events **out)
+{
+	struct gm_events *events = calloc(1, sizeof(*events));
+	int err;
+
+	if (!events)
+		return -ENOMEM;
+	pthread_mutex_init(&events->lock, NULL);
+	events->oldest_seq = events->end_seq = 1;
+	TAILQ_INIT(&events->waiting);
+	err = gm_chore_start(&events->waker, wake, events);
+	if (err)
+		gm_events_free(events);
+	else
+		*out = events;
+	return err;
+}
+
+void gm_events_stop(struct gm_events *events)
+{
+	gm_chore_stop(&events->waker);
+}
+
+void gm_events_free(struct gm_events *events)
+{
+	if (events)
+		pthread_mutex_destroy(&events->lock);
+	free(events);
+}

@@ -1,0 +1,75 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The record of recent events: one ring of fixed size, in which each reader has only a position.
+ * Its lock is taken after the tree's and the core's.
+ */
+#ifndef GM_FS_SYS_EVENTS_H
+#define GM_FS_SYS_EVENTS_H
+
+#include <stdio.h>
+
+#include "fs/tree/node.h"
+
+struct fuse_pollhandle;
+
+enum gm_act {
+	GM_ACT_CREATE,
+	GM_ACT_RESIZE,
+	GM_ACT_PIN,
+	GM_ACT_UNPIN,
+	GM_ACT_SWAP_IN,
+	GM_ACT_SWAP_OUT,
+	GM_ACT_ATTACH,
+	GM_ACT_DETACH,
+	GM_ACT_RENAME,
+	GM_ACT_DELETE,
+	GM_ACT_FREE,
+	/* These concern a device, and everyone sees them. */
+	GM_ACT_COMPACT,
+	GM_ACT_OUT_OF_MEMORY,
+	GM_ACT_LOST,
+};
+
+/**
+ * struct gm_event_reader - zero it and say whose files it sees. The ring's lock guards the rest.
+ */
+struct gm_event_reader {
+	uid_t uid;
+	bool sees_all;
+	uint64_t position, seq; /* of the next event */
+	struct fuse_pollhandle *waiter;
+	TAILQ_ENTRY(gm_event_reader) link; /* while it has a @waiter */
+};
+
+int gm_events_new(struct gm_events **events);
+
+/** gm_events_stop() - wake no more readers. Call it before a session that they use ends. */
+void gm_events_stop(struct gm_events *events);
+
+/** gm_events_free() - once it is stopped and the core has gone. NULL is fine. */
+void gm_events_free(struct gm_events *events);
+
+/** gm_events_note() - under the tree's lock: record what @pid, or 0, did, if @node is a file. */
+void gm_events_note(struct gm_tree *tree, enum gm_act act, const struct gm_node *node, pid_t pid);
+
+/** gm_events_note_core() - under the core's lock: record one of its events. */
+void gm_events_note_core(struct gm_events *events, struct gm_tree *tree,
+			 const struct gm_event *event);
+
+/** gm_events_seek() - go to the oldest event that is kept, or past the newest. */
+void gm_events_seek(struct gm_events *events, struct gm_event_reader *reader, bool oldest);
+
+/** gm_events_print() - print the reader's next event as a line. Return: whether there was one. */
+bool gm_events_print(struct gm_events *events, struct gm_event_reader *reader, FILE *out);
+
+/**
+ * gm_events_poll() - Return: whether there is an event for the reader.
+ * @waiter: NULL, or a handle to notify at the next event and then destroy
+ */
+bool gm_events_poll(struct gm_events *events, struct gm_event_reader *reader,
+		    struct fuse_pollhandle *waiter);
+
+/** gm_events_leave() - before the reader is freed. */
+void gm_events_leave(struct gm_events *events, struct gm_event_reader *reader);
+
+#endif

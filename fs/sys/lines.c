@@ -1,0 +1,137 @@
+// SPDX-License-Identifier: Apache-2.0
+/* The files in sys/ that are read as JSON Lines: allocations, events and ctl. */
+#include <limits.h>
+#include <string.h>
+
+#include "fs/tree/control.h"
+#include "fs/daemon/json.h"
+#include "fs/daemon/process.h"
+#include "fs/sys/sys.h"
+
+#define MAX_HOLDERS 1024 /* that one line names */
+
+struct row {
+	struct gm_alloc_stat stat;
+	const char *path;
+	size_t holders;
+	pid_t pids[MAX_HOLDERS];
+	char buffer[PATH_MAX];
+};
+
+/* Return: whether the reader may see it. */
+static bool describe(struct gm_fs *fs, const struct gm_file *file, struct gm_alloc *alloc,
+		     struct row *row)
+{
+	struct gm_node *node = gm_alloc_owner(alloc);
+
+	gm_alloc_stat(alloc, &row->stat);
+	if (!node || !node->names || !gm_fs_owns(fs, file->uid, node))
+		return false;
+	row->path = gm_node_path(node, row->buffer, sizeof(row->buffer));
+	row->holders = gm_holder_list(&fs->tree, node, row->pids, MAX_HOLDERS);
+	return true;
+}
+
+static char *put_flag(char *at, const char *before, bool value)
+{
+	return stpcpy(stpcpy(at, before), value ? "true" : "false");
+}
+
+static char *put_number(char *at, const char *before, uint64_t value)
+{
+	char digits[20], *first = digits + sizeof(digits);
+
+	do {
+		*--first = (char)('0' + value % 10);
+	} while (value /= 10);
+	return mempcpy(stpcpy(at, before), first, (size_t)(digits + sizeof(digits) - first));
+}
+
+/* top reads every row each second, and printf() would be the largest part of their cost. */
+static void print_figures(const struct gm_alloc_stat *stat, FILE *out)
+{
+	char text[512], *at = stpcpy(text, ",\"handle\":\"");
+
+	for (int shift = 60; shift >= 0; shift -= 4)
+		*at++ = "0123456789abcdef"[stat->handle >> shift & 15];
+	at = put_number(at, "\",\"generation\":", stat->generation);
+	at = put_number(at, ",\"size\":", stat->size);
+	at = put_number(at, ",\"resident_bytes\":", stat->resident_bytes);
+	at = stpcpy(stpcpy(at, ",\"state\":\""), gm_state_name(stat->state));
+	at = put_flag(at, "\",\"pin\":", stat->pin);
+	at = put_number(at, ",\"pins\":", stat->pins);
+	at = put_number(at, ",\"attaches\":", stat->attaches);
+	at = put_number(at, ",\"idle_ms\":", stat->idle_ms);
+	at = put_number(at, ",\"uid\":", stat->uid);
+	at = put_flag(at, ",\"deleted\":", stat->deleted);
+	fwrite_unlocked(text, 1, (size_t)(at - text), out);
+}
+
+static void print_row(const struct row *row, FILE *out)
+{
+	const char *comma = "";
+
+	fputc_unlocked('{', out);
+	gm_json_path(out, row->path);
+	print_figures(&row->stat, out);
+	fputs_unlocked(",\"holders\":[", out);
+	/* A descriptor can outlive the process that opened it. */
+	for (size_t i = 0; i < row->holders; i++) {
+		if (!gm_process_exists(row->pids[i]))
+			continue;
+		fprintf(out, "%s%d", comma, row->pids[i]);
+		comma = ",";
+	}
+	fputs_unlocked("]}\n", out);
+}
+
+/* In order of handle, so a file that exists throughout is listed once, whatever else happens. */
+static bool next_allocation(struct gm_fs *fs, const struct gm_file *file, FILE *out)
+{
+	struct gm_device *device = fs->devices[file->node->device].core;
+	struct gm_alloc *alloc;
+	bool visible = false;
+	struct row row;
+
+	while (!visible && (alloc = gm_alloc_next(device, file->sys->last_handle))) {
+		gm_tree_lock(&fs->tree);
+		visible = describe(fs, file, alloc, &row);
+		gm_tree_unlock(&fs->tree);
+		gm_alloc_put(alloc);
+		file->sys->last_handle = row.stat.handle;
+	}
+	if (visible)
+		print_row(&row, out);
+	return visible;
+}
+
+static void rewind_allocations(struct gm_fs *fs, const struct gm_file *file)
+{
+	file->sys->last_handle = 0;
+}
+
+const struct gm_sys_file gm_sys_allocations = {
+	"allocations",
+	.per_device = true,
+	.rewind = rewind_allocations,
+	.next = next_allocation,
+};
+
+static bool next_event(struct gm_fs *fs, const struct gm_file *file, FILE *out)
+{
+	return gm_events_print(fs->events, &file->sys->reader, out);
+}
+
+static void rewind_events(struct gm_fs *fs, const struct gm_file *file)
+{
+	gm_events_seek(fs->events, &file->sys->reader, true);
+}
+
+const struct gm_sys_file gm_sys_events = {
+	"events",
+	.rewind = rewind_events,
+	.next = next_event,
+	.has_events = true,
+};
+
+const struct gm_sys_file gm_sys_ctl = { "ctl", .next = next_event, .has_events = true };

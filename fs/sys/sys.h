@@ -1,0 +1,68 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The fixed part of the tree, and the generated files in sys/. No function needs a lock. */
+#ifndef GM_FS_SYS_SYS_H
+#define GM_FS_SYS_SYS_H
+
+#include <stdio.h>
+
+#include "fs/sys/events.h"
+#include "fs/tree/file.h"
+
+/**
+ * struct gm_sys_file - a kind of file in sys/; sys.c lists them all.
+ * @per_device: there is one in each sys/devN, and @file->node->device tells which
+ * @show: write the whole text. It is called for each read at offset 0, and later reads go on in
+ *	that copy, so that a reader sees one moment.
+ * @estimate: if that text may be long and slow to make, about how many bytes it will be
+ * @store: take the text of one write, less its newline; NULL if the file is read-only
+ * @next: in place of @show, for a file too long to copy: write one more line, or return false
+ * @rewind: make @next begin again; without it, the file ignores offsets
+ * @has_events: it can be polled, and a read ends with a line if it can
+ */
+struct gm_sys_file {
+	const char *name;
+	bool per_device;
+	void (*show)(struct gm_fs *fs, const struct gm_file *file, FILE *out);
+	size_t (*estimate)(struct gm_fs *fs, const struct gm_file *file);
+	int (*store)(struct gm_op *op, struct gm_fs *fs, const struct gm_file *file,
+		     const char *text);
+	bool (*next)(struct gm_fs *fs, const struct gm_file *file, FILE *out);
+	void (*rewind)(struct gm_fs *fs, const struct gm_file *file);
+	bool has_events;
+};
+
+/** struct gm_sys_handle - an open file in sys/. @text: its @size bytes from offset @base on. */
+struct gm_sys_handle {
+	struct gm_client *client; /* of sys/ctl */
+	struct gm_event_reader reader;
+	pthread_mutex_t lock; /* taken before the tree's; guards the rest */
+	char *text;
+	size_t size;
+	unsigned int pages; /* of GM_QUOTA_COPIES */
+	uint64_t base, position; /* the second: where the last read ended */
+	uint64_t last_handle; /* that allocations has passed */
+};
+
+extern const struct gm_sys_file gm_sys_info, gm_sys_stats, gm_sys_limit;
+extern const struct gm_sys_file gm_sys_allocations, gm_sys_events, gm_sys_ctl;
+extern const struct gm_sys_file gm_sys_memory, gm_sys_map, gm_sys_metrics;
+
+/** gm_sys_populate() - make each devN, and sys/ with all that is in it. */
+int gm_sys_populate(struct gm_fs *fs);
+
+/** gm_sys_open() - set @file->sys. Return: 0, -EACCES if it is read-only, -ENFILE or -ENOMEM. */
+int gm_sys_open(struct gm_fs *fs, struct gm_file *file);
+void gm_sys_close(struct gm_fs *fs, struct gm_file *file);
+
+/** gm_sys_read() - Return: the bytes put in @data, -EDQUOT or -ENOMEM. */
+ssize_t gm_sys_read(struct gm_fs *fs, struct gm_file *file, uint64_t offset, char *data,
+		    size_t size);
+
+/** gm_sys_poll() - as gm_events_poll(), for a file that has events. */
+bool gm_sys_poll(struct gm_fs *fs, struct gm_file *file, struct fuse_pollhandle *waiter);
+
+/** gm_sys_write() - Return: @size, or an error. */
+ssize_t gm_sys_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, const char *data,
+		     size_t size);
+
+#endif

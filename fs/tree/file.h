@@ -1,0 +1,67 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Open files. Call everything here without the tree's lock. */
+#ifndef GM_FS_TREE_FILE_H
+#define GM_FS_TREE_FILE_H
+
+#include <fcntl.h>
+
+#include "fs/daemon/fs.h"
+#include "fs/tree/holder.h"
+
+/** struct gm_file - one open file description, of a user's file or of one in sys/. */
+struct gm_file {
+	struct gm_node *node;
+	uid_t uid; /* who opened it */
+	int flags; /* as given to open() */
+	atomic_bool wrote; /* so closing it must wait for uploads */
+	struct gm_cursor cursor; /* of a user's file */
+	_Atomic uint64_t unfinished; /* where a write() that the kernel has cut up may go on */
+	struct gm_sys_handle *sys; /* of one in sys/; NULL otherwise */
+	struct gm_holder holder;
+	LIST_ENTRY(gm_file) link;
+};
+
+static inline bool gm_file_is_writable(const struct gm_file *file)
+{
+	return (file->flags & O_ACCMODE) == O_WRONLY || (file->flags & O_ACCMODE) == O_RDWR;
+}
+
+/** gm_file_open() - Return: 0, -ESTALE if the data has gone, -ENFILE past max_open=, -ENOMEM. */
+int gm_file_open(struct gm_fs *fs, struct gm_node *node, const struct gm_caller *caller, int flags,
+		 struct gm_file **file);
+void gm_file_close(struct gm_fs *fs, struct gm_file *file);
+
+/** gm_file_close_all() - at the end: the kernel sends no release once it has lost us. */
+void gm_file_close_all(struct gm_fs *fs);
+
+/* The rest are for users' files only. They act as the core's calls do, and keep the times. */
+
+ssize_t gm_file_read(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, uint64_t offset,
+		     size_t size, struct gm_view *view);
+
+/** gm_file_write() - a first write that looks like safetensors also aligns the tensors. */
+ssize_t gm_file_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, uint64_t offset,
+		      const char *data, size_t size, struct gm_buffer *buffer);
+
+/**
+ * gm_file_write_back() - write what was changed through a mapping, all of it or -EIO.
+ *
+ * The kernel drops the pages whatever it is told, and @file is any that is open for writing. So an
+ * earlier upload's failure is kept for that file's own next write, fsync or close.
+ */
+ssize_t gm_file_write_back(struct gm_op *op, struct gm_fs *fs, struct gm_file *file,
+			   uint64_t offset, const char *data, size_t size,
+			   struct gm_buffer *buffer);
+
+/** gm_file_allocate() - as fallocate(). There are no holes, so punching one writes zeros. */
+int gm_file_allocate(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, int mode,
+		     uint64_t offset, uint64_t length);
+
+ssize_t gm_file_copy(struct gm_op *op, struct gm_fs *fs, struct gm_file *target,
+		     uint64_t target_offset, struct gm_file *source, uint64_t source_offset,
+		     size_t size);
+
+/** gm_file_truncate() - as truncate(): the node need not be open. */
+int gm_file_truncate(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, uint64_t size);
+
+#endif

@@ -1,0 +1,392 @@
+// SPDX-License-Identifier: Apache-2.0
+/* A node's life and attributes. */
+#include "fs/tree/node.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "fs/sys/events.h"
+#include "fs/tree/xattr.h"
+
+#define DIRENT_SIZE 20 /* what each name adds to a directory's size, as in tmpfs */
+
+int gm_tree_charge(struct gm_tree *tree, uid_t payer, size_t bytes)
+{
+	int err;
+
+	if (bytes > GM_MAX_TEXT_BYTES - tree->text_bytes)
+		return -ENOSPC;
+	err = gm_quota_take(tree->quotas, payer, GM_QUOTA_TEXT, bytes);
+	if (!err)
+		tree->text_bytes += bytes;
+	return err;
+}
+
+void gm_tree_refund(struct gm_tree *tree, uid_t payer, size_t bytes)
+{
+	gm_quota_give(tree->quotas, payer, GM_QUOTA_TEXT, bytes);
+	tree->text_bytes -= bytes;
+}
+
+static int set_target(struct gm_tree *tree, struct gm_node *node, const char *target)
+{
+	size_t length = strlen(target);
+	struct gm_symlink *symlink = malloc(sizeof(*symlink) + length + 1);
+	int err = symlink ? gm_tree_charge(tree, node->uid, length) : -ENOMEM;
+
+	if (err) {
+		free(symlink);
+		return err;
+	}
+	symlink->payer = node->uid;
+	memcpy(symlink->target, target, length + 1);
+	node->symlink = symlink;
+	return 0;
+}
+
+static int init_contents(struct gm_tree *tree, struct gm_node *node,
+			 const struct gm_node_spec *spec)
+{
+	if (gm_node_is_file(node))
+		return gm_alloc_new(gm_core_device(tree->core, node->device), node, node->uid,
+				    &node->alloc);
+
+	switch (node->type) {
+	case S_IFREG:
+		node->sys = spec->sys;
+		return 0;
+	case S_IFDIR:
+		node->dir = calloc(1, sizeof(*node->dir));
+		return node->dir ? 0 : -ENOMEM;
+	case S_IFLNK:
+		return set_target(tree, node, spec->target);
+	default:
+		node->rdev = spec->rdev;
+		return 0;
+	}
+}
+
+static void inherit(struct gm_node *node, const struct gm_node *parent)
+{
+	node->device = parent->device;
+	node->pin = parent->pin && !node->temp_root; /* which would keep every sweep away */
+	node->temporary = parent->temporary || node->temp_root;
+	node->share_readers = parent->share_readers;
+	if (parent->permissions & S_ISGID) {
+		node->gid = parent->gid;
+		if (S_ISDIR(node->type))
+			node->permissions |= S_ISGID;
+	}
+}
+
+static int node_new(struct gm_tree *tree, const struct gm_node *parent,
+		    const struct gm_node_spec *spec, struct gm_node **out)
+{
+	struct gm_node *node = malloc(sizeof(*node));
+	int err;
+
+	if (!node)
+		return -ENOMEM;
+	*node = (struct gm_node){
+		.ino = ++tree->last_ino,
+		.uid = spec->uid,
+		.gid = spec->gid,
+		.type = spec->mode & S_IFMT,
+		.permissions = spec->mode & ALLPERMS,
+		.device = GM_NO_DEVICE,
+		.fixed = spec->fixed,
+		.temp_root = spec->temp_root,
+	};
+	if (parent)
+		inherit(node, parent);
+	gm_node_touch(node, GM_ACCESSED | GM_MODIFIED);
+
+	err = init_contents(tree, node, spec);
+	if (err) {
+		free(node);
+		return err;
+	}
+	*out = node;
+	return 0;
+}
+
+static void free_alloc(struct gm_tree *tree, struct gm_node *node)
+{
+	struct gm_alloc *alloc = node->alloc;
+
+	if (node->names)
+		gm_events_note(tree, GM_ACT_FREE, node, 0);
+	node->last_size = gm_alloc_size(alloc);
+	node->freed = true;
+	/* Others may still refer to the allocation, and must not find the node through it. */
+	gm_alloc_set_owner(alloc, NULL, node->uid);
+	gm_alloc_put(alloc);
+}
+
+/* It has no name but, perhaps, an orphaned one. */
+static void node_free(struct gm_tree *tree, struct gm_node *node)
+{
+	if (gm_node_is_file(node) && !node->freed) {
+		free_alloc(tree, node);
+	} else if (S_ISDIR(node->type)) {
+		free(node->dir);
+	} else if (S_ISLNK(node->type)) {
+		gm_tree_refund(tree, node->symlink->payer, strlen(node->symlink->target));
+		free(node->symlink);
+	}
+	if (node->names) {
+		LIST_REMOVE(node->names, orphans);
+		gm_entry_free(tree, node->names);
+	}
+	gm_xattr_clear(tree, node);
+	free(node);
+}
+
+/* Free what nothing needs any more. An orphan's parent may have been waiting only for it. */
+static void collect(struct gm_tree *tree, struct gm_node *node)
+{
+	while (!node->nlink && !node->opens) {
+		struct gm_node *parent = node->names->parent;
+
+		if (node->refs) {
+			if (gm_node_is_file(node) && !node->freed && !node->lingers)
+				free_alloc(tree, node);
+			return;
+		}
+		node_free(tree, node);
+		node = parent;
+		node->refs--;
+	}
+}
+
+static int link_new(struct gm_tree *tree, struct gm_node *parent, const char *name,
+		    struct gm_node *node)
+{
+	char handle[sizeof("0123456789abcdef")];
+	struct gm_alloc_stat stat;
+	int err;
+
+	if (!name) {
+		gm_alloc_stat(node->alloc, &stat);
+		snprintf(handle, sizeof(handle), "%016" PRIx64, stat.handle);
+	}
+	err = gm_dir_link(tree, parent, name ? name : handle, node, node->uid);
+	if (!err)
+		gm_events_note(tree, GM_ACT_CREATE, node, 0);
+	return err;
+}
+
+int gm_node_create(struct gm_op *op, struct gm_tree *tree, struct gm_node *parent, const char *name,
+		   const struct gm_node_spec *spec, struct gm_node **out)
+{
+	struct gm_node *node;
+	int err;
+
+	gm_tree_lock(tree);
+	err = node_new(tree, parent, spec, &node);
+	if (err)
+		goto unlock;
+
+	if (gm_node_is_file(node) && node->pin) {
+		gm_tree_unlock(tree);
+		err = gm_alloc_pin(op, node->alloc);
+		gm_tree_lock(tree);
+	}
+	if (!err)
+		err = link_new(tree, parent, name, node);
+	if (err) {
+		node_free(tree, node);
+		goto unlock;
+	}
+	node->refs++;
+	node->opens++;
+	*out = node;
+unlock:
+	gm_tree_unlock(tree);
+	return err;
+}
+
+struct gm_node *gm_node_find(struct gm_tree *tree, uint64_t handle)
+{
+	struct gm_alloc *alloc = gm_alloc_find(tree->core, handle);
+	struct gm_node *node;
+
+	if (!alloc)
+		return NULL;
+	node = gm_alloc_owner(alloc);
+	gm_alloc_put(alloc);
+	return node && node->names ? node : NULL;
+}
+
+void gm_node_put(struct gm_tree *tree, struct gm_node *node, uint64_t count)
+{
+	node->refs -= count;
+	collect(tree, node);
+}
+
+int gm_node_open(struct gm_node *node)
+{
+	if (node->freed)
+		return -ESTALE;
+	node->opens++;
+	return 0;
+}
+
+void gm_node_close(struct gm_tree *tree, struct gm_node *node)
+{
+	node->opens--;
+	collect(tree, node);
+}
+
+void gm_node_orphan(struct gm_tree *tree, struct gm_node *node)
+{
+	LIST_INSERT_HEAD(&tree->orphans, node->names, orphans);
+	node->names->parent->refs++;
+	gm_events_note(tree, GM_ACT_DELETE, node, 0);
+	if (gm_node_is_file(node))
+		gm_alloc_set_deleted(node->alloc, true);
+	collect(tree, node);
+}
+
+void gm_node_set_time(struct gm_node *node, enum gm_time which, struct timespec time)
+{
+	node->seconds[which] = time.tv_sec;
+	node->nanoseconds[which] = (uint32_t)time.tv_nsec;
+}
+
+void gm_node_touch(struct gm_node *node, unsigned int times)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_REALTIME, &now);
+	for (enum gm_time which = 0; which < GM_TIMES; which++)
+		if (times & 1u << which)
+			gm_node_set_time(node, which, now);
+}
+
+bool gm_node_drop_setid(struct gm_node *node)
+{
+	unsigned int bits =
+		node->permissions & (node->permissions & S_IXGRP ? S_ISUID | S_ISGID : S_ISUID);
+
+	node->permissions &= ~bits;
+	return bits;
+}
+
+static struct timespec get_time(const struct gm_node *node, enum gm_time which)
+{
+	return (struct timespec){ node->seconds[which], node->nanoseconds[which] };
+}
+
+static bool stat_file(const struct gm_node *node, struct stat *st)
+{
+	struct gm_alloc_stat alloc = { 0 };
+
+	if (node->freed)
+		alloc.size = node->last_size;
+	else
+		gm_alloc_stat(node->alloc, &alloc);
+	st->st_size = (off_t)alloc.size;
+	st->st_blocks = (st->st_size + S_BLKSIZE - 1) / S_BLKSIZE;
+	st->st_blksize = GM_IO_MAX;
+
+	/* We cannot see what the GPU does, so a file that is attached is in use right now. */
+	if (alloc.attaches)
+		clock_gettime(CLOCK_REALTIME, &st->st_atim);
+	if (alloc.writers)
+		st->st_mtim = st->st_atim;
+	return !alloc.attaches;
+}
+
+bool gm_node_stat(const struct gm_node *node, struct stat *st)
+{
+	*st = (struct stat){
+		.st_ino = node->ino,
+		.st_mode = node->type | node->permissions,
+		.st_nlink = node->nlink,
+		.st_uid = node->uid,
+		.st_gid = node->gid,
+		.st_blksize = 4096,
+		.st_atim = get_time(node, GM_ATIME),
+		.st_mtim = get_time(node, GM_MTIME),
+		.st_ctim = get_time(node, GM_CTIME),
+	};
+	if (gm_node_is_file(node))
+		return stat_file(node, st);
+
+	if (S_ISDIR(node->type))
+		st->st_size = ((off_t)node->dir->count + 2) * DIRENT_SIZE;
+	else if (S_ISLNK(node->type))
+		st->st_size = (off_t)strlen(node->symlink->target);
+	else if (!S_ISREG(node->type))
+		st->st_rdev = node->rdev;
+	return true;
+}
+
+const char *gm_node_path(const struct gm_node *node, char *buffer, size_t size)
+{
+	static const char cut[] = { '.', '.', '.' };
+	char *end = buffer + size - 1, *path = end;
+
+	*end = '\0';
+	for (; node->names && !node->names->parent->fixed; node = node->names->parent) {
+		size_t length = strlen(node->names->name);
+
+		if ((size_t)(path - buffer) < sizeof(cut) + 1 + length)
+			return memcpy(path - sizeof(cut), cut, sizeof(cut));
+		path = memcpy(path - length, node->names->name, length);
+		*--path = '/';
+	}
+	return path == end ? path : path + 1;
+}
+
+int gm_tree_init(struct gm_tree *tree, struct gm_core *core, struct gm_events *events,
+		 struct gm_quotas *quotas, uid_t uid, gid_t gid)
+{
+	struct gm_node_spec root = { S_IFDIR | 0755, uid, gid, .fixed = true };
+	int err;
+
+	*tree = (struct gm_tree){
+		.lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
+		.paths = PTHREAD_MUTEX_INITIALIZER,
+		.core = core,
+		.events = events,
+		.quotas = quotas,
+		.max_entries = UINT64_MAX,
+	};
+	err = node_new(tree, NULL, &root, &tree->root);
+	if (!err)
+		tree->root->nlink = 2;
+	return err;
+}
+
+void gm_tree_destroy(struct gm_tree *tree)
+{
+	struct gm_entry *entry, *next;
+
+	/* Without recursion: go down into what is not empty, and up again once it is. */
+	for (struct gm_node *dir = tree->root; tree->root->dir->count;) {
+		entry = gm_dir_seek(dir, UINT64_MAX);
+		if (!entry)
+			dir = gm_dir_parent(dir);
+		else if (gm_dir_unlink(tree, entry) == -ENOTEMPTY)
+			dir = entry->node;
+	}
+	while ((entry = LIST_FIRST(&tree->unpruned))) {
+		LIST_REMOVE(entry, orphans);
+		LIST_INSERT_HEAD(&tree->orphans, entry, orphans);
+	}
+	/* The event for an allocation has its path, so these go before any directory does. */
+	LIST_FOREACH(entry, &tree->orphans, orphans)
+		if (gm_node_is_file(entry->node) && !entry->node->freed)
+			free_alloc(tree, entry->node);
+	for (entry = LIST_FIRST(&tree->orphans); entry; entry = next) {
+		next = LIST_NEXT(entry, orphans);
+		node_free(tree, entry->node);
+	}
+	node_free(tree, tree->root);
+	pthread_mutex_destroy(&tree->lock);
+}

@@ -1,0 +1,21 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The reaper removes the names of the temporaries that the core has discarded. */
+#ifndef GM_FS_TREE_REAPER_H
+#define GM_FS_TREE_REAPER_H
+
+#include "fs/daemon/fs.h"
+
+int gm_reaper_new(struct gm_fs *fs, struct gm_reaper **reaper);
+
+/** gm_reaper_note() - take an event of the core's. It may be called under any lock. */
+void gm_reaper_note(struct gm_reaper *reaper, const struct gm_event *event);
+
+/** gm_reaper_catch_up() - return once every name that is due has gone. */
+void gm_reaper_catch_up(struct gm_reaper *reaper);
+
+void gm_reaper_stop(struct gm_reaper *reaper);
+
+/** gm_reaper_free() - once it is stopped and the core has gone. NULL is fine. */
+void gm_reaper_free(struct gm_reaper *reaper);
+
+#endif

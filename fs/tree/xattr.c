@@ -1,0 +1,123 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "fs/tree/xattr.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/xattr.h>
+
+struct gm_xattr {
+	struct gm_xattr *next;
+	uid_t payer;
+	uint32_t name_size, value_size;
+	char text[]; /* the name, its NUL, then the value */
+};
+
+static size_t footprint(const struct gm_xattr *xattr)
+{
+	return sizeof(*xattr) + xattr->name_size + xattr->value_size;
+}
+
+/* Return: the link to the attribute, or the list's empty last link. */
+static struct gm_xattr **find(struct gm_node *node, const char *name)
+{
+	struct gm_xattr **link = &node->xattrs;
+
+	while (*link && strcmp((*link)->text, name) != 0)
+		link = &(*link)->next;
+	return link;
+}
+
+static void drop(struct gm_tree *tree, struct gm_xattr **link)
+{
+	struct gm_xattr *xattr = *link;
+
+	*link = xattr->next;
+	gm_tree_refund(tree, xattr->payer, footprint(xattr));
+	free(xattr);
+}
+
+static bool has_room(const struct gm_node *node, const struct gm_xattr *replaced, size_t bytes)
+{
+	unsigned int count = 1;
+
+	for (const struct gm_xattr *xattr = node->xattrs; xattr; xattr = xattr->next) {
+		if (xattr == replaced)
+			continue;
+		bytes += xattr->name_size + xattr->value_size;
+		count++;
+	}
+	return count <= GM_MAX_XATTRS && bytes <= GM_MAX_XATTR_BYTES;
+}
+
+ssize_t gm_xattr_get(struct gm_node *node, const char *name, const char **value)
+{
+	const struct gm_xattr *xattr = *find(node, name);
+
+	if (!xattr)
+		return -ENODATA;
+	*value = xattr->text + xattr->name_size;
+	return xattr->value_size;
+}
+
+int gm_xattr_set(struct gm_tree *tree, struct gm_node *node, const char *name, const char *value,
+		 size_t size, int flags, uid_t payer)
+{
+	struct gm_xattr **link = find(node, name), *xattr;
+	size_t name_size = strlen(name) + 1;
+	int err;
+
+	if (flags & (*link ? XATTR_CREATE : XATTR_REPLACE))
+		return *link ? -EEXIST : -ENODATA;
+	if (!has_room(node, *link, name_size + size))
+		return -ENOSPC;
+
+	xattr = malloc(sizeof(*xattr) + name_size + size);
+	if (!xattr)
+		return -ENOMEM;
+	xattr->name_size = (uint32_t)name_size;
+	xattr->value_size = (uint32_t)size;
+	memcpy(mempcpy(xattr->text, name, name_size), value, size);
+	xattr->payer = payer;
+	err = gm_tree_charge(tree, payer, footprint(xattr));
+	if (err) {
+		free(xattr);
+		return err;
+	}
+
+	if (*link)
+		drop(tree, link);
+	xattr->next = *link;
+	*link = xattr;
+	gm_node_touch(node, GM_CHANGED);
+	return 0;
+}
+
+int gm_xattr_remove(struct gm_tree *tree, struct gm_node *node, const char *name)
+{
+	struct gm_xattr **link = find(node, name);
+
+	if (!*link)
+		return -ENODATA;
+	drop(tree, link);
+	gm_node_touch(node, GM_CHANGED);
+	return 0;
+}
+
+size_t gm_xattr_list(const struct gm_node *node, char *list)
+{
+	size_t size = 0;
+
+	for (const struct gm_xattr *xattr = node->xattrs; xattr; xattr = xattr->next) {
+		if (list)
+			memcpy(list + size, xattr->text, xattr->name_size);
+		size += xattr->name_size;
+	}
+	return size;
+}
+
+void gm_xattr_clear(struct gm_tree *tree, struct gm_node *node)
+{
+	while (node->xattrs)
+		drop(tree, &node->xattrs);
+}
