@@ -6,8 +6,8 @@
 #include <string.h>
 
 #include "include/gpumem.h"
-#include "tools/commands.h"
-#include "tools/text.h"
+#include "tools/cmd/commands.h"
+#include "tools/ui/text.h"
 
 static const struct command {
 	const char *name;

@@ -4,8 +4,8 @@
 #include <iconv.h>
 #include <setjmp.h>
 
-#include "tools/commands.h"
-#include "tools/plan.h"
+#include "tools/cmd/commands.h"
+#include "tools/plan/plan.h"
 
 #define MAX_BLOCKS 65536
 #define MAX_COMPARED 256 /* rows, each with every other */

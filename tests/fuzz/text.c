@@ -8,9 +8,9 @@
 
 #include "fs/daemon/json.h"
 #include "tests/fuzz/fuzz.h"
-#include "tools/commands.h"
-#include "tools/record.h"
-#include "tools/text.h"
+#include "tools/cmd/commands.h"
+#include "tools/cmd/record.h"
+#include "tools/ui/text.h"
 
 static void check_json(const char *line, const char *path, bool exact)
 {

@@ -28,9 +28,9 @@ INTERFACES = {
         *("include/gpumem.h", "include/gpumem_ioctl.h", "include/gpumem_plan.h"),
         *("common/safetensors.h", "common/size.h"),
     ],
-    "tools/doctor.c": ["cuda/gpus.h", "include/address.h"],
-    "tools/run.c": ["cuda/locate.h", "preload/settings.h"],
-    "tools/who.c": ["cuda/driver.h", "cuda/nvml.h"],
+    "tools/cmd/doctor.c": ["cuda/gpus.h", "include/address.h"],
+    "tools/cmd/run.c": ["cuda/locate.h", "preload/settings.h"],
+    "tools/cmd/who.c": ["cuda/driver.h", "cuda/nvml.h"],
     "preload": ["include/gpumem.h", "cuda/abi.h", "cuda/driver.h"],
     "python": ["include/gpumem.h"],
 }

@@ -1,0 +1,225 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "tools/cmd/files.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "tools/cmd/record.h"
+#include "tools/ui/text.h"
+
+#define DELETED " (deleted)"
+
+enum {
+	KEY_END = 1,
+	KEY_SLASH,
+	KEY_ESCAPE
+};
+
+const char *const gm_file_states[] = {
+	[GPUMEM_RESIDENT] = "resident",
+	[GPUMEM_PARTIAL] = "partial",
+	[GPUMEM_SWAPPED] = "swapped",
+};
+
+struct reader {
+	const struct gm_target *target;
+	struct gm_files *files;
+	unsigned int device;
+	char prefix[16]; /* "devN/" */
+	char handle[17]; /* of a target that is a file: it may be listed under another name */
+};
+
+static void append(struct gm_files *files, const struct gm_file_row *row)
+{
+	files->rows = gm_grow(files->rows, files->count, sizeof(*row));
+	files->rows[files->count++] = *row;
+}
+
+static void add(struct reader *reader, struct gm_file_row *row, const char *path,
+		const char *holders)
+{
+	const char *root = gpumem_root(reader->target->mount);
+	size_t name_size = sizeof(reader->prefix) + strlen(path);
+	char *end;
+
+	row->path = gm_need(malloc(strlen(root) + strlen(holders) + 2 + name_size +
+				   (row->deleted ? name_size + sizeof(DELETED) : 0)));
+	end = stpcpy(stpcpy(row->path, root), "/");
+	row->name = row->label = end;
+	end = stpcpy(stpcpy(end, reader->prefix), path) + 1;
+	row->holders = end;
+	end = stpcpy(end, holders) + 1;
+	if (row->deleted) {
+		row->label = end;
+		stpcpy(stpcpy(stpcpy(end, reader->prefix), path), DELETED);
+	}
+	row->device = reader->device;
+	append(reader->files, row);
+}
+
+static void take_member(struct gm_file_row *row, const char *key, const char *value)
+{
+	GM_RECORD_NUMBER(row, size, key, value);
+	GM_RECORD_NUMBER(row, resident_bytes, key, value);
+	GM_RECORD_NUMBER(row, generation, key, value);
+	GM_RECORD_NUMBER(row, idle_ms, key, value);
+	GM_RECORD_NUMBER(row, pin, key, value);
+	GM_RECORD_NUMBER(row, pins, key, value);
+	GM_RECORD_NUMBER(row, attaches, key, value);
+	GM_RECORD_NUMBER(row, deleted, key, value);
+	GM_RECORD_NUMBER(row, uid, key, value);
+	if (!strcmp(key, "handle"))
+		memcpy(row->handle, value, strnlen(value, sizeof(row->handle) - 1));
+	if (!strcmp(key, "state"))
+		while (row->state < GPUMEM_SWAPPED &&
+		       strcmp(value, gm_file_states[row->state]) != 0)
+			row->state++;
+}
+
+static void take_line(char *line, void *context)
+{
+	struct reader *reader = context;
+	const char *key, *path = NULL, *holders = "";
+	struct gm_file_row row = { 0 };
+	char *value;
+
+	while (gm_record_next(&line, &key, &value)) {
+		if (!strcmp(key, "path"))
+			path = value;
+		else if (!strcmp(key, "holders"))
+			holders = value;
+		else
+			take_member(&row, key, value);
+	}
+	if (*reader->handle && !strcmp(reader->handle, row.handle)) {
+		add(reader, &row, reader->target->within, holders);
+		*reader->handle = '\0';
+	} else if (path && gm_target_covers(reader->target, reader->device, path)) {
+		add(reader, &row, path, holders);
+	}
+}
+
+/* The daemon lists only the caller's own files, but describes any that the caller can open. */
+static void add_unlisted(struct reader *reader, const struct gpumem_stat *stat, uid_t uid)
+{
+	struct gm_file_row row = {
+		.size = stat->size,
+		.resident_bytes = stat->resident_bytes,
+		.generation = stat->generation,
+		.idle_ms = stat->idle_ms,
+		.pin = stat->pin,
+		.state = stat->state < GPUMEM_SWAPPED ? stat->state : GPUMEM_SWAPPED,
+		.pins = stat->pins,
+		.attaches = stat->attaches,
+		.uid = uid,
+	};
+
+	memcpy(row.handle, reader->handle, sizeof(row.handle));
+	add(reader, &row, reader->target->within, "");
+}
+
+bool gm_files_read(struct gm_target *target, void *context)
+{
+	struct reader reader = { .target = target, .files = context };
+	size_t before = reader.files->count;
+	struct gpumem_stat file = { 0 };
+	bool good = true;
+	struct stat st = { 0 };
+	int err = 0;
+
+	if (!stat(target->path, &st) && !S_ISDIR(st.st_mode)) {
+		err = gpumem_stat(target->path, &file);
+		if (!err)
+			snprintf(reader.handle, sizeof(reader.handle), "%016" PRIx64, file.handle);
+	}
+	for (reader.device = target->first; good && reader.device < target->end; reader.device++) {
+		snprintf(reader.prefix, sizeof(reader.prefix), "dev%u/", reader.device);
+		good = gm_target_read(target, reader.device, "allocations", take_line, &reader);
+	}
+	reader.device = target->first;
+	if (good && *reader.handle)
+		add_unlisted(&reader, &file, st.st_uid);
+	if (!good || reader.files->count > before)
+		return good;
+	if (err)
+		return gm_warn("%s", gpumem_error());
+	return !stat(target->path, &st) || gm_target_fail(target->path);
+}
+
+struct ranked {
+	char *key;
+	const struct gm_file_row *row;
+};
+
+/*
+ * Text that strcmp() puts in the order that people expect: a slash comes before all else, so that a
+ * directory stays together, and a number has its length in front. The handle ends it.
+ */
+static char *sort_key(const struct gm_file_row *row)
+{
+	char *key = gm_need(malloc(3 * strlen(row->path) + 1 + sizeof(row->handle))), *end = key;
+	bool in_number = false;
+
+	for (const char *at = row->path; *at; at++) {
+		bool digit = *at >= '0' && *at <= '9';
+
+		if (digit && !in_number) {
+			*end++ = '0';
+			*end++ = (char)strspn(at, "0123456789");
+		} else if ((unsigned char)*at <= KEY_ESCAPE) {
+			*end++ = KEY_ESCAPE;
+		}
+		*end++ = (char)(*at == '/' ? KEY_SLASH : *at);
+		in_number = digit;
+	}
+	*end++ = KEY_END;
+	end = mempcpy(end, row->handle, sizeof(row->handle));
+	return gm_need(realloc(key, (size_t)(end - key)));
+}
+
+static int by_key(const void *left, const void *right)
+{
+	return strcmp(((const struct ranked *)left)->key, ((const struct ranked *)right)->key);
+}
+
+void gm_files_settle(struct gm_files *files)
+{
+	struct ranked *ranks = gm_need(calloc(files->count + 1, sizeof(*ranks)));
+	struct gm_files sorted = { 0 };
+
+	for (size_t i = 0; i < files->count; i++)
+		ranks[i] = (struct ranked){ sort_key(&files->rows[i]), &files->rows[i] };
+	qsort(ranks, files->count, sizeof(*ranks), by_key);
+	for (size_t i = 0; i < files->count; i++) {
+		if (i + 1 < files->count && !by_key(&ranks[i], &ranks[i + 1]))
+			free(ranks[i].row->path);
+		else
+			append(&sorted, ranks[i].row);
+		free(ranks[i].key);
+	}
+	free(ranks);
+	free(files->rows);
+	*files = sorted;
+}
+
+static int handle_order(const void *handle, const void *row)
+{
+	return strcmp(handle, ((const struct gm_file_row *)row)->handle);
+}
+
+const struct gm_file_row *gm_files_find(const struct gm_files *files, const char *handle)
+{
+	if (!files->count)
+		return NULL;
+	return bsearch(handle, files->rows, files->count, sizeof(*files->rows), handle_order);
+}
+
+void gm_files_free(struct gm_files *files)
+{
+	for (size_t i = 0; i < files->count; i++)
+		free(files->rows[i].path);
+	free(files->rows);
+	*files = (struct gm_files){ 0 };
+}

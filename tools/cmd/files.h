@@ -1,0 +1,71 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The files of a mount, as the daemon lists them, and their columns in a listing. */
+#ifndef GM_TOOLS_CMD_FILES_H
+#define GM_TOOLS_CMD_FILES_H
+
+#include <sys/types.h>
+
+#include "tools/ui/table.h"
+#include "tools/cmd/target.h"
+
+/**
+ * struct gm_file_row - a file, or in a tree a directory with the sums of what is in it.
+ * @path: absolute. It is one allocation with the next three.
+ * @name: the same from "devN" on
+ * @label: what a table shows: @name, which is marked if the file is deleted
+ * @holders: process IDs with commas between
+ */
+struct gm_file_row {
+	char *path;
+	const char *name, *label, *holders;
+	uint64_t size, resident_bytes, generation, idle_ms;
+	char handle[17];
+	bool pin, deleted, directory;
+	unsigned int device, state, pins, attaches, depth;
+	uid_t uid;
+};
+
+struct gm_files {
+	struct gm_file_row *rows;
+	size_t count;
+};
+
+enum gm_file_column {
+	GM_FILE_NAME,
+	GM_FILE_PATH,
+	GM_FILE_DEVICE,
+	GM_FILE_SIZE,
+	GM_FILE_RESIDENT,
+	GM_FILE_SHARE,
+	GM_FILE_STATE,
+	GM_FILE_PIN,
+	GM_FILE_PINS,
+	GM_FILE_ATTACHES,
+	GM_FILE_DELETED,
+	GM_FILE_GENERATION,
+	GM_FILE_HANDLE,
+	GM_FILE_OWNER,
+	GM_FILE_UID,
+	GM_FILE_IDLE,
+	GM_FILE_HOLDERS,
+	GM_FILE_COLUMNS
+};
+
+extern const char *const gm_file_states[];
+extern const struct gm_table gm_file_table;
+
+/** gm_files_read() - add the files that @target covers to the struct gm_files @files. */
+bool gm_files_read(struct gm_target *target, void *files);
+
+/** gm_files_settle() - sort by name, and drop what two targets have both brought. */
+void gm_files_settle(struct gm_files *files);
+
+/** gm_files_find() - among files as one gm_files_read() left them, which is by handle; or NULL. */
+const struct gm_file_row *gm_files_find(const struct gm_files *files, const char *handle);
+
+void gm_files_free(struct gm_files *files);
+
+/** gm_user_name() - the user's name, or else number. It lasts for ever. */
+const char *gm_user_name(uid_t uid);
+
+#endif

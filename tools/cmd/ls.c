@@ -1,0 +1,199 @@
+// SPDX-License-Identifier: Apache-2.0
+/* gpumem ls and gpumem stat. */
+#include <string.h>
+#include <sys/param.h>
+#include <sys/stat.h>
+
+#include "tools/cmd/commands.h"
+#include "tools/cmd/files.h"
+#include "tools/ui/text.h"
+
+static const char ls_help[] =
+	"Usage: gpumem ls [OPTION]... [PATH]...\n"
+	"List the files under each PATH, or in the whole mount, with deleted ones that are held.\n"
+	"\n"
+	"  gpumem ls --sort size dev0        the largest first\n"
+	"  gpumem ls --tree                  with sums for each directory\n"
+	"  gpumem ls -no PATH,IDLE -s idle   what has not been used for longest\n"
+	"\n"
+	"  -t, --tree            show the directories too\n";
+
+static const char stat_help[] = "Usage: gpumem stat [OPTION]... FILE...\n"
+				"Describe files.\n"
+				"\n"
+				"  gpumem stat /gpumem/dev0/model.safetensors\n"
+				"  gpumem stat -no STATE dev0/model.safetensors\n";
+
+struct node {
+	struct gm_file_row row; /* first, so that a node can be sorted and printed as one */
+	struct node *parent;
+	const void **children;
+	size_t count, visited;
+};
+
+static struct node *node_new(struct node *parent, const struct gm_file_row *row, size_t length)
+{
+	struct node *node = gm_need(calloc(1, sizeof(*node)));
+	bool directory = row->path[length];
+	size_t root = (size_t)(row->name - row->path);
+	const char *slash;
+
+	node->row = directory ? (struct gm_file_row){ .device = row->device,
+						      .idle_ms = UINT64_MAX,
+						      .directory = true } :
+				*row;
+	if (directory) {
+		node->row.path = gm_need(strndup(row->path, length));
+		node->row.name = node->row.label = node->row.path + root;
+	}
+	slash = strrchr(node->row.label, '/');
+	node->row.label = slash ? slash + 1 : node->row.label;
+	node->row.depth = parent->parent ? parent->row.depth + 1 : 0;
+	node->parent = parent;
+	parent->children = gm_grow(parent->children, parent->count, sizeof(*parent->children));
+	parent->children[parent->count++] = node;
+	return node;
+}
+
+static bool lies_in(const struct gm_file_row *row, const struct node *directory)
+{
+	size_t length = strlen(directory->row.path);
+
+	return !strncmp(row->path, directory->row.path, length) && row->path[length] == '/';
+}
+
+/* The files come by name, so those of one directory come together. Return: the file's directory. */
+static struct node *tree_add(struct node *at, const struct gm_file_row *row)
+{
+	const char *slash;
+
+	while (at->parent && !lies_in(row, at))
+		at = at->parent;
+	slash = at->parent ? row->path + strlen(at->row.path) : row->name;
+	while ((slash = strchr(slash + 1, '/')))
+		at = node_new(at, row, (size_t)(slash - row->path));
+	node_new(at, row, strlen(row->path));
+	for (struct node *above = at; above; above = above->parent) {
+		above->row.size += row->size;
+		above->row.resident_bytes += row->resident_bytes;
+		above->row.idle_ms = MIN(above->row.idle_ms, row->idle_ms);
+	}
+	return at;
+}
+
+/* Return: every node below @top, depth first. */
+static const void **tree_flatten(struct gm_listing *listing, struct node *top, size_t *count)
+{
+	const void **rows = NULL;
+
+	*count = 0;
+	for (struct node *at = top; at;) {
+		if (at->count)
+			qsort_r(at->children, at->count, sizeof(*rows), gm_listing_compare,
+				listing);
+		while (at && at->visited == at->count)
+			at = at->parent;
+		if (!at)
+			break;
+		at = (struct node *)at->children[at->visited++];
+		rows = gm_grow(rows, *count, sizeof(*rows));
+		rows[(*count)++] = at;
+	}
+	return rows;
+}
+
+static unsigned int row_depth(const void *row)
+{
+	return ((const struct gm_file_row *)row)->depth;
+}
+
+static int by_label(const void *left, const void *right)
+{
+	const struct gm_file_row *a = left, *b = right;
+
+	return strverscmp(a->label, b->label);
+}
+
+static void print_tree(struct gm_listing *listing, const struct gm_files *files)
+{
+	struct node top = { 0 }, *at = &top;
+	const void **rows;
+	size_t count;
+
+	for (size_t i = 0; i < files->count; i++)
+		at = tree_add(at, &files->rows[i]);
+	listing->tie = by_label;
+	rows = tree_flatten(listing, &top, &count);
+	gm_listing_print(listing, rows, count);
+	for (size_t i = 0; i < count; i++) {
+		at = (struct node *)rows[i];
+		if (at->row.directory)
+			free(at->row.path);
+		free(at->children);
+		free(at);
+	}
+	free(top.children);
+	free(rows);
+}
+
+int gm_command_ls(int argc, char **argv)
+{
+	static const struct option options[] = { { "tree", no_argument, NULL, 't' },
+						 GM_LISTING_OPTIONS,
+						 GM_LAST_OPTIONS };
+	struct gm_syntax syntax = { .letters = GM_LISTING_LETTERS "t",
+				    .options = options,
+				    .help = ls_help,
+				    .table = &gm_file_table };
+	struct gm_listing listing = { .table = &gm_file_table };
+	struct gm_files files = { 0 };
+	bool good;
+
+	for (int option; (option = gm_next_option(argc, argv, &syntax));) {
+		if (option == 't')
+			listing.depth = row_depth;
+		gm_listing_option(&listing, option);
+	}
+	good = gm_targets_visit(argv + optind, gm_files_read, &files);
+	gm_files_settle(&files);
+	if (listing.depth && (good || files.count))
+		print_tree(&listing, &files);
+	else if (good || files.count)
+		gm_listing_print_array(&listing, files.rows, files.count, sizeof(*files.rows));
+	gm_files_free(&files);
+	return gm_exit_status(good);
+}
+
+static bool read_file(struct gm_target *target, void *files)
+{
+	struct stat st;
+
+	if (!stat(target->path, &st) && S_ISDIR(st.st_mode))
+		return gm_warn("%s: a directory; use 'gpumem ls' or 'gpumem df'", target->path);
+	return gm_files_read(target, files);
+}
+
+int gm_command_stat(int argc, char **argv)
+{
+	static const struct option options[] = { GM_LISTING_OPTIONS, GM_LAST_OPTIONS };
+	struct gm_syntax syntax = { .letters = GM_LISTING_LETTERS,
+				    .options = options,
+				    .help = stat_help,
+				    .table = &gm_file_table };
+	struct gm_table table = gm_file_table;
+	struct gm_listing listing = { .table = &table, .vertical = true };
+	struct gm_files files = { 0 };
+	bool good;
+
+	table.defaults = "PATH,DEVICE,SIZE,RESIDENT,STATE,PIN,PINS,ATTACHES,DELETED,GENERATION,"
+			 "HANDLE,OWNER,IDLE,HOLDERS";
+	for (int option; (option = gm_next_option(argc, argv, &syntax));)
+		gm_listing_option(&listing, option);
+	if (optind == argc)
+		gm_usage_error("name a file");
+	good = gm_targets_visit(argv + optind, read_file, &files);
+	if (files.count)
+		gm_listing_print_array(&listing, files.rows, files.count, sizeof(*files.rows));
+	gm_files_free(&files);
+	return gm_exit_status(good);
+}

@@ -1,0 +1,299 @@
+// SPDX-License-Identifier: Apache-2.0
+/* gpumem pin, unpin, prefetch and evict. */
+#include <errno.h>
+#include <fts.h>
+#include <string.h>
+#include <sys/param.h>
+#include <sys/stat.h>
+
+#include "common/size.h"
+#include "tools/cmd/commands.h"
+#include "tools/ui/progress.h"
+#include "tools/cmd/room.h"
+#include "tools/ui/table.h"
+#include "tools/ui/text.h"
+
+#define HOLD_MOST_SECONDS (365 * 86400.0)
+
+#define FILE_OPTIONS_HELP                                             \
+	"  -r, --recursive       take every file under a directory\n" \
+	"  -v, --verbose         name each file\n"
+
+static const char pin_help[] = "Usage: gpumem pin [OPTION]... PATH...\n"
+			       "Bring files to the device, and keep them there.\n"
+			       "\n"
+			       "  gpumem pin -r /gpumem/dev0/gpt2\n"
+			       "\n" FILE_OPTIONS_HELP;
+
+static const char unpin_help[] = "Usage: gpumem unpin [OPTION]... PATH...\n"
+				 "Let files be swapped out again.\n"
+				 "\n"
+				 "  gpumem unpin -r dev0\n"
+				 "\n" FILE_OPTIONS_HELP;
+
+static const char prefetch_help[] = "Usage: gpumem prefetch [OPTION]... PATH...\n"
+				    "Bring files to the device, until their room is needed.\n"
+				    "\n"
+				    "  gpumem prefetch -r dev0/next-model\n"
+				    "\n" FILE_OPTIONS_HELP;
+
+static const char evict_help[] =
+	"Usage: gpumem evict [OPTION]... PATH...\n"
+	"       gpumem evict --free SIZE [OPTION]... [DEVICE]...\n"
+	"Swap files out to the host. For a device, swap out all that is not pinned or in use.\n"
+	"\n"
+	"  gpumem evict -r dev0/old-model\n"
+	"  gpumem evict --free 16G --hold 2m dev0 && python train.py\n"
+	"\n" FILE_OPTIONS_HELP
+	"      --free SIZE       swap out the coldest data until the driver has SIZE free\n"
+	"      --hold DURATION   then keep files out of that room so long; the command does\n"
+	"                        not wait. By itself, --hold 0 ends all holds.\n"
+	"      --unpin           clear pins that are in the way\n"
+	"  -n, --dry-run         say what would be done\n";
+
+enum {
+	OPTION_FREE = GM_OPTION_OWN,
+	OPTION_HOLD,
+	OPTION_UNPIN
+};
+
+struct job {
+	int (*call)(const char *path);
+	const char *doing, *done;
+	bool recursive;
+	struct gm_wish wish;
+};
+
+struct paths {
+	char **list;
+	size_t count;
+};
+
+static void say(const char *verb, const char *path)
+{
+	gm_text_status(NULL);
+	printf("%s ", verb);
+	gm_text_put(path, stdout);
+	putchar('\n');
+}
+
+/* Evicting needs a look first: nothing is unpinned in vain, and a whole device spares its pins. */
+static bool evict_file(const struct job *job, const char *path, bool of_device, int *err)
+{
+	struct gpumem_stat stat;
+	bool blocked;
+
+	*err = gpumem_stat(path, &stat);
+	if (*err)
+		return true;
+	blocked = stat.pins > (job->wish.unpin ? stat.pin : 0);
+	if (blocked && !of_device)
+		return gm_warn("%s: cannot evict it: %s", path,
+			       stat.pins > stat.pin ?
+				       "it is busy in a process, which 'gpumem who' names" :
+				       "it is pinned, so busy; add --unpin");
+	if (blocked || (!stat.resident_bytes && !stat.pin))
+		return true;
+	if (job->wish.dry_run) {
+		say(stat.pin ? "would unpin and evict" : "would evict", path);
+		return true;
+	}
+	*err = (stat.pin ? gpumem_unpin(path) : 0) ?: gpumem_evict(path);
+	if (*err && stat.pin) {
+		gm_warn("%s", gpumem_error());
+		*err = gpumem_pin(path);
+		return false;
+	}
+	if (!*err && job->wish.verbose)
+		say(job->done, path);
+	return true;
+}
+
+/* A file that was @found by a walk may have gone since. */
+static bool treat_file(const struct job *job, const char *path, bool found)
+{
+	bool good = true;
+	int err;
+
+	if (job->call == gpumem_evict) {
+		good = evict_file(job, path, found && !job->recursive, &err);
+	} else {
+		err = job->call(path);
+		if (!err && job->wish.verbose)
+			say(job->done, path);
+	}
+	if (err && !(found && (err == -ENOENT || err == -ESTALE)))
+		return gm_warn("%s", gpumem_error());
+	return good;
+}
+
+static bool find_files(char *top, struct paths *paths)
+{
+	FTS *walk = fts_open((char *[]){ top, NULL }, FTS_PHYSICAL | FTS_XDEV | FTS_NOCHDIR, NULL);
+	const FTSENT *entry;
+	bool good = true;
+
+	if (!walk)
+		return gm_target_fail(top);
+	while ((entry = fts_read(walk))) {
+		int info = entry->fts_info;
+
+		errno = entry->fts_errno;
+		if (info == FTS_F) {
+			paths->list = gm_grow(paths->list, paths->count, sizeof(*paths->list));
+			paths->list[paths->count++] = gm_need(strdup(entry->fts_path));
+		} else if ((info == FTS_DNR || info == FTS_NS || info == FTS_ERR) &&
+			   errno != ENOENT) {
+			good = gm_target_fail(entry->fts_path);
+		}
+	}
+	fts_close(walk);
+	return good;
+}
+
+static bool treat_tree(const struct job *job, const struct gm_target *target)
+{
+	struct paths paths = { 0 };
+	bool good = true;
+
+	for (unsigned int i = target->first; i < target->end; i++) {
+		char *top = gm_format("%s/dev%u%s%s", gpumem_root(target->mount), i,
+				      *target->within ? "/" : "", target->within);
+
+		good &= find_files(top, &paths);
+		free(top);
+	}
+	for (size_t i = 0; i < paths.count; i++) {
+		gm_progress_say("%s %zu of %zu, %s", job->doing, i + 1, paths.count, paths.list[i]);
+		good &= treat_file(job, paths.list[i], true);
+		free(paths.list[i]);
+	}
+	free(paths.list);
+	return good;
+}
+
+/* The daemon reaches deleted files too, which a walk cannot. */
+static bool evict_device(const struct job *job, const struct gm_target *target)
+{
+	struct gm_usage usage;
+
+	if (job->wish.dry_run)
+		return treat_tree(job, target);
+	if ((job->wish.unpin || job->wish.verbose) && !treat_tree(job, target))
+		return false;
+	if (gpumem_device_evict(target->mount, target->first))
+		return gm_warn("%s", gpumem_error());
+	if (!gm_usage_read(target, target->first, &usage))
+		return false;
+	if (usage.used_bytes <= usage.pinned_bytes)
+		return true;
+	return gm_warn(
+		"%s: %s is still resident; it is being written, or staging is full (swap=%s)",
+		usage.device, gm_brief_size(usage.used_bytes - usage.pinned_bytes).text,
+		gm_brief_size(usage.swap_limit_bytes).text);
+}
+
+static bool treat(struct gm_target *target, void *context)
+{
+	const struct job *job = context;
+	struct stat st;
+	bool good;
+
+	if (stat(target->path, &st))
+		return gm_target_fail(target->path);
+	gm_progress_say("%s %s", job->doing, target->path);
+	gm_progress_start(target);
+	if (!S_ISDIR(st.st_mode))
+		good = treat_file(job, target->path, false);
+	else if (job->recursive)
+		good = treat_tree(job, target);
+	else if (job->call == gpumem_evict && gm_target_is_device(target))
+		good = evict_device(job, target);
+	else
+		good = gm_warn("%s: a directory; add -r to take the files in it", target->path);
+	gm_progress_stop();
+	return good;
+}
+
+static int run_job(struct job *job, char **paths)
+{
+	if (!*paths)
+		gm_usage_error("name a file");
+	return gm_exit_status(gm_targets_visit(paths, treat, job));
+}
+
+static int run_simple(int argc, char **argv, const char *help, struct job job)
+{
+	static const struct option options[] = { { "recursive", no_argument, NULL, 'r' },
+						 { "verbose", no_argument, NULL, 'v' },
+						 GM_LAST_OPTIONS };
+	struct gm_syntax syntax = { .letters = "rRv", .options = options, .help = help };
+
+	for (int option; (option = gm_next_option(argc, argv, &syntax));)
+		*(option == 'v' ? &job.wish.verbose : &job.recursive) = true;
+	return run_job(&job, argv + optind);
+}
+
+int gm_command_pin(int argc, char **argv)
+{
+	return run_simple(argc, argv, pin_help,
+			  (struct job){ gpumem_pin, "pinning", .done = "pinned" });
+}
+
+int gm_command_unpin(int argc, char **argv)
+{
+	return run_simple(argc, argv, unpin_help,
+			  (struct job){ gpumem_unpin, "unpinning", .done = "unpinned" });
+}
+
+int gm_command_prefetch(int argc, char **argv)
+{
+	return run_simple(argc, argv, prefetch_help,
+			  (struct job){ gpumem_prefetch, "fetching", .done = "fetched" });
+}
+
+static uint64_t parse_hold(const char *text)
+{
+	double seconds;
+	const char *why = gm_duration_parse(text, &seconds);
+
+	if (why)
+		gm_usage_error("--hold '%s': %s", text, why);
+	return (uint64_t)(MIN(seconds, HOLD_MOST_SECONDS) * 1000 + 0.5);
+}
+
+int gm_command_evict(int argc, char **argv)
+{
+	static const struct option options[] = { { "recursive", no_argument, NULL, 'r' },
+						 { "verbose", no_argument, NULL, 'v' },
+						 { "free", required_argument, NULL, OPTION_FREE },
+						 { "hold", required_argument, NULL, OPTION_HOLD },
+						 { "unpin", no_argument, NULL, OPTION_UNPIN },
+						 { "dry-run", no_argument, NULL, 'n' },
+						 GM_LAST_OPTIONS };
+	struct gm_syntax syntax = { .letters = "rRvn", .options = options, .help = evict_help };
+	struct job job = { gpumem_evict, "evicting", .done = "evicted" };
+	struct gm_wish *wish = &job.wish;
+	const char *hold = NULL;
+	uint64_t bytes;
+
+	for (int option; (option = gm_next_option(argc, argv, &syntax));) {
+		job.recursive |= option == 'r' || option == 'R';
+		wish->verbose |= option == 'v';
+		wish->dry_run |= option == 'n';
+		wish->unpin |= option == OPTION_UNPIN;
+		wish->size = option == OPTION_FREE ? optarg : wish->size;
+		hold = option == OPTION_HOLD ? optarg : hold;
+	}
+	wish->hold_ms = hold ? parse_hold(hold) : 0;
+	if (wish->size && gm_size_parse(wish->size, 100, &bytes))
+		gm_usage_error("--free '%s': expected a size such as 16G, 512M or 80%%",
+			       wish->size);
+	if (wish->size)
+		return gm_exit_status(gm_targets_visit(argv + optind, gm_room_make, wish));
+	if (wish->hold_ms || (hold && wish->dry_run))
+		gm_usage_error("--hold needs --free");
+	if (hold)
+		return gm_exit_status(gm_targets_visit(argv + optind, gm_room_release, NULL));
+	return run_job(&job, argv + optind);
+}

@@ -1,0 +1,21 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* gpumem evict --free. Each function reports its failure, and suits gm_targets_visit(). */
+#ifndef GM_TOOLS_CMD_ROOM_H
+#define GM_TOOLS_CMD_ROOM_H
+
+#include "tools/cmd/target.h"
+
+/** struct gm_wish - @size is as it was typed, for it may be a share of the GPU. */
+struct gm_wish {
+	const char *size;
+	uint64_t hold_ms;
+	bool dry_run, unpin, verbose;
+};
+
+/** gm_room_make() - grant the struct gm_wish @wish on the device @target. */
+bool gm_room_make(struct gm_target *target, void *wish);
+
+/** gm_room_release() - end the holds on @target's devices. */
+bool gm_room_release(struct gm_target *target, void *unused);
+
+#endif

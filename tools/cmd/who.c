@@ -1,0 +1,322 @@
+// SPDX-License-Identifier: Apache-2.0
+/* gpumem who. */
+#include <limits.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "cuda/driver.h"
+#include "cuda/nvml.h"
+#include "include/gpumem_ioctl.h"
+#include "tools/cmd/commands.h"
+#include "tools/cmd/driver.h"
+#include "tools/cmd/files.h"
+#include "tools/ui/text.h"
+
+static const char help[] =
+	"Usage: gpumem who [OPTION]... [PATH]...\n"
+	"List the processes that hold files, deleted ones too. For a device or the whole\n"
+	"mount, NVML adds the programs that use the GPU without it.\n"
+	"\n"
+	"  gpumem who dev0\n"
+	"  kill $(gpumem who --pids /gpumem/dev0/model)\n"
+	"\n"
+	"  -p, --pids            print only the holders' process IDs, each once\n";
+
+/** struct holding - a process and one of its files, or a program outside and one GPU. */
+struct holding {
+	pid_t pid;
+	uid_t uid;
+	char *command, *cgroup; /* NULL if the process cannot be seen */
+	const struct gm_file_row *file;
+	unsigned int device;
+	uint64_t size; /* or UINT64_MAX */
+	char label[48]; /* for want of a file */
+};
+
+struct census {
+	struct gm_files files;
+	struct holding *rows;
+	size_t count;
+	bool pids_only;
+	bool foreign; /* some of the IDs are of another PID namespace */
+};
+
+enum {
+	PID,
+	USER,
+	UID,
+	COMMAND,
+	CGROUP,
+	DEVICE,
+	SIZE,
+	DELETED,
+	NAME,
+	PATH,
+	COLUMNS
+};
+
+static const struct gm_column columns[COLUMNS + 1] = {
+	[PID] = { "PID", "pid", GM_CELL_NUMBER, "the process" },
+	[USER] = { "USER", "user", GM_CELL_TEXT, "who runs it" },
+	[UID] = { "UID", "uid", GM_CELL_NUMBER, "the same as a number" },
+	[COMMAND] = { "COMMAND", "command", GM_CELL_TEXT, "its name" },
+	[CGROUP] = { "CGROUP", "cgroup", GM_CELL_TEXT, "its service or container" },
+	[DEVICE] = { "DEVICE", "device", GM_CELL_NUMBER, "the N of devN" },
+	[SIZE] = { "SIZE", "size", GM_CELL_BYTES, "of the file, or what NVML counts" },
+	[DELETED] = { "DELETED", "deleted", GM_CELL_FLAG, "whether the file has lost its name" },
+	[NAME] = { "NAME", "name", GM_CELL_TEXT, "the file's path within the mount" },
+	[PATH] = { "PATH", "path", GM_CELL_TEXT, "its absolute path; none for a program outside" },
+};
+
+static struct gm_cell holding_cell(const void *context, unsigned int column)
+{
+	const struct holding *row = context;
+	const struct gm_file_row *file = row->file;
+	bool seen = row->uid != (uid_t)-1;
+	const struct gm_cell cells[COLUMNS] = {
+		[PID] = { .number = (uint64_t)row->pid },
+		[USER] = { .text = seen ? gm_user_name(row->uid) : NULL },
+		[UID] = { .number = row->uid, .absent = !seen },
+		[COMMAND] = { .text = row->command },
+		[CGROUP] = { .text = row->cgroup },
+		[DEVICE] = { .number = row->device },
+		[SIZE] = { .number = row->size, .absent = row->size == UINT64_MAX },
+		[DELETED] = { .number = file && file->deleted },
+		[NAME] = file ? gm_file_table.cell(file, GM_FILE_NAME) :
+				(struct gm_cell){ .text = row->label },
+		[PATH] = { .text = file ? file->path : NULL },
+	};
+
+	return cells[column];
+}
+
+static const struct gm_table table = { "holders", columns, "PID,USER,COMMAND,CGROUP,SIZE,NAME",
+				       holding_cell };
+
+/* Return: the text of /proc/@pid/@name less its last newline, for the caller to free; or NULL. */
+static char *read_proc(pid_t pid, const char *name)
+{
+	char *path = gm_format("/proc/%d/%s", pid, name), *text = NULL;
+	FILE *file = fopen(path, "re");
+	size_t size = 0;
+	ssize_t length = file ? getdelim(&text, &size, '\0', file) : -1;
+
+	free(path);
+	if (file)
+		fclose(file);
+	if (length > 0) {
+		text[length - 1] = '\0';
+		return text;
+	}
+	free(text);
+	return NULL;
+}
+
+/* The unified hierarchy's, unless only one of the older ones tells anything. */
+static char *read_cgroup(pid_t pid)
+{
+	char *text = read_proc(pid, "cgroup"), *rest = text, *line, *best = NULL;
+
+	while ((line = strsep(&rest, "\n"))) {
+		char *path = strstr(line, ":/");
+
+		if (path && (!best || !best[1] || (path[2] && !strncmp(line, "0::", 3))))
+			best = path + 1;
+	}
+	best = best ? gm_need(strdup(best)) : NULL;
+	free(text);
+	return best;
+}
+
+static void describe_process(struct holding *row)
+{
+	char *status = read_proc(row->pid, "status");
+	const char *uid = status ? strstr(status, "\nUid:") : NULL;
+
+	row->uid = uid ? (uid_t)strtoul(uid + strlen("\nUid:"), NULL, 10) : (uid_t)-1;
+	row->command = read_proc(row->pid, "comm");
+	row->cgroup = read_cgroup(row->pid);
+	free(status);
+}
+
+static void add(struct census *census, struct holding row)
+{
+	census->rows = gm_grow(census->rows, census->count, sizeof(row));
+	census->rows[census->count++] = row;
+}
+
+/* Return: 0 at the end of the list. */
+static pid_t next_holder(const char **list)
+{
+	char *end;
+	long pid = strtol(*list, &end, 10);
+
+	*list = end + (*end == ',');
+	return pid > 0 && pid <= INT_MAX ? (pid_t)pid : 0;
+}
+
+static bool holds_a_file(const struct census *census, pid_t pid)
+{
+	for (size_t i = 0; i < census->files.count; i++) {
+		const char *at = census->files.rows[i].holders;
+
+		for (pid_t holder; (holder = next_holder(&at));)
+			if (holder == pid)
+				return true;
+	}
+	return false;
+}
+
+static void add_programs(struct census *census, struct gm_nvml *nvml, const struct gm_usage *usage,
+			 pid_t daemon)
+{
+	nvmlProcessInfo_t *programs;
+	size_t count = gm_nvml_programs(nvml, usage->uuid, &programs);
+
+	for (size_t i = 0; i < count; i++) {
+		struct holding row = { .pid = (pid_t)programs[i].pid,
+				       .device = usage->index,
+				       .size = programs[i].usedGpuMemory };
+
+		snprintf(row.label, sizeof(row.label), "%s (holds no listed file)", usage->device);
+		if (row.pid != daemon && !holds_a_file(census, row.pid))
+			add(census, row);
+	}
+	free(programs);
+}
+
+static bool open_driver(struct gpumem *mount, struct gm_driver *driver)
+{
+	char path[PATH_MAX], why[256];
+
+	return gm_driver_adopt(mount, path) && !gm_driver_open(driver, path, why, sizeof(why));
+}
+
+static void add_outsiders(struct census *census, const struct gm_target *target, pid_t daemon)
+{
+	struct gm_usage usage, last = { 0 };
+	struct gm_driver driver;
+	struct gm_nvml *nvml;
+
+	if (!open_driver(target->mount, &driver))
+		return;
+	nvml = gm_nvml_open(&driver);
+	for (unsigned int i = target->first; i < target->end && gm_usage_read(target, i, &usage);
+	     i++) {
+		/* Virtual devices of one GPU are neighbours. */
+		if (strcmp(usage.uuid, last.uuid) != 0)
+			add_programs(census, nvml, &usage, daemon);
+		last = usage;
+	}
+	gm_nvml_close(nvml);
+	gm_driver_close(&driver);
+}
+
+static bool is_foreign(uint64_t pid_namespace)
+{
+	struct stat ours;
+
+	return pid_namespace && !stat("/proc/self/ns/pid", &ours) && ours.st_ino != pid_namespace;
+}
+
+static bool survey(struct gm_target *target, void *context)
+{
+	struct gpumem_ioc_info info = { 0 };
+	struct census *census = context;
+	bool answered = !gm_target_ioctl(target, GPUMEM_IOC_INFO, &info);
+
+	/* Here those numbers name other processes, which kill would end. */
+	if (is_foreign(info.pid_namespace)) {
+		gm_warn("%s: its process IDs are of another PID namespace; run this where the daemon runs",
+			target->path);
+		if (census->pids_only)
+			return false;
+		census->foreign = true;
+	}
+	if (!gm_files_read(target, &census->files))
+		return false;
+	if (answered && !*target->within && !census->pids_only)
+		add_outsiders(census, target, (pid_t)info.pid);
+	return true;
+}
+
+static int by_process(const void *left, const void *right)
+{
+	const struct holding *a = left, *b = right;
+
+	if (a->pid != b->pid)
+		return a->pid > b->pid ? 1 : -1;
+	return a->file && b->file ? (a->file > b->file) - (a->file < b->file) :
+				    (int)(a->device - b->device);
+}
+
+static bool is_next_process(const struct census *census, size_t at)
+{
+	return !at || census->rows[at].pid != census->rows[at - 1].pid;
+}
+
+static void add_holders(struct census *census)
+{
+	gm_files_settle(&census->files);
+	for (size_t i = 0; i < census->files.count; i++) {
+		const struct gm_file_row *file = &census->files.rows[i];
+		struct holding row = { .file = file, .device = file->device, .size = file->size };
+
+		for (const char *at = file->holders; (row.pid = next_holder(&at));)
+			add(census, row);
+	}
+	if (census->count)
+		qsort(census->rows, census->count, sizeof(*census->rows), by_process);
+}
+
+static void print(struct gm_listing *listing, struct census *census)
+{
+	for (size_t i = 0; i < census->count; i++) {
+		struct holding *row = &census->rows[i];
+
+		if (census->foreign) {
+			row->uid = (uid_t)-1;
+		} else if (is_next_process(census, i)) {
+			describe_process(row);
+		} else {
+			row->uid = row[-1].uid;
+			row->command = row[-1].command;
+			row->cgroup = row[-1].cgroup;
+		}
+	}
+	gm_listing_print_array(listing, census->rows, census->count, sizeof(*census->rows));
+	for (size_t i = 0; i < census->count; i++) {
+		if (is_next_process(census, i)) {
+			free(census->rows[i].command);
+			free(census->rows[i].cgroup);
+		}
+	}
+}
+
+int gm_command_who(int argc, char **argv)
+{
+	static const struct option options[] = { { "pids", no_argument, NULL, 'p' },
+						 GM_LISTING_OPTIONS,
+						 GM_LAST_OPTIONS };
+	struct gm_syntax syntax = {
+		.letters = GM_LISTING_LETTERS "p", .options = options, .help = help, .table = &table
+	};
+	struct gm_listing listing = { .table = &table };
+	struct census census = { 0 };
+	bool good;
+
+	for (int option; (option = gm_next_option(argc, argv, &syntax));) {
+		census.pids_only |= option == 'p';
+		gm_listing_option(&listing, option);
+	}
+	good = gm_targets_visit(argv + optind, survey, &census);
+	add_holders(&census);
+	for (size_t i = 0; census.pids_only && i < census.count; i++)
+		if (is_next_process(&census, i))
+			printf("%d\n", census.rows[i].pid);
+	if (!census.pids_only && (good || census.count))
+		print(&listing, &census);
+	free(census.rows);
+	gm_files_free(&census.files);
+	return gm_exit_status(good);
+}

@@ -1,0 +1,136 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * gpumem load. Each source is listed (load_list.c), built under the process's directory of
+ * temporaries (load_tree.c, load_files.c, load_upload.c), and then renamed into place. The daemon
+ * clears that directory away however the process ends, so nothing half-made can remain.
+ *
+ * A function that returns bool has reported its failure.
+ */
+#ifndef GM_TOOLS_LOAD_LOAD_H
+#define GM_TOOLS_LOAD_LOAD_H
+
+#include <limits.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/stat.h>
+
+#include "include/gpumem.h"
+
+#define GM_LOAD_MAX_JOBS 32
+/* Below this, attaching costs more than it saves, and would give each file a granule to itself. */
+#define GM_LOAD_SMALL_FILE (8 << 20)
+
+/** struct gm_load_item - a regular file or a directory to be loaded. */
+struct gm_load_item {
+	char *source;
+	const char *name; /* the end of @source: "" for the top, else "/a/b" */
+	struct stat stat;
+	bool unchanged;
+};
+
+/** struct gm_load_list - one source's items, each directory before what is in it. */
+struct gm_load_list {
+	struct gm_load_item *items;
+	size_t count;
+};
+
+struct gm_load {
+	struct gpumem *mount;
+	unsigned int device;
+	unsigned int jobs;
+	bool pin, share, force, delete, quiet;
+	mode_t umask;
+
+	struct gpumem_stage *stages[GM_LOAD_MAX_JOBS][2]; /* made when first needed */
+
+	/* Of the source in hand. */
+	const char *target;
+	uint64_t total_bytes;
+	_Atomic uint64_t done_bytes;
+	double began, drawn;
+};
+
+/** The signal that asked us to stop, or 0. */
+extern atomic_int gm_load_signal;
+
+/** Whether the source in hand has failed. */
+extern atomic_bool gm_load_failed;
+
+/** gm_load_fail() - report "@path: message", if it is this source's first failure. Return: false.
+ */
+bool gm_load_fail(const char *path, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/** gm_load_check() - if @err, from libgpumem, is an error, report it as one of @path's. */
+bool gm_load_check(int err, const char *path);
+
+/** gm_load_join() - write @a and then @b to @path. */
+bool gm_load_join(char path[PATH_MAX], const char *a, const char *b);
+
+/** gm_load_progress() - redraw the progress line, if there is one and it is due. */
+void gm_load_progress(struct gm_load *load);
+
+/**
+ * gm_load_resolve() - what to read for the argument @given, and the name that it gets in a folder.
+ *
+ * A model's folder in a Hugging Face cache stands for its main snapshot.
+ */
+bool gm_load_resolve(const char *given, char source[PATH_MAX], char name[NAME_MAX + 1]);
+
+/** gm_load_list() - list @source, following links. Free the list even after a failure. */
+bool gm_load_list(const char *source, struct gm_load_list *list);
+void gm_load_list_free(struct gm_load_list *list);
+
+/** gm_load_stamp_file() - mark @fd, whose bytes are written, as @item's copy. Return: 0, or -1. */
+int gm_load_stamp_file(int fd, const struct gm_load_item *item);
+
+/** gm_load_stamp_folder() - mark @path as the copy of the argument @given. Return: 0, or -1. */
+int gm_load_stamp_folder(const char *path, const char *given);
+
+/** gm_load_is_unchanged() - whether @path is a copy of @item, and neither has changed since. */
+bool gm_load_is_unchanged(const struct gm_load_item *item, const char *path);
+
+/** gm_load_is_leftover() - whether @path came as a folder's @name, and is as it was left. */
+bool gm_load_is_leftover(const char *path, const struct stat *stat, const char *name);
+
+/** gm_load_came_from() - whether an earlier load made the directory @target from @given. */
+bool gm_load_came_from(const char *target, const char *given);
+
+/**
+ * gm_load_tree() - make @load->target hold what is in @list, in one step.
+ * @given: the argument that @list came from
+ */
+bool gm_load_tree(struct gm_load *load, struct gm_load_list *list, const char *given);
+
+/** gm_load_files() - copy the files of @list that have changed into their folders under @top. */
+bool gm_load_files(struct gm_load *load, const struct gm_load_list *list, const char *top);
+
+/** struct gm_load_copy - one file on its way. */
+struct gm_load_copy {
+	struct gm_load *load;
+	const struct gm_load_item *item;
+	const char *path; /* of the copy */
+	int folder; /* the one that @path is in */
+	mode_t mode; /* to create it with */
+	unsigned int thread; /* 0 for the main one, which alone may copy a file that is not small */
+};
+
+/**
+ * gm_load_upload() - make the new file with its item's bytes, pinned if the options say so.
+ *
+ * Return: a descriptor for it, whose close() may still report a failed write; or -1.
+ */
+int gm_load_upload(const struct gm_load_copy *copy);
+
+/**
+ * gm_load_crew() - call @work on up to @count threads, numbered from 0, which is the caller's.
+ *
+ * Return: false if the source in hand has failed, or a signal came.
+ */
+bool gm_load_crew(unsigned int count, void (*work)(void *context, unsigned int thread),
+		  void *context);
+
+/** gm_load_upload_end() - free the pinned buffers. */
+void gm_load_upload_end(struct gm_load *load);
+
+#endif
