@@ -19,15 +19,15 @@ from tree.product import code, files, includes, layer_of, symbols
 INTERFACES = {
     "cuda": ["core/backend.h"],
     "cuda/emu": ["cuda/abi.h"],
-    "fs": ["core/core.h", "cuda/gpus.h", "include/gpumem_ioctl.h", "include/protocol.h"],
-    "lib": ["cuda/driver.h"],
+    "fs": [
+        *("core/core.h", "cuda/gpus.h"),
+        *("include/gpumem_ioctl.h", "include/protocol.h"),
+    ],
+    "lib": ["cuda/driver.h", *files("include")],
     "lib/plan.c": ["plan/plan.h", "plan/schedule.h"],
     "lib/plan.h": ["plan/schedule.h"],
     "lib/plan_schedule.c": ["plan/util.h"],
-    "tools": [
-        *("include/gpumem.h", "include/gpumem_ioctl.h", "include/gpumem_plan.h"),
-        *("common/safetensors.h", "common/size.h"),
-    ],
+    "tools": ["include/gpumem.h", "include/gpumem_ioctl.h", "include/gpumem_plan.h"],
     "tools/cmd/doctor.c": ["cuda/gpus.h", "include/address.h"],
     "tools/cmd/run.c": ["cuda/locate.h", "preload/settings.h"],
     "tools/cmd/who.c": ["cuda/driver.h", "cuda/nvml.h"],
@@ -124,9 +124,9 @@ class Includes(unittest.TestCase):
     maxDiff = None
 
     def test_every_folder_of_c_is_a_layer(self):
-        tops = {layer.partition("/")[0] for layer in product.LAYERS}
-        found = {layer_of(file) for file in files(*tops, pattern="**/*.[ch]")}
-        self.assertEqual(set(product.LAYERS), {f for f in found if "/build" not in f})
+        built = re.findall(r"^include (.*)/Makemodule.am", code("Makefile.am"), re.M)
+        found = {folder for folder in built if any((tap.SRCDIR / folder).rglob("*.[ch]"))}
+        self.assertEqual(set(product.LAYERS), found - {"examples", "tests"})
 
     def test_layers_meet_only_at_their_interfaces(self):
         strays = [
@@ -169,7 +169,7 @@ class Objects(unittest.TestCase):
         self.assertEqual([], strays)
 
     def test_only_programs_print_or_exit(self):
-        quiet = "core", "plan", "cuda", "lib", "python"
+        quiet = "common", "core", "plan", "cuda", "lib", "python"
         self.assertEqual([], calls(PRINTS | EXITS, *quiet))
 
     def test_the_core_knows_no_path(self):

@@ -14,6 +14,7 @@ import tap
 
 LAYERS = (
     "common",
+    "include",
     "core",
     "plan",
     "cuda",
@@ -44,13 +45,19 @@ def require() -> None:
 
 
 def layer_of(file: str) -> str:
-    return file.rpartition("/")[0]
+    """The innermost layer that holds a file, or else its folder."""
+    holding = [layer for layer in LAYERS if file.startswith(f"{layer}/")]
+    return max(holding, key=len, default=file.rpartition("/")[0])
 
 
 def files(*layers: str, pattern: str = "*.[ch]") -> list[str]:
     """Paths from the top of the tree, in the layers named or else in all."""
-    found = (path for layer in layers or LAYERS for path in (tap.SRCDIR / layer).glob(pattern))
-    return sorted(str(path.relative_to(tap.SRCDIR)) for path in found)
+    return sorted(
+        file
+        for layer in layers or LAYERS
+        for file in (str(p.relative_to(tap.SRCDIR)) for p in (tap.SRCDIR / layer).rglob(pattern))
+        if "/build" not in file and layer_of(file) == layer_of(f"{layer}/")
+    )
 
 
 @functools.cache
@@ -76,7 +83,7 @@ def _output(*command: str | Path) -> str:
 
 def _object(source: str) -> Path:
     """Automake may put a target's name in front, and libtool a folder. Old ones may lie about."""
-    folder, stem = tap.BUILDDIR / layer_of(source), Path(source).stem
+    folder, stem = (tap.BUILDDIR / source).parent, Path(source).stem
     found = [
         path
         for pattern in (f"{stem}.o", f"*-{stem}.o", f".libs/{stem}.o", f".libs/*-{stem}.o")
