@@ -61,5 +61,11 @@ AS_CASE([$enable_sanitizer],
 AC_SUBST([SANITIZER], [$enable_sanitizer])
 AC_DEFINE_UNQUOTED([SANITIZER], ["$SANITIZER"], [The sanitizer that is built in, or "".])
 
+AC_ARG_ENABLE([debug],
+	[AS_HELP_STRING([--enable-debug],
+		[assert which locks are held, and their order (implied by a sanitizer)])])
+AS_IF([test "x$enable_debug" = xyes || test -n "$enable_sanitizer"],
+	[AC_DEFINE([GM_DEBUG], [1], [Whether the checks of common/lock.h are built in.])])
+
 AC_CONFIG_FILES([Makefile lib/gpumem.pc])
 AC_OUTPUT
