@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 # Sums up the result lines of Automake's test logs, over all runs. Variables: broken is how many
-# stages failed; strict makes it a failure for a case that needs no GPU to have run nowhere.
+# stages failed; strict makes it a failure for a case to have run nowhere, unless it needs a GPU, or
+# git history that a shallow clone lacks.
 
 /^(PASS|XFAIL): / {
 	passed++
@@ -18,7 +19,7 @@
 /^SKIP: / {
 	skipped++
 	# A suite that is skipped as a whole has no case number.
-	if (!/no GPU/)
+	if (!/no GPU|no history/)
 		idle[$3 ~ /^[0-9]+$/ ? $2 " " $4 : $2] = $0
 }
 
