@@ -3,8 +3,8 @@
  * gpumem load: making the new folder's files. Large ones go one at a time, each shared among the
  * threads. Small ones cost mostly round trips to the daemon, so each thread takes whole files.
  *
- * The kernel caches no name in a directory of temporaries, and asks the daemon twice for each step
- * of a path. So files are reached through descriptors.
+ * The kernel does not cache names in a temporary directory, so each component of a path costs two
+ * requests to the daemon. Files are therefore opened relative to a descriptor of their folder.
  */
 #include <fcntl.h>
 #include <string.h>
@@ -13,7 +13,7 @@
 
 #include "tools/load/load.h"
 
-#define FILES_PER_THREAD 8 /* fewer would not repay starting it */
+#define FILES_PER_THREAD 8 /* with fewer, starting a thread costs more than it saves */
 
 struct batch {
 	struct gm_load *load;
@@ -104,7 +104,7 @@ bool gm_load_files(struct gm_load *load, const struct gm_load_list *list, const 
 
 	for (size_t i = 0; i < list->count; i++)
 		count += belongs(&small, &list->items[i]);
-	return gm_load_crew(1, make_files, &large) &&
-	       gm_load_crew((unsigned int)MIN(load->jobs, count / FILES_PER_THREAD + 1), make_files,
-			    &small);
+	return gm_load_run_workers(1, make_files, &large) &&
+	       gm_load_run_workers((unsigned int)MIN(load->jobs, count / FILES_PER_THREAD + 1),
+				   make_files, &small);
 }

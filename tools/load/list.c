@@ -11,7 +11,7 @@
 
 #define CACHE_PREFIX "models--"
 
-/* The last component, as typed if it is a name, so that a link lends its own. */
+/* The last component of @path. A symbolic link gives its own name, not its target's. */
 static bool name_of(const char *path, char name[NAME_MAX + 1])
 {
 	char real[PATH_MAX];

@@ -52,7 +52,7 @@ bool gm_load_fail(const char *path, const char *format, ...)
 	return gm_warn("%s: %s", path, message);
 }
 
-/* The library's message less its path. That may be our hidden copy of @path, of the same name. */
+/* libgpumem's message without its leading path, which may be that of our temporary copy. */
 static const char *cause_of(const char *message, const char *path)
 {
 	char *ending = gm_format("/%s: ", basename(path));
@@ -170,7 +170,7 @@ static bool load_into(struct gm_load *load, char **sources, int count, const cha
 	return loaded == count;
 }
 
-/* As for cp, but that loading a folder again under the name it was given does not nest it. */
+/* Names copies as cp does, except that reloading a folder updates it where cp would nest it. */
 static bool load_all(struct gm_load *load, char **sources, int count, char *dest, bool exact)
 {
 	char source[PATH_MAX], name[NAME_MAX + 1];
@@ -193,7 +193,7 @@ static void on_signal(int number)
 	gm_load_signal = number;
 }
 
-/* A second signal ends us at once, and leaves the clearing up to the daemon. */
+/* A second signal kills the process at once. The daemon then deletes the partial copy. */
 static void catch_signals(void)
 {
 	static const int signals[] = { SIGINT, SIGTERM, SIGHUP };

@@ -1,10 +1,10 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * gpumem load. Each source is listed (load_list.c), built under the process's directory of
- * temporaries (load_tree.c, load_files.c, load_upload.c), and then renamed into place. The daemon
- * clears that directory away however the process ends, so nothing half-made can remain.
+ * gpumem load. Each source is listed (list.c), copied into this process's temporary directory on
+ * the mount (tree.c, files.c, upload.c), and then renamed into place. The daemon deletes that
+ * directory when the process ends, even by SIGKILL, so a partial copy never remains.
  *
- * A function that returns bool has reported its failure.
+ * A function that returns false has already printed the error.
  */
 #ifndef GM_TOOLS_LOAD_LOAD_H
 #define GM_TOOLS_LOAD_LOAD_H
@@ -18,7 +18,7 @@
 #include "include/gpumem.h"
 
 #define GM_LOAD_MAX_JOBS 32
-/* Below this, attaching costs more than it saves, and would give each file a granule to itself. */
+/* Smaller files go through write(). Attaching them is slower, and takes 2 MiB or more for each. */
 #define GM_LOAD_SMALL_FILE (8 << 20)
 
 /** struct gm_load_item - a regular file or a directory to be loaded. */
@@ -44,7 +44,7 @@ struct gm_load {
 
 	struct gpumem_stage *stages[GM_LOAD_MAX_JOBS][2]; /* made when first needed */
 
-	/* Of the source in hand. */
+	/* These describe the source that is being loaded. */
 	const char *target;
 	uint64_t total_bytes;
 	_Atomic uint64_t done_bytes;
@@ -54,17 +54,16 @@ struct gm_load {
 /** The signal that asked us to stop, or 0. */
 extern atomic_int gm_load_signal;
 
-/** Whether the source in hand has failed. */
+/** Whether loading the current source has failed. */
 extern atomic_bool gm_load_failed;
 
-/** gm_load_fail() - report "@path: message", if it is this source's first failure. Return: false.
- */
+/** gm_load_fail() - print "@path: message", unless this source already failed. Return: false. */
 bool gm_load_fail(const char *path, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /** gm_load_check() - if @err, from libgpumem, is an error, report it as one of @path's. */
 bool gm_load_check(int err, const char *path);
 
-/** gm_load_join() - write @a and then @b to @path. */
+/** gm_load_join() - concatenate @a and @b into @path. */
 bool gm_load_join(char path[PATH_MAX], const char *a, const char *b);
 
 /** gm_load_progress() - redraw the progress line, if there is one and it is due. */
@@ -90,7 +89,7 @@ int gm_load_stamp_folder(const char *path, const char *given);
 /** gm_load_is_unchanged() - whether @path is a copy of @item, and neither has changed since. */
 bool gm_load_is_unchanged(const struct gm_load_item *item, const char *path);
 
-/** gm_load_is_leftover() - whether @path came as a folder's @name, and is as it was left. */
+/** gm_load_is_leftover() - whether a load wrote @path as @name, and nobody modified it since. */
 bool gm_load_is_leftover(const char *path, const struct stat *stat, const char *name);
 
 /** gm_load_came_from() - whether an earlier load made the directory @target from @given. */
@@ -105,14 +104,14 @@ bool gm_load_tree(struct gm_load *load, struct gm_load_list *list, const char *g
 /** gm_load_files() - copy the files of @list that have changed into their folders under @top. */
 bool gm_load_files(struct gm_load *load, const struct gm_load_list *list, const char *top);
 
-/** struct gm_load_copy - one file on its way. */
+/** struct gm_load_copy - one file that is being copied. */
 struct gm_load_copy {
 	struct gm_load *load;
 	const struct gm_load_item *item;
 	const char *path; /* of the copy */
-	int folder; /* the one that @path is in */
+	int folder; /* a descriptor of the directory that contains @path */
 	mode_t mode; /* to create it with */
-	unsigned int thread; /* 0 for the main one, which alone may copy a file that is not small */
+	unsigned int thread; /* 0 is the main thread; only it may copy large files */
 };
 
 /**
@@ -123,12 +122,13 @@ struct gm_load_copy {
 int gm_load_upload(const struct gm_load_copy *copy);
 
 /**
- * gm_load_crew() - call @work on up to @count threads, numbered from 0, which is the caller's.
+ * gm_load_run_workers() - call @work on up to @count threads, numbered from 0, which is the
+ * caller's.
  *
- * Return: false if the source in hand has failed, or a signal came.
+ * Return: false if the current source has failed, or a signal arrived.
  */
-bool gm_load_crew(unsigned int count, void (*work)(void *context, unsigned int thread),
-		  void *context);
+bool gm_load_run_workers(unsigned int count, void (*work)(void *context, unsigned int thread),
+			 void *context);
 
 /** gm_load_upload_end() - free the pinned buffers. */
 void gm_load_upload_end(struct gm_load *load);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* gpumem load: the attribute by which a later load knows an earlier one's work. */
+/* gpumem load: the stamp, an extended attribute that records where a copy came from. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>

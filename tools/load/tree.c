@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * gpumem load: building the new file or folder out of sight, and swapping it for the old one.
- * What stays the same is a hard link to the old file, so it keeps its memory and its generation.
+ * gpumem load: building the new version in a temporary directory, and swapping it for the old one.
+ * An unchanged file is hard-linked into the new folder, so it keeps its memory and its generation.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -24,7 +24,7 @@ enum {
 struct tree {
 	struct gm_load *load;
 	struct gm_load_list *list;
-	char scratch[PATH_MAX]; /* a directory that goes when we do */
+	char scratch[PATH_MAX]; /* a directory that is deleted when this process ends */
 	char top[PATH_MAX]; /* in @scratch: what becomes the target */
 	struct stat old; /* of the target; all zeros if there is none */
 	bool differs;
@@ -89,7 +89,7 @@ static void cut_last_name(char *path)
 		memcpy(path, ".", sizeof("."));
 }
 
-/* The directory of temporaries comes into being with the first one. */
+/* The daemon creates our temporary directory when we allocate the first temporary file. */
 static bool make_scratch(struct tree *tree)
 {
 	struct gm_load *load = tree->load;
@@ -138,7 +138,7 @@ static bool copy_owner(const struct stat *from, const char *to)
 	       errno == EPERM || errno == EINVAL; /* not in our user namespace */
 }
 
-/* It takes the place of @old, if there is one, and so is made like it. */
+/* If @old exists, the new folder gets its attributes, owner and mode. */
 static bool make_folder(const char *path, const char *old, mode_t mode)
 {
 	struct stat found;

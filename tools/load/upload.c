@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * gpumem load: moving one file's bytes. A large file is attached, and threads take turns at its
+ * gpumem load: moving one file's bytes. A large file is attached, and threads copy it in
  * chunks. Each has two pinned buffers, and reads into one while the other is being uploaded.
  */
 #include <errno.h>
@@ -15,7 +15,7 @@
 #include "tools/ui/text.h"
 
 #define CHUNK (2u << 20)
-/* A thread with less to do would not repay pinning its buffers. */
+/* Bytes for each thread. With fewer, pinning its buffers costs more time than the thread saves. */
 #define THREAD_SHARE (32u << 20)
 #define FUSE_CHUNK (1u << 20)
 #define LFS_POINTER "version https://git-lfs"
@@ -95,7 +95,7 @@ static bool upload_direct(struct transfer *transfer, const char *path)
 	if (!check(transfer,
 		   gpumem_attach(transfer->load->mount, path, GPUMEM_WRITE, &transfer->buffer)))
 		return false;
-	ok = gm_load_crew(jobs, send_chunks, transfer);
+	ok = gm_load_run_workers(jobs, send_chunks, transfer);
 	return check(transfer, gpumem_detach(transfer->buffer)) && ok;
 }
 
@@ -160,7 +160,7 @@ static bool is_lfs_pointer(const char *source, const char *head)
 {
 	const char *suffix = strrchr(source, '.');
 
-	/* A clone may leave out the other formats on purpose. */
+	/* Pointers in place of other formats are allowed: a clone may skip those on purpose. */
 	return suffix && !strcmp(suffix, ".safetensors") && !strcmp(head, LFS_POINTER);
 }
 
