@@ -10,7 +10,7 @@
 #include <sys/param.h>
 
 #include "common/clock.h"
-#include "fs/sys/events.h"
+#include "fs/daemon/events.h"
 
 struct batch {
 	struct gm_op *op;

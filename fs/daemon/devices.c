@@ -7,8 +7,8 @@
 #include <strings.h>
 #include <sys/param.h>
 
-#include "fs/daemon/log.h"
 #include "common/size.h"
+#include "fs/daemon/log.h"
 
 #define MIB (1ull << 20)
 #define DEFAULT_MIN_SMS 8u

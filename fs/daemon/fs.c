@@ -8,15 +8,15 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-#include "fs/fuse/compat.h"
 #include "fs/daemon/devices.h"
-#include "fs/sys/events.h"
-#include "fs/tree/file.h"
+#include "fs/daemon/events.h"
 #include "fs/daemon/log.h"
-#include "fs/tree/reaper.h"
 #include "fs/daemon/report.h"
 #include "fs/daemon/swap.h"
+#include "fs/fuse/compat.h"
 #include "fs/sys/sys.h"
+#include "fs/tree/file.h"
+#include "fs/tree/reaper.h"
 
 static int load_driver(struct gm_fs *fs)
 {

@@ -8,9 +8,9 @@
 #include <sys/un.h>
 
 #include "cuda/gpus.h"
-#include "fs/tree/node.h"
-#include "fs/daemon/options.h"
 #include "fs/attach/ticket.h"
+#include "fs/daemon/options.h"
+#include "fs/tree/node.h"
 
 #define GM_RETRY_SLOTS 256
 

@@ -3,15 +3,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "fs/fuse/chardev.h"
+#include "fs/attach/socket.h"
 #include "fs/daemon/daemon.h"
-#include "fs/sys/events.h"
+#include "fs/daemon/events.h"
 #include "fs/daemon/heap.h"
 #include "fs/daemon/log.h"
+#include "fs/fuse/chardev.h"
+#include "fs/fuse/invalidate.h"
 #include "fs/fuse/mount.h"
-#include "fs/fuse/pool.h"
-#include "fs/fuse/prune.h"
-#include "fs/attach/socket.h"
+#include "fs/fuse/workers.h"
 
 #define EXIT_USAGE 2
 

@@ -6,9 +6,9 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "fs/daemon/chore.h"
-#include "fs/daemon/log.h"
 #include "common/size.h"
+#include "fs/daemon/log.h"
+#include "fs/daemon/task.h"
 
 #define QUIET_SECONDS 5 /* after a device's report, its failures are only counted */
 #define SIZE(bytes) gm_size_format(bytes).text

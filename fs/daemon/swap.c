@@ -9,8 +9,8 @@
 #include <unistd.h>
 
 #include "common/path.h"
-#include "fs/daemon/log.h"
 #include "common/size.h"
+#include "fs/daemon/log.h"
 
 static void lower_to_file(uint64_t *limit, const char *root, const char *group, const char *name)
 {

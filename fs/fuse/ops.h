@@ -3,8 +3,8 @@
 #ifndef GM_FS_FUSE_OPS_H
 #define GM_FS_FUSE_OPS_H
 
+#include "fs/fuse/workers.h"
 #include "fs/tree/file.h"
-#include "fs/fuse/pool.h"
 
 /** gm_ops_init() - fill in every handler. The session's user data must be the struct gm_fs. */
 void gm_ops_init(struct fuse_lowlevel_ops *ops);

@@ -5,9 +5,9 @@
 #include <string.h>
 #include <sys/xattr.h>
 
-#include "fs/tree/control.h"
 #include "fs/fuse/ops.h"
 #include "fs/sys/sys.h"
+#include "fs/tree/control.h"
 #include "fs/tree/xattr.h"
 
 #define SET_OWNERSHIP (FUSE_SET_ATTR_MODE | FUSE_SET_ATTR_UID | FUSE_SET_ATTR_GID)

@@ -4,8 +4,8 @@
 #include <poll.h>
 #include <string.h>
 
-#include "fs/ioctl/ioctl.h"
 #include "fs/fuse/ops.h"
+#include "fs/ioctl/ioctl.h"
 #include "fs/sys/sys.h"
 
 /* These may visit many thousands of files without once waiting in the core. */

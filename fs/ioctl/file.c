@@ -2,8 +2,8 @@
 /* The ioctls about one file. Unlike the xattrs, they hold no lock of the kernel's as they wait. */
 #include <errno.h>
 
-#include "fs/tree/control.h"
 #include "fs/ioctl/ioctl.h"
+#include "fs/tree/control.h"
 #include "fs/tree/temp.h"
 
 _Static_assert(GM_RESIDENT == GPUMEM_IOC_RESIDENT && GM_PARTIAL == GPUMEM_IOC_PARTIAL &&

@@ -5,8 +5,8 @@
 #include <errno.h>
 
 #include "fs/daemon/hash.h"
-#include "fs/ioctl/ioctl.h"
 #include "fs/daemon/process.h"
+#include "fs/ioctl/ioctl.h"
 
 #define NOBODY UINT32_MAX
 

@@ -4,8 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "fs/ioctl/ioctl.h"
 #include "fs/daemon/process.h"
+#include "fs/ioctl/ioctl.h"
 #include "fs/tree/reaper.h"
 #include "fs/tree/temp.h"
 

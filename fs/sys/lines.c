@@ -3,10 +3,10 @@
 #include <limits.h>
 #include <string.h>
 
-#include "fs/tree/control.h"
-#include "fs/daemon/json.h"
+#include "common/json.h"
 #include "fs/daemon/process.h"
 #include "fs/sys/sys.h"
+#include "fs/tree/control.h"
 
 #define MAX_HOLDERS 1024 /* that one line names */
 

@@ -7,9 +7,9 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "common/size.h"
 #include "fs/daemon/devices.h"
 #include "fs/ioctl/ioctl.h"
-#include "common/size.h"
 
 /* kept after a read, since shells read a block and then seek back into it */
 #define LOOK_BACK 8192

@@ -5,7 +5,7 @@
 
 #include <stdio.h>
 
-#include "fs/sys/events.h"
+#include "fs/daemon/events.h"
 #include "fs/tree/file.h"
 
 /**

@@ -8,8 +8,8 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "fs/daemon/process.h"
 #include "common/safetensors.h"
+#include "fs/daemon/process.h"
 #include "fs/sys/sys.h"
 
 #define MAX_COPY (1u << 30) /* in one request, whose reply has 32 bits for the count */

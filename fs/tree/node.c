@@ -8,7 +8,7 @@
 #include <string.h>
 #include <time.h>
 
-#include "fs/sys/events.h"
+#include "fs/daemon/events.h"
 #include "fs/tree/xattr.h"
 
 #define DIRENT_SIZE 20 /* what each name adds to a directory's size, as in tmpfs */

@@ -18,8 +18,8 @@
 #include <sys/stat.h>
 
 #include "core/core.h"
-#include "fs/daemon/chore.h"
 #include "fs/daemon/quota.h"
+#include "fs/daemon/task.h"
 
 #define GM_NO_DEVICE UINT16_MAX
 #define GM_MAX_DEPTH 4096u /* of directories below the root */

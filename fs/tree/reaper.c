@@ -4,8 +4,8 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "fs/daemon/chore.h"
-#include "fs/fuse/prune.h"
+#include "fs/daemon/task.h"
+#include "fs/fuse/invalidate.h"
 
 struct corpse {
 	uint64_t handle;

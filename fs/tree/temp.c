@@ -5,9 +5,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "fs/sys/events.h"
+#include "fs/daemon/events.h"
 #include "fs/daemon/process.h"
-#include "fs/fuse/prune.h"
+#include "fs/fuse/invalidate.h"
 
 /* Beyond these, someone is taking the names: use ones that they cannot guess. */
 #define COUNTED_SUFFIXES 16

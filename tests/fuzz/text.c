@@ -6,7 +6,7 @@
 #include <jansson.h>
 #include <locale.h>
 
-#include "fs/daemon/json.h"
+#include "common/json.h"
 #include "tests/fuzz/fuzz.h"
 #include "tools/cmd/commands.h"
 #include "tools/cmd/record.h"

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 /* gpumem df. */
 #include "tools/cmd/commands.h"
-#include "tools/ui/table.h"
 #include "tools/cmd/target.h"
+#include "tools/ui/table.h"
 #include "tools/ui/text.h"
 
 static const char help[] = "Usage: gpumem df [OPTION]... [PATH]...\n"

@@ -13,8 +13,8 @@
 #include "include/address.h"
 #include "include/gpumem_ioctl.h"
 #include "tools/cmd/commands.h"
-#include "tools/ui/table.h"
 #include "tools/cmd/target.h"
+#include "tools/ui/table.h"
 #include "tools/ui/text.h"
 
 #define DESCRIPTORS_WANTED 1024

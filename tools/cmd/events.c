@@ -9,8 +9,8 @@
 #include "tools/cmd/commands.h"
 #include "tools/cmd/lifetimes.h"
 #include "tools/cmd/record.h"
-#include "tools/ui/table.h"
 #include "tools/cmd/target.h"
+#include "tools/ui/table.h"
 #include "tools/ui/text.h"
 
 #define RECHECK_MS 250 /* a signal may come just before the wait */

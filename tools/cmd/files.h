@@ -5,8 +5,8 @@
 
 #include <sys/types.h>
 
-#include "tools/ui/table.h"
 #include "tools/cmd/target.h"
+#include "tools/ui/table.h"
 
 /**
  * struct gm_file_row - a file, or in a tree a directory with the sums of what is in it.

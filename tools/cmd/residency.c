@@ -8,8 +8,8 @@
 
 #include "common/size.h"
 #include "tools/cmd/commands.h"
-#include "tools/ui/progress.h"
 #include "tools/cmd/room.h"
+#include "tools/ui/progress.h"
 #include "tools/ui/table.h"
 #include "tools/ui/text.h"
 

@@ -13,12 +13,12 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cuda/locate.h"
 #include "common/size.h"
+#include "cuda/locate.h"
 #include "include/gpumem.h"
+#include "preload/settings.h"
 #include "tools/cmd/commands.h"
 #include "tools/cmd/driver.h"
-#include "preload/settings.h"
 #include "tools/ui/text.h"
 
 /* As shells have them. */

@@ -5,9 +5,9 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "tools/cmd/top.h"
 #include "tools/ui/picture.h"
 #include "tools/ui/text.h"
-#include "tools/cmd/top.h"
 
 #define FIELDS (int)(sizeof(fields) / sizeof(fields[0]))
 #define DEVICE_LINES 3

@@ -4,9 +4,9 @@
 #include <string.h>
 #include <sys/statvfs.h>
 
-#include "tools/ui/heap.h"
 #include "tools/cmd/record.h"
 #include "tools/cmd/target.h"
+#include "tools/ui/heap.h"
 
 static void take_figure(char *line, void *context)
 {

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "fs/daemon/chore.h"
+#include "fs/daemon/task.h"
 
 static void *work(void *context)
 {

@@ -4,8 +4,8 @@
  * that the daemon has since removed by itself. Until then that name's node would count against the
  * limit on names, so the kernel is told. That takes the directory's lock, and so needs a thread.
  */
-#ifndef GM_FS_FUSE_PRUNE_H
-#define GM_FS_FUSE_PRUNE_H
+#ifndef GM_FS_FUSE_INVALIDATE_H
+#define GM_FS_FUSE_INVALIDATE_H
 
 #include "fs/daemon/fs.h"
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "fs/sys/events.h"
+#include "fs/daemon/events.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -9,9 +9,9 @@
 #include <unistd.h>
 
 #include "common/clock.h"
-#include "fs/daemon/chore.h"
+#include "common/json.h"
+#include "fs/daemon/task.h"
 #include "fs/fuse/compat.h"
-#include "fs/daemon/json.h"
 
 #define RING_BYTES (1u << 20)
 #define WAKE_GAP_MICROSECONDS 2000 /* so that a flood of events reaches readers in batches */

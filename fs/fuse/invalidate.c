@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "fs/fuse/prune.h"
+#include "fs/fuse/invalidate.h"
 
 #include <limits.h>
 #include <stdio.h>

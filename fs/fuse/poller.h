@@ -5,8 +5,8 @@
  * One thread at a time has the turn, and while it does a new request wakes nobody. It gets the
  * turn from gm_intake_wait(), and must pass it on before doing anything else that takes time.
  */
-#ifndef GM_FS_FUSE_INTAKE_H
-#define GM_FS_FUSE_INTAKE_H
+#ifndef GM_FS_FUSE_POLLER_H
+#define GM_FS_FUSE_POLLER_H
 
 #include <stdatomic.h>
 #include <stdbool.h>

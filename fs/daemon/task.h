@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* A thread for work that is asked for under a lock, and cannot be done there. */
-#ifndef GM_FS_DAEMON_CHORE_H
-#define GM_FS_DAEMON_CHORE_H
+#ifndef GM_FS_DAEMON_TASK_H
+#define GM_FS_DAEMON_TASK_H
 
 #include <pthread.h>
 #include <stdbool.h>

@@ -10,7 +10,7 @@
  * that long before it sleeps. This is of no use when callers are slow, or need the spinner's own
  * CPU, so each spin that finds nothing doubles the number of waits that go without.
  */
-#include "fs/fuse/intake.h"
+#include "fs/fuse/poller.h"
 
 #include <errno.h>
 #include <fcntl.h>

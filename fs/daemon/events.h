@@ -3,8 +3,8 @@
  * The record of recent events: one ring of fixed size, in which each reader has only a position.
  * Its lock is taken after the tree's and the core's.
  */
-#ifndef GM_FS_SYS_EVENTS_H
-#define GM_FS_SYS_EVENTS_H
+#ifndef GM_FS_DAEMON_EVENTS_H
+#define GM_FS_DAEMON_EVENTS_H
 
 #include <stdio.h>
 

@@ -6,11 +6,11 @@
  * A core call that is about to sleep parks: its thread hands its place to a spare one, finishes
  * its request in its own time, and then becomes a spare itself.
  */
-#ifndef GM_FS_FUSE_POOL_H
-#define GM_FS_FUSE_POOL_H
+#ifndef GM_FS_FUSE_WORKERS_H
+#define GM_FS_FUSE_WORKERS_H
 
-#include "fs/fuse/compat.h"
 #include "fs/daemon/fs.h"
+#include "fs/fuse/compat.h"
 
 struct gm_pool;
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "fs/fuse/pool.h"
+#include "fs/fuse/workers.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #include "common/thread.h"
-#include "fs/fuse/intake.h"
+#include "fs/fuse/poller.h"
 
 #define PAYLOAD_OFFSET 4096u /* of a write's data in its buffer */
 #define LARGE_REQUEST (256u << 10)
