@@ -53,7 +53,7 @@ struct server {
 	int fds[GM_WIRE_MAX_FDS];
 	struct {
 		struct gm_wire_request request;
-		struct gm_wire_wish wishes[GM_WIRE_MAX_ACQUIRE];
+		struct gm_wire_wish items[GM_WIRE_MAX_ACQUIRE];
 	} in;
 };
 
@@ -159,13 +159,13 @@ static bool park(struct gm_op *op)
 	return server->replaced;
 }
 
-/* Mark the wishes' slots as ACQUIRING, up to the first that is amiss. @count: how many are. */
+/* Mark the items' slots as ACQUIRING, up to the first that is amiss. @count: how many are. */
 static int claim(struct server *server, struct gm_attachment **set, uint32_t *count)
 {
 	for (*count = 0; *count < server->in.request.count; ++*count) {
-		const struct gm_wire_wish *wish = &server->in.wishes[*count];
-		struct slot *slot = find_slot(server->connection, wish->id);
-		bool malformed = wish->flags & ~GM_WIRE_UNCHANGED || wish->reserved;
+		const struct gm_wire_wish *item = &server->in.items[*count];
+		struct slot *slot = find_slot(server->connection, item->id);
+		bool malformed = item->flags & ~GM_WIRE_UNCHANGED || item->reserved;
 
 		if (malformed || !slot || slot->state != RELEASED) {
 			server->reply.failed = *count;
@@ -190,7 +190,7 @@ static int acquire(struct server *server)
 	server->op.wait_ms = request->flags & GM_WIRE_TIMEOUT ? request->timeout_ms :
 								connection->fs->options->wait_ms;
 	if (!err)
-		err = gm_attach_acquire(&server->op, connection->fs, set, server->in.wishes, count,
+		err = gm_attach_acquire(&server->op, connection->fs, set, server->in.items, count,
 					&server->reply.failed);
 	lock(connection);
 	for (uint32_t i = 0; i < count; i++)
@@ -303,13 +303,13 @@ static bool receive(struct server *server)
 	const struct gm_wire_request *request = &server->in.request;
 	ssize_t size = TEMP_FAILURE_RETRY(
 		recv(server->connection->fd, &server->in, sizeof(server->in), MSG_TRUNC));
-	size_t wishes;
+	size_t items;
 
 	if (size < (ssize_t)sizeof(*request) || request->version != GM_WIRE_VERSION)
 		return false;
-	wishes = request->op == GM_WIRE_ACQUIRE ? request->count : 0;
-	return wishes <= GM_WIRE_MAX_ACQUIRE &&
-	       (size_t)size == sizeof(*request) + wishes * sizeof(struct gm_wire_wish);
+	items = request->op == GM_WIRE_ACQUIRE ? request->count : 0;
+	return items <= GM_WIRE_MAX_ACQUIRE &&
+	       (size_t)size == sizeof(*request) + items * sizeof(struct gm_wire_wish);
 }
 
 /* Return: whether the connection is still good. */

@@ -23,7 +23,7 @@
 
 #define PAUSE_MICROSECONDS 10000
 #define PAUSES_FOR_EXIT 100 /* the last daemon may outlive its mount for a moment */
-#define MAX_NAMESAKES 100 /* mounts at one path, in different mount namespaces */
+#define MAX_SAME_PATH 100 /* mounts at one path, in different mount namespaces */
 
 struct gm_socket {
 	struct gm_connections connections;
@@ -135,7 +135,7 @@ static int listen_in(struct gm_socket *socket, const struct gm_fs *fs, const cha
 		return -EPERM;
 
 	err = -EADDRINUSE;
-	for (int i = 0; err == -EADDRINUSE && !socket->bound && i < MAX_NAMESAKES; i++) {
+	for (int i = 0; err == -EADDRINUSE && !socket->bound && i < MAX_SAME_PATH; i++) {
 		snprintf(name, sizeof(name), "%016" PRIx64 ".socket", gm_fnv(fs->mountpoint) + i);
 		err = listen_at(socket, folder, name, i ? 0 : PAUSES_FOR_EXIT);
 	}

@@ -8,7 +8,7 @@
 #include "fs/daemon/hash.h"
 #include "include/gpumem_ioctl.h"
 
-struct gm_pass {
+struct gm_ticket {
 	uint8_t secret[GM_SECRET_SIZE];
 	struct gm_right right;
 	uid_t uid;
@@ -16,11 +16,12 @@ struct gm_pass {
 	UT_hash_handle hh;
 };
 
-static void destroy(struct gm_tickets *tickets, struct gm_pass *pass)
+static void destroy(struct gm_tickets *tickets, struct gm_ticket *ticket)
 {
-	HASH_DEL(tickets->passes, pass); /* NOLINT(clang-analyzer-unix.Malloc): the head moves on */
-	gm_quota_give(tickets->quotas, pass->uid, GM_QUOTA_TICKETS, 1);
-	free(pass);
+	HASH_DEL(tickets->table,
+		 ticket); /* NOLINT(clang-analyzer-unix.Malloc): the head moves on */
+	gm_quota_give(tickets->quotas, ticket->uid, GM_QUOTA_TICKETS, 1);
+	free(ticket);
 }
 
 /* Return: the time, in seconds. */
@@ -28,57 +29,57 @@ static uint64_t expire(struct gm_tickets *tickets)
 {
 	uint64_t now = gm_now_ns() / GM_NS_PER_SECOND;
 
-	while (tickets->passes && now - tickets->passes->issued > GPUMEM_IOC_TICKET_SECONDS)
-		destroy(tickets, tickets->passes);
+	while (tickets->table && now - tickets->table->issued > GPUMEM_IOC_TICKET_SECONDS)
+		destroy(tickets, tickets->table);
 	return now;
 }
 
-static int add(struct gm_tickets *tickets, struct gm_pass *pass)
+static int add(struct gm_tickets *tickets, struct gm_ticket *ticket)
 {
 	int err;
 
-	pass->issued = expire(tickets);
-	err = gm_quota_take(tickets->quotas, pass->uid, GM_QUOTA_TICKETS, 1);
-	if (err || GM_HASH_ADD(tickets->passes, secret, pass))
+	ticket->issued = expire(tickets);
+	err = gm_quota_take(tickets->quotas, ticket->uid, GM_QUOTA_TICKETS, 1);
+	if (err || GM_HASH_ADD(tickets->table, secret, ticket))
 		return err;
-	gm_quota_give(tickets->quotas, pass->uid, GM_QUOTA_TICKETS, 1);
+	gm_quota_give(tickets->quotas, ticket->uid, GM_QUOTA_TICKETS, 1);
 	return -ENOMEM;
 }
 
 int gm_ticket_issue(struct gm_tickets *tickets, uid_t uid, struct gm_right right,
 		    uint8_t secret[GM_SECRET_SIZE])
 {
-	struct gm_pass *pass;
+	struct gm_ticket *ticket;
 	int err;
 
 	if (getrandom(secret, GM_SECRET_SIZE, 0) < 0)
 		return -errno;
-	pass = malloc(sizeof(*pass));
-	if (!pass)
+	ticket = malloc(sizeof(*ticket));
+	if (!ticket)
 		return -ENOMEM;
-	*pass = (struct gm_pass){ .right = right, .uid = uid };
-	memcpy(pass->secret, secret, GM_SECRET_SIZE);
+	*ticket = (struct gm_ticket){ .right = right, .uid = uid };
+	memcpy(ticket->secret, secret, GM_SECRET_SIZE);
 
 	pthread_mutex_lock(&tickets->lock);
-	err = add(tickets, pass);
+	err = add(tickets, ticket);
 	pthread_mutex_unlock(&tickets->lock);
 	if (err)
-		free(pass);
+		free(ticket);
 	return err;
 }
 
 int gm_ticket_redeem(struct gm_tickets *tickets, const uint8_t secret[GM_SECRET_SIZE],
 		     struct gm_right *right)
 {
-	struct gm_pass *pass;
+	struct gm_ticket *ticket;
 	int err = -EACCES;
 
 	pthread_mutex_lock(&tickets->lock);
 	expire(tickets);
-	HASH_FIND(hh, tickets->passes, secret, GM_SECRET_SIZE, pass);
-	if (pass) {
-		*right = pass->right;
-		destroy(tickets, pass);
+	HASH_FIND(hh, tickets->table, secret, GM_SECRET_SIZE, ticket);
+	if (ticket) {
+		*right = ticket->right;
+		destroy(tickets, ticket);
 		err = 0;
 	}
 	pthread_mutex_unlock(&tickets->lock);
@@ -87,6 +88,6 @@ int gm_ticket_redeem(struct gm_tickets *tickets, const uint8_t secret[GM_SECRET_
 
 void gm_tickets_clear(struct gm_tickets *tickets)
 {
-	while (tickets->passes)
-		destroy(tickets, tickets->passes);
+	while (tickets->table)
+		destroy(tickets, tickets->table);
 }

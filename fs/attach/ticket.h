@@ -20,7 +20,7 @@ struct gm_right {
 struct gm_tickets {
 	struct gm_quotas *quotas;
 	pthread_mutex_t lock;
-	struct gm_pass *passes; /* by secret, and from old to new */
+	struct gm_ticket *table; /* by secret, and from old to new */
 };
 
 /** gm_ticket_issue() - Return: 0, -EDQUOT or -ENOMEM. */

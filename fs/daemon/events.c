@@ -33,7 +33,7 @@ struct gm_events {
 	uint64_t oldest_seq, end_seq;
 	TAILQ_HEAD(, gm_event_reader) waiting;
 	size_t waiters;
-	struct gm_chore waker;
+	struct gm_task waker;
 	char ring[RING_BYTES];
 };
 
@@ -94,7 +94,7 @@ static void push(struct gm_events *events, struct record *record, const char *pa
 	ring_append(events, path, record->path_length);
 	events->end_seq++;
 	if (events->waiters)
-		gm_chore_ask(&events->waker);
+		gm_task_schedule(&events->waker);
 	pthread_mutex_unlock(&events->lock);
 }
 
@@ -305,7 +305,7 @@ int gm_events_new(struct gm_events **out)
 	pthread_mutex_init(&events->lock, NULL);
 	events->oldest_seq = events->end_seq = 1;
 	TAILQ_INIT(&events->waiting);
-	err = gm_chore_start(&events->waker, wake, events);
+	err = gm_task_start(&events->waker, wake, events);
 	if (err)
 		gm_events_free(events);
 	else
@@ -315,7 +315,7 @@ int gm_events_new(struct gm_events **out)
 
 void gm_events_stop(struct gm_events *events)
 {
-	gm_chore_stop(&events->waker);
+	gm_task_stop(&events->waker);
 }
 
 void gm_events_free(struct gm_events *events)

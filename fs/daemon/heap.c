@@ -20,7 +20,7 @@ void gm_heap_configure(void)
 }
 
 /* A trim visits every free chunk, so it is done only once half of the names have gone. */
-void gm_heap_tend(struct gm_tree *tree, bool *due)
+void gm_heap_trim(struct gm_tree *tree, bool *due)
 {
 	bool trim = *due;
 

@@ -6,12 +6,12 @@
 #include "fs/tree/node.h"
 
 /* Longer than the core keeps idle memory, and its records of that. */
-#define GM_HEAP_TEND_MS 2000
+#define GM_HEAP_TRIM_MS 2000
 
 /** gm_heap_configure() - call it before there are threads. */
 void gm_heap_configure(void);
 
-/** gm_heap_tend() - call it every GM_HEAP_TEND_MS. @due: false at first; its own from then on. */
-void gm_heap_tend(struct gm_tree *tree, bool *due);
+/** gm_heap_trim() - call it every GM_HEAP_TRIM_MS. @due: false at first; its own from then on. */
+void gm_heap_trim(struct gm_tree *tree, bool *due);
 
 #endif

@@ -16,72 +16,73 @@
 #define EXIT_USAGE 2
 
 /* The ways in, besides the mount. */
-struct doors {
+struct endpoints {
 	struct gm_socket *socket;
 	struct gm_chardev *chardev;
 };
 
-static int open_doors(struct gm_fs *fs, struct doors *doors)
+static int open_endpoints(struct gm_fs *fs, struct endpoints *endpoints)
 {
-	int err = gm_socket_open(fs, &doors->socket);
+	int err = gm_socket_open(fs, &endpoints->socket);
 
 	if (err)
 		return err;
-	err = gm_chardev_open(fs, &doors->chardev);
+	err = gm_chardev_open(fs, &endpoints->chardev);
 	if (err)
-		gm_socket_close(doors->socket);
+		gm_socket_close(endpoints->socket);
 	return err;
 }
 
 /* Whoever waits for room is turned away first, and pollers are not woken through a closed door. */
-static void close_doors(struct gm_fs *fs, const struct doors *doors)
+static void close_endpoints(struct gm_fs *fs, const struct endpoints *endpoints)
 {
 	gm_core_stop(fs->core);
 	gm_events_stop(fs->events);
-	gm_chardev_close(doors->chardev);
-	gm_socket_close(doors->socket);
-	gm_chore_stop(&fs->tree.pruner);
+	gm_chardev_close(endpoints->chardev);
+	gm_socket_close(endpoints->socket);
+	gm_task_stop(&fs->tree.invalidator);
 }
 
-/* It closes the doors, and does so before the workers stop, which a detach and the pruner need. */
-static int serve(struct gm_daemon *daemon, struct gm_fs *fs, const struct doors *doors)
+/* It closes the endpoints, and does so before the workers stop, which a detach and the invalidator
+ * need. */
+static int serve(struct gm_daemon *daemon, struct gm_fs *fs, const struct endpoints *endpoints)
 {
-	struct gm_pool *pool = NULL;
-	int err = gm_pool_start(fs->session, fs, &pool), late;
+	struct gm_workers *workers = NULL;
+	int err = gm_workers_start(fs->session, fs, &workers), late;
 
 	if (!err)
-		err = gm_pruner_start(fs);
+		err = gm_invalidator_start(fs);
 	if (!err)
-		err = gm_socket_serve(doors->socket);
+		err = gm_socket_serve(endpoints->socket);
 	if (!err)
-		err = gm_chardev_serve(doors->chardev);
+		err = gm_chardev_serve(endpoints->chardev);
 	if (err) {
 		gm_log(LOG_ERR, "cannot start the workers: %s", strerror(-err));
 	} else {
 		gm_daemon_ready(daemon);
 		for (bool due = false;
-		     !gm_daemon_wait(daemon, gm_pool_ended_fd(pool), GM_HEAP_TEND_MS);)
-			gm_heap_tend(&fs->tree, &due);
+		     !gm_daemon_wait(daemon, gm_workers_ended_fd(workers), GM_HEAP_TRIM_MS);)
+			gm_heap_trim(&fs->tree, &due);
 	}
 
-	close_doors(fs, doors);
-	late = pool ? gm_pool_stop(pool) : 0;
+	close_endpoints(fs, endpoints);
+	late = workers ? gm_workers_stop(workers) : 0;
 	return late ? gm_fail(late, "cannot read the kernel's requests: %s", strerror(-late)) : err;
 }
 
 static int mount_and_serve(struct gm_daemon *daemon, struct gm_fs *fs)
 {
-	struct doors doors;
-	int err = open_doors(fs, &doors);
+	struct endpoints endpoints;
+	int err = open_endpoints(fs, &endpoints);
 
 	if (err)
 		return err;
 	err = gm_mount(fs, fs->mountpoint);
 	if (err) {
-		close_doors(fs, &doors);
+		close_endpoints(fs, &endpoints);
 		return err;
 	}
-	err = serve(daemon, fs, &doors);
+	err = serve(daemon, fs, &endpoints);
 	gm_unmount(fs);
 	return err;
 }

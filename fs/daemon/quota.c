@@ -11,9 +11,9 @@
 
 #define MAX_WAITS 256
 #define MAX_STREAMS 4096
-#define MAX_COPIES 16384
+#define MAX_SNAPSHOT_PAGES 16384
 #define SHARES 4 /* of a limit that is the whole mount's */
-#define CROWD 16 /* users who can all be at any other limit at once */
+#define USERS_AT_LIMIT 16 /* users who can all be at any other limit at once */
 
 struct gm_quota_account {
 	uid_t uid;
@@ -21,14 +21,14 @@ struct gm_quota_account {
 	UT_hash_handle hh;
 };
 
-static struct gm_limit share_of(uint64_t whole, bool spares_admins)
+static struct gm_limit share_of(uint64_t whole, bool exempts_admins)
 {
-	return (struct gm_limit){ howmany(whole, SHARES), UINT64_MAX, spares_admins };
+	return (struct gm_limit){ howmany(whole, SHARES), UINT64_MAX, exempts_admins };
 }
 
 static struct gm_limit per_user(uint64_t each)
 {
-	return (struct gm_limit){ each, CROWD * each, false };
+	return (struct gm_limit){ each, USERS_AT_LIMIT * each, false };
 }
 
 /* Half of the daemon's descriptors are left for the driver, for staging and for root. */
@@ -39,7 +39,7 @@ static struct gm_limit connection_limit(void)
 
 	getrlimit(RLIMIT_NOFILE, &files);
 	limit = per_user(MIN(GM_WIRE_MAX_CONNECTIONS, files.rlim_cur / SHARES));
-	limit.crowd = MIN(limit.crowd, files.rlim_cur / 2);
+	limit.all_users = MIN(limit.all_users, files.rlim_cur / 2);
 	return limit;
 }
 
@@ -55,7 +55,7 @@ void gm_quotas_init(struct gm_quotas *quotas, const struct gm_options *options, 
 	limits[GM_QUOTA_CONNECTIONS] = connection_limit();
 	limits[GM_QUOTA_WAITS] = per_user(MAX_WAITS);
 	limits[GM_QUOTA_STREAMS] = per_user(MAX_STREAMS);
-	limits[GM_QUOTA_COPIES] = per_user(MAX_COPIES);
+	limits[GM_QUOTA_SNAPSHOTS] = per_user(MAX_SNAPSHOT_PAGES);
 	limits[GM_QUOTA_TICKETS] = per_user(GPUMEM_IOC_MAX_TICKETS);
 	limits[GM_QUOTA_HOLDS] = per_user(GPUMEM_IOC_MAX_HOLDS);
 }
@@ -86,9 +86,9 @@ static bool is_admin(const struct gm_quotas *quotas, uid_t uid)
 	return !uid || uid == quotas->admin;
 }
 
-static bool is_spared(const struct gm_quotas *quotas, uid_t uid, enum gm_quota quota)
+static bool is_exempt(const struct gm_quotas *quotas, uid_t uid, enum gm_quota quota)
 {
-	return quotas->limits[quota].spares_admins && is_admin(quotas, uid);
+	return quotas->limits[quota].exempts_admins && is_admin(quotas, uid);
 }
 
 /* @account: the user's, or NULL if there is none. */
@@ -98,7 +98,7 @@ static uint64_t room_of(const struct gm_quotas *quotas, uid_t uid,
 	const struct gm_limit *limit = &quotas->limits[quota];
 	uint64_t own = limit->each - (account ? account->taken[quota] : 0);
 
-	return is_admin(quotas, uid) ? own : MIN(own, limit->crowd - quotas->crowd[quota]);
+	return is_admin(quotas, uid) ? own : MIN(own, limit->all_users - quotas->all_users[quota]);
 }
 
 static void add(struct gm_quotas *quotas, struct gm_quota_account *account, enum gm_quota quota,
@@ -107,7 +107,7 @@ static void add(struct gm_quotas *quotas, struct gm_quota_account *account, enum
 	account->taken[quota] += change;
 	account->total += change;
 	if (!is_admin(quotas, account->uid))
-		quotas->crowd[quota] += change;
+		quotas->all_users[quota] += change;
 }
 
 int gm_quota_take(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota, uint64_t count)
@@ -115,7 +115,7 @@ int gm_quota_take(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota, uint
 	struct gm_quota_account *account;
 	int err = 0;
 
-	if (!count || is_spared(quotas, uid, quota))
+	if (!count || is_exempt(quotas, uid, quota))
 		return 0;
 	pthread_mutex_lock(&quotas->lock);
 	account = find_account(quotas, uid);
@@ -133,7 +133,7 @@ void gm_quota_give(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota, uin
 {
 	struct gm_quota_account *account;
 
-	if (is_spared(quotas, uid, quota))
+	if (is_exempt(quotas, uid, quota))
 		return;
 	pthread_mutex_lock(&quotas->lock);
 	account = find_account(quotas, uid);

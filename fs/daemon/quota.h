@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* What each user may take of the daemon, so that none can crowd out the others. */
+/* What each user may take of the daemon, so that none can all_users out the others. */
 #ifndef GM_FS_DAEMON_QUOTA_H
 #define GM_FS_DAEMON_QUOTA_H
 
@@ -22,7 +22,7 @@ enum gm_quota {
 	GM_QUOTA_PARKED, /* FUSE requests that have a thread to themselves */
 	GM_QUOTA_WAITS, /* requests that may keep a thread for as long as their caller likes */
 	GM_QUOTA_STREAMS, /* open files in sys/ that are read line by line, and so have a buffer */
-	GM_QUOTA_COPIES, /* pages of text in the other open files in sys/ */
+	GM_QUOTA_SNAPSHOTS, /* pages of text in the other open files in sys/ */
 	GM_QUOTA_TICKETS,
 	GM_QUOTA_HOLDS,
 	GM_QUOTAS
@@ -31,12 +31,12 @@ enum gm_quota {
 /**
  * struct gm_limit - on one thing.
  * @each: for one user
- * @crowd: for all but root and the mounting user together, since one person may have many ids
- * @spares_admins: those two have no limit but the mount's own
+ * @all_users: for all but root and the mounting user together, since one person may have many ids
+ * @exempts_admins: those two have no limit but the mount's own
  */
 struct gm_limit {
-	uint64_t each, crowd;
-	bool spares_admins;
+	uint64_t each, all_users;
+	bool exempts_admins;
 };
 
 struct gm_quotas {
@@ -44,7 +44,7 @@ struct gm_quotas {
 	uid_t admin; /* besides root */
 	pthread_mutex_t lock; /* taken last of all */
 	struct gm_quota_account *accounts; /* of those who have something */
-	uint64_t crowd[GM_QUOTAS];
+	uint64_t all_users[GM_QUOTAS];
 };
 
 void gm_quotas_init(struct gm_quotas *quotas, const struct gm_options *options, uid_t admin);

@@ -13,7 +13,7 @@
 #define QUIET_SECONDS 5 /* after a device's report, its failures are only counted */
 #define SIZE(bytes) gm_size_format(bytes).text
 
-struct news {
+struct pending {
 	uint64_t request; /* the bytes that were refused, if @no_room */
 	uint64_t unreported; /* failures since the last report */
 	bool no_room, lost;
@@ -21,10 +21,10 @@ struct news {
 
 struct gm_reporter {
 	struct gm_fs *fs;
-	struct gm_chore chore;
-	pthread_mutex_t lock; /* guards the rest; only the chore's is taken after it */
+	struct gm_task task;
+	pthread_mutex_t lock; /* guards the rest; only the task's is taken after it */
 	struct {
-		struct news news;
+		struct pending pending;
 		uint64_t unreported;
 		time_t quiet_until;
 	} devices[];
@@ -62,19 +62,19 @@ static void log_classes(unsigned int device, const struct gm_report *report)
 	}
 }
 
-static void log_no_room(struct gm_fs *fs, unsigned int device, const struct news *news)
+static void log_no_room(struct gm_fs *fs, unsigned int device, const struct pending *pending)
 {
 	struct gm_report report;
 	const struct gm_stats *stats = &report.stats;
 	const size_t holders = sizeof(report.largest) / sizeof(report.largest[0]);
 
 	gm_device_report(fs->devices[device].core, &report);
-	if (news->unreported)
+	if (pending->unreported)
 		gm_log(LOG_NOTICE, "dev%u: %" PRIu64 " more requests failed since the last report",
-		       device, news->unreported);
+		       device, pending->unreported);
 	gm_log(LOG_WARNING,
 	       "dev%u: no room (ENOSPC) for a request of %s (%" PRIu64 " bytes): %s free, %s spare",
-	       device, SIZE(news->request), news->request, SIZE(report.free_bytes),
+	       device, SIZE(pending->request), pending->request, SIZE(report.free_bytes),
 	       SIZE(stats->spare_bytes));
 	gm_log(LOG_NOTICE,
 	       "dev%u: limit %s, used %s, pinned %s, deleted %s, headroom %s, staging %s of %s",
@@ -98,21 +98,21 @@ static void log_lost(struct gm_fs *fs, unsigned int device)
 	       error);
 }
 
-static void log_news(void *context)
+static void log_pending(void *context)
 {
 	struct gm_reporter *reporter = context;
 
 	for (unsigned int i = 0; i < reporter->fs->device_count; i++) {
-		struct news news;
+		struct pending pending;
 
 		pthread_mutex_lock(&reporter->lock);
-		news = reporter->devices[i].news;
-		reporter->devices[i].news = (struct news){ 0 };
+		pending = reporter->devices[i].pending;
+		reporter->devices[i].pending = (struct pending){ 0 };
 		pthread_mutex_unlock(&reporter->lock);
-		if (news.lost)
+		if (pending.lost)
 			log_lost(reporter->fs, i);
-		if (news.no_room)
-			log_no_room(reporter->fs, i, &news);
+		if (pending.no_room)
+			log_no_room(reporter->fs, i, &pending);
 	}
 }
 
@@ -128,9 +128,9 @@ static bool note_no_room(struct gm_reporter *reporter, const struct gm_event *ev
 		return false;
 	}
 	device->quiet_until = now.tv_sec + QUIET_SECONDS;
-	device->news.no_room = true;
-	device->news.request = event->bytes;
-	device->news.unreported = device->unreported;
+	device->pending.no_room = true;
+	device->pending.request = event->bytes;
+	device->pending.unreported = device->unreported;
 	device->unreported = 0;
 	return true;
 }
@@ -142,9 +142,9 @@ void gm_reporter_note(struct gm_reporter *reporter, const struct gm_event *event
 
 	pthread_mutex_lock(&reporter->lock);
 	if (event->kind == GM_EVENT_LOST)
-		reporter->devices[event->device].news.lost = true;
+		reporter->devices[event->device].pending.lost = true;
 	if (event->kind == GM_EVENT_LOST || note_no_room(reporter, event))
-		gm_chore_ask(&reporter->chore);
+		gm_task_schedule(&reporter->task);
 	pthread_mutex_unlock(&reporter->lock);
 }
 
@@ -158,7 +158,7 @@ int gm_reporter_new(struct gm_fs *fs, struct gm_reporter **out)
 		return -ENOMEM;
 	reporter->fs = fs;
 	pthread_mutex_init(&reporter->lock, NULL);
-	err = gm_chore_start(&reporter->chore, log_news, reporter);
+	err = gm_task_start(&reporter->task, log_pending, reporter);
 	if (err)
 		gm_reporter_free(reporter);
 	else
@@ -168,8 +168,8 @@ int gm_reporter_new(struct gm_fs *fs, struct gm_reporter **out)
 
 void gm_reporter_stop(struct gm_reporter *reporter)
 {
-	gm_chore_stop(&reporter->chore);
-	log_news(reporter);
+	gm_task_stop(&reporter->task);
+	log_pending(reporter);
 }
 
 void gm_reporter_free(struct gm_reporter *reporter)

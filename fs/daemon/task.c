@@ -3,53 +3,53 @@
 
 static void *work(void *context)
 {
-	struct gm_chore *chore = context;
+	struct gm_task *task = context;
 
-	pthread_mutex_lock(&chore->lock);
-	while (chore->running) {
-		if (!chore->due) {
-			pthread_cond_wait(&chore->wake, &chore->lock);
+	pthread_mutex_lock(&task->lock);
+	while (task->running) {
+		if (!task->due) {
+			pthread_cond_wait(&task->wake, &task->lock);
 			continue;
 		}
-		chore->due = false;
-		pthread_mutex_unlock(&chore->lock);
-		chore->run(chore->context);
-		pthread_mutex_lock(&chore->lock);
+		task->due = false;
+		pthread_mutex_unlock(&task->lock);
+		task->run(task->context);
+		pthread_mutex_lock(&task->lock);
 	}
-	pthread_mutex_unlock(&chore->lock);
+	pthread_mutex_unlock(&task->lock);
 	return NULL;
 }
 
-int gm_chore_start(struct gm_chore *chore, void (*run)(void *context), void *context)
+int gm_task_start(struct gm_task *task, void (*run)(void *context), void *context)
 {
 	int err;
 
-	chore->run = run;
-	chore->context = context;
-	chore->running = true;
-	err = -pthread_create(&chore->thread, NULL, work, chore);
+	task->run = run;
+	task->context = context;
+	task->running = true;
+	err = -pthread_create(&task->thread, NULL, work, task);
 	if (err)
-		chore->running = false;
+		task->running = false;
 	return err;
 }
 
-void gm_chore_ask(struct gm_chore *chore)
+void gm_task_schedule(struct gm_task *task)
 {
-	pthread_mutex_lock(&chore->lock);
-	chore->due = true;
-	pthread_cond_signal(&chore->wake);
-	pthread_mutex_unlock(&chore->lock);
+	pthread_mutex_lock(&task->lock);
+	task->due = true;
+	pthread_cond_signal(&task->wake);
+	pthread_mutex_unlock(&task->lock);
 }
 
-void gm_chore_stop(struct gm_chore *chore)
+void gm_task_stop(struct gm_task *task)
 {
 	bool running;
 
-	pthread_mutex_lock(&chore->lock);
-	running = chore->running;
-	chore->running = false;
-	pthread_cond_signal(&chore->wake);
-	pthread_mutex_unlock(&chore->lock);
+	pthread_mutex_lock(&task->lock);
+	running = task->running;
+	task->running = false;
+	pthread_cond_signal(&task->wake);
+	pthread_mutex_unlock(&task->lock);
 	if (running)
-		pthread_join(chore->thread, NULL);
+		pthread_join(task->thread, NULL);
 }

@@ -6,8 +6,8 @@
 #include <pthread.h>
 #include <stdbool.h>
 
-/** struct gm_chore - all zeros is one that has not started. */
-struct gm_chore {
+/** struct gm_task - all zeros is one that has not started. */
+struct gm_task {
 	void (*run)(void *context);
 	void *context;
 	pthread_t thread;
@@ -16,12 +16,12 @@ struct gm_chore {
 	bool running, due;
 };
 
-int gm_chore_start(struct gm_chore *chore, void (*run)(void *context), void *context);
+int gm_task_start(struct gm_task *task, void (*run)(void *context), void *context);
 
-/** gm_chore_ask() - have it run soon, once for however many have asked. */
-void gm_chore_ask(struct gm_chore *chore);
+/** gm_task_schedule() - have it run soon, once for however many have asked. */
+void gm_task_schedule(struct gm_task *task);
 
-/** gm_chore_stop() - end the thread, if there is one. Asking does nothing from then on. */
-void gm_chore_stop(struct gm_chore *chore);
+/** gm_task_stop() - end the thread, if there is one. Asking does nothing from then on. */
+void gm_task_stop(struct gm_task *task);
 
 #endif

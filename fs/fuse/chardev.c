@@ -20,7 +20,7 @@
 struct gm_chardev {
 	struct gm_fs *fs;
 	struct fuse_session *session;
-	struct gm_pool *pool;
+	struct gm_workers *workers;
 };
 
 static struct fuse_lowlevel_ops shared;
@@ -100,7 +100,7 @@ static struct fuse_session *new_session(struct gm_fs *fs, const char *name)
 }
 
 /* The kernel makes the device as it takes our answer, and hangs up if the name is in use. */
-static int introduce(struct fuse_session *session)
+static int answer_init(struct fuse_session *session)
 {
 	struct pollfd channel = { .fd = fuse_session_fd(session) };
 	struct fuse_buf request = { 0 };
@@ -125,7 +125,7 @@ static int create(struct gm_chardev *chardev, const char *name)
 	snprintf(path, sizeof(path), "/dev/fd/%d", fd);
 	chardev->session = new_session(chardev->fs, name);
 	if (chardev->session && !fuse_session_mount(chardev->session, path))
-		return introduce(chardev->session);
+		return answer_init(chardev->session);
 	close(fd);
 	return -EIO;
 }
@@ -150,7 +150,7 @@ static bool is_taken(const char *name)
 	return !access(path, F_OK);
 }
 
-static int excuse(const char *name, bool asked, int err)
+static int report_failure(const char *name, bool asked, int err)
 {
 	if (asked && err == -EEXIST)
 		return gm_fail(err, "chardev=%s: there is such a device; choose another name",
@@ -182,7 +182,7 @@ int gm_chardev_open(struct gm_fs *fs, struct gm_chardev **out)
 	err = taken ? -EEXIST : create(chardev, name);
 	if (err) {
 		gm_chardev_close(chardev);
-		return excuse(name, asked, err);
+		return report_failure(name, asked, err);
 	}
 	open_to_all(name);
 	fs->chardev = name;
@@ -194,15 +194,15 @@ int gm_chardev_serve(struct gm_chardev *chardev)
 {
 	if (!chardev)
 		return 0;
-	return gm_pool_start(chardev->session, chardev->fs, &chardev->pool);
+	return gm_workers_start(chardev->session, chardev->fs, &chardev->workers);
 }
 
 void gm_chardev_close(struct gm_chardev *chardev)
 {
 	if (!chardev)
 		return;
-	if (chardev->pool)
-		gm_pool_stop(chardev->pool);
+	if (chardev->workers)
+		gm_workers_stop(chardev->workers);
 	if (chardev->session)
 		fuse_session_destroy(chardev->session);
 	free(chardev);

@@ -14,7 +14,7 @@ size_t gm_compat_write_header(void);
 enum gm_request_kind {
 	GM_REQUEST_DATA, /* a read or a write */
 	GM_REQUEST_RELEASE, /* or a forget: nobody waits for it, and it is soon done */
-	GM_REQUEST_BRIEF, /* it takes microseconds, unless it comes to gm_pool_begin() */
+	GM_REQUEST_BRIEF, /* it takes microseconds, unless it comes to gm_worker_begin() */
 	GM_REQUEST_OTHER,
 };
 

@@ -7,7 +7,7 @@
 
 #include "fs/fuse/compat.h"
 
-int gm_prune_unlink(struct gm_tree *tree, struct gm_entry *entry)
+int gm_unlink_and_invalidate(struct gm_tree *tree, struct gm_entry *entry)
 {
 	struct gm_node *node = entry->node;
 	int err;
@@ -16,25 +16,25 @@ int gm_prune_unlink(struct gm_tree *tree, struct gm_entry *entry)
 	err = gm_dir_unlink(tree, entry);
 	if (!err && !node->nlink && node->refs > 1) {
 		LIST_REMOVE(entry, orphans);
-		LIST_INSERT_HEAD(&tree->unpruned, entry, orphans);
-		gm_chore_ask(&tree->pruner);
+		LIST_INSERT_HEAD(&tree->still_cached, entry, orphans);
+		gm_task_schedule(&tree->invalidator);
 	}
 	gm_node_put(tree, node, 1);
 	return err;
 }
 
 /* The tree's lock is held, and dropped meanwhile. */
-static void prune_one(struct gm_fs *fs, struct gm_entry *entry)
+static void invalidate_name(struct gm_fs *fs, struct gm_entry *entry)
 {
 	struct gm_node *dir = entry->parent;
 	struct gm_tree *tree = &fs->tree;
-	struct gm_entry *namesake;
+	struct gm_entry *successor;
 	char name[NAME_MAX + 1];
 
 	LIST_REMOVE(entry, orphans);
 	LIST_INSERT_HEAD(&tree->orphans, entry, orphans);
 	/* The kernel has dropped the old name to make this one, which may be in use. */
-	if (!gm_dir_find(dir, entry->name, &namesake) && !namesake->node->temporary)
+	if (!gm_dir_find(dir, entry->name, &successor) && !successor->node->temporary)
 		return;
 	snprintf(name, sizeof(name), "%s", entry->name);
 	dir->refs++;
@@ -45,17 +45,17 @@ static void prune_one(struct gm_fs *fs, struct gm_entry *entry)
 }
 
 /* Newest first: a directory goes after what was in it, and the kernel drops all that with it. */
-static void prune(void *context)
+static void invalidate_names(void *context)
 {
 	struct gm_fs *fs = context;
 
 	gm_tree_lock(&fs->tree);
-	while (!LIST_EMPTY(&fs->tree.unpruned))
-		prune_one(fs, LIST_FIRST(&fs->tree.unpruned));
+	while (!LIST_EMPTY(&fs->tree.still_cached))
+		invalidate_name(fs, LIST_FIRST(&fs->tree.still_cached));
 	gm_tree_unlock(&fs->tree);
 }
 
-int gm_pruner_start(struct gm_fs *fs)
+int gm_invalidator_start(struct gm_fs *fs)
 {
-	return gm_chore_start(&fs->tree.pruner, prune, fs);
+	return gm_task_start(&fs->tree.invalidator, invalidate_names, fs);
 }

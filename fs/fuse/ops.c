@@ -33,8 +33,8 @@ int gm_ops_create(fuse_req_t req, fuse_ino_t parent, const char *name, struct gm
 		return -EPERM;
 	if (file && !gm_quota_has_room(&fs->quotas, spec.uid, GM_QUOTA_FILES))
 		return -ENFILE;
-	err = gm_node_create(gm_pool_begin_brief(req), &fs->tree, dir, name, &spec, &node);
-	gm_pool_end();
+	err = gm_node_create(gm_worker_begin_brief(req), &fs->tree, dir, name, &spec, &node);
+	gm_worker_end();
 	if (err)
 		return err;
 	if (file)
@@ -94,8 +94,8 @@ static void op_statfs(fuse_req_t req, fuse_ino_t id)
 	const struct gm_node *node = gm_req_node(req, id ?: FUSE_ROOT_ID); /* 0 is "undefined" */
 	struct statvfs st;
 
-	gm_fs_statvfs(gm_pool_begin(req), gm_req_fs(req), node->device, &st);
-	gm_pool_end();
+	gm_fs_statvfs(gm_worker_begin(req), gm_req_fs(req), node->device, &st);
+	gm_worker_end();
 	fuse_reply_statfs(req, &st);
 }
 

@@ -56,8 +56,8 @@ static int resize(fuse_req_t req, struct gm_node *node, uint64_t size)
 	/* The shell's > truncates first. */
 	if (node->fixed)
 		return node->sys->store ? 0 : -EACCES;
-	err = gm_file_truncate(gm_pool_begin(req), gm_req_fs(req), node, size);
-	gm_pool_end();
+	err = gm_file_truncate(gm_worker_begin(req), gm_req_fs(req), node, size);
+	gm_worker_end();
 	return err;
 }
 
@@ -190,9 +190,9 @@ static void op_setxattr(fuse_req_t req, fuse_ino_t id, const char *name, const c
 	} else if (!err && flags & XATTR_CREATE && gm_control_get(fs, node, control, old) >= 0) {
 		err = -EEXIST;
 	} else if (!err) {
-		err = gm_control_set(gm_pool_begin(req), fs, node, fuse_req_ctx(req)->uid, control,
-				     value, size);
-		gm_pool_end();
+		err = gm_control_set(gm_worker_begin(req), fs, node, fuse_req_ctx(req)->uid,
+				     control, value, size);
+		gm_worker_end();
 	}
 	gm_reply_status(req, err);
 }

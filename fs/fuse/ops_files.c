@@ -76,7 +76,7 @@ static void op_release(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *inf
 
 	/* It may have any number of temporaries to delete. */
 	if (file->sys && file->sys->client)
-		gm_pool_step_aside(file->uid);
+		gm_worker_park(file->uid);
 	gm_file_close(gm_req_fs(req), file);
 	gm_reply_status(req, 0);
 }
@@ -88,7 +88,7 @@ static void read_sys(fuse_req_t req, struct gm_file *file, uint64_t offset, size
 	ssize_t got = -ENOMEM;
 
 	/* A listing may have to pass over any number of other users' files. */
-	if ((kind->next || kind->estimate) && gm_pool_step_aside(file->uid) == -EDQUOT)
+	if ((kind->next || kind->estimate) && gm_worker_park(file->uid) == -EDQUOT)
 		got = -EDQUOT;
 	else if (data)
 		got = gm_sys_read(gm_req_fs(req), file, offset, data, size);
@@ -110,9 +110,9 @@ static void op_read(fuse_req_t req, fuse_ino_t id, size_t size, off_t offset,
 		read_sys(req, file, (uint64_t)offset, size);
 		return;
 	}
-	got = gm_file_read(gm_pool_begin(req), gm_req_fs(req), file, (uint64_t)offset,
+	got = gm_file_read(gm_worker_begin(req), gm_req_fs(req), file, (uint64_t)offset,
 			   MIN(size, GM_IO_MAX), &view);
-	gm_pool_end();
+	gm_worker_end();
 	if (got < 0) {
 		gm_reply_status(req, (int)got);
 		return;
@@ -146,7 +146,7 @@ static void op_write(fuse_req_t req, fuse_ino_t id, const char *data, size_t siz
 		     struct fuse_file_info *info)
 {
 	struct gm_file *file = gm_req_file(info);
-	struct gm_op *op = gm_pool_begin(req);
+	struct gm_op *op = gm_worker_begin(req);
 	struct gm_fs *fs = gm_req_fs(req);
 	ssize_t count;
 
@@ -156,10 +156,11 @@ static void op_write(fuse_req_t req, fuse_ino_t id, const char *data, size_t siz
 		count = gm_sys_write(op, fs, file, data, size);
 	else if (info->writepage)
 		count = gm_file_write_back(op, fs, file, (uint64_t)offset, data, size,
-					   gm_pool_buffer());
+					   gm_worker_buffer());
 	else
-		count = gm_file_write(op, fs, file, (uint64_t)offset, data, size, gm_pool_buffer());
-	gm_pool_end();
+		count = gm_file_write(op, fs, file, (uint64_t)offset, data, size,
+				      gm_worker_buffer());
+	gm_worker_end();
 	reply_count(req, count);
 }
 
@@ -169,8 +170,8 @@ static void op_fsync(fuse_req_t req, fuse_ino_t id, int data_only, struct fuse_f
 	int err = 0;
 
 	if (!file->sys) {
-		err = gm_alloc_sync(gm_pool_begin(req), file->node->alloc, &file->cursor);
-		gm_pool_end();
+		err = gm_alloc_sync(gm_worker_begin(req), file->node->alloc, &file->cursor);
+		gm_worker_end();
 	}
 	gm_reply_status(req, err);
 }
@@ -190,9 +191,9 @@ static void op_fallocate(fuse_req_t req, fuse_ino_t id, int mode, off_t offset, 
 	int err = -EOPNOTSUPP;
 
 	if (!file->sys) {
-		err = gm_file_allocate(gm_pool_begin(req), gm_req_fs(req), file, mode,
+		err = gm_file_allocate(gm_worker_begin(req), gm_req_fs(req), file, mode,
 				       (uint64_t)offset, (uint64_t)length);
-		gm_pool_end();
+		gm_worker_end();
 	}
 	gm_reply_status(req, err);
 }
@@ -206,10 +207,10 @@ static void op_copy_file_range(fuse_req_t req, fuse_ino_t source_id, off_t sourc
 	ssize_t count = -EOPNOTSUPP; /* upon which the kernel reads and writes */
 
 	if (!source->sys && !target->sys) {
-		count = gm_file_copy(gm_pool_begin(req), gm_req_fs(req), target,
+		count = gm_file_copy(gm_worker_begin(req), gm_req_fs(req), target,
 				     (uint64_t)target_offset, source, (uint64_t)source_offset,
 				     size);
-		gm_pool_end();
+		gm_worker_end();
 	}
 	reply_count(req, count);
 }

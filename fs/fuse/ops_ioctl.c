@@ -21,7 +21,9 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t id, unsigned int command, void *
 		     size_t in_size, size_t out_size)
 {
 	uint64_t arg[GM_IOCTL_MAX / sizeof(uint64_t) + 1];
-	struct gm_call call = { .fs = gm_req_fs(req), .caller = gm_req_caller(req), .arg = arg };
+	struct gm_ioctl_call call = { .fs = gm_req_fs(req),
+				      .caller = gm_req_caller(req),
+				      .arg = arg };
 	int err;
 
 	if (!in_size || in_size != _IOC_SIZE(command) || out_size != in_size) {
@@ -35,10 +37,10 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t id, unsigned int command, void *
 	}
 	memcpy(arg, in, in_size);
 	if (may_take_long(command))
-		gm_pool_step_aside(call.caller.uid);
-	call.op = gm_pool_begin(req);
+		gm_worker_park(call.caller.uid);
+	call.op = gm_worker_begin(req);
 	err = gm_ioctl(&call, command);
-	gm_pool_end();
+	gm_worker_end();
 	fuse_reply_ioctl(req, err, arg, out_size);
 }
 

@@ -38,7 +38,7 @@ static void op_lookup(fuse_req_t req, fuse_ino_t parent, const char *name)
 		/* The kernel may never forget a name that we remove by ourselves. */
 		if (gm_node_is_file(entry->node) && gm_req_is_retry(req) &&
 		    !gm_temp_may_vanish(entry->node))
-			entry->node->lingers = true;
+			entry->node->keep_data = true;
 		gm_ops_describe(entry->node, &reply);
 	}
 	gm_tree_unlock(tree);

@@ -22,31 +22,31 @@
 #include "common/clock.h"
 
 #define SPIN_NANOSECONDS 50000
-#define MAX_PENALTY 1024u
+#define MAX_BACKOFF 1024u
 #define RETRY_MICROSECONDS 10000
 
-static int watch(struct gm_intake *intake, int operation)
+static int watch(struct gm_poller *poller, int operation)
 {
 	struct epoll_event event = { .events = EPOLLIN | EPOLLONESHOT };
 
-	return epoll_ctl(intake->epoll, operation, intake->device, &event) ? -errno : 0;
+	return epoll_ctl(poller->epoll, operation, poller->device, &event) ? -errno : 0;
 }
 
-void gm_intake_pass(struct gm_intake *intake)
+void gm_poller_rearm(struct gm_poller *poller)
 {
-	if (atomic_exchange(&intake->unwatched, false) && !watch(intake, EPOLL_CTL_ADD))
+	if (atomic_exchange(&poller->unwatched, false) && !watch(poller, EPOLL_CTL_ADD))
 		return;
-	if (!watch(intake, EPOLL_CTL_MOD))
+	if (!watch(poller, EPOLL_CTL_MOD))
 		return;
 	/* EEXIST: another thread has just done it. Anything else is a lack of memory. */
-	while (watch(intake, EPOLL_CTL_ADD) && errno != EEXIST)
+	while (watch(poller, EPOLL_CTL_ADD) && errno != EEXIST)
 		usleep(RETRY_MICROSECONDS);
 }
 
 /* Return: whether a request came. Either way the caller has the turn. */
-static bool spin(struct gm_intake *intake)
+static bool spin(struct gm_poller *poller)
 {
-	struct pollfd device = { .fd = intake->device, .events = POLLIN };
+	struct pollfd device = { .fd = poller->device, .events = POLLIN };
 	uint64_t deadline = gm_now_ns() + SPIN_NANOSECONDS;
 	bool ready, late;
 
@@ -56,49 +56,49 @@ static bool spin(struct gm_intake *intake)
 	} while (!ready && !late);
 
 	/* Ready but late means that we lost the CPU, and kept the request from other threads. */
-	intake->rest = late ? intake->penalty : 0;
-	intake->penalty = late ? MIN(2 * intake->penalty + 1, MAX_PENALTY) : intake->penalty / 2;
+	poller->skips_left = late ? poller->backoff : 0;
+	poller->backoff = late ? MIN(2 * poller->backoff + 1, MAX_BACKOFF) : poller->backoff / 2;
 	return ready;
 }
 
-bool gm_intake_wait(struct gm_intake *intake, bool has_turn)
+bool gm_poller_wait(struct gm_poller *poller, bool is_leader)
 {
 	struct epoll_event event;
 	bool ready = false;
 
-	if (!atomic_exchange(&intake->spinning, true)) {
-		if (intake->rest) {
-			intake->rest--;
+	if (!atomic_exchange(&poller->spinning, true)) {
+		if (poller->skips_left) {
+			poller->skips_left--;
 		} else {
 			/* A watch with no events would still wake a sleeper to look. */
-			if (!atomic_exchange(&intake->unwatched, true))
-				watch(intake, EPOLL_CTL_DEL);
-			has_turn = true;
-			ready = spin(intake);
+			if (!atomic_exchange(&poller->unwatched, true))
+				watch(poller, EPOLL_CTL_DEL);
+			is_leader = true;
+			ready = spin(poller);
 		}
-		intake->spinning = false;
+		poller->spinning = false;
 	}
 	if (ready)
 		return true;
-	if (has_turn)
-		gm_intake_pass(intake);
-	epoll_wait(intake->epoll, &event, 1, -1);
+	if (is_leader)
+		gm_poller_rearm(poller);
+	epoll_wait(poller->epoll, &event, 1, -1);
 	return false;
 }
 
-int gm_intake_init(struct gm_intake *intake, int device, int ended)
+int gm_poller_init(struct gm_poller *poller, int device, int ended)
 {
 	struct epoll_event everyone = { .events = EPOLLIN };
 
-	*intake = (struct gm_intake){ .device = device, .epoll = epoll_create1(EPOLL_CLOEXEC) };
-	if (intake->epoll < 0 || fcntl(device, F_SETFL, O_NONBLOCK) ||
-	    epoll_ctl(intake->epoll, EPOLL_CTL_ADD, ended, &everyone))
+	*poller = (struct gm_poller){ .device = device, .epoll = epoll_create1(EPOLL_CLOEXEC) };
+	if (poller->epoll < 0 || fcntl(device, F_SETFL, O_NONBLOCK) ||
+	    epoll_ctl(poller->epoll, EPOLL_CTL_ADD, ended, &everyone))
 		return -errno;
-	return watch(intake, EPOLL_CTL_ADD);
+	return watch(poller, EPOLL_CTL_ADD);
 }
 
-void gm_intake_destroy(struct gm_intake *intake)
+void gm_poller_destroy(struct gm_poller *poller)
 {
-	if (intake->epoll >= 0)
-		close(intake->epoll);
+	if (poller->epoll >= 0)
+		close(poller->epoll);
 }

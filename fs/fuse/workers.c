@@ -19,12 +19,12 @@
 #define RETRY_MICROSECONDS 10000
 
 struct worker {
-	struct gm_pool *pool;
+	struct gm_workers *workers;
 	pthread_t thread;
 	pthread_cond_t wake;
-	bool placed; /* another thread writes it only while this one is spare */
+	bool active; /* another thread writes it only while this one is spare */
 	uid_t parked_for; /* whose request cost it its place */
-	bool has_turn; /* at the intake */
+	bool is_leader; /* at the poller */
 	bool spun; /* its request came while it was spinning */
 	bool receiving; /* it holds the lock of that name */
 	struct gm_buffer *buffer;
@@ -35,11 +35,11 @@ struct worker {
 	SLIST_ENTRY(worker) all, spare;
 };
 
-struct gm_pool {
+struct gm_workers {
 	struct fuse_session *session;
 	struct gm_core *core;
 	struct gm_quotas *quotas;
-	struct gm_intake intake;
+	struct gm_poller poller;
 	int ended;
 	atomic_int error;
 	atomic_bool stopping;
@@ -48,17 +48,17 @@ struct gm_pool {
 
 	pthread_mutex_t lock; /* guards the lists and @threads */
 	SLIST_HEAD(, worker) all, spare;
-	unsigned int threads, places;
+	unsigned int threads, wanted;
 };
 
 static __thread struct worker *self;
 
-static void end_session(struct gm_pool *pool, int err)
+static void end_session(struct gm_workers *workers, int err)
 {
 	if (err)
-		pool->error = err;
-	pool->stopping = true;
-	eventfd_write(pool->ended, 1);
+		workers->error = err;
+	workers->stopping = true;
+	eventfd_write(workers->ended, 1);
 }
 
 static void drop_buffer(void)
@@ -68,27 +68,27 @@ static void drop_buffer(void)
 	self->buffer = NULL;
 }
 
-static bool have_buffer(struct gm_pool *pool)
+static bool have_buffer(struct gm_workers *workers)
 {
 	/* A buffer is kept for as long as it can be: an upload may end while we wait for work. */
 	if (self->buffer && gm_buffer_busy(self->buffer))
 		drop_buffer();
 	if (!self->buffer)
-		self->buffer = gm_buffer_new(pool->core, self->last_size);
+		self->buffer = gm_buffer_new(workers->core, self->last_size);
 	return self->buffer;
 }
 
-static void pass_turn(void)
+static void stop_leading(void)
 {
-	if (self->has_turn)
-		gm_intake_pass(&self->pool->intake);
-	self->has_turn = false;
+	if (self->is_leader)
+		gm_poller_rearm(&self->workers->poller);
+	self->is_leader = false;
 }
 
 static void unlock_receiving(void)
 {
 	if (self->receiving)
-		pthread_rwlock_unlock(&self->pool->receiving);
+		pthread_rwlock_unlock(&self->workers->receiving);
 	self->receiving = false;
 }
 
@@ -100,22 +100,22 @@ static void unlock_receiving(void)
  *
  * Return: the size of the request, or a negative errno.
  */
-static ssize_t receive_and_handle(struct gm_pool *pool, char *request, size_t room)
+static ssize_t receive_and_handle(struct gm_workers *workers, char *request, size_t room)
 {
 	enum gm_request_kind kind;
 	ssize_t size;
 
 	/* Passing first wakes a thread in vain, which pays only if writers can then overlap. */
-	if (pool->busy++ && self->last_size >= LARGE_REQUEST)
-		pass_turn();
-	pthread_rwlock_rdlock(&pool->receiving);
+	if (workers->busy++ && self->last_size >= LARGE_REQUEST)
+		stop_leading();
+	pthread_rwlock_rdlock(&workers->receiving);
 	self->receiving = true;
-	size = read(pool->intake.device, request, room);
+	size = read(workers->poller.device, request, room);
 	if (size < 0)
 		size = -errno;
 	kind = size > 0 ? gm_compat_kind(request) : GM_REQUEST_DATA;
 	if (kind == GM_REQUEST_RELEASE)
-		gm_compat_process(pool->session, request, (size_t)size);
+		gm_compat_process(workers->session, request, (size_t)size);
 	unlock_receiving();
 	/*
 	 * Its caller's next request is close behind a release, and should not wake another thread.
@@ -123,106 +123,108 @@ static ssize_t receive_and_handle(struct gm_pool *pool, char *request, size_t ro
 	 * request.
 	 */
 	if (kind != GM_REQUEST_RELEASE && !(kind == GM_REQUEST_BRIEF && self->spun))
-		pass_turn();
+		stop_leading();
 
 	if (kind == GM_REQUEST_BRIEF || kind == GM_REQUEST_OTHER) {
-		pthread_rwlock_wrlock(&pool->receiving);
-		pthread_rwlock_unlock(&pool->receiving);
+		pthread_rwlock_wrlock(&workers->receiving);
+		pthread_rwlock_unlock(&workers->receiving);
 	}
 	if (size > 0 && kind != GM_REQUEST_RELEASE)
-		gm_compat_process(pool->session, request, (size_t)size);
-	if (!self->placed)
-		gm_quota_give(pool->quotas, self->parked_for, GM_QUOTA_PARKED, 1);
-	pool->busy--;
+		gm_compat_process(workers->session, request, (size_t)size);
+	if (!self->active)
+		gm_quota_give(workers->quotas, self->parked_for, GM_QUOTA_PARKED, 1);
+	workers->busy--;
 	return size;
 }
 
-static void serve_one(struct gm_pool *pool)
+static void serve_one(struct gm_workers *workers)
 {
 	size_t offset = PAYLOAD_OFFSET - gm_compat_write_header();
 	ssize_t size;
 
-	self->spun = gm_intake_wait(&pool->intake, self->has_turn);
-	self->has_turn = true;
-	if (pool->stopping)
+	self->spun = gm_poller_wait(&workers->poller, self->is_leader);
+	self->is_leader = true;
+	if (workers->stopping)
 		return;
-	if (!have_buffer(pool)) {
+	if (!have_buffer(workers)) {
 		usleep(RETRY_MICROSECONDS);
-		pass_turn();
+		stop_leading();
 		return;
 	}
 
-	size = receive_and_handle(pool, gm_buffer_data(self->buffer) + offset,
+	size = receive_and_handle(workers, gm_buffer_data(self->buffer) + offset,
 				  GM_BUFFER_SIZE - offset);
 	if (size > 0)
 		self->last_size = (size_t)size;
 	else if (!size || size == -ENODEV || size == -ECONNABORTED)
-		end_session(pool, 0);
+		end_session(workers, 0);
 	else if (size != -EAGAIN && size != -EINTR && size != -ENOENT)
-		end_session(pool, (int)size);
+		end_session(workers, (int)size);
 }
 
-/* Return: false if the pool stops first. */
-static bool wait_as_spare(struct gm_pool *pool)
+/* Return: false if the workers stops first. */
+static bool wait_as_spare(struct gm_workers *workers)
 {
 	drop_buffer();
-	pthread_mutex_lock(&pool->lock);
-	SLIST_INSERT_HEAD(&pool->spare, self, spare);
-	while (!self->placed && !pool->stopping)
-		pthread_cond_wait(&self->wake, &pool->lock);
-	pthread_mutex_unlock(&pool->lock);
-	return !pool->stopping;
+	pthread_mutex_lock(&workers->lock);
+	SLIST_INSERT_HEAD(&workers->spare, self, spare);
+	while (!self->active && !workers->stopping)
+		pthread_cond_wait(&self->wake, &workers->lock);
+	pthread_mutex_unlock(&workers->lock);
+	return !workers->stopping;
 }
 
 static void *work(void *context)
 {
-	struct gm_pool *pool;
+	struct gm_workers *workers;
 
 	self = context;
-	pool = self->pool;
-	while (!pool->stopping && (self->placed || wait_as_spare(pool)))
-		serve_one(pool);
+	workers = self->workers;
+	while (!workers->stopping && (self->active || wait_as_spare(workers)))
+		serve_one(workers);
 	drop_buffer();
 	return NULL;
 }
 
-static int spawn(struct gm_pool *pool)
+static int spawn(struct gm_workers *workers)
 {
 	struct worker *worker = malloc(sizeof(*worker));
 	int err;
 
 	if (!worker)
 		return -ENOMEM;
-	*worker = (struct worker){ .pool = pool, .wake = PTHREAD_COND_INITIALIZER, .placed = true };
+	*worker = (struct worker){ .workers = workers,
+				   .wake = PTHREAD_COND_INITIALIZER,
+				   .active = true };
 	err = gm_thread_start_lean(&worker->thread, work, worker);
 	if (err) {
 		free(worker);
 		return err;
 	}
-	SLIST_INSERT_HEAD(&pool->all, worker, all);
-	pool->threads++;
+	SLIST_INSERT_HEAD(&workers->all, worker, all);
+	workers->threads++;
 	return 0;
 }
 
-static int fill_place(struct gm_pool *pool)
+static int activate_one(struct gm_workers *workers)
 {
 	struct worker *spare;
 	int err = 0;
 
-	pthread_mutex_lock(&pool->lock);
-	spare = SLIST_FIRST(&pool->spare);
-	if (pool->stopping) {
+	pthread_mutex_lock(&workers->lock);
+	spare = SLIST_FIRST(&workers->spare);
+	if (workers->stopping) {
 		err = -ESHUTDOWN;
 	} else if (spare) {
-		SLIST_REMOVE_HEAD(&pool->spare, spare);
-		spare->placed = true;
+		SLIST_REMOVE_HEAD(&workers->spare, spare);
+		spare->active = true;
 		pthread_cond_signal(&spare->wake);
-	} else if (pool->threads < pool->places + GM_MAX_PARKED) {
-		err = spawn(pool);
+	} else if (workers->threads < workers->wanted + GM_MAX_PARKED) {
+		err = spawn(workers);
 	} else {
 		err = -EAGAIN;
 	}
-	pthread_mutex_unlock(&pool->lock);
+	pthread_mutex_unlock(&workers->lock);
 	return err;
 }
 
@@ -230,27 +232,27 @@ static void interrupt(fuse_req_t req, void *context)
 {
 	struct worker *worker = context;
 
-	gm_op_cancel(worker->pool->core, &worker->op);
+	gm_op_cancel(worker->workers->core, &worker->op);
 }
 
-int gm_pool_step_aside(uid_t uid)
+int gm_worker_park(uid_t uid)
 {
-	struct gm_pool *pool = self->pool;
+	struct gm_workers *workers = self->workers;
 	int err;
 
 	unlock_receiving();
-	pass_turn();
-	if (!self->placed)
+	stop_leading();
+	if (!self->active)
 		return 0;
-	err = gm_quota_take(pool->quotas, uid, GM_QUOTA_PARKED, 1);
+	err = gm_quota_take(workers->quotas, uid, GM_QUOTA_PARKED, 1);
 	if (err)
 		return err;
-	err = fill_place(pool);
+	err = activate_one(workers);
 	if (err) {
-		gm_quota_give(pool->quotas, uid, GM_QUOTA_PARKED, 1);
+		gm_quota_give(workers->quotas, uid, GM_QUOTA_PARKED, 1);
 		return err;
 	}
-	self->placed = false;
+	self->active = false;
 	self->parked_for = uid;
 	return 0;
 }
@@ -259,28 +261,28 @@ static bool park(struct gm_op *op)
 {
 	self->interruptible = true;
 	fuse_req_interrupt_func(self->req, interrupt, self);
-	return !gm_pool_step_aside(fuse_req_ctx(self->req)->uid);
+	return !gm_worker_park(fuse_req_ctx(self->req)->uid);
 }
 
-struct gm_buffer *gm_pool_buffer(void)
+struct gm_buffer *gm_worker_buffer(void)
 {
 	return self->buffer;
 }
 
-struct gm_op *gm_pool_begin_brief(fuse_req_t req)
+struct gm_op *gm_worker_begin_brief(fuse_req_t req)
 {
 	self->req = req;
 	self->op = (struct gm_op){ .park = park };
 	return &self->op;
 }
 
-struct gm_op *gm_pool_begin(fuse_req_t req)
+struct gm_op *gm_worker_begin(fuse_req_t req)
 {
-	pass_turn();
-	return gm_pool_begin_brief(req);
+	stop_leading();
+	return gm_worker_begin_brief(req);
 }
 
-void gm_pool_end(void)
+void gm_worker_end(void)
 {
 	/* This waits for an interrupt() that is running, so none can hit the next request. */
 	if (self->interruptible)
@@ -288,7 +290,7 @@ void gm_pool_end(void)
 	self->interruptible = false;
 }
 
-static unsigned int default_places(void)
+static unsigned int default_count(void)
 {
 	cpu_set_t cpus;
 
@@ -297,67 +299,67 @@ static unsigned int default_places(void)
 	return (unsigned int)MIN(MAX(CPU_COUNT(&cpus), 4), 16);
 }
 
-int gm_pool_start(struct fuse_session *session, struct gm_fs *fs, struct gm_pool **out)
+int gm_workers_start(struct fuse_session *session, struct gm_fs *fs, struct gm_workers **out)
 {
-	struct gm_pool *pool = calloc(1, sizeof(*pool));
+	struct gm_workers *workers = calloc(1, sizeof(*workers));
 	int err;
 
-	if (!pool)
+	if (!workers)
 		return -ENOMEM;
-	pool->session = session;
-	pool->core = fs->core;
-	pool->quotas = &fs->quotas;
-	pool->places = fs->options->threads ?: default_places();
-	pool->receiving = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
-	pthread_mutex_init(&pool->lock, NULL);
+	workers->session = session;
+	workers->core = fs->core;
+	workers->quotas = &fs->quotas;
+	workers->wanted = fs->options->threads ?: default_count();
+	workers->receiving = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+	pthread_mutex_init(&workers->lock, NULL);
 
-	pool->ended = eventfd(0, EFD_CLOEXEC);
-	if (pool->ended < 0) {
-		free(pool);
+	workers->ended = eventfd(0, EFD_CLOEXEC);
+	if (workers->ended < 0) {
+		free(workers);
 		return -errno;
 	}
-	err = gm_intake_init(&pool->intake, fuse_session_fd(session), pool->ended);
-	for (unsigned int i = 0; !err && i < pool->places; i++)
-		err = fill_place(pool);
+	err = gm_poller_init(&workers->poller, fuse_session_fd(session), workers->ended);
+	for (unsigned int i = 0; !err && i < workers->wanted; i++)
+		err = activate_one(workers);
 	if (err == -ESHUTDOWN) /* the first workers have seen the session end already */
 		err = 0;
 
 	if (err)
-		gm_pool_stop(pool);
+		gm_workers_stop(workers);
 	else
-		*out = pool;
+		*out = workers;
 	return err;
 }
 
-int gm_pool_ended_fd(const struct gm_pool *pool)
+int gm_workers_ended_fd(const struct gm_workers *workers)
 {
-	return pool->ended;
+	return workers->ended;
 }
 
-int gm_pool_stop(struct gm_pool *pool)
+int gm_workers_stop(struct gm_workers *workers)
 {
 	struct worker *worker;
 	int err;
 
 	/* No thread is started after this, so the list can be walked without the lock. */
-	pthread_mutex_lock(&pool->lock);
-	end_session(pool, 0);
-	SLIST_FOREACH(worker, &pool->spare, spare)
+	pthread_mutex_lock(&workers->lock);
+	end_session(workers, 0);
+	SLIST_FOREACH(worker, &workers->spare, spare)
 		pthread_cond_signal(&worker->wake);
-	pthread_mutex_unlock(&pool->lock);
+	pthread_mutex_unlock(&workers->lock);
 
-	SLIST_FOREACH(worker, &pool->all, all)
+	SLIST_FOREACH(worker, &workers->all, all)
 		pthread_join(worker->thread, NULL);
-	while ((worker = SLIST_FIRST(&pool->all))) {
-		SLIST_REMOVE_HEAD(&pool->all, all);
+	while ((worker = SLIST_FIRST(&workers->all))) {
+		SLIST_REMOVE_HEAD(&workers->all, all);
 		pthread_cond_destroy(&worker->wake);
 		free(worker);
 	}
 
-	gm_intake_destroy(&pool->intake);
-	close(pool->ended);
-	pthread_mutex_destroy(&pool->lock);
-	err = pool->error;
-	free(pool);
+	gm_poller_destroy(&workers->poller);
+	close(workers->ended);
+	pthread_mutex_destroy(&workers->lock);
+	err = workers->error;
+	free(workers);
 	return err;
 }

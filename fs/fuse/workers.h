@@ -2,7 +2,7 @@
 /*
  * The workers that serve one FUSE session.
  *
- * A pool has a fixed number of places, each with a thread in it that reads and handles requests.
+ * A workers has a fixed number of places, each with a thread in it that reads and handles requests.
  * A core call that is about to sleep parks: its thread hands its place to a spare one, finishes
  * its request in its own time, and then becomes a spare itself.
  */
@@ -12,40 +12,41 @@
 #include "fs/daemon/fs.h"
 #include "fs/fuse/compat.h"
 
-struct gm_pool;
+struct gm_workers;
 
-/** gm_pool_start() - serve a mounted session, with as many places as threads= says. */
-int gm_pool_start(struct fuse_session *session, struct gm_fs *fs, struct gm_pool **pool);
+/** gm_workers_start() - serve a mounted session, with as many places as threads= says. */
+int gm_workers_start(struct fuse_session *session, struct gm_fs *fs, struct gm_workers **workers);
 
-/** gm_pool_ended_fd() - a descriptor that becomes readable once the session is over. */
-int gm_pool_ended_fd(const struct gm_pool *pool);
+/** gm_workers_ended_fd() - a descriptor that becomes readable once the session is over. */
+int gm_workers_ended_fd(const struct gm_workers *workers);
 
 /**
- * gm_pool_stop() - wait for the requests under way and free the pool. Call gm_core_stop() first.
+ * gm_workers_stop() - wait for the requests under way and free the workers. Call gm_core_stop()
+ * first.
  *
  * Return: 0, or the error that ended the session. An unmount is not one.
  */
-int gm_pool_stop(struct gm_pool *pool);
+int gm_workers_stop(struct gm_workers *workers);
 
-/* For handlers, which run in a pool's thread */
+/* For handlers, which run in a workers's thread */
 
-/** gm_pool_buffer() - the buffer that the request lies in. */
-struct gm_buffer *gm_pool_buffer(void);
+/** gm_worker_buffer() - the buffer that the request lies in. */
+struct gm_buffer *gm_worker_buffer(void);
 
 /**
- * gm_pool_step_aside() - before long work for @uid that is not the core's.
+ * gm_worker_park() - before long work for @uid that is not the core's.
  *
  * Return: 0, -EDQUOT if too many of that user's requests have done so, or why there is no thread.
  */
-int gm_pool_step_aside(uid_t uid);
+int gm_worker_park(uid_t uid);
 
-/** gm_pool_begin() - an op for the request's core calls, which parks and can be interrupted. */
-struct gm_op *gm_pool_begin(fuse_req_t req);
+/** gm_worker_begin() - an op for the request's core calls, which parks and can be interrupted. */
+struct gm_op *gm_worker_begin(fuse_req_t req);
 
-/** gm_pool_begin_brief() - the same for calls that never reach the driver, and seldom park. */
-struct gm_op *gm_pool_begin_brief(fuse_req_t req);
+/** gm_worker_begin_brief() - the same for calls that never reach the driver, and seldom park. */
+struct gm_op *gm_worker_begin_brief(fuse_req_t req);
 
-/** gm_pool_end() - call it after those calls, and before the reply. */
-void gm_pool_end(void);
+/** gm_worker_end() - call it after those calls, and before the reply. */
+void gm_worker_end(void);
 
 #endif

@@ -19,7 +19,7 @@ static uint32_t status_of(const struct gm_node *node, const struct gm_alloc_stat
 	       (node->share_readers ? GPUMEM_IOC_STATUS_SHARED : 0);
 }
 
-int gm_ioctl_stat(struct gm_call *call)
+int gm_ioctl_stat(struct gm_ioctl_call *call)
 {
 	struct gm_alloc_stat stat;
 
@@ -46,35 +46,35 @@ int gm_ioctl_stat(struct gm_call *call)
 	return 0;
 }
 
-int gm_ioctl_pin(struct gm_call *call)
+int gm_ioctl_pin(struct gm_ioctl_call *call)
 {
 	return gm_alloc_pin(call->op, call->node->alloc);
 }
 
-int gm_ioctl_unpin(struct gm_call *call)
+int gm_ioctl_unpin(struct gm_ioctl_call *call)
 {
 	gm_alloc_unpin(call->node->alloc);
 	return 0;
 }
 
-int gm_ioctl_prefetch(struct gm_call *call)
+int gm_ioctl_prefetch(struct gm_ioctl_call *call)
 {
 	return gm_alloc_prefetch(call->op, call->node->alloc);
 }
 
-int gm_ioctl_evict(struct gm_call *call)
+int gm_ioctl_evict(struct gm_ioctl_call *call)
 {
 	return gm_alloc_evict(call->op, call->node->alloc);
 }
 
-int gm_ioctl_set_start(struct gm_call *call)
+int gm_ioctl_set_start(struct gm_ioctl_call *call)
 {
 	if (call->request->value > UINT32_MAX)
 		return -EINVAL;
 	return gm_alloc_set_start(call->op, call->node->alloc, (uint32_t)call->request->value);
 }
 
-int gm_ioctl_share(struct gm_call *call)
+int gm_ioctl_share(struct gm_ioctl_call *call)
 {
 	int err;
 
@@ -87,7 +87,7 @@ int gm_ioctl_share(struct gm_call *call)
 }
 
 /* The driver cannot make an export read-only, so even that kind lets its holder write. */
-static int check_attach(const struct gm_call *call, bool writable)
+static int check_attach(const struct gm_ioctl_call *call, bool writable)
 {
 	bool allowed;
 
@@ -101,7 +101,7 @@ static int check_attach(const struct gm_call *call, bool writable)
 	return writable ? -EBADF : 0;
 }
 
-int gm_ioctl_ticket(struct gm_call *call)
+int gm_ioctl_ticket(struct gm_ioctl_call *call)
 {
 	struct gpumem_ioc_ticket *ticket = call->ticket;
 	bool writable = ticket->flags & GPUMEM_IOC_WRITABLE;

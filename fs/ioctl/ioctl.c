@@ -11,7 +11,7 @@ enum {
 	WRITER = 1 << 2, /* write access to its file */
 	NO_VALUE = 1 << 3, /* of struct gpumem_ioc_file: @value is zero */
 	ANY_DEVICE = 1 << 4, /* GPUMEM_IOC_ALL_DEVICES will do for a device */
-	LOOKS = 1 << 5, /* it changes nothing, so a control descriptor may be read-only */
+	READ_ONLY = 1 << 5, /* it changes nothing, so a control descriptor may be read-only */
 };
 
 /* Every struct begins with its flags, and any timeout follows. An offset of 0 means "none". */
@@ -33,15 +33,15 @@ struct entry {
 #define TIMED .flags = GPUMEM_IOC_TIMEOUT
 
 static const struct entry table[] = {
-	{ CALL(INFO, info, info), .needs = LOOKS },
-	{ ON_DEVICE(DEVICE, device, device), .needs = LOOKS },
+	{ CALL(INFO, info, info), .needs = READ_ONLY },
+	{ ON_DEVICE(DEVICE, device, device), .needs = READ_ONLY },
 	{ ON_DEVICE(EVICT_DEVICE, evict_device, scope), .needs = CONTROL | ADMIN },
 	{ ON_DEVICE(COMPACT, compact, scope), .needs = CONTROL | ADMIN },
 	{ ON_DEVICE(MAKE_ROOM, make_room, room), .needs = CONTROL | ADMIN,
 	  .flags = GPUMEM_IOC_DRY_RUN | GPUMEM_IOC_CLEAR_PINS | GPUMEM_IOC_KEEP },
 	{ ON_DEVICE(END_HOLDS, end_holds, scope), .needs = CONTROL | ADMIN },
 
-	{ ON_FILE(STAT, stat, stat), .needs = LOOKS },
+	{ ON_FILE(STAT, stat, stat), .needs = READ_ONLY },
 	{ ON_FILE(PIN, pin, file), TIMED, .needs = WRITER | NO_VALUE },
 	{ ON_FILE(UNPIN, unpin, file), .needs = WRITER | NO_VALUE },
 	{ ON_FILE(PREFETCH, prefetch, file), TIMED, .needs = NO_VALUE },
@@ -55,7 +55,7 @@ static const struct entry table[] = {
 	{ ON_DEVICE(RELEASE_ALL, release_all, scope), .needs = CONTROL | ANY_DEVICE },
 	{ ON_DEVICE(DIRECTORY, directory, directory), .flags = GPUMEM_IOC_KEEP, .needs = CONTROL },
 	{ CALL(FINALIZE, finalize, file), .needs = CONTROL | NO_VALUE },
-	{ CALL(IS_FINALIZED, is_finalized, file), .needs = CONTROL | LOOKS },
+	{ CALL(IS_FINALIZED, is_finalized, file), .needs = CONTROL | READ_ONLY },
 	{ ON_DEVICE(SWEEP, sweep, scope), .needs = CONTROL | ANY_DEVICE },
 
 	{ CALL(PIN_SET, pin_set, set), .flags = GPUMEM_IOC_TIMEOUT | GPUMEM_IOC_MORE,
@@ -71,12 +71,12 @@ static const struct entry *find_entry(unsigned int command)
 	return NULL;
 }
 
-static const void *member(const struct gm_call *call, size_t offset)
+static const void *member(const struct gm_ioctl_call *call, size_t offset)
 {
 	return (const char *)call->arg + offset;
 }
 
-static bool is_well_formed(const struct gm_call *call, const struct entry *entry)
+static bool is_well_formed(const struct gm_ioctl_call *call, const struct entry *entry)
 {
 	const uint32_t *flags = member(call, 0);
 	const char *reserved = member(call, entry->reserved);
@@ -87,7 +87,7 @@ static bool is_well_formed(const struct gm_call *call, const struct entry *entry
 	return !(*flags & ~entry->flags) && !(entry->needs & NO_VALUE && call->request->value);
 }
 
-static bool has_device(const struct gm_call *call, const struct entry *entry)
+static bool has_device(const struct gm_ioctl_call *call, const struct entry *entry)
 {
 	const uint32_t *device = member(call, entry->device_at);
 
@@ -100,7 +100,7 @@ static int check_generation(const struct gm_alloc_stat *stat, uint64_t generatio
 	return generation && generation != stat->generation ? -ESTALE : 0;
 }
 
-int gm_ioctl_find(const struct gm_call *call, uint64_t handle, uint64_t generation,
+int gm_ioctl_find(const struct gm_ioctl_call *call, uint64_t handle, uint64_t generation,
 		  struct gm_node **out)
 {
 	struct gm_node *node = gm_node_find(&call->fs->tree, handle);
@@ -116,7 +116,8 @@ int gm_ioctl_find(const struct gm_call *call, uint64_t handle, uint64_t generati
 }
 
 /* The call came on the file itself. */
-static int take_own_file(struct gm_call *call, const struct entry *entry, const uint64_t id[2])
+static int take_own_file(struct gm_ioctl_call *call, const struct entry *entry,
+			 const uint64_t id[2])
 {
 	struct gm_alloc_stat stat;
 
@@ -130,7 +131,7 @@ static int take_own_file(struct gm_call *call, const struct entry *entry, const 
 	return check_generation(&stat, id[1]);
 }
 
-static int run_on_file(struct gm_call *call, const struct entry *entry)
+static int run_on_file(struct gm_ioctl_call *call, const struct entry *entry)
 {
 	const uint64_t *id = member(call, entry->file_at);
 	struct gm_tree *tree = &call->fs->tree;
@@ -155,13 +156,13 @@ static int run_on_file(struct gm_call *call, const struct entry *entry)
 	return err;
 }
 
-static int run(struct gm_call *call, const struct entry *entry)
+static int run(struct gm_ioctl_call *call, const struct entry *entry)
 {
 	return entry->file_at ? run_on_file(call, entry) : entry->handler(call);
 }
 
 /* A user who has too many calls waiting gets no time for another. */
-static int run_timed(struct gm_call *call, const struct entry *entry, uint32_t timeout_ms)
+static int run_timed(struct gm_ioctl_call *call, const struct entry *entry, uint32_t timeout_ms)
 {
 	struct gm_quotas *quotas = &call->fs->quotas;
 	bool may_wait = !gm_quota_take(quotas, call->caller.uid, GM_QUOTA_WAITS, 1);
@@ -175,7 +176,7 @@ static int run_timed(struct gm_call *call, const struct entry *entry, uint32_t t
 	return err;
 }
 
-static bool works_here(const struct gm_call *call, const struct entry *entry)
+static bool works_here(const struct gm_ioctl_call *call, const struct entry *entry)
 {
 	if (call->client)
 		return true;
@@ -184,7 +185,7 @@ static bool works_here(const struct gm_call *call, const struct entry *entry)
 	return !entry->file_at || (call->file && gm_node_is_file(call->file->node));
 }
 
-int gm_ioctl(struct gm_call *call, unsigned int command)
+int gm_ioctl(struct gm_ioctl_call *call, unsigned int command)
 {
 	const struct entry *entry = find_entry(command);
 	const uint32_t *head = call->arg;
@@ -198,7 +199,7 @@ int gm_ioctl(struct gm_call *call, unsigned int command)
 	if (entry->needs & ADMIN && !gm_fs_is_admin(call->fs, call->caller.uid))
 		return -EPERM;
 	/* The open is all that a read-only mount of the tree can refuse. */
-	if (call->client && !(entry->needs & LOOKS) && !gm_file_is_writable(call->file))
+	if (call->client && !(entry->needs & READ_ONLY) && !gm_file_is_writable(call->file))
 		return -EBADF;
 	return head[0] & GPUMEM_IOC_TIMEOUT ? run_timed(call, entry, head[1]) : run(call, entry);
 }

@@ -12,14 +12,14 @@
 #define GM_IOCTL_MAX _IOC_SIZEMASK
 
 /**
- * struct gm_call - one ioctl.
+ * struct gm_ioctl_call - one ioctl.
  * @caller: its uid is that of whoever opened the descriptor
  * @file: NULL for a directory
  * @client: NULL unless it is a control descriptor
  * @node: the file that the call is about, kept open; the table finds it
  * @arg: the call's struct, in and out
  */
-struct gm_call {
+struct gm_ioctl_call {
 	struct gm_op *op;
 	struct gm_fs *fs;
 	struct gm_caller caller;
@@ -43,14 +43,14 @@ struct gm_call {
 };
 
 /** gm_ioctl() - Return: 0 or a negative errno. Either way @call->arg goes back to the caller. */
-int gm_ioctl(struct gm_call *call, unsigned int command);
+int gm_ioctl(struct gm_ioctl_call *call, unsigned int command);
 
 /**
  * gm_ioctl_find() - under the tree's lock: the caller's file with this handle and generation.
  *
  * Return: 0, -ENOENT, -EACCES or -ESTALE.
  */
-int gm_ioctl_find(const struct gm_call *call, uint64_t handle, uint64_t generation,
+int gm_ioctl_find(const struct gm_ioctl_call *call, uint64_t handle, uint64_t generation,
 		  struct gm_node **node);
 
 /** struct gm_client - what a control descriptor owns. */
@@ -59,7 +59,7 @@ struct gm_client {
 	struct gm_set *sets; /* by number */
 	uint64_t last_set;
 	bool keep;
-	atomic_bool holds_room; /* it may have reserves to end; this needs no lock */
+	atomic_bool has_reserves; /* it may have reserves to end; this needs no lock */
 	struct gm_node
 		*roots[]; /* for each device, NULL or a reference to its temporaries' folder */
 };
@@ -72,7 +72,7 @@ void gm_client_free(struct gm_fs *fs, struct gm_client *client);
 void gm_client_end_sets(struct gm_fs *fs, struct gm_client *client);
 
 /* The handlers, in ioctl_mount.c, ioctl_file.c, ioctl_temp.c and ioctl_set.c */
-typedef int gm_handler(struct gm_call *call);
+typedef int gm_handler(struct gm_ioctl_call *call);
 gm_handler gm_ioctl_info, gm_ioctl_device, gm_ioctl_evict_device, gm_ioctl_compact,
 	gm_ioctl_make_room, gm_ioctl_end_holds;
 gm_handler gm_ioctl_stat, gm_ioctl_pin, gm_ioctl_unpin, gm_ioctl_prefetch, gm_ioctl_evict,

@@ -37,7 +37,7 @@ static void list_emu_settings(const char *shared, char *text, size_t room)
 			used += snprintf(text + used, room - used, "%s\n", *setting);
 }
 
-int gm_ioctl_info(struct gm_call *call)
+int gm_ioctl_info(struct gm_ioctl_call *call)
 {
 	const struct gm_fs *fs = call->fs;
 	const struct gm_cuda_info *driver = gm_cuda_describe(fs->cuda);
@@ -74,7 +74,7 @@ static struct gm_stats stats_of(struct gm_device *device)
 	return stats;
 }
 
-int gm_ioctl_device(struct gm_call *call)
+int gm_ioctl_device(struct gm_ioctl_call *call)
 {
 	uint32_t index = call->device->device;
 	const struct gm_fs_device *device = &call->fs->devices[index];
@@ -104,7 +104,7 @@ int gm_ioctl_device(struct gm_call *call)
 	return 0;
 }
 
-int gm_ioctl_evict_device(struct gm_call *call)
+int gm_ioctl_evict_device(struct gm_ioctl_call *call)
 {
 	struct gm_device *device = call->fs->devices[call->scope->device].core;
 	int err = gm_device_evict(call->op, device);
@@ -113,7 +113,7 @@ int gm_ioctl_evict_device(struct gm_call *call)
 	return err;
 }
 
-int gm_ioctl_compact(struct gm_call *call)
+int gm_ioctl_compact(struct gm_ioctl_call *call)
 {
 	struct gm_device *device = call->fs->devices[call->scope->device].core;
 	uint64_t before = stats_of(device).device_bytes, after;
@@ -124,36 +124,36 @@ int gm_ioctl_compact(struct gm_call *call)
 	return err;
 }
 
-int gm_ioctl_make_room(struct gm_call *call)
+int gm_ioctl_make_room(struct gm_ioctl_call *call)
 {
-	struct gpumem_ioc_room *wish = call->room;
-	const struct gm_fs_device *device = &call->fs->devices[wish->device];
+	struct gpumem_ioc_room *request = call->room;
+	const struct gm_fs_device *device = &call->fs->devices[request->device];
 	struct gm_room room = {
-		.bytes = wish->bytes,
-		.hold_ms = wish->hold_ms,
-		.owner = wish->flags & GPUMEM_IOC_KEEP ? NULL : call->client,
-		.dry_run = wish->flags & GPUMEM_IOC_DRY_RUN,
-		.unpin = wish->flags & GPUMEM_IOC_CLEAR_PINS,
+		.bytes = request->bytes,
+		.hold_ms = request->hold_ms,
+		.owner = request->flags & GPUMEM_IOC_KEEP ? NULL : call->client,
+		.dry_run = request->flags & GPUMEM_IOC_DRY_RUN,
+		.unpin = request->flags & GPUMEM_IOC_CLEAR_PINS,
 	};
 	int err;
 
 	_Static_assert(GM_ROOM_VICTIMS <= GPUMEM_IOC_MAX_VICTIMS, "the victims must fit");
 	if (room.owner)
-		call->client->holds_room = true;
+		call->client->has_reserves = true;
 	err = gm_device_make_room(call->op, device->core, &room);
-	wish->free_bytes = room.free_bytes;
-	wish->possible_bytes = room.possible_bytes;
-	wish->evicted_bytes = room.evicted_bytes;
-	wish->unpinned = room.unpinned;
-	wish->count = room.victim_count;
+	request->free_bytes = room.free_bytes;
+	request->possible_bytes = room.possible_bytes;
+	request->evicted_bytes = room.evicted_bytes;
+	request->unpinned = room.unpinned;
+	request->count = room.victim_count;
 	for (uint32_t i = 0; i < room.victim_count; i++)
-		wish->victims[i] =
+		request->victims[i] =
 			(struct gpumem_ioc_victim){ room.victims[i].handle, room.victims[i].bytes,
 						    .unpinned = room.victims[i].unpinned };
 	return err;
 }
 
-int gm_ioctl_end_holds(struct gm_call *call)
+int gm_ioctl_end_holds(struct gm_ioctl_call *call)
 {
 	gm_device_end_reserves(call->fs->devices[call->scope->device].core, NULL);
 	return 0;

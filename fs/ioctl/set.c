@@ -41,7 +41,7 @@ static void set_free(struct gm_fs *fs, struct gm_set *set)
 	free(set);
 }
 
-static int set_new(const struct gm_call *call, struct gm_set **out)
+static int set_new(const struct gm_ioctl_call *call, struct gm_set **out)
 {
 	struct gm_set *set = calloc(1, sizeof(*set));
 	int err = -ENOMEM;
@@ -74,7 +74,7 @@ static int set_take(struct gm_client *client, uint64_t number, bool even_pinned,
 	return err;
 }
 
-static int set_store(const struct gm_call *call, struct gm_set *set)
+static int set_store(const struct gm_ioctl_call *call, struct gm_set *set)
 {
 	struct gm_client *client = call->client;
 	bool stored;
@@ -88,7 +88,7 @@ static int set_store(const struct gm_call *call, struct gm_set *set)
 	return stored ? 0 : -ENOMEM;
 }
 
-static int add_members(const struct gm_call *call, struct gm_set *set)
+static int add_members(const struct gm_ioctl_call *call, struct gm_set *set)
 {
 	uint32_t count = call->set->count;
 	struct member *members;
@@ -109,7 +109,7 @@ static int add_members(const struct gm_call *call, struct gm_set *set)
 }
 
 /* Check each member, and hold those that are not held yet. */
-static int find_members(const struct gm_call *call, struct gm_set *set)
+static int find_members(const struct gm_ioctl_call *call, struct gm_set *set)
 {
 	pid_t pid = gm_process_of(call->caller.thread);
 	struct gm_tree *tree = &call->fs->tree;
@@ -134,7 +134,7 @@ static int find_members(const struct gm_call *call, struct gm_set *set)
 	return 0;
 }
 
-static int hold_members(const struct gm_call *call, const struct gm_set *set)
+static int hold_members(const struct gm_ioctl_call *call, const struct gm_set *set)
 {
 	struct gm_alloc **allocs = calloc(set->count, sizeof(struct gm_alloc *));
 	uint64_t *generations = calloc(set->count, sizeof(*generations));
@@ -152,7 +152,7 @@ static int hold_members(const struct gm_call *call, const struct gm_set *set)
 	return err;
 }
 
-static int pin(const struct gm_call *call, struct gm_set *set)
+static int pin(const struct gm_ioctl_call *call, struct gm_set *set)
 {
 	int err = find_members(call, set);
 
@@ -167,7 +167,7 @@ static int pin(const struct gm_call *call, struct gm_set *set)
 	return err;
 }
 
-int gm_ioctl_pin_set(struct gm_call *call)
+int gm_ioctl_pin_set(struct gm_ioctl_call *call)
 {
 	struct gpumem_ioc_set *request = call->set;
 	struct gm_set *set;
@@ -202,7 +202,7 @@ void gm_client_end_sets(struct gm_fs *fs, struct gm_client *client)
 	}
 }
 
-int gm_ioctl_unpin_set(struct gm_call *call)
+int gm_ioctl_unpin_set(struct gm_ioctl_call *call)
 {
 	struct gm_set *set;
 	int err;

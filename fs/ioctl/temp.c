@@ -24,7 +24,7 @@ struct gm_client *gm_client_new(const struct gm_fs *fs)
 void gm_client_free(struct gm_fs *fs, struct gm_client *client)
 {
 	gm_client_end_sets(fs, client);
-	for (unsigned int i = 0; client->holds_room && i < fs->device_count; i++)
+	for (unsigned int i = 0; client->has_reserves && i < fs->device_count; i++)
 		gm_device_end_reserves(fs->devices[i].core, client);
 	for (unsigned int i = 0; i < fs->device_count; i++)
 		if (client->roots[i])
@@ -34,7 +34,7 @@ void gm_client_free(struct gm_fs *fs, struct gm_client *client)
 }
 
 /* The kernel has no part in this creation, so its check is made here. @wanted: as for "other". */
-static bool permits(const struct gm_call *call, const struct gm_node *dir, mode_t wanted)
+static bool permits(const struct gm_ioctl_call *call, const struct gm_node *dir, mode_t wanted)
 {
 	const struct gm_caller *caller = &call->caller;
 	bool as_group, as_other;
@@ -56,7 +56,7 @@ static bool permits(const struct gm_call *call, const struct gm_node *dir, mode_
 }
 
 /* Return: a new reference to the descriptor's directory, or NULL. The client's lock is held. */
-static struct gm_node *find_root(const struct gm_call *call, unsigned int device)
+static struct gm_node *find_root(const struct gm_ioctl_call *call, unsigned int device)
 {
 	struct gm_node **root = &call->client->roots[device];
 	struct gm_tree *tree = &call->fs->tree;
@@ -72,7 +72,7 @@ static struct gm_node *find_root(const struct gm_call *call, unsigned int device
 	return *root;
 }
 
-static void put(const struct gm_call *call, struct gm_node *node)
+static void put(const struct gm_ioctl_call *call, struct gm_node *node)
 {
 	gm_tree_lock(&call->fs->tree);
 	gm_node_put(&call->fs->tree, node, 1);
@@ -80,7 +80,7 @@ static void put(const struct gm_call *call, struct gm_node *node)
 }
 
 /* The same, but make one if there is none, or if it has been removed or renamed. */
-static int get_root(const struct gm_call *call, unsigned int device, struct gm_node **root)
+static int get_root(const struct gm_ioctl_call *call, unsigned int device, struct gm_node **root)
 {
 	struct gm_client *client = call->client;
 	struct gm_fs *fs = call->fs;
@@ -97,7 +97,7 @@ static int get_root(const struct gm_call *call, unsigned int device, struct gm_n
 }
 
 /* On success the node has a reference and an open, and @root a reference. */
-static int create(const struct gm_call *call, struct gm_node **root, struct gm_node **node)
+static int create(const struct gm_ioctl_call *call, struct gm_node **root, struct gm_node **node)
 {
 	const struct gm_node_spec spec = {
 		.mode = S_IFREG | (call->alloc->mode ? call->alloc->mode : 0600),
@@ -117,7 +117,7 @@ static int create(const struct gm_call *call, struct gm_node **root, struct gm_n
 	return err;
 }
 
-static int give_size(const struct gm_call *call, struct gm_alloc *alloc, uint64_t size)
+static int give_size(const struct gm_ioctl_call *call, struct gm_alloc *alloc, uint64_t size)
 {
 	struct gpumem_ioc_alloc *request = call->alloc;
 	struct gm_alloc_stat stat;
@@ -136,7 +136,7 @@ static int give_size(const struct gm_call *call, struct gm_alloc *alloc, uint64_
 	return 0;
 }
 
-int gm_ioctl_alloc(struct gm_call *call)
+int gm_ioctl_alloc(struct gm_ioctl_call *call)
 {
 	const struct gpumem_ioc_alloc *request = call->alloc;
 	struct gm_tree *tree = &call->fs->tree;
@@ -164,7 +164,7 @@ int gm_ioctl_alloc(struct gm_call *call)
 	return err;
 }
 
-int gm_ioctl_release(struct gm_call *call)
+int gm_ioctl_release(struct gm_ioctl_call *call)
 {
 	struct gm_tree *tree = &call->fs->tree;
 	struct gm_node *node = call->node;
@@ -179,12 +179,12 @@ int gm_ioctl_release(struct gm_call *call)
 	return err;
 }
 
-static bool in_scope(const struct gm_call *call, unsigned int device)
+static bool in_scope(const struct gm_ioctl_call *call, unsigned int device)
 {
 	return call->scope->device == device || call->scope->device == GPUMEM_IOC_ALL_DEVICES;
 }
 
-int gm_ioctl_release_all(struct gm_call *call)
+int gm_ioctl_release_all(struct gm_ioctl_call *call)
 {
 	call->scope->count = 0;
 	for (unsigned int i = 0; i < call->fs->device_count; i++) {
@@ -201,7 +201,7 @@ int gm_ioctl_release_all(struct gm_call *call)
 	return 0;
 }
 
-int gm_ioctl_directory(struct gm_call *call)
+int gm_ioctl_directory(struct gm_ioctl_call *call)
 {
 	struct gpumem_ioc_directory *directory = call->directory;
 	struct gm_node *root;
@@ -222,7 +222,7 @@ int gm_ioctl_directory(struct gm_call *call)
 }
 
 /* All under the tree's lock, so that no rename comes between the check and the change. */
-int gm_ioctl_finalize(struct gm_call *call)
+int gm_ioctl_finalize(struct gm_ioctl_call *call)
 {
 	const struct gpumem_ioc_file *request = call->request;
 	struct gm_node *node;
@@ -239,7 +239,7 @@ int gm_ioctl_finalize(struct gm_call *call)
 	return err == -ENOENT ? 0 : err;
 }
 
-int gm_ioctl_is_finalized(struct gm_call *call)
+int gm_ioctl_is_finalized(struct gm_ioctl_call *call)
 {
 	struct gpumem_ioc_file *request = call->request;
 	struct gm_alloc_stat stat = { .finalized = true };
@@ -257,12 +257,12 @@ int gm_ioctl_is_finalized(struct gm_call *call)
 	return 0;
 }
 
-int gm_ioctl_sweep(struct gm_call *call)
+int gm_ioctl_sweep(struct gm_ioctl_call *call)
 {
 	call->scope->count = 0;
 	for (unsigned int i = 0; i < call->fs->device_count; i++)
 		if (in_scope(call, i))
 			call->scope->count += gm_device_sweep(call->fs->devices[i].core);
-	gm_reaper_catch_up(call->fs->reaper);
+	gm_reaper_flush(call->fs->reaper);
 	return 0;
 }

@@ -14,7 +14,7 @@
 /* kept after a read, since shells read a block and then seek back into it */
 #define LOOK_BACK 8192
 #define QUOTA_PAGE 4096
-#define LARGE_COPIES 4 /* that one user may have, however large they are */
+#define LARGE_SNAPSHOTS 4 /* that one user may have, however large they are */
 
 static const struct gm_sys_file *const files[] = {
 	&gm_sys_info, &gm_sys_stats,  &gm_sys_limit, &gm_sys_allocations, &gm_sys_events,
@@ -138,15 +138,16 @@ int gm_sys_open(struct gm_fs *fs, struct gm_file *file)
 /* Count a copy of @size bytes against its reader, in place of the one that the file has now. */
 static int charge(struct gm_fs *fs, const struct gm_file *file, size_t size)
 {
-	unsigned int most = (unsigned int)fs->quotas.limits[GM_QUOTA_COPIES].each / LARGE_COPIES;
+	unsigned int most =
+		(unsigned int)fs->quotas.limits[GM_QUOTA_SNAPSHOTS].each / LARGE_SNAPSHOTS;
 	unsigned int pages = (unsigned int)MIN(howmany(size, QUOTA_PAGE), most),
 		     had = file->sys->pages;
 	int err = 0;
 
 	if (pages > had)
-		err = gm_quota_take(&fs->quotas, file->uid, GM_QUOTA_COPIES, pages - had);
+		err = gm_quota_take(&fs->quotas, file->uid, GM_QUOTA_SNAPSHOTS, pages - had);
 	else if (pages < had)
-		gm_quota_give(&fs->quotas, file->uid, GM_QUOTA_COPIES, had - pages);
+		gm_quota_give(&fs->quotas, file->uid, GM_QUOTA_SNAPSHOTS, had - pages);
 	if (!err)
 		file->sys->pages = pages;
 	return err;

@@ -38,7 +38,7 @@ struct gm_sys_handle {
 	pthread_mutex_t lock; /* taken before the tree's; guards the rest */
 	char *text;
 	size_t size;
-	unsigned int pages; /* of GM_QUOTA_COPIES */
+	unsigned int pages; /* of GM_QUOTA_SNAPSHOTS */
 	uint64_t base, position; /* the second: where the last read ended */
 	uint64_t last_handle; /* that allocations has passed */
 };

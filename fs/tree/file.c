@@ -121,7 +121,7 @@ static void align_payload(struct gm_op *op, struct gm_alloc *alloc, uint32_t sta
  * short count. A failed upload that was reported to such a request would be news lost, so it is
  * kept for another write, or for fsync or close.
  */
-static struct gm_cursor *cursor_to_tell(struct gm_file *file, uint64_t offset, size_t size)
+static struct gm_cursor *cursor_for_errors(struct gm_file *file, uint64_t offset, size_t size)
 {
 	uint64_t before =
 		atomic_exchange(&file->unfinished, size > GM_IO_MAX / 2 ? offset + size : 0);
@@ -132,7 +132,7 @@ static struct gm_cursor *cursor_to_tell(struct gm_file *file, uint64_t offset, s
 ssize_t gm_file_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, uint64_t offset,
 		      const char *data, size_t size, struct gm_buffer *buffer)
 {
-	struct gm_cursor *cursor = cursor_to_tell(file, offset, size);
+	struct gm_cursor *cursor = cursor_for_errors(file, offset, size);
 	uint32_t start = offset ? 0 : gm_safetensors_start(data, size);
 	ssize_t written;
 

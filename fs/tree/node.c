@@ -152,7 +152,7 @@ static void collect(struct gm_tree *tree, struct gm_node *node)
 		struct gm_node *parent = node->names->parent;
 
 		if (node->refs) {
-			if (gm_node_is_file(node) && !node->freed && !node->lingers)
+			if (gm_node_is_file(node) && !node->freed && !node->keep_data)
 				free_alloc(tree, node);
 			return;
 		}
@@ -375,7 +375,7 @@ void gm_tree_destroy(struct gm_tree *tree)
 		else if (gm_dir_unlink(tree, entry) == -ENOTEMPTY)
 			dir = entry->node;
 	}
-	while ((entry = LIST_FIRST(&tree->unpruned))) {
+	while ((entry = LIST_FIRST(&tree->still_cached))) {
 		LIST_REMOVE(entry, orphans);
 		LIST_INSERT_HEAD(&tree->orphans, entry, orphans);
 	}

@@ -43,7 +43,7 @@ enum gm_time {
  * @opens: users of the allocation, each of which also keeps the node
  * @fixed: the root, or part of sys/: users cannot change it or what it lists
  * @freed: the allocation has gone, and @last_size has taken its place
- * @lingers: keep the allocation until the kernel forgets the node; see gm_reply_status()
+ * @keep_data: keep the allocation until the kernel forgets the node; see gm_reply_status()
  * @pin: of a directory: what is created in it starts pinned
  * @temporary: it was made in a control descriptor's directory, or is one (@temp_root); see temp.h
  *
@@ -71,7 +71,7 @@ struct gm_node {
 	uint16_t type, permissions; /* the two halves of st_mode */
 	uint16_t device;
 	bool fixed;
-	bool freed : 1, lingers : 1, pin : 1, share_readers : 1, temporary : 1, temp_root : 1;
+	bool freed : 1, keep_data : 1, pin : 1, share_readers : 1, temporary : 1, temp_root : 1;
 };
 
 struct gm_symlink {
@@ -115,8 +115,8 @@ struct gm_tree {
 	struct gm_quotas *quotas;
 	RB_HEAD(gm_holders, gm_holder) holders;
 	struct gm_node *root;
-	LIST_HEAD(, gm_entry) orphans, unpruned; /* each orphan is on one; see prune.h */
-	struct gm_chore pruner;
+	LIST_HEAD(, gm_entry) orphans, still_cached; /* each orphan is on one; see prune.h */
+	struct gm_task invalidator;
 	uint64_t last_ino;
 	uint64_t entries, max_entries;
 	uint64_t peak_entries; /* since heap.c last saw them halved */

@@ -7,53 +7,54 @@
 #include "fs/daemon/task.h"
 #include "fs/fuse/invalidate.h"
 
-struct corpse {
+struct discard {
 	uint64_t handle;
-	struct corpse *next;
+	struct discard *next;
 };
 
 struct gm_reaper {
 	struct gm_fs *fs;
-	struct gm_chore chore;
+	struct gm_task task;
 	pthread_mutex_t working; /* taken before the tree's */
-	_Atomic(struct corpse *) corpses;
+	_Atomic(struct discard *) discards;
 };
 
 /* With no memory for the note, the name is left until its descriptor closes. */
 void gm_reaper_note(struct gm_reaper *reaper, const struct gm_event *event)
 {
-	struct corpse *corpse = event->kind == GM_EVENT_DISCARD ? malloc(sizeof(*corpse)) : NULL;
+	struct discard *discard = event->kind == GM_EVENT_DISCARD ? malloc(sizeof(*discard)) : NULL;
 
-	if (!corpse)
+	if (!discard)
 		return;
-	*corpse = (struct corpse){ event->handle, reaper->corpses };
-	while (!atomic_compare_exchange_weak(&reaper->corpses, &corpse->next, corpse))
+	*discard = (struct discard){ event->handle, reaper->discards };
+	while (!atomic_compare_exchange_weak(&reaper->discards, &discard->next, discard))
 		continue;
-	gm_chore_ask(&reaper->chore);
+	gm_task_schedule(&reaper->task);
 }
 
 static void reap(void *context)
 {
 	struct gm_reaper *reaper = context;
 	struct gm_tree *tree = &reaper->fs->tree;
-	struct corpse *corpse, *next;
+	struct discard *discard, *next;
 
 	pthread_mutex_lock(&reaper->working);
-	for (corpse = atomic_exchange(&reaper->corpses, NULL); corpse; corpse = next) {
+	for (discard = atomic_exchange(&reaper->discards, NULL); discard; discard = next) {
 		struct gm_node *node;
 
 		gm_tree_lock(tree);
-		node = gm_node_find(tree, corpse->handle);
+		node = gm_node_find(tree, discard->handle);
 		if (node && node->nlink)
-			gm_prune_unlink(tree, node->names); /* a finalized file has just the one */
+			gm_unlink_and_invalidate(
+				tree, node->names); /* a finalized file has just the one */
 		gm_tree_unlock(tree);
-		next = corpse->next;
-		free(corpse);
+		next = discard->next;
+		free(discard);
 	}
 	pthread_mutex_unlock(&reaper->working);
 }
 
-void gm_reaper_catch_up(struct gm_reaper *reaper)
+void gm_reaper_flush(struct gm_reaper *reaper)
 {
 	reap(reaper);
 }
@@ -67,7 +68,7 @@ int gm_reaper_new(struct gm_fs *fs, struct gm_reaper **out)
 		return -ENOMEM;
 	reaper->fs = fs;
 	pthread_mutex_init(&reaper->working, NULL);
-	err = gm_chore_start(&reaper->chore, reap, reaper);
+	err = gm_task_start(&reaper->task, reap, reaper);
 	if (err)
 		gm_reaper_free(reaper);
 	else
@@ -77,16 +78,16 @@ int gm_reaper_new(struct gm_fs *fs, struct gm_reaper **out)
 
 void gm_reaper_stop(struct gm_reaper *reaper)
 {
-	gm_chore_stop(&reaper->chore);
+	gm_task_stop(&reaper->task);
 }
 
 void gm_reaper_free(struct gm_reaper *reaper)
 {
 	if (!reaper)
 		return;
-	for (struct corpse *corpse = reaper->corpses, *next; corpse; corpse = next) {
-		next = corpse->next;
-		free(corpse);
+	for (struct discard *discard = reaper->discards, *next; discard; discard = next) {
+		next = discard->next;
+		free(discard);
 	}
 	pthread_mutex_destroy(&reaper->working);
 	free(reaper);

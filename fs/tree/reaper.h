@@ -10,8 +10,8 @@ int gm_reaper_new(struct gm_fs *fs, struct gm_reaper **reaper);
 /** gm_reaper_note() - take an event of the core's. It may be called under any lock. */
 void gm_reaper_note(struct gm_reaper *reaper, const struct gm_event *event);
 
-/** gm_reaper_catch_up() - return once every name that is due has gone. */
-void gm_reaper_catch_up(struct gm_reaper *reaper);
+/** gm_reaper_flush() - return once every name that is due has gone. */
+void gm_reaper_flush(struct gm_reaper *reaper);
 
 void gm_reaper_stop(struct gm_reaper *reaper);
 

@@ -58,7 +58,7 @@ struct mover {
 };
 
 /* Return: 0, or -ENOENT if a sweep came first, so that its empty shell replaces no good file. */
-static int rescue(struct mover *mover)
+static int unfinalize(struct mover *mover)
 {
 	if (!is_finalized(mover->node))
 		return 0;
@@ -81,7 +81,7 @@ static int move_begin(struct mover *mover, const struct gm_entry *entry, const s
 		return 0;
 	/* It may have another name that is still a temporary's. */
 	mover->unmark = new_root || S_ISDIR(node->type) || node->nlink == 1;
-	return rescue(mover);
+	return unfinalize(mover);
 }
 
 static void move_end(const struct mover *mover, int err)
@@ -115,7 +115,7 @@ int gm_temp_link(struct gm_tree *tree, struct gm_node *dir, const char *name, st
 		 uid_t payer)
 {
 	struct mover mover = { .node = node, .unmark = !gm_temp_root(node) };
-	int err = !mover.unmark && node->nlink >= GM_MAX_TEMP_LINKS ? -EMLINK : rescue(&mover);
+	int err = !mover.unmark && node->nlink >= GM_MAX_TEMP_LINKS ? -EMLINK : unfinalize(&mover);
 
 	if (!err)
 		err = gm_dir_link(tree, dir, name, node, payer);
@@ -133,7 +133,7 @@ int gm_temp_release(struct gm_tree *tree, const struct gm_node *root, struct gm_
 	for (; entry; entry = next) {
 		next = entry->next;
 		if (root_above(entry->parent) == root)
-			err = gm_prune_unlink(tree, entry);
+			err = gm_unlink_and_invalidate(tree, entry);
 	}
 	return err;
 }
@@ -194,14 +194,15 @@ static bool empty_step(struct walk *walk)
 	} else if (!entry) {
 		entry = dir->names;
 		walk_to(walk, entry->parent, entry->cookie);
-		gm_prune_unlink(walk->tree, entry); /* unless something was moved into it */
+		gm_unlink_and_invalidate(walk->tree,
+					 entry); /* unless something was moved into it */
 	} else if (entry->node->temporary && S_ISDIR(entry->node->type)) {
 		walk_to(walk, entry->node, UINT64_MAX);
 	} else {
 		walk->cookie = entry->cookie;
 		if (entry->node->temporary) {
 			walk->files += gm_node_is_file(entry->node);
-			gm_prune_unlink(walk->tree, entry);
+			gm_unlink_and_invalidate(walk->tree, entry);
 		}
 	}
 	return true;
@@ -230,7 +231,7 @@ void gm_temp_put_root(struct gm_fs *fs, struct gm_node *root, bool keep)
 		gm_temp_empty(&fs->tree, root);
 	gm_tree_lock(&fs->tree);
 	if (!keep && root_above(root) == root)
-		gm_prune_unlink(&fs->tree, root->names);
+		gm_unlink_and_invalidate(&fs->tree, root->names);
 	root->temporary = root->temp_root = false;
 	gm_node_put(&fs->tree, root, 1);
 	gm_tree_unlock(&fs->tree);

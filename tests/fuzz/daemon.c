@@ -140,7 +140,7 @@ static void remove_everything(void)
 {
 	gm_file_close_all(&fs);
 	gm_tickets_clear(&fs.tickets);
-	gm_reaper_catch_up(fs.reaper);
+	gm_reaper_flush(fs.reaper);
 	gm_tree_lock(&fs.tree);
 	for (; node_count; node_count--) {
 		gm_node_close(&fs.tree, nodes[node_count - 1]);

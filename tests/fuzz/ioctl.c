@@ -117,7 +117,7 @@ static void check_temporary(struct session *session, const struct gpumem_ioc_all
 }
 
 static void check_success(struct session *session, const struct kind *kind,
-			  const struct gm_call *call)
+			  const struct gm_ioctl_call *call)
 {
 	REQUIRE(!kind->for_admins || call->caller.uid == call->fs->uid);
 	switch (kind->command) {
@@ -164,7 +164,7 @@ static uint64_t rights_over(const struct session *session)
 static void run(struct session *session, const struct gm_file *door, const struct kind *kind,
 		void *arg)
 {
-	struct gm_call call = {
+	struct gm_ioctl_call call = {
 		.op = &(struct gm_op){ .park = interrupt },
 		.fs = daemon_fs(),
 		.caller = { door ? door->uid : DAEMON_STRANGER, .thread = getpid() },

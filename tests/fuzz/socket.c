@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
  * One connection to the attach socket, over a socket pair, against a model of include/protocol.h.
- * Each message is a byte that says how to send it, a request, and an ACQUIRE's wishes. A secret
+ * Each message is a byte that says how to send it, a request, and an ACQUIRE's items. A secret
  * cannot be guessed, so a small first byte stands for a fresh ticket.
  */
 #include <errno.h>
@@ -12,7 +12,7 @@
 #include "tests/fuzz/daemon.h"
 
 #define MAX_MESSAGES 32
-#define MAX_WISHES 8
+#define MAX_ITEMS 8
 #define FILES 5
 #define PING 0xffff /* an unknown op, which is answered at once */
 
@@ -35,7 +35,7 @@ enum state {
 
 struct message {
 	struct gm_wire_request request;
-	struct gm_wire_wish wishes[MAX_WISHES];
+	struct gm_wire_wish items[MAX_ITEMS];
 };
 
 struct session {
@@ -112,8 +112,8 @@ static void let_it_wait(struct session *session, const struct message *message)
 	struct gm_wire_reply reply;
 
 	for (uint32_t i = 0; i < message->request.count; i++)
-		if (slot_of(session, message->wishes[i].id)->state != UNKNOWN)
-			slot_of(session, message->wishes[i].id)->state = UNSURE;
+		if (slot_of(session, message->items[i].id)->state != UNKNOWN)
+			slot_of(session, message->items[i].id)->state = UNSURE;
 	session->waiting++;
 	transmit(session, &ping, sizeof(ping));
 	await(session, &ping, &reply);
@@ -128,13 +128,13 @@ static void check_acquire(struct session *session, const struct message *message
 	REQUIRE(!err || err == -EINVAL || err == -EBADF || err == -ESTALE || err == -ENOSPC);
 	REQUIRE(reply->failed == GM_WIRE_NOBODY || (err && reply->failed < message->request.count));
 	for (uint32_t i = 0; !err && i < message->request.count; i++) {
-		const struct gm_wire_wish *wish = &message->wishes[i];
-		struct slot *slot = slot_of(session, wish->id);
+		const struct gm_wire_wish *item = &message->items[i];
+		struct slot *slot = slot_of(session, item->id);
 		struct gm_alloc_stat stat = daemon_stat(session->files[slot->file]->node);
 
 		REQUIRE(slot->state == RELEASED || slot->state == UNSURE);
-		REQUIRE(!wish->reserved && !(wish->flags & ~GM_WIRE_UNCHANGED));
-		REQUIRE(!wish->generation || wish->generation == stat.generation);
+		REQUIRE(!item->reserved && !(item->flags & ~GM_WIRE_UNCHANGED));
+		REQUIRE(!item->generation || item->generation == stat.generation);
 		REQUIRE(stat.attaches && stat.state == GM_RESIDENT);
 		slot->state = ACQUIRED;
 	}
@@ -223,7 +223,7 @@ static size_t issue_ticket(const struct session *session, struct gm_wire_request
 static uint64_t read_message(struct fuzz_input *input, uint8_t how, struct message *message)
 {
 	struct gm_wire_request *request = &message->request;
-	uint32_t wishes;
+	uint32_t items;
 
 	fuzz_take(input, request, sizeof(*request));
 	if (how & MEND) {
@@ -234,11 +234,11 @@ static uint64_t read_message(struct fuzz_input *input, uint8_t how, struct messa
 	if (!(how & AS_IT_IS))
 		request->version = GM_WIRE_VERSION;
 	if (!(how & AS_IT_IS) && request->op == GM_WIRE_ACQUIRE)
-		request->count %= MAX_WISHES + 1;
-	wishes = request->op == GM_WIRE_ACQUIRE ? request->count : 0;
-	for (uint32_t i = 0; i < wishes && i < MAX_WISHES; i++)
-		fuzz_take(input, &message->wishes[i], sizeof(*message->wishes));
-	return sizeof(*request) + wishes * sizeof(*message->wishes);
+		request->count %= MAX_ITEMS + 1;
+	items = request->op == GM_WIRE_ACQUIRE ? request->count : 0;
+	for (uint32_t i = 0; i < items && i < MAX_ITEMS; i++)
+		fuzz_take(input, &message->items[i], sizeof(*message->items));
+	return sizeof(*request) + items * sizeof(*message->items);
 }
 
 /* Return: whether the connection is still up. */

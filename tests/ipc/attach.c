@@ -6,7 +6,7 @@
 
 #include "tests/ipc/rig.h"
 
-static void ask_for(int wire, uint64_t tag, const struct gm_wire_wish *wishes, uint32_t count,
+static void ask_for(int wire, uint64_t tag, const struct gm_wire_wish *items, uint32_t count,
 		    uint64_t timeout_ms)
 {
 	const struct gm_wire_request request = {
@@ -17,7 +17,7 @@ static void ask_for(int wire, uint64_t tag, const struct gm_wire_wish *wishes, u
 		.timeout_ms = timeout_ms,
 	};
 
-	wire_send(wire, request, wishes);
+	wire_send(wire, request, items);
 }
 
 MOUNT_TEST(extents_come_in_batches, "size=32M")
@@ -120,59 +120,59 @@ MOUNT_TEST(mappings_agree_at_attach_and_detach, "emu_devices=1,size=8M")
 
 MOUNT_TEST(reacquiring_notices_changes, "size=8M")
 {
-	struct gm_wire_wish wish = { .flags = GM_WIRE_UNCHANGED };
+	struct gm_wire_wish item = { .flags = GM_WIRE_UNCHANGED };
 	int wire = wire_open(), fd;
 	uint64_t writer;
 
 	handle_make("dev0/a", MIB(2), 1);
-	wish.id = wire_attach(wire, "dev0/a", true);
-	wish.generation = WIRE(wire, EXPORT, .id = wish.id).generation;
-	wish.version = WIRE(wire, RELEASE, .id = wish.id).version;
+	item.id = wire_attach(wire, "dev0/a", true);
+	item.generation = WIRE(wire, EXPORT, .id = item.id).generation;
+	item.version = WIRE(wire, RELEASE, .id = item.id).version;
 	ASSERT_FALSE(attr_set("dev0/a", "state", "swapped") || rename("dev0/a", "dev0/b"));
-	EXPECT_EQ(0, wire_acquire(wire, wish));
+	EXPECT_EQ(0, wire_acquire(wire, item));
 
 	writer = wire_attach(wire, "dev0/b", true);
-	wish.version = WIRE(wire, RELEASE, .id = wish.id).version;
-	EXPECT_EQ(ESTALE, wire_acquire(wire, wish));
-	wish.version = WIRE(wire, FORGET, .id = writer).version;
+	item.version = WIRE(wire, RELEASE, .id = item.id).version;
+	EXPECT_EQ(ESTALE, wire_acquire(wire, item));
+	item.version = WIRE(wire, FORGET, .id = writer).version;
 	fd = file_open("dev0/b", O_WRONLY);
 	ASSERT_EQ(1, write(fd, "x", 1));
-	EXPECT_EQ(ESTALE, wire_acquire(wire, wish));
-	wish.flags = 0;
-	EXPECT_EQ(0, wire_acquire(wire, wish));
+	EXPECT_EQ(ESTALE, wire_acquire(wire, item));
+	item.flags = 0;
+	EXPECT_EQ(0, wire_acquire(wire, item));
 
-	EXPECT_EQ(0, WIRE(wire, RELEASE, .id = wish.id).error);
+	EXPECT_EQ(0, WIRE(wire, RELEASE, .id = item.id).error);
 	ASSERT_FALSE(ftruncate(fd, 1) || close(fd));
-	EXPECT_EQ(ESTALE, wire_acquire(wire, wish));
+	EXPECT_EQ(ESTALE, wire_acquire(wire, item));
 	ASSERT_OK(unlink("dev0/b"));
 	EXPECT_TRUE(EVENTUALLY(!mount_stat(0, "files")));
-	EXPECT_EQ(ESTALE, wire_acquire(wire, (struct gm_wire_wish){ .id = wish.id }));
+	EXPECT_EQ(ESTALE, wire_acquire(wire, (struct gm_wire_wish){ .id = item.id }));
 }
 
 DOOR_TEST(several_are_acquired_all_or_none, "size=6M")
 {
 	uint64_t first = handle_make("dev0/0", 100, 1), version = handle_stat(ctl, first).version;
-	struct gm_wire_wish wishes[4] = { 0 };
+	struct gm_wire_wish items[4] = { 0 };
 	struct gm_wire_reply reply;
 	int wire = wire_open();
 
 	for (int i = 0; i < 4; i++) {
 		if (i)
 			handle_make(th_format("dev0/%d", i), 100, 1);
-		wishes[i].id = wire_claim(wire, th_format("dev0/%d", i), true);
+		items[i].id = wire_claim(wire, th_format("dev0/%d", i), true);
 	}
-	ask_for(wire, 0, wishes, 4, 10);
+	ask_for(wire, 0, items, 4, 10);
 	EXPECT_EQ(-ENOSPC, wire_reply(wire, NULL).error);
-	wishes[2].generation = 1;
-	ask_for(wire, 0, wishes, 3, 10);
+	items[2].generation = 1;
+	ask_for(wire, 0, items, 3, 10);
 	reply = wire_reply(wire, NULL);
 	EXPECT_EQ(-ESTALE, reply.error);
 	EXPECT_EQ(2, reply.failed);
 	EXPECT_EQ(0, mount_stat(0, "pinned_bytes"));
 	EXPECT_EQ(version, handle_stat(ctl, first).version);
 
-	wishes[2].generation = 0;
-	ask_for(wire, 0, wishes, 3, 10);
+	items[2].generation = 0;
+	ask_for(wire, 0, items, 3, 10);
 	EXPECT_EQ(0, wire_reply(wire, NULL).error);
 	EXPECT_EQ(MIB(6), mount_stat(0, "pinned_bytes"));
 	EXPECT_TRUE(file_holds("dev0/2", 100, 1));
@@ -180,17 +180,17 @@ DOOR_TEST(several_are_acquired_all_or_none, "size=6M")
 
 MOUNT_TEST(a_wait_blocks_nothing_and_can_be_ended, "size=2M")
 {
-	struct gm_wire_wish wish = { 0 };
+	struct gm_wire_wish item = { 0 };
 	int wire = wire_open(), other = wire_open();
 	uint64_t held;
 
 	handle_make("dev0/a", MIB(2), 1);
 	handle_make("dev0/b", MIB(2), 2);
 	held = wire_attach(wire, "dev0/b", false);
-	wish.id = wire_claim(wire, "dev0/a", false);
+	item.id = wire_claim(wire, "dev0/a", false);
 
-	ask_for(wire, 7, &wish, 1, UINT64_MAX);
-	EXPECT_EQ(-EBADF, WIRE(wire, FORGET, .id = wish.id).error);
+	ask_for(wire, 7, &item, 1, UINT64_MAX);
+	EXPECT_EQ(-EBADF, WIRE(wire, FORGET, .id = item.id).error);
 	wire_send(wire, (struct gm_wire_request){ .op = GM_WIRE_CANCEL, .tag = 7 }, NULL);
 	EXPECT_EQ(-EINTR, wire_reply(wire, NULL).error);
 
@@ -200,7 +200,7 @@ MOUNT_TEST(a_wait_blocks_nothing_and_can_be_ended, "size=2M")
 	close(other);
 	ASSERT_TRUE(EVENTUALLY(mount_stat(0, "waiters") == 0));
 
-	ask_for(wire, 8, &wish, 1, UINT64_MAX);
+	ask_for(wire, 8, &item, 1, UINT64_MAX);
 	EXPECT_EQ(0, WIRE(wire, RELEASE, .id = held).error);
 	EXPECT_EQ(0, wire_reply(wire, NULL).error);
 	EXPECT_EQ(1, attr_number("dev0/a", "pins"));

@@ -89,11 +89,11 @@ int wire_open(void)
 	return wire;
 }
 
-void wire_send(int wire, struct gm_wire_request request, const struct gm_wire_wish *wishes)
+void wire_send(int wire, struct gm_wire_request request, const struct gm_wire_wish *items)
 {
 	struct iovec parts[] = {
 		{ &request, sizeof(request) },
-		{ (void *)wishes, wishes ? request.count * sizeof(*wishes) : 0 },
+		{ (void *)items, items ? request.count * sizeof(*items) : 0 },
 	};
 
 	request.version = GM_WIRE_VERSION;
@@ -148,9 +148,9 @@ uint64_t wire_claim(int wire, const char *path, bool writable)
 	return reply.id;
 }
 
-int wire_acquire(int wire, struct gm_wire_wish wish)
+int wire_acquire(int wire, struct gm_wire_wish item)
 {
-	wire_send(wire, (struct gm_wire_request){ .op = GM_WIRE_ACQUIRE, .count = 1 }, &wish);
+	wire_send(wire, (struct gm_wire_request){ .op = GM_WIRE_ACQUIRE, .count = 1 }, &item);
 	return -wire_reply(wire, NULL).error;
 }
 

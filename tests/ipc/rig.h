@@ -55,8 +55,8 @@ bool exists(const char *path);
 int wire_try(int *wire);
 int wire_open(void);
 
-/** wire_send() - send a request, with its version filled in, and for ACQUIRE the @wishes. */
-void wire_send(int wire, struct gm_wire_request request, const struct gm_wire_wish *wishes);
+/** wire_send() - send a request, with its version filled in, and for ACQUIRE the @items. */
+void wire_send(int wire, struct gm_wire_request request, const struct gm_wire_wish *items);
 
 /** wire_reply() - the next reply. Its descriptors go to @fds, or are closed if that is NULL. */
 struct gm_wire_reply wire_reply(int wire, int *fds);
@@ -69,7 +69,7 @@ struct gm_wire_reply wire_redeem(int wire, struct gpumem_ioc_ticket ticket);
 
 /** wire_claim() - an attachment of @path that holds nothing yet. */
 uint64_t wire_claim(int wire, const char *path, bool writable);
-int wire_acquire(int wire, struct gm_wire_wish wish);
+int wire_acquire(int wire, struct gm_wire_wish item);
 
 /** wire_attach() - an attachment of @path that is acquired. */
 uint64_t wire_attach(int wire, const char *path, bool writable);

@@ -168,12 +168,12 @@ MOUNT_TEST(random_requests_leak_nothing, "size=4M")
 			.first = (r >> 16) % 3,
 			.count = (r >> 24) % 3,
 		};
-		struct gm_wire_wish wishes[2] = { { request.id, .flags = !((r >> 32) % 8) },
-						  { .id = last - (r >> 40) % 4 } };
+		struct gm_wire_wish items[2] = { { request.id, .flags = !((r >> 32) % 8) },
+						 { .id = last - (r >> 40) % 4 } };
 
 		if (i % 8 == 0)
 			last = wire_claim(wire, th_format("dev0/%d", (int)(r >> 48) % 3), r >> 63);
-		wire_send(wire, request, request.op == GM_WIRE_ACQUIRE ? wishes : NULL);
+		wire_send(wire, request, request.op == GM_WIRE_ACQUIRE ? items : NULL);
 		ASSERT_EQ(request.op, wire_reply(wire, NULL).op);
 	}
 	close(wire);

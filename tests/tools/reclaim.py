@@ -128,9 +128,9 @@ class Room(Case):
 
     def test_a_hold_ends_with_its_descriptor(self) -> None:
         self.fill()
-        wish = bytearray(struct.pack("IIQQ", 0, 0, 32 * MIB, 3600_000).ljust(ROOM_SIZE, b"\0"))
+        request = bytearray(struct.pack("IIQQ", 0, 0, 32 * MIB, 3600_000).ljust(ROOM_SIZE, b"\0"))
         with (self.fs.root / "sys/ctl").open("r+b", buffering=0) as control:
-            fcntl.ioctl(control, MAKE_ROOM, wish)
+            fcntl.ioctl(control, MAKE_ROOM, request)
             self.assertEqual(32 * MIB, self.fs.stat("reserved_bytes"))
         self.assertTrue(mount.eventually(lambda: not self.fs.stat("reserved_bytes")))
 

@@ -184,7 +184,7 @@ static int by_key(const void *left, const void *right)
 	return strcmp(((const struct ranked *)left)->key, ((const struct ranked *)right)->key);
 }
 
-void gm_files_settle(struct gm_files *files)
+void gm_files_sort(struct gm_files *files)
 {
 	struct ranked *ranks = gm_need(calloc(files->count + 1, sizeof(*ranks)));
 	struct gm_files sorted = { 0 };

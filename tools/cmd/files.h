@@ -57,8 +57,8 @@ extern const struct gm_table gm_file_table;
 /** gm_files_read() - add the files that @target covers to the struct gm_files @files. */
 bool gm_files_read(struct gm_target *target, void *files);
 
-/** gm_files_settle() - sort by name, and drop what two targets have both brought. */
-void gm_files_settle(struct gm_files *files);
+/** gm_files_sort() - sort by name, and drop what two targets have both brought. */
+void gm_files_sort(struct gm_files *files);
 
 /** gm_files_find() - among files as one gm_files_read() left them, which is by handle; or NULL. */
 const struct gm_file_row *gm_files_find(const struct gm_files *files, const char *handle);

@@ -155,7 +155,7 @@ int gm_command_ls(int argc, char **argv)
 		gm_listing_option(&listing, option);
 	}
 	good = gm_targets_visit(argv + optind, gm_files_read, &files);
-	gm_files_settle(&files);
+	gm_files_sort(&files);
 	if (listing.depth && (good || files.count))
 		print_tree(&listing, &files);
 	else if (good || files.count)

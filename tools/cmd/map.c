@@ -63,9 +63,9 @@ static bool has_border(const struct gm_strip *strip, uint64_t from, uint64_t cel
 {
 	uint64_t at = 0;
 
-	for (size_t i = 0; i < strip->count && at < from + cell; at += strip->stretches[i++].size)
-		if (i && at >= from && strip->stretches[i].starts_extent &&
-		    strip->stretches[i].size >= EXTENT_CELLS * cell)
+	for (size_t i = 0; i < strip->count && at < from + cell; at += strip->segments[i++].size)
+		if (i && at >= from && strip->segments[i].starts_extent &&
+		    strip->segments[i].size >= EXTENT_CELLS * cell)
 			return true;
 	return false;
 }
@@ -110,8 +110,8 @@ static void draw_album(const struct album *album)
 
 	for (size_t i = 0; i < album->count; i++) {
 		const struct gm_picture *picture = &album->pictures[i];
-		struct gm_stretch stretches[GM_PAINTS];
-		struct gm_strip usage = gm_strip_of_usage(&picture->usage, stretches);
+		struct gm_segment segments[GM_PAINTS];
+		struct gm_strip usage = gm_strip_of_usage(&picture->usage, segments);
 
 		put_heading(picture->title);
 		draw_bar(&usage, usage.size, width);

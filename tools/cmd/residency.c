@@ -61,7 +61,7 @@ struct job {
 	int (*call)(const char *path);
 	const char *doing, *done;
 	bool recursive;
-	struct gm_wish wish;
+	struct gm_evict_request request;
 };
 
 struct paths {
@@ -86,7 +86,7 @@ static bool evict_file(const struct job *job, const char *path, bool of_device, 
 	*err = gpumem_stat(path, &stat);
 	if (*err)
 		return true;
-	blocked = stat.pins > (job->wish.unpin ? stat.pin : 0);
+	blocked = stat.pins > (job->request.unpin ? stat.pin : 0);
 	if (blocked && !of_device)
 		return gm_warn("%s: cannot evict it: %s", path,
 			       stat.pins > stat.pin ?
@@ -94,7 +94,7 @@ static bool evict_file(const struct job *job, const char *path, bool of_device, 
 				       "it is pinned, so busy; add --unpin");
 	if (blocked || (!stat.resident_bytes && !stat.pin))
 		return true;
-	if (job->wish.dry_run) {
+	if (job->request.dry_run) {
 		say(stat.pin ? "would unpin and evict" : "would evict", path);
 		return true;
 	}
@@ -104,7 +104,7 @@ static bool evict_file(const struct job *job, const char *path, bool of_device, 
 		*err = gpumem_pin(path);
 		return false;
 	}
-	if (!*err && job->wish.verbose)
+	if (!*err && job->request.verbose)
 		say(job->done, path);
 	return true;
 }
@@ -119,7 +119,7 @@ static bool treat_file(const struct job *job, const char *path, bool found)
 		good = evict_file(job, path, found && !job->recursive, &err);
 	} else {
 		err = job->call(path);
-		if (!err && job->wish.verbose)
+		if (!err && job->request.verbose)
 			say(job->done, path);
 	}
 	if (err && !(found && (err == -ENOENT || err == -ESTALE)))
@@ -177,9 +177,9 @@ static bool evict_device(const struct job *job, const struct gm_target *target)
 {
 	struct gm_usage usage;
 
-	if (job->wish.dry_run)
+	if (job->request.dry_run)
 		return treat_tree(job, target);
-	if ((job->wish.unpin || job->wish.verbose) && !treat_tree(job, target))
+	if ((job->request.unpin || job->request.verbose) && !treat_tree(job, target))
 		return false;
 	if (gpumem_device_evict(target->mount, target->first))
 		return gm_warn("%s", gpumem_error());
@@ -230,7 +230,7 @@ static int run_simple(int argc, char **argv, const char *help, struct job job)
 	struct gm_syntax syntax = { .letters = "rRv", .options = options, .help = help };
 
 	for (int option; (option = gm_next_option(argc, argv, &syntax));)
-		*(option == 'v' ? &job.wish.verbose : &job.recursive) = true;
+		*(option == 'v' ? &job.request.verbose : &job.recursive) = true;
 	return run_job(&job, argv + optind);
 }
 
@@ -273,25 +273,25 @@ int gm_command_evict(int argc, char **argv)
 						 GM_LAST_OPTIONS };
 	struct gm_syntax syntax = { .letters = "rRvn", .options = options, .help = evict_help };
 	struct job job = { gpumem_evict, "evicting", .done = "evicted" };
-	struct gm_wish *wish = &job.wish;
+	struct gm_evict_request *request = &job.request;
 	const char *hold = NULL;
 	uint64_t bytes;
 
 	for (int option; (option = gm_next_option(argc, argv, &syntax));) {
 		job.recursive |= option == 'r' || option == 'R';
-		wish->verbose |= option == 'v';
-		wish->dry_run |= option == 'n';
-		wish->unpin |= option == OPTION_UNPIN;
-		wish->size = option == OPTION_FREE ? optarg : wish->size;
+		request->verbose |= option == 'v';
+		request->dry_run |= option == 'n';
+		request->unpin |= option == OPTION_UNPIN;
+		request->size = option == OPTION_FREE ? optarg : request->size;
 		hold = option == OPTION_HOLD ? optarg : hold;
 	}
-	wish->hold_ms = hold ? parse_hold(hold) : 0;
-	if (wish->size && gm_size_parse(wish->size, 100, &bytes))
+	request->hold_ms = hold ? parse_hold(hold) : 0;
+	if (request->size && gm_size_parse(request->size, 100, &bytes))
 		gm_usage_error("--free '%s': expected a size such as 16G, 512M or 80%%",
-			       wish->size);
-	if (wish->size)
-		return gm_exit_status(gm_targets_visit(argv + optind, gm_room_make, wish));
-	if (wish->hold_ms || (hold && wish->dry_run))
+			       request->size);
+	if (request->size)
+		return gm_exit_status(gm_targets_visit(argv + optind, gm_room_make, request));
+	if (request->hold_ms || (hold && request->dry_run))
 		gm_usage_error("--hold needs --free");
 	if (hold)
 		return gm_exit_status(gm_targets_visit(argv + optind, gm_room_release, NULL));

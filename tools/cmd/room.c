@@ -39,11 +39,11 @@ static void read_gpu(const struct gm_target *target, const char *uuid, struct gm
 	}
 }
 
-static void list_victims(const struct gm_wish *wish, const struct gpumem_ioc_room *room,
+static void list_victims(const struct gm_evict_request *request, const struct gpumem_ioc_room *room,
 			 const struct gm_files *files)
 {
 	uint64_t unlisted = room->evicted_bytes;
-	bool all = wish->dry_run || wish->verbose;
+	bool all = request->dry_run || request->verbose;
 
 	for (uint32_t i = 0; i < room->count && i < GPUMEM_IOC_MAX_VICTIMS; i++) {
 		const struct gpumem_ioc_victim *victim = &room->victims[i];
@@ -57,7 +57,7 @@ static void list_victims(const struct gm_wish *wish, const struct gpumem_ioc_roo
 			continue;
 		snprintf(handle, sizeof(handle), "%016" PRIx64, (uint64_t)victim->handle);
 		file = gm_files_find(files, handle);
-		printf("%s %s of ", verbs[wish->dry_run][!!victim->unpinned],
+		printf("%s %s of ", verbs[request->dry_run][!!victim->unpinned],
 		       GM_SIZE(victim->bytes));
 		gm_text_put(file ? file->label : handle, stdout);
 		putchar('\n');
@@ -66,7 +66,7 @@ static void list_victims(const struct gm_wish *wish, const struct gpumem_ioc_roo
 		printf("and %s of other files\n", GM_SIZE(unlisted));
 }
 
-static void summarize(const struct gm_wish *wish, const struct gpumem_ioc_room *room)
+static void summarize(const struct gm_evict_request *request, const struct gpumem_ioc_room *room)
 {
 	printf("dev%u: %s free", room->device, GM_SIZE(room->free_bytes));
 	if (room->free_bytes < room->bytes)
@@ -74,9 +74,9 @@ static void summarize(const struct gm_wish *wish, const struct gpumem_ioc_room *
 		       GM_SIZE(room->evicted_bytes));
 	else if (room->evicted_bytes)
 		printf(" after swapping out %s", GM_SIZE(room->evicted_bytes));
-	if (wish->hold_ms && !wish->dry_run)
+	if (request->hold_ms && !request->dry_run)
 		printf("; holding %s for %s", GM_SIZE(room->bytes),
-		       gm_brief_time(wish->hold_ms).text);
+		       gm_brief_time(request->hold_ms).text);
 	putchar('\n');
 }
 
@@ -96,7 +96,7 @@ static void name_obstacle(const struct gm_file_row *file)
 			file->attaches ? "attached" : "held", *file->holders ? file->holders : "?");
 }
 
-static void explain(const struct gm_wish *wish, const struct gpumem_ioc_room *room,
+static void explain(const struct gm_evict_request *request, const struct gpumem_ioc_room *room,
 		    const struct gm_usage *usage, struct gm_files *files)
 {
 	uint64_t pinned = 0, held = 0, movable = 0;
@@ -108,9 +108,9 @@ static void explain(const struct gm_wish *wish, const struct gpumem_ioc_room *ro
 		qsort(files->rows, files->count, sizeof(*files->rows), by_resident_bytes);
 	for (size_t i = 0; i < files->count && files->rows[i].resident_bytes; i++) {
 		const struct gm_file_row *file = &files->rows[i];
-		uint64_t *sum = file->pins > file->pin	  ? &held :
-				file->pin && !wish->unpin ? &pinned :
-							    &movable;
+		uint64_t *sum = file->pins > file->pin	     ? &held :
+				file->pin && !request->unpin ? &pinned :
+							       &movable;
 
 		*sum += file->resident_bytes;
 		if (sum != &movable && obstacles++ < OBSTACLES_SHOWN)
@@ -144,12 +144,12 @@ static int ask(const struct gm_target *target, struct gpumem_ioc_room *room)
 
 bool gm_room_make(struct gm_target *target, void *context)
 {
-	const struct gm_wish *wish = context;
+	const struct gm_evict_request *request = context;
 	struct gpumem_ioc_room room = {
-		.flags = GPUMEM_IOC_KEEP | (wish->dry_run ? GPUMEM_IOC_DRY_RUN : 0) |
-			 (wish->unpin ? GPUMEM_IOC_CLEAR_PINS : 0),
+		.flags = GPUMEM_IOC_KEEP | (request->dry_run ? GPUMEM_IOC_DRY_RUN : 0) |
+			 (request->unpin ? GPUMEM_IOC_CLEAR_PINS : 0),
 		.device = target->first,
-		.hold_ms = wish->hold_ms,
+		.hold_ms = request->hold_ms,
 	};
 	struct gm_files files = { 0 };
 	struct gm_usage usage;
@@ -160,21 +160,21 @@ bool gm_room_make(struct gm_target *target, void *context)
 		return gm_warn("%s: --free takes one device, such as dev0", target->path);
 	if (!gm_usage_read(target, target->first, &usage))
 		return false;
-	if (gm_size_parse(wish->size, usage.total_bytes, &bytes) || bytes > usage.total_bytes)
-		return gm_warn("%s: cannot free %s: the GPU has only %s", usage.device, wish->size,
-			       GM_SIZE(usage.total_bytes));
+	if (gm_size_parse(request->size, usage.total_bytes, &bytes) || bytes > usage.total_bytes)
+		return gm_warn("%s: cannot free %s: the GPU has only %s", usage.device,
+			       request->size, GM_SIZE(usage.total_bytes));
 	room.bytes = bytes;
 	err = ask(target, &room);
 	if (err && err != -ENOSPC)
 		return refuse(target, err);
 
-	if (err || room.unpinned || wish->dry_run || wish->verbose)
+	if (err || room.unpinned || request->dry_run || request->verbose)
 		read_gpu(target, usage.uuid, &files);
-	list_victims(wish, &room, &files);
+	list_victims(request, &room, &files);
 	if (err)
-		explain(wish, &room, &usage, &files);
+		explain(request, &room, &usage, &files);
 	else
-		summarize(wish, &room);
+		summarize(request, &room);
 	gm_files_free(&files);
 	return !err;
 }

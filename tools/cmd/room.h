@@ -5,15 +5,15 @@
 
 #include "tools/cmd/target.h"
 
-/** struct gm_wish - @size is as it was typed, for it may be a share of the GPU. */
-struct gm_wish {
+/** struct gm_evict_request - @size is as it was typed, for it may be a share of the GPU. */
+struct gm_evict_request {
 	const char *size;
 	uint64_t hold_ms;
 	bool dry_run, unpin, verbose;
 };
 
-/** gm_room_make() - grant the struct gm_wish @wish on the device @target. */
-bool gm_room_make(struct gm_target *target, void *wish);
+/** gm_room_make() - grant the struct gm_evict_request @request on the device @target. */
+bool gm_room_make(struct gm_target *target, void *request);
 
 /** gm_room_release() - end the holds on @target's devices. */
 bool gm_room_release(struct gm_target *target, void *unused);

@@ -187,8 +187,8 @@ bool gm_target_read(const struct gm_target *target, unsigned int device, const c
 int gm_target_ioctl(const struct gm_target *target, unsigned long request, void *argument)
 {
 	char *path = gm_format("%s/sys/ctl", gpumem_root(target->mount));
-	bool looks = request == GPUMEM_IOC_INFO || request == GPUMEM_IOC_DEVICE;
-	int fd = open(path, (looks ? O_RDONLY : O_RDWR) | O_CLOEXEC);
+	bool read_only = request == GPUMEM_IOC_INFO || request == GPUMEM_IOC_DEVICE;
+	int fd = open(path, (read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC);
 	int err = fd < 0 || ioctl(fd, request, argument) ? -errno : 0;
 
 	if (fd >= 0)

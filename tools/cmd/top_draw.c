@@ -56,8 +56,8 @@ static void draw_line(int y, int attributes, char *text)
 
 static void draw_bar(int y, const struct gm_usage *usage)
 {
-	struct gm_stretch stretches[GM_PAINTS];
-	struct gm_strip strip = gm_strip_of_usage(usage, stretches);
+	struct gm_segment segments[GM_PAINTS];
+	struct gm_strip strip = gm_strip_of_usage(usage, segments);
 	int width = COLS - 20;
 
 	move(y, 0);

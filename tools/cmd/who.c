@@ -33,7 +33,7 @@ struct holding {
 	char label[48]; /* for want of a file */
 };
 
-struct census {
+struct holdings {
 	struct gm_files files;
 	struct holding *rows;
 	size_t count;
@@ -139,10 +139,10 @@ static void describe_process(struct holding *row)
 	free(status);
 }
 
-static void add(struct census *census, struct holding row)
+static void add(struct holdings *holdings, struct holding row)
 {
-	census->rows = gm_grow(census->rows, census->count, sizeof(row));
-	census->rows[census->count++] = row;
+	holdings->rows = gm_grow(holdings->rows, holdings->count, sizeof(row));
+	holdings->rows[holdings->count++] = row;
 }
 
 /* Return: 0 at the end of the list. */
@@ -155,10 +155,10 @@ static pid_t next_holder(const char **list)
 	return pid > 0 && pid <= INT_MAX ? (pid_t)pid : 0;
 }
 
-static bool holds_a_file(const struct census *census, pid_t pid)
+static bool holds_a_file(const struct holdings *holdings, pid_t pid)
 {
-	for (size_t i = 0; i < census->files.count; i++) {
-		const char *at = census->files.rows[i].holders;
+	for (size_t i = 0; i < holdings->files.count; i++) {
+		const char *at = holdings->files.rows[i].holders;
 
 		for (pid_t holder; (holder = next_holder(&at));)
 			if (holder == pid)
@@ -167,8 +167,8 @@ static bool holds_a_file(const struct census *census, pid_t pid)
 	return false;
 }
 
-static void add_programs(struct census *census, struct gm_nvml *nvml, const struct gm_usage *usage,
-			 pid_t daemon)
+static void add_programs(struct holdings *holdings, struct gm_nvml *nvml,
+			 const struct gm_usage *usage, pid_t daemon)
 {
 	nvmlProcessInfo_t *programs;
 	size_t count = gm_nvml_programs(nvml, usage->uuid, &programs);
@@ -179,8 +179,8 @@ static void add_programs(struct census *census, struct gm_nvml *nvml, const stru
 				       .size = programs[i].usedGpuMemory };
 
 		snprintf(row.label, sizeof(row.label), "%s (holds no listed file)", usage->device);
-		if (row.pid != daemon && !holds_a_file(census, row.pid))
-			add(census, row);
+		if (row.pid != daemon && !holds_a_file(holdings, row.pid))
+			add(holdings, row);
 	}
 	free(programs);
 }
@@ -192,7 +192,7 @@ static bool open_driver(struct gpumem *mount, struct gm_driver *driver)
 	return gm_driver_adopt(mount, path) && !gm_driver_open(driver, path, why, sizeof(why));
 }
 
-static void add_outsiders(struct census *census, const struct gm_target *target, pid_t daemon)
+static void add_outsiders(struct holdings *holdings, const struct gm_target *target, pid_t daemon)
 {
 	struct gm_usage usage, last = { 0 };
 	struct gm_driver driver;
@@ -205,7 +205,7 @@ static void add_outsiders(struct census *census, const struct gm_target *target,
 	     i++) {
 		/* Virtual devices of one GPU are neighbours. */
 		if (strcmp(usage.uuid, last.uuid) != 0)
-			add_programs(census, nvml, &usage, daemon);
+			add_programs(holdings, nvml, &usage, daemon);
 		last = usage;
 	}
 	gm_nvml_close(nvml);
@@ -219,24 +219,24 @@ static bool is_foreign(uint64_t pid_namespace)
 	return pid_namespace && !stat("/proc/self/ns/pid", &ours) && ours.st_ino != pid_namespace;
 }
 
-static bool survey(struct gm_target *target, void *context)
+static bool read_target(struct gm_target *target, void *context)
 {
 	struct gpumem_ioc_info info = { 0 };
-	struct census *census = context;
+	struct holdings *holdings = context;
 	bool answered = !gm_target_ioctl(target, GPUMEM_IOC_INFO, &info);
 
 	/* Here those numbers name other processes, which kill would end. */
 	if (is_foreign(info.pid_namespace)) {
 		gm_warn("%s: its process IDs are of another PID namespace; run this where the daemon runs",
 			target->path);
-		if (census->pids_only)
+		if (holdings->pids_only)
 			return false;
-		census->foreign = true;
+		holdings->foreign = true;
 	}
-	if (!gm_files_read(target, &census->files))
+	if (!gm_files_read(target, &holdings->files))
 		return false;
-	if (answered && !*target->within && !census->pids_only)
-		add_outsiders(census, target, (pid_t)info.pid);
+	if (answered && !*target->within && !holdings->pids_only)
+		add_outsiders(holdings, target, (pid_t)info.pid);
 	return true;
 }
 
@@ -250,33 +250,33 @@ static int by_process(const void *left, const void *right)
 				    (int)(a->device - b->device);
 }
 
-static bool is_next_process(const struct census *census, size_t at)
+static bool is_next_process(const struct holdings *holdings, size_t at)
 {
-	return !at || census->rows[at].pid != census->rows[at - 1].pid;
+	return !at || holdings->rows[at].pid != holdings->rows[at - 1].pid;
 }
 
-static void add_holders(struct census *census)
+static void add_holders(struct holdings *holdings)
 {
-	gm_files_settle(&census->files);
-	for (size_t i = 0; i < census->files.count; i++) {
-		const struct gm_file_row *file = &census->files.rows[i];
+	gm_files_sort(&holdings->files);
+	for (size_t i = 0; i < holdings->files.count; i++) {
+		const struct gm_file_row *file = &holdings->files.rows[i];
 		struct holding row = { .file = file, .device = file->device, .size = file->size };
 
 		for (const char *at = file->holders; (row.pid = next_holder(&at));)
-			add(census, row);
+			add(holdings, row);
 	}
-	if (census->count)
-		qsort(census->rows, census->count, sizeof(*census->rows), by_process);
+	if (holdings->count)
+		qsort(holdings->rows, holdings->count, sizeof(*holdings->rows), by_process);
 }
 
-static void print(struct gm_listing *listing, struct census *census)
+static void print(struct gm_listing *listing, struct holdings *holdings)
 {
-	for (size_t i = 0; i < census->count; i++) {
-		struct holding *row = &census->rows[i];
+	for (size_t i = 0; i < holdings->count; i++) {
+		struct holding *row = &holdings->rows[i];
 
-		if (census->foreign) {
+		if (holdings->foreign) {
 			row->uid = (uid_t)-1;
-		} else if (is_next_process(census, i)) {
+		} else if (is_next_process(holdings, i)) {
 			describe_process(row);
 		} else {
 			row->uid = row[-1].uid;
@@ -284,11 +284,11 @@ static void print(struct gm_listing *listing, struct census *census)
 			row->cgroup = row[-1].cgroup;
 		}
 	}
-	gm_listing_print_array(listing, census->rows, census->count, sizeof(*census->rows));
-	for (size_t i = 0; i < census->count; i++) {
-		if (is_next_process(census, i)) {
-			free(census->rows[i].command);
-			free(census->rows[i].cgroup);
+	gm_listing_print_array(listing, holdings->rows, holdings->count, sizeof(*holdings->rows));
+	for (size_t i = 0; i < holdings->count; i++) {
+		if (is_next_process(holdings, i)) {
+			free(holdings->rows[i].command);
+			free(holdings->rows[i].cgroup);
 		}
 	}
 }
@@ -302,21 +302,21 @@ int gm_command_who(int argc, char **argv)
 		.letters = GM_LISTING_LETTERS "p", .options = options, .help = help, .table = &table
 	};
 	struct gm_listing listing = { .table = &table };
-	struct census census = { 0 };
+	struct holdings holdings = { 0 };
 	bool good;
 
 	for (int option; (option = gm_next_option(argc, argv, &syntax));) {
-		census.pids_only |= option == 'p';
+		holdings.pids_only |= option == 'p';
 		gm_listing_option(&listing, option);
 	}
-	good = gm_targets_visit(argv + optind, survey, &census);
-	add_holders(&census);
-	for (size_t i = 0; census.pids_only && i < census.count; i++)
-		if (is_next_process(&census, i))
-			printf("%d\n", census.rows[i].pid);
-	if (!census.pids_only && (good || census.count))
-		print(&listing, &census);
-	free(census.rows);
-	gm_files_free(&census.files);
+	good = gm_targets_visit(argv + optind, read_target, &holdings);
+	add_holders(&holdings);
+	for (size_t i = 0; holdings.pids_only && i < holdings.count; i++)
+		if (is_next_process(&holdings, i))
+			printf("%d\n", holdings.rows[i].pid);
+	if (!holdings.pids_only && (good || holdings.count))
+		print(&listing, &holdings);
+	free(holdings.rows);
+	gm_files_free(&holdings.files);
 	return gm_exit_status(good);
 }

@@ -36,7 +36,7 @@ const char *gm_paint_glyph(enum gm_paint paint)
 }
 
 struct gm_strip gm_strip_of_usage(const struct gm_usage *usage,
-				  struct gm_stretch stretches[GM_PAINTS])
+				  struct gm_segment segments[GM_PAINTS])
 {
 	uint64_t reach = MAX(usage->used_bytes + usage->available_bytes, usage->device_bytes);
 	const uint64_t ends[GM_PAINTS] = {
@@ -46,13 +46,13 @@ struct gm_strip gm_strip_of_usage(const struct gm_usage *usage,
 		[GM_PAINT_FREE] = MIN(reach, usage->limit_bytes),
 		[GM_PAINT_TAKEN] = usage->limit_bytes,
 	};
-	struct gm_strip strip = { .stretches = stretches };
+	struct gm_strip strip = { .segments = segments };
 
 	for (enum gm_paint paint = 0; paint < GM_PAINTS; paint++) {
 		if (ends[paint] <= strip.size)
 			continue;
-		stretches[strip.count++] =
-			(struct gm_stretch){ ends[paint] - strip.size, .paint = paint };
+		segments[strip.count++] =
+			(struct gm_segment){ ends[paint] - strip.size, .paint = paint };
 		strip.size = ends[paint];
 	}
 	return strip;
@@ -63,13 +63,13 @@ enum gm_paint gm_strip_paint(const struct gm_strip *strip, uint64_t from, uint64
 	uint64_t bytes[GM_PAINTS] = { 0 }, at = 0;
 	enum gm_paint most = GM_PAINT_FREE;
 
-	for (size_t i = 0; i < strip->count && at < to; at += strip->stretches[i++].size) {
-		const struct gm_stretch *stretch = &strip->stretches[i];
+	for (size_t i = 0; i < strip->count && at < to; at += strip->segments[i++].size) {
+		const struct gm_segment *segment = &strip->segments[i];
 
-		if (at + stretch->size > from)
-			bytes[stretch->paint] += MIN(to, at + stretch->size) - MAX(from, at);
-		if (bytes[stretch->paint] > bytes[most])
-			most = stretch->paint;
+		if (at + segment->size > from)
+			bytes[segment->paint] += MIN(to, at + segment->size) - MAX(from, at);
+		if (bytes[segment->paint] > bytes[most])
+			most = segment->paint;
 	}
 	return most;
 }
@@ -84,20 +84,20 @@ static struct gm_strip *last_strip(struct gm_section *section, bool anew)
 	return &section->strips[section->count - 1];
 }
 
-static void extend(struct gm_strip *strip, struct gm_stretch stretch)
+static void extend(struct gm_strip *strip, struct gm_segment segment)
 {
-	if (!stretch.size)
+	if (!segment.size)
 		return;
-	strip->stretches = gm_grow(strip->stretches, strip->count, sizeof(stretch));
-	strip->stretches[strip->count++] = stretch;
-	strip->size += stretch.size;
+	strip->segments = gm_grow(strip->segments, strip->count, sizeof(segment));
+	strip->segments[strip->count++] = segment;
+	strip->size += segment.size;
 }
 
 /* What an entry does not use, which is all of a hole, is spare. */
 static void add_entry(struct reader *reader, const struct entry *entry, struct gm_strip *strip,
 		      bool is_extent)
 {
-	struct gm_stretch used = {
+	struct gm_segment used = {
 		.size = MIN(entry->used, entry->size),
 		.file = gm_files_find(&reader->picture->files, entry->handle),
 		.paint = entry->deleted ? GM_PAINT_DELETED :
@@ -107,7 +107,7 @@ static void add_entry(struct reader *reader, const struct entry *entry, struct g
 	};
 
 	extend(strip, used);
-	extend(strip, (struct gm_stretch){ entry->size - used.size, used.file, GM_PAINT_SPARE,
+	extend(strip, (struct gm_segment){ entry->size - used.size, used.file, GM_PAINT_SPARE,
 					   is_extent && !used.size });
 }
 
@@ -161,11 +161,11 @@ static struct sums sum_up(const struct gm_strip *strips, size_t count)
 	for (size_t i = 0; i < count; i++) {
 		sums.size += strips[i].size;
 		for (size_t at = 0; at < strips[i].count; at++) {
-			const struct gm_stretch *stretch = &strips[i].stretches[at];
-			bool spare = stretch->paint == GM_PAINT_SPARE;
+			const struct gm_segment *segment = &strips[i].segments[at];
+			bool spare = segment->paint == GM_PAINT_SPARE;
 
-			sums.extents += stretch->starts_extent;
-			sums.spare += spare ? stretch->size : 0;
+			sums.extents += segment->starts_extent;
+			sums.spare += spare ? segment->size : 0;
 			++*(spare ? &sums.holes : &sums.used);
 		}
 	}
@@ -174,7 +174,7 @@ static struct sums sum_up(const struct gm_strip *strips, size_t count)
 
 static char *strip_label(const struct gm_strip *strip, int section)
 {
-	const struct gm_file_row *file = strip->count ? strip->stretches[0].file : NULL;
+	const struct gm_file_row *file = strip->count ? strip->segments[0].file : NULL;
 	struct sums sums = sum_up(strip, 1);
 
 	if (section == GM_SECTION_REGIONS)
@@ -251,7 +251,7 @@ void gm_picture_free(struct gm_picture *picture)
 
 		for (size_t i = 0; i < section->count; i++) {
 			free(section->strips[i].label);
-			free(section->strips[i].stretches);
+			free(section->strips[i].segments);
 		}
 		free(section->strips);
 		free(section->title);

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A device's memory as strips of coloured stretches, for a terminal or for SVG. */
+/* A device's memory as strips of coloured segments, for a terminal or for SVG. */
 #ifndef GM_TOOLS_UI_PICTURE_H
 #define GM_TOOLS_UI_PICTURE_H
 
@@ -26,8 +26,8 @@ extern const struct gm_palette gm_palette[GM_PAINTS];
 /** gm_paint_glyph() - the character for a cell, in the locale's encoding. */
 const char *gm_paint_glyph(enum gm_paint paint);
 
-/** struct gm_stretch - @file is NULL where it has none that we may see. */
-struct gm_stretch {
+/** struct gm_segment - @file is NULL where it has none that we may see. */
+struct gm_segment {
 	uint64_t size;
 	const struct gm_file_row *file;
 	enum gm_paint paint;
@@ -38,13 +38,13 @@ struct gm_stretch {
 struct gm_strip {
 	char *label;
 	uint64_t size;
-	struct gm_stretch *stretches;
+	struct gm_segment *segments;
 	size_t count;
 };
 
-/** gm_strip_of_usage() - the device's limit, divided up. @stretches is where it keeps them. */
+/** gm_strip_of_usage() - the device's limit, divided up. @segments is where it keeps them. */
 struct gm_strip gm_strip_of_usage(const struct gm_usage *usage,
-				  struct gm_stretch stretches[GM_PAINTS]);
+				  struct gm_segment segments[GM_PAINTS]);
 
 /** gm_strip_paint() - what most of the bytes from @from to @to are. */
 enum gm_paint gm_strip_paint(const struct gm_strip *strip, uint64_t from, uint64_t to);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* The pictures as SVG. Pointing at a stretch names its file. */
+/* The pictures as SVG. Pointing at a segment names its file. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -35,17 +35,17 @@ static void draw_line(struct pen *pen, const char *attributes, const char *text)
 	pen->y += ROW;
 }
 
-static void draw_stretch(const struct pen *pen, double x, double width,
-			 const struct gm_stretch *stretch)
+static void draw_segment(const struct pen *pen, double x, double width,
+			 const struct gm_segment *segment)
 {
 	/* An outline would swallow a thin one. */
 	fprintf(pen->out,
 		"<rect x=\"%.2f\" y=\"%d\" width=\"%.2f\" height=\"%d\" fill=\"%s\"%s><title>", x,
-		pen->y, width, BAR, gm_palette[stretch->paint].rgb,
+		pen->y, width, BAR, gm_palette[segment->paint].rgb,
 		width < 3 ? "" : " stroke=\"#fff\"");
-	fprintf(pen->out, "%s %s%s", gm_brief_size(stretch->size).text,
-		gm_palette[stretch->paint].name, stretch->file ? ": " : "");
-	gm_text_put_xml(stretch->file ? stretch->file->name : "", pen->out);
+	fprintf(pen->out, "%s %s%s", gm_brief_size(segment->size).text,
+		gm_palette[segment->paint].name, segment->file ? ": " : "");
+	gm_text_put_xml(segment->file ? segment->file->name : "", pen->out);
 	fputs("</title></rect>\n", pen->out);
 }
 
@@ -55,9 +55,9 @@ static void draw_bar(struct pen *pen, double x, const struct gm_strip *strip, ui
 	double scale = (WIDTH - MARGIN - x) / (double)(whole ?: 1);
 
 	for (size_t i = 0; i < strip->count; i++) {
-		double width = scale * (double)strip->stretches[i].size;
+		double width = scale * (double)strip->segments[i].size;
 
-		draw_stretch(pen, x, width, &strip->stretches[i]);
+		draw_segment(pen, x, width, &strip->segments[i]);
 		x += width;
 	}
 	pen->y += ROW;
@@ -93,8 +93,8 @@ static void draw_section(struct pen *pen, const struct gm_section *section)
 
 static void draw_picture(struct pen *pen, const struct gm_picture *picture)
 {
-	struct gm_stretch stretches[GM_PAINTS];
-	struct gm_strip usage = gm_strip_of_usage(&picture->usage, stretches);
+	struct gm_segment segments[GM_PAINTS];
+	struct gm_strip usage = gm_strip_of_usage(&picture->usage, segments);
 
 	draw_line(pen, " font-size=\"15\" font-weight=\"bold\"", picture->title);
 	draw_bar(pen, MARGIN, &usage, usage.size);
