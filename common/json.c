@@ -1,31 +1,21 @@
 // SPDX-License-Identifier: Apache-2.0
-#include "fs/daemon/json.h"
-
-#include <stdbool.h>
-#include <stdint.h>
+#include "common/json.h"
 
 #include "common/utf8.h"
 
-/* Besides what JSON demands: what drives a terminal, and what some readers take for a newline. */
-static bool needs_escape(uint32_t code)
+bool gm_json_text(FILE *out, const char *key, const char *text, const char *space)
 {
-	return code < ' ' || (code >= 0x7f && code < 0xa0) || code == 0x2028 || code == 0x2029;
-}
-
-void gm_json_path(FILE *out, const char *path)
-{
-	const char *at = path;
+	const char *at = text;
 	bool exact = true;
 
-	fputs_unlocked("\"path\":\"", out);
+	fputc_unlocked('"', out);
 	while (*at) {
 		uint32_t code;
 		size_t length = gm_utf8_decode(at, &code);
-		bool malformed = code == GM_UTF8_MALFORMED;
 
-		if (malformed || needs_escape(code)) {
-			fprintf(out, "\\u%04x", malformed ? 0xfffd : code);
-			exact &= !malformed;
+		if (gm_utf8_is_unsafe(code)) {
+			fprintf(out, "\\u%04x", code == GM_UTF8_MALFORMED ? 0xfffd : code);
+			exact &= code != GM_UTF8_MALFORMED;
 			at += length;
 			continue;
 		}
@@ -35,9 +25,10 @@ void gm_json_path(FILE *out, const char *path)
 			fputc_unlocked(*at++, out);
 	}
 	if (!exact) {
-		fputs_unlocked("\",\"path_hex\":\"", out);
-		for (at = path; *at; at++)
+		fprintf(out, "\",%s\"%s_hex\":%s\"", space, key, space);
+		for (at = text; *at; at++)
 			fprintf(out, "%02x", *at & 0xff);
 	}
 	fputc_unlocked('"', out);
+	return exact;
 }

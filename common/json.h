@@ -1,14 +1,18 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* File names in JSON Lines. Listings are long, so lines are printed and never built as objects. */
-#ifndef GM_FS_DAEMON_JSON_H
-#define GM_FS_DAEMON_JSON_H
+/* Users' text in JSON. Listings are long, so they are printed and never built as objects. */
+#ifndef GM_COMMON_JSON_H
+#define GM_COMMON_JSON_H
 
+#include <stdbool.h>
 #include <stdio.h>
 
 /**
- * gm_json_path() - print the member "path". A byte that is not UTF-8 becomes U+FFFD, and the member
- * "path_hex" then follows with the exact bytes. Control characters are escaped.
+ * gm_json_text() - print @text as the value of the member @key, whose name the caller has printed.
+ * @space: what to print after a comma or a colon
+ *
+ * Return: false if @text is not UTF-8. Each bad byte has then become U+FFFD, and a second member,
+ * KEY_hex, follows with the exact bytes.
  */
-void gm_json_path(FILE *out, const char *path);
+bool gm_json_text(FILE *out, const char *key, const char *text, const char *space);
 
 #endif

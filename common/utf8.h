@@ -3,6 +3,7 @@
 #ifndef GM_COMMON_UTF8_H
 #define GM_COMMON_UTF8_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -28,6 +29,18 @@ static inline size_t gm_utf8_decode(const char *start, uint32_t *code)
 		return 1;
 	*code = value;
 	return length;
+}
+
+/**
+ * gm_utf8_is_unsafe() - whether a character must be escaped before it is printed: a control, a line
+ * separator, a mark that reorders text, U+FFFE or U+FFFF (which XML forbids), or a malformed byte.
+ */
+static inline bool gm_utf8_is_unsafe(uint32_t code)
+{
+	return code < ' ' || (code >= 0x7f && code < 0xa0) || code == 0x61c ||
+	       (code | 1) == 0x200f || (code >= 0x2028 && code <= 0x202e) ||
+	       (code >= 0x2066 && code <= 0x2069) || (code | 1) == 0xffff ||
+	       code == GM_UTF8_MALFORMED;
 }
 
 #endif

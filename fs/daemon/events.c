@@ -175,8 +175,8 @@ static void print(const struct record *record, uint64_t seq, const char *path, F
 		record->time / GM_NS_PER_SECOND, record->time % GM_NS_PER_SECOND);
 	fprintf(out, ",\"event\":\"%s\",\"device\":%u", act_names[act], record->device);
 	if (!is_of_device(record)) {
-		fputc(',', out);
-		gm_json_path(out, path);
+		fputs(",\"path\":", out);
+		gm_json_text(out, "path", path, "");
 		fprintf(out,
 			",\"handle\":\"%016" PRIx64 "\",\"generation\":%" PRIu64
 			",\"size\":%" PRIu64 ",\"uid\":%u",

@@ -71,8 +71,8 @@ static void print_row(const struct row *row, FILE *out)
 {
 	const char *comma = "";
 
-	fputc_unlocked('{', out);
-	gm_json_path(out, row->path);
+	fputs_unlocked("{\"path\":", out);
+	gm_json_text(out, "path", row->path, "");
 	print_figures(&row->stat, out);
 	fputs_unlocked(",\"holders\":[", out);
 	/* A descriptor can outlive the process that opened it. */

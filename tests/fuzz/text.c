@@ -34,8 +34,8 @@ static void check_listing(const char *path)
 	size_t size;
 	FILE *out = open_memstream(&line, &size);
 
-	fputc('{', out);
-	gm_json_path(out, path);
+	fputs("{\"path\":", out);
+	gm_json_text(out, "path", path, "");
 	fputs(",\"holders\":[1,2],\"size\":7}", out);
 	REQUIRE(!fclose(out));
 	cursor = fuzz_string(line, size);
@@ -61,7 +61,7 @@ static void check_output(const char *path)
 	bool exact;
 
 	fputs("{\"path\":", out);
-	exact = gm_text_put_json(path, out);
+	exact = gm_json_text(out, "path", path, " ");
 	fputc('}', out);
 	REQUIRE(!fclose(out));
 	check_json(line, path, exact);

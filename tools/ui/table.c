@@ -5,6 +5,7 @@
 #include <libsmartcols.h>
 #include <string.h>
 
+#include "common/json.h"
 #include "tools/cmd/commands.h"
 #include "tools/ui/text.h"
 
@@ -157,17 +158,6 @@ static char *safe_text(const struct gm_listing *listing, const struct gm_column 
 	return cell_text(listing, column, cell);
 }
 
-/* As in sys/, text that is not UTF-8 is followed by its exact bytes. */
-static void put_json_text(const char *key, const char *text)
-{
-	if (gm_text_put_json(text, stdout))
-		return;
-	printf(", \"%s_hex\": \"", key);
-	for (; *text; text++)
-		printf("%02x", *text & 0xff);
-	putchar('"');
-}
-
 static void put_json_cell(const struct gm_column *column, struct gm_cell cell)
 {
 	putchar_unlocked('"');
@@ -176,7 +166,7 @@ static void put_json_cell(const struct gm_column *column, struct gm_cell cell)
 	if (is_absent(column, cell))
 		fputs_unlocked("null", stdout);
 	else if (column->type == GM_CELL_TEXT)
-		put_json_text(column->key, cell.exact ?: cell.text);
+		gm_json_text(stdout, column->key, cell.exact ?: cell.text, " ");
 	else if (column->type == GM_CELL_NUMBERS)
 		printf("[%s]", cell.text);
 	else if (column->type == GM_CELL_FLAG)

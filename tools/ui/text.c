@@ -28,15 +28,6 @@ bool gm_text_colour(void)
 	       strcmp(terminal, "dumb") != 0;
 }
 
-/* Controls, line separators, the marks of direction, and the two that XML forbids. */
-static bool is_hostile(uint32_t code)
-{
-	return code < ' ' || (code >= 0x7f && code < 0xa0) || code == 0x61c ||
-	       (code | 1) == 0x200f || (code >= 0x2028 && code <= 0x202e) ||
-	       (code >= 0x2066 && code <= 0x2069) || (code | 1) == 0xffff ||
-	       code == GM_UTF8_MALFORMED;
-}
-
 static char *escape(const char *text, bool for_terminal)
 {
 	char *copy = gm_need(malloc(4 * strlen(text) + 1)), *end = copy;
@@ -44,7 +35,7 @@ static char *escape(const char *text, bool for_terminal)
 	while (*text) {
 		uint32_t code;
 		size_t length = gm_utf8_decode(text, &code);
-		bool plain = code != '\\' && !is_hostile(code);
+		bool plain = code != '\\' && !gm_utf8_is_unsafe(code);
 
 		if (plain && code > '~' && for_terminal)
 			plain = gm_text_unicode() && wcwidth((wchar_t)code) >= 0;
@@ -123,28 +114,6 @@ void gm_text_put_xml(const char *text, FILE *out)
 		else
 			fputc(*c, out);
 	free(safe);
-}
-
-bool gm_text_put_json(const char *text, FILE *out)
-{
-	bool exact = true;
-
-	fputc_unlocked('"', out);
-	for (size_t length; *text; text += length) {
-		uint32_t code;
-
-		length = gm_utf8_decode(text, &code);
-		exact &= code != GM_UTF8_MALFORMED;
-		if (code == '"' || code == '\\')
-			fprintf(out, "\\%c", *text);
-		else if (is_hostile(code))
-			fprintf(out, "\\u%04x", code == GM_UTF8_MALFORMED ? 0xfffd : code);
-		else
-			for (size_t i = 0; i < length; i++)
-				fputc_unlocked(text[i], out);
-	}
-	fputc_unlocked('"', out);
-	return exact;
 }
 
 int gm_text_width(int fd)

@@ -34,9 +34,6 @@ void gm_text_put(const char *text, FILE *out);
 /** gm_text_put_xml() - the same, in UTF-8 whatever the locale, for an element or an attribute. */
 void gm_text_put_xml(const char *text, FILE *out);
 
-/** gm_text_put_json() - a quoted string. Return: false if a byte had to become U+FFFD. */
-bool gm_text_put_json(const char *text, FILE *out);
-
 /** gm_text_width() - the columns of the terminal at @fd, or 80 if it is none. */
 int gm_text_width(int fd);
 
