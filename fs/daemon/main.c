@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
 /* gpumemfs: GPU memory as files. This is the order in which the parts start and stop. */
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "fs/attach/socket.h"
 #include "fs/daemon/daemon.h"
 #include "fs/daemon/events.h"
-#include "fs/daemon/heap.h"
 #include "fs/daemon/log.h"
 #include "fs/fuse/chardev.h"
 #include "fs/fuse/invalidate.h"
@@ -14,6 +14,38 @@
 #include "fs/fuse/workers.h"
 
 #define EXIT_USAGE 2
+#define TRIM_INTERVAL_MS 2000 /* longer than the core keeps idle memory and its records of it */
+#define ARENAS 4
+#define TOP_BYTES (128 << 10)
+#define TOP_PAD_BYTES (32 << 10)
+
+static void configure_heap(void)
+{
+#ifdef __GLIBC__
+	/* Each arena keeps a free top, which no trim takes and which would grow to megabytes. */
+	mallopt(M_ARENA_MAX, ARENAS);
+	mallopt(M_TRIM_THRESHOLD, TOP_BYTES);
+	mallopt(M_TOP_PAD, TOP_PAD_BYTES);
+	/* Or what libfuse frees after each request is cut up for files' records, with waste. */
+	mallopt(M_MXFAST, 20 * sizeof(size_t));
+#endif
+}
+
+/* A trim visits every free chunk, so it is done only once half of the names have gone. */
+static void trim_heap(struct gm_tree *tree, bool *due)
+{
+	bool trim = *due;
+
+	gm_tree_lock(tree);
+	*due = tree->entries <= tree->peak_entries / 2;
+	if (*due)
+		tree->peak_entries = tree->entries;
+	gm_tree_unlock(tree);
+#ifdef __GLIBC__
+	if (trim)
+		malloc_trim(0);
+#endif
+}
 
 /* The ways in, besides the mount. */
 struct endpoints {
@@ -61,8 +93,8 @@ static int serve(struct gm_daemon *daemon, struct gm_fs *fs, const struct endpoi
 	} else {
 		gm_daemon_ready(daemon);
 		for (bool due = false;
-		     !gm_daemon_wait(daemon, gm_workers_ended_fd(workers), GM_HEAP_TRIM_MS);)
-			gm_heap_trim(&fs->tree, &due);
+		     !gm_daemon_wait(daemon, gm_workers_ended_fd(workers), TRIM_INTERVAL_MS);)
+			trim_heap(&fs->tree, &due);
 	}
 
 	close_endpoints(fs, endpoints);
@@ -94,7 +126,7 @@ static int run(const struct gm_options *options)
 	struct gm_fs fs;
 	int err;
 
-	gm_heap_configure();
+	configure_heap();
 	if (gm_mount_prepare(options->mountpoint, mountpoint) ||
 	    gm_daemon_start(&daemon, options->foreground) || gm_fs_start(&fs, options, mountpoint))
 		return EXIT_FAILURE;

@@ -106,5 +106,4 @@ void gm_ops_init(struct fuse_lowlevel_ops *ops)
 	gm_ops_init_names(ops);
 	gm_ops_init_attrs(ops);
 	gm_ops_init_files(ops);
-	gm_ops_init_ioctl(ops);
 }

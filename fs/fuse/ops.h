@@ -13,7 +13,6 @@ void gm_ops_init(struct fuse_lowlevel_ops *ops);
 void gm_ops_init_names(struct fuse_lowlevel_ops *ops);
 void gm_ops_init_attrs(struct fuse_lowlevel_ops *ops);
 void gm_ops_init_files(struct fuse_lowlevel_ops *ops);
-void gm_ops_init_ioctl(struct fuse_lowlevel_ops *ops);
 
 static inline struct gm_fs *gm_req_fs(fuse_req_t req)
 {

@@ -3,6 +3,7 @@
  * one. */
 #include <errno.h>
 #include <inttypes.h>
+#include <stdlib.h>
 
 #include "common/size.h"
 #include "fs/sys/sys.h"
@@ -155,4 +156,80 @@ const struct gm_sys_file gm_sys_limit = {
 	.per_device = true,
 	.show = show_limit,
 	.store = store_limit,
+};
+
+/* sys/devN/map: a JSON line for each extent, region, block, hole and spare extent */
+
+#define LINE_BYTES 128 /* about */
+
+/** struct region - the one being listed. Device addresses are the daemon's secret. */
+struct region {
+	uint64_t start, listed, end;
+};
+
+static void show_hole_before(struct region *region, uint64_t address, FILE *out)
+{
+	if (region->listed < address)
+		fprintf(out, "{\"kind\":\"hole\",\"size\":%" PRIu64 ",\"offset\":%" PRIu64 "}\n",
+			address - region->listed, region->listed - region->start);
+	region->listed = address;
+}
+
+static void show_entry(const struct gm_map_entry *entry, struct region *region, bool named,
+		       FILE *out)
+{
+	static const char *const kinds[] = {
+		[GM_MAP_EXTENT] = "extent",
+		[GM_MAP_REGION] = "region",
+		[GM_MAP_BLOCK] = "block",
+		[GM_MAP_SPARE] = "spare",
+	};
+
+	show_hole_before(region, entry->kind == GM_MAP_BLOCK ? entry->address : region->end, out);
+	fprintf(out, "{\"kind\":\"%s\",\"size\":%" PRIu32, kinds[entry->kind], entry->size);
+	if (entry->kind == GM_MAP_REGION) {
+		*region = (struct region){ entry->address, entry->address,
+					   entry->address + entry->size };
+	} else if (entry->kind == GM_MAP_BLOCK) {
+		fprintf(out, ",\"offset\":%" PRIu64, entry->address - region->start);
+		region->listed += entry->size;
+	}
+	if (entry->handle)
+		fprintf(out, ",\"used\":%" PRIu32 ",\"pinned\":%s,\"deleted\":%s", entry->used,
+			entry->pinned ? "true" : "false", entry->deleted ? "true" : "false");
+	if (entry->handle && named)
+		fprintf(out, ",\"handle\":\"%016" PRIx64 "\"", entry->handle);
+	fputs("}\n", out);
+}
+
+static void show_map(struct gm_fs *fs, const struct gm_file *file, FILE *out)
+{
+	struct gm_map_entry *entries;
+	struct region region = { 0 };
+	ssize_t count = gm_device_map(device_of(fs, file)->core, &entries);
+
+	if (count < 0) {
+		fputs("{\"kind\":\"error\"}\n", out);
+		return;
+	}
+	for (ssize_t i = 0; i < count; i++)
+		show_entry(&entries[i], &region,
+			   entries[i].uid == file->uid || gm_fs_is_admin(fs, file->uid), out);
+	show_hole_before(&region, region.end, out);
+	free(entries);
+}
+
+static size_t estimate_map(struct gm_fs *fs, const struct gm_file *file)
+{
+	struct gm_stats stats;
+
+	gm_device_stats(device_of(fs, file)->core, &stats);
+	return (stats.files + stats.extents) * LINE_BYTES;
+}
+
+const struct gm_sys_file gm_sys_map = {
+	"map",
+	.per_device = true,
+	.show = show_map,
+	.estimate = estimate_map,
 };

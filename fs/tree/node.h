@@ -189,9 +189,6 @@ void gm_node_put(struct gm_tree *tree, struct gm_node *node, uint64_t count);
 int gm_node_open(struct gm_node *node);
 void gm_node_close(struct gm_tree *tree, struct gm_node *node);
 
-/** gm_node_orphan() - for dir.c: the node has lost its last link, and may be freed here. */
-void gm_node_orphan(struct gm_tree *tree, struct gm_node *node);
-
 /** gm_node_touch() - set times to now. @times: GM_ACCESSED, GM_CHANGED, GM_MODIFIED or several. */
 void gm_node_touch(struct gm_node *node, unsigned int times);
 void gm_node_set_time(struct gm_node *node, enum gm_time which, struct timespec time);
@@ -235,9 +232,6 @@ struct gm_entry *gm_dir_next(struct gm_entry *entry);
  */
 int gm_dir_link(struct gm_tree *tree, struct gm_node *dir, const char *name, struct gm_node *node,
 		uid_t payer);
-
-/** gm_entry_free() - for node.c: free an entry that is in no directory and on no list. */
-void gm_entry_free(struct gm_tree *tree, struct gm_entry *entry);
 
 /** gm_dir_unlink() - remove a name. Return: 0, or -ENOTEMPTY. */
 int gm_dir_unlink(struct gm_tree *tree, struct gm_entry *entry);

@@ -18,7 +18,7 @@
 #include "include/gpumem.h"
 #include "preload/settings.h"
 #include "tools/cmd/commands.h"
-#include "tools/cmd/driver.h"
+#include "tools/cmd/target.h"
 #include "tools/ui/text.h"
 
 /* As shells have them. */

@@ -6,6 +6,7 @@
 #ifndef GM_TOOLS_CMD_TARGET_H
 #define GM_TOOLS_CMD_TARGET_H
 
+#include <limits.h>
 #include <stdbool.h>
 #include <stdio.h>
 
@@ -72,5 +73,13 @@ struct gm_usage {
 };
 
 bool gm_usage_read(const struct gm_target *target, unsigned int device, struct gm_usage *usage);
+
+/**
+ * gm_driver_adopt() - name the driver's library in @path, and put its settings in the environment.
+ * An emulated GPU exists only by those.
+ *
+ * Return: false, with the cause in gpumem_error(), if the mount does not say.
+ */
+bool gm_driver_adopt(struct gpumem *mount, char path[PATH_MAX]);
 
 #endif

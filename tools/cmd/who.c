@@ -8,7 +8,6 @@
 #include "cuda/nvml.h"
 #include "include/gpumem_ioctl.h"
 #include "tools/cmd/commands.h"
-#include "tools/cmd/driver.h"
 #include "tools/cmd/files.h"
 #include "tools/ui/text.h"
 
