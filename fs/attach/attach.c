@@ -10,7 +10,7 @@
 #include <sys/param.h>
 
 #include "common/clock.h"
-#include "fs/daemon/events.h"
+#include "fs/fuse/invalidate.h"
 
 struct batch {
 	struct gm_op *op;
@@ -188,7 +188,7 @@ static void announce(struct gm_fs *fs, const struct gm_attachment *attachment, e
 	/* Even a reader could change the program through the GPU. */
 	if (gm_node_drop_setid(node))
 		gm_node_touch(node, GM_CHANGED);
-	gm_events_note(&fs->tree, act, node, attachment->pid);
+	gm_node_record_event(&fs->tree, act, node, attachment->pid);
 	gm_tree_unlock(&fs->tree);
 }
 

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -15,16 +16,6 @@
 
 #define RING_BYTES (1u << 20)
 #define WAKE_GAP_MICROSECONDS 2000 /* so that a flood of events reaches readers in batches */
-
-/* In the ring, its path follows each. */
-struct record {
-	uint64_t time;
-	uint64_t handle, generation, size, bytes;
-	uid_t uid;
-	pid_t pid;
-	uint16_t device, path_length;
-	uint8_t act;
-};
 
 /* Positions count bytes from the beginning of time. */
 struct gm_events {
@@ -73,15 +64,15 @@ static void ring_read(const struct gm_events *events, uint64_t position, void *d
 	memcpy((char *)data + first, events->ring, size - first);
 }
 
-static void step(const struct record *record, uint64_t *position, uint64_t *seq)
+static void step(const struct gm_event_record *record, uint64_t *position, uint64_t *seq)
 {
 	*position += sizeof(*record) + record->path_length;
 	++*seq;
 }
 
-static void push(struct gm_events *events, struct record *record, const char *path)
+void gm_events_push(struct gm_events *events, struct gm_event_record *record, const char *path)
 {
-	struct record old;
+	struct gm_event_record old;
 
 	record->path_length = (uint16_t)strlen(path);
 	pthread_mutex_lock(&events->lock);
@@ -98,65 +89,16 @@ static void push(struct gm_events *events, struct record *record, const char *pa
 	pthread_mutex_unlock(&events->lock);
 }
 
-/* Recording */
-
-void gm_events_note(struct gm_tree *tree, enum gm_act act, const struct gm_node *node, pid_t pid)
-{
-	struct record record = { .act = act, .device = node->device, .uid = node->uid, .pid = pid };
-	struct gm_alloc_stat stat;
-	char path[PATH_MAX];
-
-	if (!gm_node_is_file(node))
-		return;
-	gm_alloc_stat(node->alloc, &stat);
-	record.handle = stat.handle;
-	record.generation = stat.generation;
-	record.size = stat.size;
-	push(tree->events, &record, gm_node_path(node, path, sizeof(path)));
-}
-
-void gm_events_note_core(struct gm_events *events, struct gm_tree *tree,
-			 const struct gm_event *event)
-{
-	static const uint8_t acts[] = {
-		[GM_EVENT_RESIZE] = GM_ACT_RESIZE,	   [GM_EVENT_PIN] = GM_ACT_PIN,
-		[GM_EVENT_UNPIN] = GM_ACT_UNPIN,	   [GM_EVENT_SWAP_IN] = GM_ACT_SWAP_IN,
-		[GM_EVENT_SWAP_OUT] = GM_ACT_SWAP_OUT,	   [GM_EVENT_COMPACT] = GM_ACT_COMPACT,
-		[GM_EVENT_NO_ROOM] = GM_ACT_OUT_OF_MEMORY, [GM_EVENT_LOST] = GM_ACT_LOST,
-	};
-	struct record record = {
-		.handle = event->handle,
-		.generation = event->generation,
-		.size = event->size,
-		.bytes = event->bytes,
-		.uid = event->uid,
-		.device = (uint16_t)event->device,
-		.act = acts[event->kind],
-	};
-	char buffer[PATH_MAX];
-	const char *path = "";
-
-	/* The tree tells of these two, while it still knows the path. */
-	if (event->kind == GM_EVENT_DISCARD || event->kind == GM_EVENT_FREE)
-		return;
-	if (event->owner) {
-		pthread_mutex_lock(&tree->paths);
-		path = gm_node_path(event->owner, buffer, sizeof(buffer));
-		pthread_mutex_unlock(&tree->paths);
-	}
-	push(events, &record, path);
-}
-
 /* Reading */
 
-static bool is_of_device(const struct record *record)
+static bool is_of_device(const struct gm_event_record *record)
 {
 	return record->act >= GM_ACT_COMPACT;
 }
 
 /* Pass over what the reader may not see. Return: whether @record is now its next. */
 static bool peek(const struct gm_events *events, struct gm_event_reader *reader,
-		 struct record *record)
+		 struct gm_event_record *record)
 {
 	while (reader->position < events->end) {
 		ring_read(events, reader->position, record, sizeof(*record));
@@ -167,7 +109,7 @@ static bool peek(const struct gm_events *events, struct gm_event_reader *reader,
 	return false;
 }
 
-static void print(const struct record *record, uint64_t seq, const char *path, FILE *out)
+static void print(const struct gm_event_record *record, uint64_t seq, const char *path, FILE *out)
 {
 	enum gm_act act = record->act;
 
@@ -205,7 +147,7 @@ void gm_events_seek(struct gm_events *events, struct gm_event_reader *reader, bo
 bool gm_events_print(struct gm_events *events, struct gm_event_reader *reader, FILE *out)
 {
 	uint64_t missed = 0, seq = 0;
-	struct record record;
+	struct gm_event_record record;
 	char path[PATH_MAX];
 
 	pthread_mutex_lock(&events->lock);
@@ -253,7 +195,7 @@ static void drop_waiter(struct gm_events *events, struct gm_event_reader *reader
 bool gm_events_poll(struct gm_events *events, struct gm_event_reader *reader,
 		    struct fuse_pollhandle *waiter)
 {
-	struct record record;
+	struct gm_event_record record;
 	bool ready;
 
 	pthread_mutex_lock(&events->lock);

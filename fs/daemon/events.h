@@ -6,11 +6,14 @@
 #ifndef GM_FS_DAEMON_EVENTS_H
 #define GM_FS_DAEMON_EVENTS_H
 
+#include <stdbool.h>
+#include <stdint.h>
 #include <stdio.h>
-
-#include "fs/tree/node.h"
+#include <sys/queue.h>
+#include <sys/types.h>
 
 struct fuse_pollhandle;
+struct gm_events;
 
 enum gm_act {
 	GM_ACT_CREATE,
@@ -28,6 +31,16 @@ enum gm_act {
 	GM_ACT_COMPACT,
 	GM_ACT_OUT_OF_MEMORY,
 	GM_ACT_LOST,
+};
+
+/** struct gm_event_record - one event. In the ring, the bytes of its path follow it. */
+struct gm_event_record {
+	uint64_t time;
+	uint64_t handle, generation, size, bytes;
+	uid_t uid;
+	pid_t pid;
+	uint16_t device, path_length;
+	uint8_t act;
 };
 
 /**
@@ -49,12 +62,8 @@ void gm_events_stop(struct gm_events *events);
 /** gm_events_free() - once it is stopped and the core has gone. NULL is fine. */
 void gm_events_free(struct gm_events *events);
 
-/** gm_events_note() - under the tree's lock: record what @pid, or 0, did, if @node is a file. */
-void gm_events_note(struct gm_tree *tree, enum gm_act act, const struct gm_node *node, pid_t pid);
-
-/** gm_events_note_core() - under the core's lock: record one of its events. */
-void gm_events_note_core(struct gm_events *events, struct gm_tree *tree,
-			 const struct gm_event *event);
+/** gm_events_push() - add an event, filling in its time and path length. Any lock may be held. */
+void gm_events_push(struct gm_events *events, struct gm_event_record *record, const char *path);
 
 /** gm_events_seek() - go to the oldest event that is kept, or past the newest. */
 void gm_events_seek(struct gm_events *events, struct gm_event_reader *reader, bool oldest);

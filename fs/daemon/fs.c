@@ -5,15 +5,12 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 #include <unistd.h>
 
 #include "fs/daemon/devices.h"
-#include "fs/daemon/events.h"
 #include "fs/daemon/log.h"
 #include "fs/daemon/report.h"
 #include "fs/daemon/swap.h"
-#include "fs/fuse/compat.h"
 #include "fs/sys/sys.h"
 #include "fs/tree/file.h"
 #include "fs/tree/reaper.h"
@@ -44,6 +41,37 @@ static int load_driver(struct gm_fs *fs)
 	return 0;
 }
 
+static void record_event(struct gm_fs *fs, const struct gm_event *event)
+{
+	static const uint8_t acts[] = {
+		[GM_EVENT_RESIZE] = GM_ACT_RESIZE,	   [GM_EVENT_PIN] = GM_ACT_PIN,
+		[GM_EVENT_UNPIN] = GM_ACT_UNPIN,	   [GM_EVENT_SWAP_IN] = GM_ACT_SWAP_IN,
+		[GM_EVENT_SWAP_OUT] = GM_ACT_SWAP_OUT,	   [GM_EVENT_COMPACT] = GM_ACT_COMPACT,
+		[GM_EVENT_NO_ROOM] = GM_ACT_OUT_OF_MEMORY, [GM_EVENT_LOST] = GM_ACT_LOST,
+	};
+	struct gm_event_record record = {
+		.handle = event->handle,
+		.generation = event->generation,
+		.size = event->size,
+		.bytes = event->bytes,
+		.uid = event->uid,
+		.device = (uint16_t)event->device,
+		.act = acts[event->kind],
+	};
+	char buffer[PATH_MAX];
+	const char *path = "";
+
+	/* The tree tells of these two, while it still knows the path. */
+	if (event->kind == GM_EVENT_DISCARD || event->kind == GM_EVENT_FREE)
+		return;
+	if (event->owner) {
+		pthread_mutex_lock(&fs->tree.paths);
+		path = gm_node_path(event->owner, buffer, sizeof(buffer));
+		pthread_mutex_unlock(&fs->tree.paths);
+	}
+	gm_events_push(fs->events, &record, path);
+}
+
 /* The core's lock is held. */
 static void notify(void *context, const struct gm_event *event)
 {
@@ -51,7 +79,7 @@ static void notify(void *context, const struct gm_event *event)
 
 	gm_reporter_note(fs->reporter, event);
 	gm_reaper_note(fs->reaper, event);
-	gm_events_note_core(fs->events, &fs->tree, event);
+	record_event(fs, event);
 }
 
 static int start_core(struct gm_fs *fs)
@@ -138,6 +166,26 @@ int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *
 	return 0;
 }
 
+int gm_fs_open(struct gm_fs *fs, struct gm_node *node, const struct gm_caller *caller, int flags,
+	       struct gm_file **file)
+{
+	int err = gm_file_open(fs, node, caller, flags, file);
+
+	if (err || gm_node_is_file(node))
+		return err;
+	err = gm_sys_open(fs, *file);
+	if (err)
+		gm_fs_close(fs, *file);
+	return err;
+}
+
+void gm_fs_close(struct gm_fs *fs, struct gm_file *file)
+{
+	if (file->sys)
+		gm_sys_close(fs, file);
+	gm_file_close(fs, file);
+}
+
 /* This also undoes a start that got only part of the way. */
 bool gm_fs_stop(struct gm_fs *fs)
 {
@@ -150,10 +198,10 @@ bool gm_fs_stop(struct gm_fs *fs)
 	if (fs->events)
 		gm_events_stop(fs->events);
 	gm_tickets_clear(&fs->tickets);
-	if (fs->tree.root) {
-		gm_file_close_all(fs);
+	while (!LIST_EMPTY(&fs->files)) /* the kernel sends no release once it has lost us */
+		gm_fs_close(fs, LIST_FIRST(&fs->files));
+	if (fs->tree.root)
 		gm_tree_destroy(&fs->tree);
-	}
 	if (fs->core)
 		leak = gm_core_free(fs->core);
 	if (leak)
@@ -168,27 +216,12 @@ bool gm_fs_stop(struct gm_fs *fs)
 	return !leak;
 }
 
-void gm_fs_invalidate(struct gm_fs *fs, const struct gm_node *node, bool pages)
-{
-	if (fs->session)
-		fuse_lowlevel_notify_inval_inode(fs->session, (uintptr_t)node, pages ? 0 : -1, 0);
-}
-
 bool gm_fs_serves(const struct gm_fs *fs, uid_t uid)
 {
 	for (unsigned int i = 0; i < fs->options->fuse_count; i++)
 		if (!strcmp(fs->options->fuse[i], "allow_other"))
 			return true;
 	return gm_fs_is_admin(fs, uid) || (!fs->uid && !fs->options->allow_root);
-}
-
-/* A request this small cannot fail on any kernel that we run on. */
-uint64_t gm_random(void)
-{
-	uint64_t bits = 0;
-
-	TEMP_FAILURE_RETRY(getrandom(&bits, sizeof(bits), 0));
-	return bits;
 }
 
 static void add_device(struct gm_op *op, struct gm_device *device, struct statvfs *st)

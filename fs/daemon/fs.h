@@ -3,9 +3,12 @@
 #ifndef GM_FS_DAEMON_FS_H
 #define GM_FS_DAEMON_FS_H
 
+#include <errno.h>
 #include <stdatomic.h>
+#include <sys/random.h>
 #include <sys/statvfs.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include "cuda/gpus.h"
 #include "fs/attach/ticket.h"
@@ -69,20 +72,26 @@ int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *
 /** gm_fs_stop() - free everything, once no request runs. Return: false after logging a leak. */
 bool gm_fs_stop(struct gm_fs *fs);
 
+/** gm_fs_open() - open a user's file or one in sys/. It fails as gm_file_open() or gm_sys_open().
+ */
+int gm_fs_open(struct gm_fs *fs, struct gm_node *node, const struct gm_caller *caller, int flags,
+	       struct gm_file **file);
+void gm_fs_close(struct gm_fs *fs, struct gm_file *file);
+
 /** gm_fs_statvfs() - describe one device, or all together for GM_NO_DEVICE. */
 void gm_fs_statvfs(struct gm_op *op, struct gm_fs *fs, unsigned int device, struct statvfs *st);
-
-/**
- * gm_fs_invalidate() - have the kernel forget the attributes of a node other than the root.
- * @pages: write back and drop its cached pages too. That waits for FUSE's workers, and so would
- *	deadlock in one of them.
- */
-void gm_fs_invalidate(struct gm_fs *fs, const struct gm_node *node, bool pages);
 
 /** gm_fs_serves() - whether the kernel lets this user into the mount. */
 bool gm_fs_serves(const struct gm_fs *fs, uid_t uid);
 
-uint64_t gm_random(void);
+/* A request this small cannot fail on any kernel that we run on. */
+static inline uint64_t gm_random(void)
+{
+	uint64_t bits = 0;
+
+	TEMP_FAILURE_RETRY(getrandom(&bits, sizeof(bits), 0));
+	return bits;
+}
 
 static inline bool gm_fs_is_admin(const struct gm_fs *fs, uid_t uid)
 {

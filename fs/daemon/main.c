@@ -6,7 +6,6 @@
 
 #include "fs/attach/socket.h"
 #include "fs/daemon/daemon.h"
-#include "fs/daemon/events.h"
 #include "fs/daemon/log.h"
 #include "fs/fuse/chardev.h"
 #include "fs/fuse/invalidate.h"

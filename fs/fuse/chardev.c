@@ -38,14 +38,14 @@ static void op_open(fuse_req_t req, struct fuse_file_info *info)
 	int err = -EACCES;
 
 	if (gm_fs_serves(fs, caller.uid))
-		err = gm_file_open(fs, fs->ctl, &caller, info->flags, &file);
+		err = gm_fs_open(fs, fs->ctl, &caller, info->flags, &file);
 	if (err) {
 		gm_reply_status(req, err);
 		return;
 	}
 	info->fh = (uintptr_t)file;
 	if (fuse_reply_open(req, info))
-		gm_file_close(fs, file);
+		gm_fs_close(fs, file);
 }
 
 static void op_release(fuse_req_t req, struct fuse_file_info *info)
@@ -92,7 +92,7 @@ static struct fuse_session *new_session(struct gm_fs *fs, const char *name)
 	struct fuse_args args = FUSE_ARGS_INIT(1, argv);
 	struct fuse_session *session;
 
-	gm_ops_init(&shared);
+	gm_ops_init_files(&shared);
 	snprintf(setting, sizeof(setting), "DEVNAME=%s", name);
 	session = cuse_lowlevel_new(&args, &info, &ops, fs);
 	fuse_opt_free_args(&args);

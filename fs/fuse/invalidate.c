@@ -7,6 +7,12 @@
 
 #include "fs/fuse/compat.h"
 
+void gm_fs_invalidate(struct gm_fs *fs, const struct gm_node *node, bool pages)
+{
+	if (fs->session)
+		fuse_lowlevel_notify_inval_inode(fs->session, (uintptr_t)node, pages ? 0 : -1, 0);
+}
+
 int gm_unlink_and_invalidate(struct gm_tree *tree, struct gm_entry *entry)
 {
 	struct gm_node *node = entry->node;

@@ -10,6 +10,13 @@
 
 #include "fs/daemon/fs.h"
 
+/**
+ * gm_fs_invalidate() - have the kernel forget the attributes of a node other than the root.
+ * @pages: write back and drop its cached pages too. That waits for FUSE's workers, and so would
+ *	deadlock in one of them.
+ */
+void gm_fs_invalidate(struct gm_fs *fs, const struct gm_node *node, bool pages);
+
 /** gm_invalidator_start() - end it with gm_task_stop() of the tree's @invalidator, while workers
  * serve. */
 int gm_invalidator_start(struct gm_fs *fs);

@@ -150,14 +150,46 @@ static int list_options(const struct gm_fs *fs, char **list)
 	return err;
 }
 
+static void op_init(void *context, struct fuse_conn_info *conn)
+{
+	struct gm_fs *fs = context;
+
+	conn->max_write = GM_IO_MAX;
+	conn->max_read = fs->options->max_read;
+	/* Releases count as background requests, and must not queue behind parked ones. */
+	conn->max_background = 2 * GM_MAX_PARKED;
+	fs->direct_io = gm_compat_want_direct_mmap(conn);
+
+	gm_compat_want(conn, FUSE_CAP_CACHE_SYMLINKS, true);
+	gm_compat_want(conn, FUSE_CAP_AUTO_INVAL_DATA, !fs->direct_io);
+	gm_compat_want(conn, FUSE_CAP_READDIRPLUS_AUTO, false);
+	/* Only the kernel knows the caller's capabilities, so it decides when set-ID bits go. */
+	gm_compat_want(conn, FUSE_CAP_HANDLE_KILLPRIV, false);
+	gm_compat_want(conn, FUSE_CAP_ATOMIC_O_TRUNC, false);
+	gm_compat_no_io_uring(conn);
+}
+
+static void op_statfs(fuse_req_t req, fuse_ino_t id)
+{
+	const struct gm_node *node = gm_req_node(req, id ?: FUSE_ROOT_ID); /* 0 is "undefined" */
+	struct statvfs st;
+
+	gm_fs_statvfs(gm_worker_begin(req), gm_req_fs(req), node->device, &st);
+	gm_worker_end();
+	fuse_reply_statfs(req, &st);
+}
+
+/* There are no handlers for file locks, so the kernel keeps those itself. */
 static struct fuse_session *new_session(struct gm_fs *fs)
 {
 	char *argv[] = { SUBTYPE, "-o", NULL, NULL };
 	struct fuse_args args = FUSE_ARGS_INIT(3, argv);
 	struct fuse_session *session = NULL;
-	struct fuse_lowlevel_ops ops;
+	struct fuse_lowlevel_ops ops = { .init = op_init, .statfs = op_statfs };
 
-	gm_ops_init(&ops);
+	gm_ops_init_names(&ops);
+	gm_ops_init_attrs(&ops);
+	gm_ops_init_files(&ops);
 	if (!list_options(fs, &argv[2]))
 		session = fuse_session_new(&args, &ops, sizeof(ops), fs);
 	fuse_opt_free_args(&args);

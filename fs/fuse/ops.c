@@ -38,7 +38,7 @@ int gm_ops_create(fuse_req_t req, fuse_ino_t parent, const char *name, struct gm
 	if (err)
 		return err;
 	if (file)
-		err = gm_file_open(fs, node, &caller, flags, file);
+		err = gm_fs_open(fs, node, &caller, flags, file);
 
 	gm_tree_lock(&fs->tree);
 	gm_ops_describe(node, entry);
@@ -68,42 +68,4 @@ bool gm_req_is_retry(fuse_req_t req)
 
 	return atomic_compare_exchange_strong(&gm_req_fs(req)->retrying[key % GM_RETRY_SLOTS], &key,
 					      0);
-}
-
-static void op_init(void *context, struct fuse_conn_info *conn)
-{
-	struct gm_fs *fs = context;
-
-	conn->max_write = GM_IO_MAX;
-	conn->max_read = fs->options->max_read;
-	/* Releases count as background requests, and must not queue behind parked ones. */
-	conn->max_background = 2 * GM_MAX_PARKED;
-	fs->direct_io = gm_compat_want_direct_mmap(conn);
-
-	gm_compat_want(conn, FUSE_CAP_CACHE_SYMLINKS, true);
-	gm_compat_want(conn, FUSE_CAP_AUTO_INVAL_DATA, !fs->direct_io);
-	gm_compat_want(conn, FUSE_CAP_READDIRPLUS_AUTO, false);
-	/* Only the kernel knows the caller's capabilities, so it decides when set-ID bits go. */
-	gm_compat_want(conn, FUSE_CAP_HANDLE_KILLPRIV, false);
-	gm_compat_want(conn, FUSE_CAP_ATOMIC_O_TRUNC, false);
-	gm_compat_no_io_uring(conn);
-}
-
-static void op_statfs(fuse_req_t req, fuse_ino_t id)
-{
-	const struct gm_node *node = gm_req_node(req, id ?: FUSE_ROOT_ID); /* 0 is "undefined" */
-	struct statvfs st;
-
-	gm_fs_statvfs(gm_worker_begin(req), gm_req_fs(req), node->device, &st);
-	gm_worker_end();
-	fuse_reply_statfs(req, &st);
-}
-
-/* With no handlers for locks, the kernel keeps them itself. */
-void gm_ops_init(struct fuse_lowlevel_ops *ops)
-{
-	*ops = (struct fuse_lowlevel_ops){ .init = op_init, .statfs = op_statfs };
-	gm_ops_init_names(ops);
-	gm_ops_init_attrs(ops);
-	gm_ops_init_files(ops);
 }

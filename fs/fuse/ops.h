@@ -6,10 +6,7 @@
 #include "fs/fuse/workers.h"
 #include "fs/tree/file.h"
 
-/** gm_ops_init() - fill in every handler. The session's user data must be the struct gm_fs. */
-void gm_ops_init(struct fuse_lowlevel_ops *ops);
-
-/* The same, for the handlers in each ops_*.c */
+/* Fill in the handlers of each ops_*.c. The session's user data must be the struct gm_fs. */
 void gm_ops_init_names(struct fuse_lowlevel_ops *ops);
 void gm_ops_init_attrs(struct fuse_lowlevel_ops *ops);
 void gm_ops_init_files(struct fuse_lowlevel_ops *ops);

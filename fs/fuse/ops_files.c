@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "fs/fuse/invalidate.h"
 #include "fs/fuse/ops.h"
 #include "fs/ioctl/ioctl.h"
 #include "fs/sys/sys.h"
@@ -40,14 +41,14 @@ static void op_open(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 	struct gm_file *file;
 	int err;
 
-	err = gm_file_open(fs, gm_req_node(req, id), &caller, info->flags, &file);
+	err = gm_fs_open(fs, gm_req_node(req, id), &caller, info->flags, &file);
 	if (err) {
 		gm_reply_status(req, err);
 		return;
 	}
 	prepare_open(fs, file, info);
 	if (fuse_reply_open(req, info))
-		gm_file_close(fs, file);
+		gm_fs_close(fs, file);
 }
 
 static void op_create(fuse_req_t req, fuse_ino_t parent, const char *name, mode_t mode,
@@ -69,7 +70,7 @@ static void op_create(fuse_req_t req, fuse_ino_t parent, const char *name, mode_
 	gm_tree_lock(&fs->tree);
 	gm_node_put(&fs->tree, file->node, 1);
 	gm_tree_unlock(&fs->tree);
-	gm_file_close(fs, file);
+	gm_fs_close(fs, file);
 }
 
 /* Other requests wait for it, unless it steps aside. */
@@ -80,7 +81,7 @@ static void op_release(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *inf
 	/* It may have any number of temporaries to delete. */
 	if (file->sys && file->sys->client)
 		gm_worker_park(file->uid);
-	gm_file_close(gm_req_fs(req), file);
+	gm_fs_close(gm_req_fs(req), file);
 	gm_reply_status(req, 0);
 }
 

@@ -2,6 +2,7 @@
 /* The ioctls about one file. Unlike the xattrs, they hold no lock of the kernel's as they wait. */
 #include <errno.h>
 
+#include "fs/fuse/invalidate.h"
 #include "fs/ioctl/ioctl.h"
 #include "fs/tree/control.h"
 #include "fs/tree/temp.h"
@@ -9,6 +10,23 @@
 _Static_assert(GM_RESIDENT == GPUMEM_IOC_RESIDENT && GM_PARTIAL == GPUMEM_IOC_PARTIAL &&
 		       GM_SWAPPED == GPUMEM_IOC_SWAPPED,
 	       "the states are passed on as they are");
+
+int gm_ioctl_find(const struct gm_ioctl_call *call, uint64_t handle, uint64_t generation,
+		  struct gm_node **out)
+{
+	struct gm_node *node = gm_node_find(&call->fs->tree, handle);
+	struct gm_alloc_stat stat;
+
+	if (!node || !node->nlink)
+		return -ENOENT;
+	if (!gm_fs_owns(call->fs, call->caller.uid, node))
+		return -EACCES;
+	gm_alloc_stat(node->alloc, &stat);
+	*out = node;
+	if (stat.discarded)
+		return -ENOENT;
+	return generation && generation != stat.generation ? -ESTALE : 0;
+}
 
 static uint32_t status_of(const struct gm_node *node, const struct gm_alloc_stat *stat)
 {

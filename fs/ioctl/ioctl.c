@@ -95,26 +95,6 @@ static bool has_device(const struct gm_ioctl_call *call, const struct entry *ent
 	       (entry->needs & ANY_DEVICE && *device == GPUMEM_IOC_ALL_DEVICES);
 }
 
-static int check_generation(const struct gm_alloc_stat *stat, uint64_t generation)
-{
-	return generation && generation != stat->generation ? -ESTALE : 0;
-}
-
-int gm_ioctl_find(const struct gm_ioctl_call *call, uint64_t handle, uint64_t generation,
-		  struct gm_node **out)
-{
-	struct gm_node *node = gm_node_find(&call->fs->tree, handle);
-	struct gm_alloc_stat stat;
-
-	if (!node || !node->nlink)
-		return -ENOENT;
-	if (!gm_fs_owns(call->fs, call->caller.uid, node))
-		return -EACCES;
-	gm_alloc_stat(node->alloc, &stat);
-	*out = node;
-	return stat.discarded ? -ENOENT : check_generation(&stat, generation);
-}
-
 /* The call came on the file itself. */
 static int take_own_file(struct gm_ioctl_call *call, const struct entry *entry,
 			 const uint64_t id[2])
@@ -128,7 +108,7 @@ static int take_own_file(struct gm_ioctl_call *call, const struct entry *entry,
 	if (entry->needs & WRITER && !gm_file_is_writable(call->file) &&
 	    !gm_fs_owns(call->fs, call->caller.uid, call->node))
 		return -EACCES;
-	return check_generation(&stat, id[1]);
+	return id[1] && id[1] != stat.generation ? -ESTALE : 0;
 }
 
 static int run_on_file(struct gm_ioctl_call *call, const struct entry *entry)

@@ -10,7 +10,7 @@
 
 #include "common/safetensors.h"
 #include "fs/daemon/process.h"
-#include "fs/sys/sys.h"
+#include "fs/fuse/invalidate.h"
 
 #define MAX_COPY (1u << 30) /* in one request, whose reply has 32 bits for the count */
 
@@ -56,31 +56,16 @@ int gm_file_open(struct gm_fs *fs, struct gm_node *node, const struct gm_caller 
 
 	if (gm_node_is_file(node))
 		gm_cursor_init(&file->cursor, node->alloc);
-	else
-		err = gm_sys_open(fs, file);
-	if (err)
-		gm_file_close(fs, file);
-	else
-		*out = file;
-	return err;
+	*out = file;
+	return 0;
 }
 
 void gm_file_close(struct gm_fs *fs, struct gm_file *file)
 {
-	if (file->sys)
-		gm_sys_close(fs, file);
 	gm_tree_lock(&fs->tree);
 	delist(fs, file);
 	gm_tree_unlock(&fs->tree);
 	free(file);
-}
-
-void gm_file_close_all(struct gm_fs *fs)
-{
-	for (struct gm_file *file = LIST_FIRST(&fs->files), *next; file; file = next) {
-		next = LIST_NEXT(file, link);
-		gm_file_close(fs, file);
-	}
 }
 
 static void touch(struct gm_fs *fs, struct gm_node *node, unsigned int times)

@@ -31,9 +31,6 @@ int gm_file_open(struct gm_fs *fs, struct gm_node *node, const struct gm_caller 
 		 struct gm_file **file);
 void gm_file_close(struct gm_fs *fs, struct gm_file *file);
 
-/** gm_file_close_all() - at the end: the kernel sends no release once it has lost us. */
-void gm_file_close_all(struct gm_fs *fs);
-
 /* The rest are for users' files only. They act as the core's calls do, and keep the times. */
 
 ssize_t gm_file_read(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, uint64_t offset,

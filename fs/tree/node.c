@@ -10,10 +10,25 @@
 #include <string.h>
 #include <time.h>
 
-#include "fs/daemon/events.h"
-#include "fs/tree/xattr.h"
-
 #define DIRENT_SIZE 20 /* what each name adds to a directory's size, as in tmpfs */
+
+void gm_node_record_event(struct gm_tree *tree, enum gm_act act, const struct gm_node *node,
+			  pid_t pid)
+{
+	struct gm_event_record record = {
+		.act = act, .device = node->device, .uid = node->uid, .pid = pid
+	};
+	struct gm_alloc_stat stat;
+	char path[PATH_MAX];
+
+	if (!gm_node_is_file(node))
+		return;
+	gm_alloc_stat(node->alloc, &stat);
+	record.handle = stat.handle;
+	record.generation = stat.generation;
+	record.size = stat.size;
+	gm_events_push(tree->events, &record, gm_node_path(node, path, sizeof(path)));
+}
 
 int gm_tree_charge(struct gm_tree *tree, uid_t payer, size_t bytes)
 {
@@ -27,10 +42,19 @@ int gm_tree_charge(struct gm_tree *tree, uid_t payer, size_t bytes)
 	return err;
 }
 
-void gm_tree_refund(struct gm_tree *tree, uid_t payer, size_t bytes)
+static void refund(struct gm_tree *tree, uid_t payer, size_t bytes)
 {
 	gm_quota_give(tree->quotas, payer, GM_QUOTA_TEXT, bytes);
 	tree->text_bytes -= bytes;
+}
+
+void gm_tree_drop_xattr(struct gm_tree *tree, struct gm_xattr **link)
+{
+	struct gm_xattr *xattr = *link;
+
+	*link = xattr->next;
+	refund(tree, xattr->payer, sizeof(*xattr) + xattr->name_size + xattr->value_size);
+	free(xattr);
 }
 
 static int set_target(struct gm_tree *tree, struct gm_node *node, const char *target)
@@ -127,7 +151,7 @@ static void free_alloc(struct gm_tree *tree, struct gm_node *node)
 	struct gm_alloc *alloc = node->alloc;
 
 	if (node->names)
-		gm_events_note(tree, GM_ACT_FREE, node, 0);
+		gm_node_record_event(tree, GM_ACT_FREE, node, 0);
 	node->last_size = gm_alloc_size(alloc);
 	node->freed = true;
 	/* Others may still refer to the allocation, and must not find the node through it. */
@@ -143,14 +167,15 @@ static void node_free(struct gm_tree *tree, struct gm_node *node)
 	} else if (S_ISDIR(node->type)) {
 		free(node->dir);
 	} else if (S_ISLNK(node->type)) {
-		gm_tree_refund(tree, node->symlink->payer, strlen(node->symlink->target));
+		refund(tree, node->symlink->payer, strlen(node->symlink->target));
 		free(node->symlink);
 	}
 	if (node->names) {
 		LIST_REMOVE(node->names, orphans);
 		entry_free(tree, node->names);
 	}
-	gm_xattr_clear(tree, node);
+	while (node->xattrs)
+		gm_tree_drop_xattr(tree, &node->xattrs);
 	free(node);
 }
 
@@ -184,7 +209,7 @@ static int link_new(struct gm_tree *tree, struct gm_node *parent, const char *na
 	}
 	err = gm_dir_link(tree, parent, name ? name : handle, node, node->uid);
 	if (!err)
-		gm_events_note(tree, GM_ACT_CREATE, node, 0);
+		gm_node_record_event(tree, GM_ACT_CREATE, node, 0);
 	return err;
 }
 
@@ -255,7 +280,7 @@ static void orphan(struct gm_tree *tree, struct gm_node *node)
 {
 	LIST_INSERT_HEAD(&tree->orphans, node->names, orphans);
 	node->names->parent->refs++;
-	gm_events_note(tree, GM_ACT_DELETE, node, 0);
+	gm_node_record_event(tree, GM_ACT_DELETE, node, 0);
 	if (gm_node_is_file(node))
 		gm_alloc_set_deleted(node->alloc, true);
 	collect(tree, node);

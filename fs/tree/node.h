@@ -18,6 +18,7 @@
 #include <sys/stat.h>
 
 #include "core/core.h"
+#include "fs/daemon/events.h"
 #include "fs/daemon/quota.h"
 #include "fs/daemon/task.h"
 
@@ -72,6 +73,13 @@ struct gm_node {
 	uint16_t device;
 	bool fixed;
 	bool freed : 1, keep_data : 1, pin : 1, share_readers : 1, temporary : 1, temp_root : 1;
+};
+
+struct gm_xattr {
+	struct gm_xattr *next;
+	uid_t payer;
+	uint32_t name_size, value_size;
+	char text[]; /* the name, its NUL, then the value */
 };
 
 struct gm_symlink {
@@ -159,7 +167,9 @@ static inline void gm_tree_unlock(struct gm_tree *tree)
  * Return: 0, -ENOSPC, -EDQUOT or -ENOMEM.
  */
 int gm_tree_charge(struct gm_tree *tree, uid_t payer, size_t bytes);
-void gm_tree_refund(struct gm_tree *tree, uid_t payer, size_t bytes);
+
+/** gm_tree_drop_xattr() - free the attribute that @link points to, and refund its bytes. */
+void gm_tree_drop_xattr(struct gm_tree *tree, struct gm_xattr **link);
 
 /* Nodes */
 
@@ -188,6 +198,10 @@ void gm_node_put(struct gm_tree *tree, struct gm_node *node, uint64_t count);
 /** gm_node_open() - keep the node and its allocation. Return: 0, or -ESTALE if that has gone. */
 int gm_node_open(struct gm_node *node);
 void gm_node_close(struct gm_tree *tree, struct gm_node *node);
+
+/** gm_node_record_event() - if @node is a file, add an event for it. @pid: who acted, or 0. */
+void gm_node_record_event(struct gm_tree *tree, enum gm_act act, const struct gm_node *node,
+			  pid_t pid);
 
 /** gm_node_touch() - set times to now. @times: GM_ACCESSED, GM_CHANGED, GM_MODIFIED or several. */
 void gm_node_touch(struct gm_node *node, unsigned int times);

@@ -5,7 +5,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "fs/daemon/events.h"
 #include "fs/daemon/process.h"
 #include "fs/fuse/invalidate.h"
 
@@ -106,7 +105,7 @@ int gm_temp_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *
 	for (size_t i = 0; i < 2 && movers[i].node; i++) {
 		move_end(&movers[i], err);
 		if (!err)
-			gm_events_note(tree, GM_ACT_RENAME, movers[i].node, 0);
+			gm_node_record_event(tree, GM_ACT_RENAME, movers[i].node, 0);
 	}
 	return err;
 }

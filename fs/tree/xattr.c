@@ -6,18 +6,6 @@
 #include <string.h>
 #include <sys/xattr.h>
 
-struct gm_xattr {
-	struct gm_xattr *next;
-	uid_t payer;
-	uint32_t name_size, value_size;
-	char text[]; /* the name, its NUL, then the value */
-};
-
-static size_t footprint(const struct gm_xattr *xattr)
-{
-	return sizeof(*xattr) + xattr->name_size + xattr->value_size;
-}
-
 /* Return: the link to the attribute, or the list's empty last link. */
 static struct gm_xattr **find(struct gm_node *node, const char *name)
 {
@@ -26,15 +14,6 @@ static struct gm_xattr **find(struct gm_node *node, const char *name)
 	while (*link && strcmp((*link)->text, name) != 0)
 		link = &(*link)->next;
 	return link;
-}
-
-static void drop(struct gm_tree *tree, struct gm_xattr **link)
-{
-	struct gm_xattr *xattr = *link;
-
-	*link = xattr->next;
-	gm_tree_refund(tree, xattr->payer, footprint(xattr));
-	free(xattr);
 }
 
 static bool has_room(const struct gm_node *node, const struct gm_xattr *replaced, size_t bytes)
@@ -79,14 +58,14 @@ int gm_xattr_set(struct gm_tree *tree, struct gm_node *node, const char *name, c
 	xattr->value_size = (uint32_t)size;
 	memcpy(mempcpy(xattr->text, name, name_size), value, size);
 	xattr->payer = payer;
-	err = gm_tree_charge(tree, payer, footprint(xattr));
+	err = gm_tree_charge(tree, payer, sizeof(*xattr) + name_size + size);
 	if (err) {
 		free(xattr);
 		return err;
 	}
 
 	if (*link)
-		drop(tree, link);
+		gm_tree_drop_xattr(tree, link);
 	xattr->next = *link;
 	*link = xattr;
 	gm_node_touch(node, GM_CHANGED);
@@ -99,7 +78,7 @@ int gm_xattr_remove(struct gm_tree *tree, struct gm_node *node, const char *name
 
 	if (!*link)
 		return -ENODATA;
-	drop(tree, link);
+	gm_tree_drop_xattr(tree, link);
 	gm_node_touch(node, GM_CHANGED);
 	return 0;
 }
@@ -114,10 +93,4 @@ size_t gm_xattr_list(const struct gm_node *node, char *list)
 		size += xattr->name_size;
 	}
 	return size;
-}
-
-void gm_xattr_clear(struct gm_tree *tree, struct gm_node *node)
-{
-	while (node->xattrs)
-		drop(tree, &node->xattrs);
 }

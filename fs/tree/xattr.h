@@ -25,6 +25,4 @@ int gm_xattr_remove(struct gm_tree *tree, struct gm_node *node, const char *name
 /** gm_xattr_list() - write the names to @list unless it is NULL. Return: the bytes they take. */
 size_t gm_xattr_list(const struct gm_node *node, char *list);
 
-void gm_xattr_clear(struct gm_tree *tree, struct gm_node *node);
-
 #endif

@@ -69,7 +69,7 @@ struct gm_file *daemon_open(struct gm_node *node, uid_t uid, int flags)
 	const struct gm_caller caller = { uid, .thread = getpid() };
 	struct gm_file *file;
 
-	REQUIRE(!gm_file_open(&fs, node, &caller, flags, &file));
+	REQUIRE(!gm_fs_open(&fs, node, &caller, flags, &file));
 	return file;
 }
 
@@ -138,7 +138,8 @@ static void empty(struct gm_node *dir)
 
 static void remove_everything(void)
 {
-	gm_file_close_all(&fs);
+	while (!LIST_EMPTY(&fs.files))
+		gm_fs_close(&fs, LIST_FIRST(&fs.files));
 	gm_tickets_clear(&fs.tickets);
 	gm_reaper_flush(fs.reaper);
 	gm_tree_lock(&fs.tree);
