@@ -20,6 +20,12 @@ enum gm_rank {
 	GM_RANK_UNSET, /* of a lock that was never initialized */
 
 	/* fs/: held while calling the core */
+	GM_RANK_RECEIVING, /* gm_workers.receiving: keeps requests from overtaking a release */
+	GM_RANK_SYS_FILE, /* gm_sys_handle.lock: the text of one open file in sys/ */
+	GM_RANK_CLIENT, /* gm_client.lock: a control descriptor's working sets and directories */
+	GM_RANK_CONNECTIONS, /* gm_connections.lock: the attach socket's clients and threads */
+	GM_RANK_REAPER, /* gm_reaper.working: one pass over the discarded temporaries */
+	GM_RANK_TREE, /* gm_tree.lock: every name, node and holder, and the list of open files */
 
 	/* core/. Its gates, which are flags under the core's lock, come before all of these. */
 	GM_RANK_DRIVER, /* gm_device.driver_lock: creating and releasing device memory */
@@ -37,6 +43,13 @@ enum gm_rank {
 	GM_RANK_ERROR, /* gm_gpu.error_lock: the text of the last error */
 
 	/* fs/: taken in the core's callbacks, or last of all */
+	GM_RANK_PATHS, /* gm_tree.paths: changing a path, or reading one without the tree's lock */
+	GM_RANK_EVENTS, /* gm_events.lock: the ring of events, and its readers' positions */
+	GM_RANK_REPORTER, /* gm_reporter.lock: the failures that are still to be logged */
+	GM_RANK_WORKERS, /* gm_workers.lock: the lists of threads */
+	GM_RANK_TICKETS, /* gm_tickets.lock: the tickets that have not been redeemed */
+	GM_RANK_QUOTAS, /* gm_quotas.lock: what each user has taken of the daemon */
+	GM_RANK_TASK, /* gm_task.lock: whether a background task is due */
 
 	GM_RANKS,
 };
@@ -65,6 +78,9 @@ static inline void gm_rank_drop(const enum gm_rank *rank)
 	gm_locks_held[*rank] = NULL;
 }
 
+/** gm_assert_rank_held() - this thread holds some lock of @rank. */
+#define gm_assert_rank_held(rank) assert(gm_locks_held[rank] && "the lock is not held")
+
 /** gm_assert_held() - this thread holds @lock, a mutex or a read-write lock. */
 #define gm_assert_held(lock) \
 	assert(gm_locks_held[(lock)->rank] == &(lock)->rank && "the lock is not held")
@@ -72,6 +88,7 @@ static inline void gm_rank_drop(const enum gm_rank *rank)
 	assert(gm_locks_held[(lock)->rank] != &(lock)->rank && "the lock is held")
 #else
 #define gm_assert_none_from(rank) ((void)sizeof(rank))
+#define gm_assert_rank_held(rank) ((void)sizeof(rank))
 #define gm_rank_take(rank) ((void)sizeof(rank))
 #define gm_rank_drop(rank) ((void)sizeof(rank))
 #define gm_assert_held(lock) ((void)sizeof((lock)->rank))

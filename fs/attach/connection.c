@@ -61,12 +61,12 @@ static int start_server(struct gm_connection *connection);
 
 static void lock(struct gm_connection *connection)
 {
-	pthread_mutex_lock(&connection->owner->lock);
+	gm_mutex_lock(&connection->owner->lock);
 }
 
 static void unlock(struct gm_connection *connection)
 {
-	pthread_mutex_unlock(&connection->owner->lock);
+	gm_mutex_unlock(&connection->owner->lock);
 }
 
 static int take(struct gm_connection *connection, enum gm_quota quota)
@@ -366,14 +366,14 @@ static void join_last(struct gm_connections *connections, bool ending)
 	pthread_t last;
 	bool any;
 
-	pthread_mutex_lock(&connections->lock);
+	gm_mutex_lock(&connections->lock);
 	last = connections->unjoined;
 	any = connections->has_unjoined;
 	connections->unjoined = pthread_self();
 	connections->has_unjoined = ending;
 	connections->threads -= ending;
 	pthread_cond_signal(&connections->ended);
-	pthread_mutex_unlock(&connections->lock);
+	gm_mutex_unlock(&connections->lock);
 	if (any)
 		pthread_join(last, NULL);
 }
@@ -397,13 +397,13 @@ static void *serve(void *context)
 	return NULL;
 }
 
-/* The lock is held. */
 static int start_server(struct gm_connection *connection)
 {
 	struct server *server = malloc(sizeof(*server));
 	pthread_t thread;
 	int err;
 
+	gm_assert_held(&connection->owner->lock);
 	if (!server)
 		return -ENOMEM;
 	server->connection = connection;
@@ -454,7 +454,7 @@ void gm_connections_add(struct gm_connections *connections, int fd)
 	err = start_server(connection);
 	if (!err)
 		LIST_INSERT_HEAD(&connections->all, connection, link);
-	pthread_mutex_unlock(&connections->lock);
+	gm_mutex_unlock(&connections->lock);
 	if (err)
 		connection_free(connection);
 }
@@ -463,11 +463,11 @@ void gm_connections_end(struct gm_connections *connections)
 {
 	struct gm_connection *connection;
 
-	pthread_mutex_lock(&connections->lock);
+	gm_mutex_lock(&connections->lock);
 	LIST_FOREACH(connection, &connections->all, link)
 		shutdown(connection->fd, SHUT_RDWR);
 	while (connections->threads)
-		pthread_cond_wait(&connections->ended, &connections->lock);
-	pthread_mutex_unlock(&connections->lock);
+		gm_cond_wait(&connections->ended, &connections->lock);
+	gm_mutex_unlock(&connections->lock);
 	join_last(connections, false);
 }

@@ -8,7 +8,7 @@
 /** struct gm_connections - zero it and set @fs. */
 struct gm_connections {
 	struct gm_fs *fs;
-	pthread_mutex_t lock; /* taken before the tree's; guards the rest, and each connection */
+	struct gm_mutex lock; /* taken before the tree's; guards the rest, and each connection */
 	pthread_cond_t ended;
 	LIST_HEAD(, gm_connection) all;
 	unsigned int threads;

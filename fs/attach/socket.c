@@ -170,6 +170,7 @@ int gm_socket_open(struct gm_fs *fs, struct gm_socket **out)
 	if (!socket)
 		return gm_fail(-ENOMEM, "cannot start: %s", strerror(ENOMEM));
 	socket->connections.fs = fs;
+	gm_mutex_init(&socket->connections.lock, GM_RANK_CONNECTIONS);
 	socket->address.sun_family = AF_UNIX;
 	socket->fd = new_socket(0);
 	if (socket->fd < 0)

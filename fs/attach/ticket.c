@@ -60,9 +60,9 @@ int gm_ticket_issue(struct gm_tickets *tickets, uid_t uid, struct gm_right right
 	*ticket = (struct gm_ticket){ .right = right, .uid = uid };
 	memcpy(ticket->secret, secret, GM_SECRET_SIZE);
 
-	pthread_mutex_lock(&tickets->lock);
+	gm_mutex_lock(&tickets->lock);
 	err = add(tickets, ticket);
-	pthread_mutex_unlock(&tickets->lock);
+	gm_mutex_unlock(&tickets->lock);
 	if (err)
 		free(ticket);
 	return err;
@@ -74,7 +74,7 @@ int gm_ticket_redeem(struct gm_tickets *tickets, const uint8_t secret[GM_SECRET_
 	struct gm_ticket *ticket;
 	int err = -EACCES;
 
-	pthread_mutex_lock(&tickets->lock);
+	gm_mutex_lock(&tickets->lock);
 	expire(tickets);
 	HASH_FIND(hh, tickets->table, secret, GM_SECRET_SIZE, ticket);
 	if (ticket) {
@@ -82,7 +82,7 @@ int gm_ticket_redeem(struct gm_tickets *tickets, const uint8_t secret[GM_SECRET_
 		destroy(tickets, ticket);
 		err = 0;
 	}
-	pthread_mutex_unlock(&tickets->lock);
+	gm_mutex_unlock(&tickets->lock);
 	return err;
 }
 

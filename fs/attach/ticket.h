@@ -19,7 +19,7 @@ struct gm_right {
 
 struct gm_tickets {
 	struct gm_quotas *quotas;
-	pthread_mutex_t lock;
+	struct gm_mutex lock;
 	struct gm_ticket *table; /* by secret, and from old to new */
 };
 

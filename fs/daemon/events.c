@@ -19,7 +19,7 @@
 
 /* Positions count bytes from the beginning of time. */
 struct gm_events {
-	pthread_mutex_t lock;
+	struct gm_mutex lock;
 	uint64_t oldest, end;
 	uint64_t oldest_seq, end_seq;
 	TAILQ_HEAD(, gm_event_reader) waiting;
@@ -75,7 +75,7 @@ void gm_events_push(struct gm_events *events, struct gm_event_record *record, co
 	struct gm_event_record old;
 
 	record->path_length = (uint16_t)strlen(path);
-	pthread_mutex_lock(&events->lock);
+	gm_mutex_lock(&events->lock);
 	record->time = gm_clock_ns(CLOCK_REALTIME);
 	while (events->end - events->oldest + sizeof(*record) + record->path_length > RING_BYTES) {
 		ring_read(events, events->oldest, &old, sizeof(old));
@@ -86,7 +86,7 @@ void gm_events_push(struct gm_events *events, struct gm_event_record *record, co
 	events->end_seq++;
 	if (events->waiters)
 		gm_task_schedule(&events->waker);
-	pthread_mutex_unlock(&events->lock);
+	gm_mutex_unlock(&events->lock);
 }
 
 /* Reading */
@@ -139,9 +139,9 @@ static void seek(const struct gm_events *events, struct gm_event_reader *reader,
 
 void gm_events_seek(struct gm_events *events, struct gm_event_reader *reader, bool oldest)
 {
-	pthread_mutex_lock(&events->lock);
+	gm_mutex_lock(&events->lock);
 	seek(events, reader, oldest);
-	pthread_mutex_unlock(&events->lock);
+	gm_mutex_unlock(&events->lock);
 }
 
 bool gm_events_print(struct gm_events *events, struct gm_event_reader *reader, FILE *out)
@@ -150,7 +150,7 @@ bool gm_events_print(struct gm_events *events, struct gm_event_reader *reader, F
 	struct gm_event_record record;
 	char path[PATH_MAX];
 
-	pthread_mutex_lock(&events->lock);
+	gm_mutex_lock(&events->lock);
 	if (reader->position < events->oldest) {
 		missed = events->oldest_seq - reader->seq;
 		seek(events, reader, true);
@@ -160,7 +160,7 @@ bool gm_events_print(struct gm_events *events, struct gm_event_reader *reader, F
 		seq = reader->seq;
 		step(&record, &reader->position, &reader->seq);
 	}
-	pthread_mutex_unlock(&events->lock);
+	gm_mutex_unlock(&events->lock);
 
 	if (missed)
 		fprintf(out, "{\"event\":\"missed\",\"count\":%" PRIu64 "}\n", missed);
@@ -198,7 +198,7 @@ bool gm_events_poll(struct gm_events *events, struct gm_event_reader *reader,
 	struct gm_event_record record;
 	bool ready;
 
-	pthread_mutex_lock(&events->lock);
+	gm_mutex_lock(&events->lock);
 	ready = reader->position < events->oldest || peek(events, reader, &record);
 	if (waiter) {
 		drop_waiter(events, reader);
@@ -206,15 +206,15 @@ bool gm_events_poll(struct gm_events *events, struct gm_event_reader *reader,
 		TAILQ_INSERT_TAIL(&events->waiting, reader, link);
 		events->waiters++;
 	}
-	pthread_mutex_unlock(&events->lock);
+	gm_mutex_unlock(&events->lock);
 	return ready;
 }
 
 void gm_events_leave(struct gm_events *events, struct gm_event_reader *reader)
 {
-	pthread_mutex_lock(&events->lock);
+	gm_mutex_lock(&events->lock);
 	drop_waiter(events, reader);
-	pthread_mutex_unlock(&events->lock);
+	gm_mutex_unlock(&events->lock);
 }
 
 /* The kernel asks again before it wakes a program, so another user's event wakes nobody. */
@@ -222,18 +222,18 @@ static void wake(void *context)
 {
 	struct gm_events *events = context;
 
-	pthread_mutex_lock(&events->lock);
+	gm_mutex_lock(&events->lock);
 	for (size_t left = events->waiters; left; left--) {
 		struct fuse_pollhandle *waiter = take_waiter(events, TAILQ_FIRST(&events->waiting));
 
 		if (!waiter)
 			break;
-		pthread_mutex_unlock(&events->lock);
+		gm_mutex_unlock(&events->lock);
 		fuse_lowlevel_notify_poll(waiter);
 		fuse_pollhandle_destroy(waiter);
-		pthread_mutex_lock(&events->lock);
+		gm_mutex_lock(&events->lock);
 	}
-	pthread_mutex_unlock(&events->lock);
+	gm_mutex_unlock(&events->lock);
 	usleep(WAKE_GAP_MICROSECONDS);
 }
 
@@ -244,12 +244,13 @@ int gm_events_new(struct gm_events **out)
 
 	if (!events)
 		return -ENOMEM;
-	pthread_mutex_init(&events->lock, NULL);
+	gm_mutex_init(&events->lock, GM_RANK_EVENTS);
 	events->oldest_seq = events->end_seq = 1;
 	TAILQ_INIT(&events->waiting);
+	events->waker = (struct gm_task)GM_TASK_INITIALIZER;
 	err = gm_task_start(&events->waker, wake, events);
 	if (err)
-		gm_events_free(events);
+		free(events);
 	else
 		*out = events;
 	return err;
@@ -258,11 +259,4 @@ int gm_events_new(struct gm_events **out)
 void gm_events_stop(struct gm_events *events)
 {
 	gm_task_stop(&events->waker);
-}
-
-void gm_events_free(struct gm_events *events)
-{
-	if (events)
-		pthread_mutex_destroy(&events->lock);
-	free(events);
 }

@@ -54,13 +54,11 @@ struct gm_event_reader {
 	TAILQ_ENTRY(gm_event_reader) link; /* while it has a @waiter */
 };
 
+/** gm_events_new() - free() it once it is stopped and the core has gone. */
 int gm_events_new(struct gm_events **events);
 
 /** gm_events_stop() - wake no more readers. Call it before a session that they use ends. */
 void gm_events_stop(struct gm_events *events);
-
-/** gm_events_free() - once it is stopped and the core has gone. NULL is fine. */
-void gm_events_free(struct gm_events *events);
 
 /** gm_events_push() - add an event, filling in its time and path length. Any lock may be held. */
 void gm_events_push(struct gm_events *events, struct gm_event_record *record, const char *path);

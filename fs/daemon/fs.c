@@ -65,14 +65,14 @@ static void record_event(struct gm_fs *fs, const struct gm_event *event)
 	if (event->kind == GM_EVENT_DISCARD || event->kind == GM_EVENT_FREE)
 		return;
 	if (event->owner) {
-		pthread_mutex_lock(&fs->tree.paths);
+		gm_mutex_lock(&fs->tree.paths);
 		path = gm_node_path(event->owner, buffer, sizeof(buffer));
-		pthread_mutex_unlock(&fs->tree.paths);
+		gm_mutex_unlock(&fs->tree.paths);
 	}
 	gm_events_push(fs->events, &record, path);
 }
 
-/* The core's lock is held. */
+/* The core calls this with its lock held. */
 static void notify(void *context, const struct gm_event *event)
 {
 	struct gm_fs *fs = context;
@@ -147,7 +147,7 @@ int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *
 		.swap_dir = -1,
 		.instance = gm_random(),
 		.mountpoint = mountpoint,
-		.tickets = { .quotas = &fs->quotas, .lock = PTHREAD_MUTEX_INITIALIZER },
+		.tickets = { .quotas = &fs->quotas, .lock = GM_MUTEX_INITIALIZER(GM_RANK_TICKETS) },
 	};
 	gm_quotas_init(&fs->quotas, options, fs->uid);
 	err = load_driver(fs);
@@ -206,9 +206,9 @@ bool gm_fs_stop(struct gm_fs *fs)
 		leak = gm_core_free(fs->core);
 	if (leak)
 		gm_log(LOG_ERR, "the audit at exit found a leak: %s", leak);
-	gm_reporter_free(fs->reporter);
+	free(fs->reporter);
 	gm_reaper_free(fs->reaper);
-	gm_events_free(fs->events);
+	free(fs->events);
 	free(fs->devices);
 	gm_cuda_unload(fs->cuda);
 	if (fs->swap_dir >= 0)

@@ -101,6 +101,7 @@ static inline bool gm_fs_is_admin(const struct gm_fs *fs, uid_t uid)
 /** gm_fs_owns() - whether @uid has an owner's rights over @node. It needs the tree's lock. */
 static inline bool gm_fs_owns(const struct gm_fs *fs, uid_t uid, const struct gm_node *node)
 {
+	gm_assert_held(&fs->tree.lock);
 	return uid == node->uid || gm_fs_is_admin(fs, uid);
 }
 

@@ -47,7 +47,8 @@ void gm_quotas_init(struct gm_quotas *quotas, const struct gm_options *options, 
 {
 	struct gm_limit *limits = quotas->limits;
 
-	*quotas = (struct gm_quotas){ .admin = admin, .lock = PTHREAD_MUTEX_INITIALIZER };
+	*quotas =
+		(struct gm_quotas){ .admin = admin, .lock = GM_MUTEX_INITIALIZER(GM_RANK_QUOTAS) };
 	limits[GM_QUOTA_NAMES] = share_of(options->nr_inodes, true);
 	limits[GM_QUOTA_TEXT] = share_of(GM_MAX_TEXT_BYTES, true);
 	limits[GM_QUOTA_PARKED] = share_of(GM_MAX_PARKED, false);
@@ -117,7 +118,7 @@ int gm_quota_take(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota, uint
 
 	if (!count || is_exempt(quotas, uid, quota))
 		return 0;
-	pthread_mutex_lock(&quotas->lock);
+	gm_mutex_lock(&quotas->lock);
 	account = find_account(quotas, uid);
 	if (count > room_of(quotas, uid, account, quota))
 		err = -EDQUOT;
@@ -125,7 +126,7 @@ int gm_quota_take(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota, uint
 		add(quotas, account, quota, count);
 	else
 		err = -ENOMEM;
-	pthread_mutex_unlock(&quotas->lock);
+	gm_mutex_unlock(&quotas->lock);
 	return err;
 }
 
@@ -135,7 +136,7 @@ void gm_quota_give(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota, uin
 
 	if (is_exempt(quotas, uid, quota))
 		return;
-	pthread_mutex_lock(&quotas->lock);
+	gm_mutex_lock(&quotas->lock);
 	account = find_account(quotas, uid);
 	if (account)
 		add(quotas, account, quota, -count);
@@ -143,15 +144,15 @@ void gm_quota_give(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota, uin
 		HASH_DEL(quotas->accounts, account);
 		free(account);
 	}
-	pthread_mutex_unlock(&quotas->lock);
+	gm_mutex_unlock(&quotas->lock);
 }
 
 bool gm_quota_has_room(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota)
 {
 	bool has_room;
 
-	pthread_mutex_lock(&quotas->lock);
+	gm_mutex_lock(&quotas->lock);
 	has_room = room_of(quotas, uid, find_account(quotas, uid), quota);
-	pthread_mutex_unlock(&quotas->lock);
+	gm_mutex_unlock(&quotas->lock);
 	return has_room;
 }

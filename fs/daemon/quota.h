@@ -3,11 +3,11 @@
 #ifndef GM_FS_DAEMON_QUOTA_H
 #define GM_FS_DAEMON_QUOTA_H
 
-#include <pthread.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
 
+#include "common/lock.h"
 #include "fs/daemon/options.h"
 
 /* The limits that all users share. One user may have a quarter of each. */
@@ -42,7 +42,7 @@ struct gm_limit {
 struct gm_quotas {
 	struct gm_limit limits[GM_QUOTAS];
 	uid_t admin; /* besides root */
-	pthread_mutex_t lock; /* taken last of all */
+	struct gm_mutex lock; /* taken last of all */
 	struct gm_quota_account *accounts; /* of those who have something */
 	uint64_t all_users[GM_QUOTAS];
 };

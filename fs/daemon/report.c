@@ -22,7 +22,7 @@ struct pending {
 struct gm_reporter {
 	struct gm_fs *fs;
 	struct gm_task task;
-	pthread_mutex_t lock; /* guards the rest; only the task's is taken after it */
+	struct gm_mutex lock; /* guards the rest; only the task's is taken after it */
 	struct {
 		struct pending pending;
 		uint64_t unreported;
@@ -105,10 +105,10 @@ static void log_pending(void *context)
 	for (unsigned int i = 0; i < reporter->fs->device_count; i++) {
 		struct pending pending;
 
-		pthread_mutex_lock(&reporter->lock);
+		gm_mutex_lock(&reporter->lock);
 		pending = reporter->devices[i].pending;
 		reporter->devices[i].pending = (struct pending){ 0 };
-		pthread_mutex_unlock(&reporter->lock);
+		gm_mutex_unlock(&reporter->lock);
 		if (pending.lost)
 			log_lost(reporter->fs, i);
 		if (pending.no_room)
@@ -140,12 +140,12 @@ void gm_reporter_note(struct gm_reporter *reporter, const struct gm_event *event
 	if (event->kind != GM_EVENT_NO_ROOM && event->kind != GM_EVENT_LOST)
 		return;
 
-	pthread_mutex_lock(&reporter->lock);
+	gm_mutex_lock(&reporter->lock);
 	if (event->kind == GM_EVENT_LOST)
 		reporter->devices[event->device].pending.lost = true;
 	if (event->kind == GM_EVENT_LOST || note_no_room(reporter, event))
 		gm_task_schedule(&reporter->task);
-	pthread_mutex_unlock(&reporter->lock);
+	gm_mutex_unlock(&reporter->lock);
 }
 
 int gm_reporter_new(struct gm_fs *fs, struct gm_reporter **out)
@@ -157,10 +157,11 @@ int gm_reporter_new(struct gm_fs *fs, struct gm_reporter **out)
 	if (!reporter)
 		return -ENOMEM;
 	reporter->fs = fs;
-	pthread_mutex_init(&reporter->lock, NULL);
+	gm_mutex_init(&reporter->lock, GM_RANK_REPORTER);
+	reporter->task = (struct gm_task)GM_TASK_INITIALIZER;
 	err = gm_task_start(&reporter->task, log_pending, reporter);
 	if (err)
-		gm_reporter_free(reporter);
+		free(reporter);
 	else
 		*out = reporter;
 	return err;
@@ -170,12 +171,4 @@ void gm_reporter_stop(struct gm_reporter *reporter)
 {
 	gm_task_stop(&reporter->task);
 	log_pending(reporter);
-}
-
-void gm_reporter_free(struct gm_reporter *reporter)
-{
-	if (!reporter)
-		return;
-	pthread_mutex_destroy(&reporter->lock);
-	free(reporter);
 }

@@ -5,6 +5,7 @@
 
 #include "fs/daemon/fs.h"
 
+/** gm_reporter_new() - free() it once it is stopped and the core has gone. */
 int gm_reporter_new(struct gm_fs *fs, struct gm_reporter **reporter);
 
 /** gm_reporter_note() - take an event of the core's. It may be called under any lock. */
@@ -12,8 +13,5 @@ void gm_reporter_note(struct gm_reporter *reporter, const struct gm_event *event
 
 /** gm_reporter_stop() - log what is pending and end the thread. Later events are dropped. */
 void gm_reporter_stop(struct gm_reporter *reporter);
-
-/** gm_reporter_free() - once it is stopped and the core has gone. NULL is fine. */
-void gm_reporter_free(struct gm_reporter *reporter);
 
 #endif

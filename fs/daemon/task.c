@@ -5,18 +5,18 @@ static void *work(void *context)
 {
 	struct gm_task *task = context;
 
-	pthread_mutex_lock(&task->lock);
+	gm_mutex_lock(&task->lock);
 	while (task->running) {
 		if (!task->due) {
-			pthread_cond_wait(&task->wake, &task->lock);
+			gm_cond_wait(&task->wake, &task->lock);
 			continue;
 		}
 		task->due = false;
-		pthread_mutex_unlock(&task->lock);
+		gm_mutex_unlock(&task->lock);
 		task->run(task->context);
-		pthread_mutex_lock(&task->lock);
+		gm_mutex_lock(&task->lock);
 	}
-	pthread_mutex_unlock(&task->lock);
+	gm_mutex_unlock(&task->lock);
 	return NULL;
 }
 
@@ -35,21 +35,21 @@ int gm_task_start(struct gm_task *task, void (*run)(void *context), void *contex
 
 void gm_task_schedule(struct gm_task *task)
 {
-	pthread_mutex_lock(&task->lock);
+	gm_mutex_lock(&task->lock);
 	task->due = true;
 	pthread_cond_signal(&task->wake);
-	pthread_mutex_unlock(&task->lock);
+	gm_mutex_unlock(&task->lock);
 }
 
 void gm_task_stop(struct gm_task *task)
 {
 	bool running;
 
-	pthread_mutex_lock(&task->lock);
+	gm_mutex_lock(&task->lock);
 	running = task->running;
 	task->running = false;
 	pthread_cond_signal(&task->wake);
-	pthread_mutex_unlock(&task->lock);
+	gm_mutex_unlock(&task->lock);
 	if (running)
 		pthread_join(task->thread, NULL);
 }

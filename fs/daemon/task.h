@@ -3,18 +3,23 @@
 #ifndef GM_FS_DAEMON_TASK_H
 #define GM_FS_DAEMON_TASK_H
 
-#include <pthread.h>
-#include <stdbool.h>
+#include "common/lock.h"
 
 /** struct gm_task - all zeros is one that has not started. */
 struct gm_task {
 	void (*run)(void *context);
 	void *context;
 	pthread_t thread;
-	pthread_mutex_t lock; /* taken last of all; guards the flags */
+	struct gm_mutex lock; /* taken last of all; guards the flags */
 	pthread_cond_t wake;
 	bool running, due;
 };
+
+/* Every task begins as this. It can be scheduled or stopped before it has been started. */
+#define GM_TASK_INITIALIZER                                \
+	{                                                  \
+		.lock = GM_MUTEX_INITIALIZER(GM_RANK_TASK) \
+	}
 
 int gm_task_start(struct gm_task *task, void (*run)(void *context), void *context);
 

@@ -9,6 +9,7 @@
 
 void gm_fs_invalidate(struct gm_fs *fs, const struct gm_node *node, bool pages)
 {
+	gm_assert_not_held(&fs->tree.lock);
 	if (fs->session)
 		fuse_lowlevel_notify_inval_inode(fs->session, (uintptr_t)node, pages ? 0 : -1, 0);
 }
@@ -30,7 +31,7 @@ int gm_unlink_and_invalidate(struct gm_tree *tree, struct gm_entry *entry)
 }
 
 /* The tree's lock is held, and dropped meanwhile. */
-static void invalidate_name(struct gm_fs *fs, struct gm_entry *entry)
+static void invalidate_name_relock(struct gm_fs *fs, struct gm_entry *entry)
 {
 	struct gm_node *dir = entry->parent;
 	struct gm_tree *tree = &fs->tree;
@@ -57,7 +58,7 @@ static void invalidate_names(void *context)
 
 	gm_tree_lock(&fs->tree);
 	while (!LIST_EMPTY(&fs->tree.still_cached))
-		invalidate_name(fs, LIST_FIRST(&fs->tree.still_cached));
+		invalidate_name_relock(fs, LIST_FIRST(&fs->tree.still_cached));
 	gm_tree_unlock(&fs->tree);
 }
 

@@ -57,6 +57,7 @@ static unsigned int thread_key(fuse_req_t req)
 
 void gm_reply_status(fuse_req_t req, int err)
 {
+	gm_assert_none_from(GM_RANK_SYS_FILE);
 	if (err == -ESTALE)
 		gm_req_fs(req)->retrying[thread_key(req) % GM_RETRY_SLOTS] = thread_key(req);
 	fuse_reply_err(req, -err);

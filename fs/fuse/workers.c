@@ -44,9 +44,9 @@ struct gm_workers {
 	atomic_int error;
 	atomic_bool stopping;
 	atomic_uint busy; /* threads that have a request, or are reading one */
-	pthread_rwlock_t receiving; /* shared while a request is being read */
+	struct gm_rwlock receiving; /* shared while a request is being read */
 
-	pthread_mutex_t lock; /* guards the lists and @threads */
+	struct gm_mutex lock; /* guards the lists and @threads */
 	SLIST_HEAD(, worker) all, spare;
 	unsigned int threads, wanted;
 };
@@ -88,7 +88,7 @@ static void stop_leading(void)
 static void unlock_receiving(void)
 {
 	if (self->receiving)
-		pthread_rwlock_unlock(&self->workers->receiving);
+		gm_rwlock_unlock(&self->workers->receiving);
 	self->receiving = false;
 }
 
@@ -108,7 +108,7 @@ static ssize_t receive_and_handle(struct gm_workers *workers, char *request, siz
 	/* Passing first wakes a thread in vain, which pays only if writers can then overlap. */
 	if (workers->busy++ && self->last_size >= LARGE_REQUEST)
 		stop_leading();
-	pthread_rwlock_rdlock(&workers->receiving);
+	gm_rwlock_read(&workers->receiving);
 	self->receiving = true;
 	size = read(workers->poller.device, request, room);
 	if (size < 0)
@@ -126,8 +126,8 @@ static ssize_t receive_and_handle(struct gm_workers *workers, char *request, siz
 		stop_leading();
 
 	if (kind == GM_REQUEST_BRIEF || kind == GM_REQUEST_OTHER) {
-		pthread_rwlock_wrlock(&workers->receiving);
-		pthread_rwlock_unlock(&workers->receiving);
+		gm_rwlock_write(&workers->receiving);
+		gm_rwlock_unlock(&workers->receiving);
 	}
 	if (size > 0 && kind != GM_REQUEST_RELEASE)
 		gm_compat_process(workers->session, request, (size_t)size);
@@ -166,11 +166,11 @@ static void serve_one(struct gm_workers *workers)
 static bool wait_as_spare(struct gm_workers *workers)
 {
 	drop_buffer();
-	pthread_mutex_lock(&workers->lock);
+	gm_mutex_lock(&workers->lock);
 	SLIST_INSERT_HEAD(&workers->spare, self, spare);
 	while (!self->active && !workers->stopping)
-		pthread_cond_wait(&self->wake, &workers->lock);
-	pthread_mutex_unlock(&workers->lock);
+		gm_cond_wait(&self->wake, &workers->lock);
+	gm_mutex_unlock(&workers->lock);
 	return !workers->stopping;
 }
 
@@ -211,7 +211,7 @@ static int activate_one(struct gm_workers *workers)
 	struct worker *spare;
 	int err = 0;
 
-	pthread_mutex_lock(&workers->lock);
+	gm_mutex_lock(&workers->lock);
 	spare = SLIST_FIRST(&workers->spare);
 	if (workers->stopping) {
 		err = -ESHUTDOWN;
@@ -224,7 +224,7 @@ static int activate_one(struct gm_workers *workers)
 	} else {
 		err = -EAGAIN;
 	}
-	pthread_mutex_unlock(&workers->lock);
+	gm_mutex_unlock(&workers->lock);
 	return err;
 }
 
@@ -310,8 +310,8 @@ int gm_workers_start(struct fuse_session *session, struct gm_fs *fs, struct gm_w
 	workers->core = fs->core;
 	workers->quotas = &fs->quotas;
 	workers->wanted = fs->options->threads ?: default_count();
-	workers->receiving = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
-	pthread_mutex_init(&workers->lock, NULL);
+	gm_rwlock_init(&workers->receiving, GM_RANK_RECEIVING);
+	gm_mutex_init(&workers->lock, GM_RANK_WORKERS);
 
 	workers->ended = eventfd(0, EFD_CLOEXEC);
 	if (workers->ended < 0) {
@@ -342,11 +342,11 @@ int gm_workers_stop(struct gm_workers *workers)
 	int err;
 
 	/* No thread is started after this, so the list can be walked without the lock. */
-	pthread_mutex_lock(&workers->lock);
+	gm_mutex_lock(&workers->lock);
 	end_session(workers, 0);
 	SLIST_FOREACH(worker, &workers->spare, spare)
 		pthread_cond_signal(&worker->wake);
-	pthread_mutex_unlock(&workers->lock);
+	gm_mutex_unlock(&workers->lock);
 
 	SLIST_FOREACH(worker, &workers->all, all)
 		pthread_join(worker->thread, NULL);
@@ -358,7 +358,6 @@ int gm_workers_stop(struct gm_workers *workers)
 
 	gm_poller_destroy(&workers->poller);
 	close(workers->ended);
-	pthread_mutex_destroy(&workers->lock);
 	err = workers->error;
 	free(workers);
 	return err;

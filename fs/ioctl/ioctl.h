@@ -55,7 +55,7 @@ int gm_ioctl_find(const struct gm_ioctl_call *call, uint64_t handle, uint64_t ge
 
 /** struct gm_client - what a control descriptor owns. */
 struct gm_client {
-	pthread_mutex_t lock; /* taken before the tree's; guards the rest */
+	struct gm_mutex lock; /* taken before the tree's; guards the rest */
 	struct gm_set *sets; /* by number */
 	uint64_t last_set;
 	bool keep;

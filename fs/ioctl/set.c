@@ -63,14 +63,14 @@ static int set_take(struct gm_client *client, uint64_t number, bool even_pinned,
 	struct gm_set *set;
 	int err = -ENOENT;
 
-	pthread_mutex_lock(&client->lock);
+	gm_mutex_lock(&client->lock);
 	HASH_FIND(hh, client->sets, &number, sizeof(number), set);
 	if (set && (even_pinned || !set->pinned)) {
 		HASH_DEL(client->sets, set);
 		*out = set;
 		err = 0;
 	}
-	pthread_mutex_unlock(&client->lock);
+	gm_mutex_unlock(&client->lock);
 	return err;
 }
 
@@ -79,12 +79,12 @@ static int set_store(const struct gm_ioctl_call *call, struct gm_set *set)
 	struct gm_client *client = call->client;
 	bool stored;
 
-	pthread_mutex_lock(&client->lock);
+	gm_mutex_lock(&client->lock);
 	if (!set->number)
 		set->number = ++client->last_set;
 	call->set->set = set->number;
 	stored = GM_HASH_ADD(client->sets, number, set);
-	pthread_mutex_unlock(&client->lock);
+	gm_mutex_unlock(&client->lock);
 	return stored ? 0 : -ENOMEM;
 }
 
@@ -192,10 +192,10 @@ void gm_client_end_sets(struct gm_fs *fs, struct gm_client *client)
 {
 	struct gm_set *set, *next;
 
-	pthread_mutex_lock(&client->lock);
+	gm_mutex_lock(&client->lock);
 	set = client->sets;
 	HASH_CLEAR(hh, client->sets);
-	pthread_mutex_unlock(&client->lock);
+	gm_mutex_unlock(&client->lock);
 	for (; set; set = next) {
 		next = set->hh.next;
 		set_free(fs, set);

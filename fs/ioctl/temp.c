@@ -17,7 +17,7 @@ struct gm_client *gm_client_new(const struct gm_fs *fs)
 
 	client = calloc(1, sizeof(*client) + fs->device_count * sizeof(struct gm_node *));
 	if (client)
-		pthread_mutex_init(&client->lock, NULL);
+		gm_mutex_init(&client->lock, GM_RANK_CLIENT);
 	return client;
 }
 
@@ -29,7 +29,6 @@ void gm_client_free(struct gm_fs *fs, struct gm_client *client)
 	for (unsigned int i = 0; i < fs->device_count; i++)
 		if (client->roots[i])
 			gm_temp_put_root(fs, client->roots[i], client->keep);
-	pthread_mutex_destroy(&client->lock);
 	free(client);
 }
 
@@ -61,6 +60,7 @@ static struct gm_node *find_root(const struct gm_ioctl_call *call, unsigned int 
 	struct gm_node **root = &call->client->roots[device];
 	struct gm_tree *tree = &call->fs->tree;
 
+	gm_assert_held(&call->client->lock);
 	gm_tree_lock(tree);
 	if (*root && gm_temp_root(*root)) {
 		(*root)->refs++;
@@ -89,10 +89,10 @@ static int get_root(const struct gm_ioctl_call *call, unsigned int device, struc
 	if (!permits(call, fs->tree.root, S_IXOTH) ||
 	    !permits(call, fs->devices[device].dir, S_IWOTH | S_IXOTH))
 		return -EACCES;
-	pthread_mutex_lock(&client->lock);
+	gm_mutex_lock(&client->lock);
 	while (!err && !(*root = find_root(call, device)))
 		err = gm_temp_make_root(fs, device, &call->caller, &client->roots[device]);
-	pthread_mutex_unlock(&client->lock);
+	gm_mutex_unlock(&client->lock);
 	return err;
 }
 
@@ -170,12 +170,12 @@ int gm_ioctl_release(struct gm_ioctl_call *call)
 	struct gm_node *node = call->node;
 	int err = -ENOENT;
 
-	pthread_mutex_lock(&call->client->lock);
+	gm_mutex_lock(&call->client->lock);
 	gm_tree_lock(tree);
 	if (node->nlink)
 		err = gm_temp_release(tree, call->client->roots[node->device], node);
 	gm_tree_unlock(tree);
-	pthread_mutex_unlock(&call->client->lock);
+	gm_mutex_unlock(&call->client->lock);
 	return err;
 }
 
@@ -190,9 +190,9 @@ int gm_ioctl_release_all(struct gm_ioctl_call *call)
 	for (unsigned int i = 0; i < call->fs->device_count; i++) {
 		struct gm_node *root;
 
-		pthread_mutex_lock(&call->client->lock);
+		gm_mutex_lock(&call->client->lock);
 		root = in_scope(call, i) ? find_root(call, i) : NULL;
-		pthread_mutex_unlock(&call->client->lock);
+		gm_mutex_unlock(&call->client->lock);
 		if (!root)
 			continue;
 		call->scope->count += gm_temp_empty(&call->fs->tree, root);
@@ -209,10 +209,10 @@ int gm_ioctl_directory(struct gm_ioctl_call *call)
 
 	if (err)
 		return err;
-	pthread_mutex_lock(&call->client->lock);
+	gm_mutex_lock(&call->client->lock);
 	if (directory->flags & GPUMEM_IOC_KEEP)
 		call->client->keep = true;
-	pthread_mutex_unlock(&call->client->lock);
+	gm_mutex_unlock(&call->client->lock);
 
 	gm_tree_lock(&call->fs->tree);
 	snprintf(directory->name, sizeof(directory->name), "%s", root->names->name);

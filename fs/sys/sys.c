@@ -123,7 +123,7 @@ int gm_sys_open(struct gm_fs *fs, struct gm_file *file)
 		return -ENFILE;
 	}
 	file->sys = handle;
-	pthread_mutex_init(&handle->lock, NULL);
+	gm_mutex_init(&handle->lock, GM_RANK_SYS_FILE);
 	handle->reader.uid = file->uid;
 	handle->reader.sees_all = gm_fs_is_admin(fs, file->uid);
 	if (kind->rewind)
@@ -161,7 +161,6 @@ void gm_sys_close(struct gm_fs *fs, struct gm_file *file)
 		gm_client_free(fs, file->sys->client);
 	if (file->node->sys->next)
 		gm_quota_give(&fs->quotas, file->uid, GM_QUOTA_STREAMS, 1);
-	pthread_mutex_destroy(&file->sys->lock);
 	free(file->sys->text);
 	free(file->sys);
 }
@@ -247,7 +246,7 @@ ssize_t gm_sys_read(struct gm_fs *fs, struct gm_file *file, uint64_t offset, cha
 	struct gm_sys_handle *handle = file->sys;
 	ssize_t result = 0;
 
-	pthread_mutex_lock(&handle->lock);
+	gm_mutex_lock(&handle->lock);
 	if (kind->next && !kind->rewind)
 		offset = handle->position;
 	if (kind->rewind && (offset < handle->base || (!offset && handle->position))) {
@@ -262,7 +261,7 @@ ssize_t gm_sys_read(struct gm_fs *fs, struct gm_file *file, uint64_t offset, cha
 		result = (ssize_t)take(file, offset, data, size);
 	if (kind->next && handle->position > handle->base + LOOK_BACK)
 		refill(fs, file, handle->position - LOOK_BACK, 0);
-	pthread_mutex_unlock(&handle->lock);
+	gm_mutex_unlock(&handle->lock);
 	return result;
 }
 
@@ -271,10 +270,10 @@ bool gm_sys_poll(struct gm_fs *fs, struct gm_file *file, struct fuse_pollhandle 
 	struct gm_sys_handle *handle = file->sys;
 	bool ready;
 
-	pthread_mutex_lock(&handle->lock);
+	gm_mutex_lock(&handle->lock);
 	ready = gm_events_poll(fs->events, &handle->reader, waiter) ||
 		handle->position < end_of(handle);
-	pthread_mutex_unlock(&handle->lock);
+	gm_mutex_unlock(&handle->lock);
 	return ready;
 }
 

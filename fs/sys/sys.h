@@ -35,7 +35,7 @@ struct gm_sys_file {
 struct gm_sys_handle {
 	struct gm_client *client; /* of sys/ctl */
 	struct gm_event_reader reader;
-	pthread_mutex_t lock; /* taken before the tree's; guards the rest */
+	struct gm_mutex lock; /* taken before the tree's; guards the rest */
 	char *text;
 	size_t size;
 	unsigned int pages; /* of GM_QUOTA_SNAPSHOTS */

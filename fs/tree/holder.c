@@ -52,6 +52,7 @@ size_t gm_holder_list(struct gm_tree *tree, struct gm_node *node, pid_t *pids, s
 {
 	size_t count = 0;
 
+	gm_assert_held(&tree->lock);
 	for (pid_t pid = 0; node->opens && count < room && (pid = next_pid(tree, node, pid));)
 		pids[count++] = pid;
 	return count;

@@ -21,6 +21,7 @@ void gm_node_record_event(struct gm_tree *tree, enum gm_act act, const struct gm
 	struct gm_alloc_stat stat;
 	char path[PATH_MAX];
 
+	gm_assert_held(&tree->lock);
 	if (!gm_node_is_file(node))
 		return;
 	gm_alloc_stat(node->alloc, &stat);
@@ -34,6 +35,7 @@ int gm_tree_charge(struct gm_tree *tree, uid_t payer, size_t bytes)
 {
 	int err;
 
+	gm_assert_held(&tree->lock);
 	if (bytes > GM_MAX_TEXT_BYTES - tree->text_bytes)
 		return -ENOSPC;
 	err = gm_quota_take(tree->quotas, payer, GM_QUOTA_TEXT, bytes);
@@ -52,6 +54,7 @@ void gm_tree_drop_xattr(struct gm_tree *tree, struct gm_xattr **link)
 {
 	struct gm_xattr *xattr = *link;
 
+	gm_assert_held(&tree->lock);
 	*link = xattr->next;
 	refund(tree, xattr->payer, sizeof(*xattr) + xattr->name_size + xattr->value_size);
 	free(xattr);
@@ -182,6 +185,7 @@ static void node_free(struct gm_tree *tree, struct gm_node *node)
 /* Free what nothing needs any more. An orphan's parent may have been waiting only for it. */
 static void collect(struct gm_tree *tree, struct gm_node *node)
 {
+	gm_assert_held(&tree->lock);
 	while (!node->nlink && !node->opens) {
 		struct gm_node *parent = node->names->parent;
 
@@ -248,6 +252,7 @@ struct gm_node *gm_node_find(struct gm_tree *tree, uint64_t handle)
 	struct gm_alloc *alloc = gm_alloc_find(tree->core, handle);
 	struct gm_node *node;
 
+	gm_assert_held(&tree->lock);
 	if (!alloc)
 		return NULL;
 	node = gm_alloc_owner(alloc);
@@ -263,6 +268,7 @@ void gm_node_put(struct gm_tree *tree, struct gm_node *node, uint64_t count)
 
 int gm_node_open(struct gm_node *node)
 {
+	gm_assert_rank_held(GM_RANK_TREE);
 	if (node->freed)
 		return -ESTALE;
 	node->opens++;
@@ -288,6 +294,7 @@ static void orphan(struct gm_tree *tree, struct gm_node *node)
 
 void gm_node_set_time(struct gm_node *node, enum gm_time which, struct timespec time)
 {
+	gm_assert_rank_held(GM_RANK_TREE);
 	node->seconds[which] = time.tv_sec;
 	node->nanoseconds[which] = (uint32_t)time.tv_nsec;
 }
@@ -307,6 +314,7 @@ bool gm_node_drop_setid(struct gm_node *node)
 	unsigned int bits =
 		node->permissions & (node->permissions & S_IXGRP ? S_ISUID | S_ISGID : S_ISUID);
 
+	gm_assert_rank_held(GM_RANK_TREE);
 	node->permissions &= ~bits;
 	return bits;
 }
@@ -338,6 +346,7 @@ static bool stat_file(const struct gm_node *node, struct stat *st)
 
 bool gm_node_stat(const struct gm_node *node, struct stat *st)
 {
+	gm_assert_rank_held(GM_RANK_TREE);
 	*st = (struct stat){
 		.st_ino = node->ino,
 		.st_mode = node->type | node->permissions,
@@ -385,14 +394,17 @@ int gm_tree_init(struct gm_tree *tree, struct gm_core *core, struct gm_events *e
 	int err;
 
 	*tree = (struct gm_tree){
-		.lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
-		.paths = PTHREAD_MUTEX_INITIALIZER,
+		.lock = { PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP, GM_RANK_TREE },
+		.paths = GM_MUTEX_INITIALIZER(GM_RANK_PATHS),
+		.invalidator = GM_TASK_INITIALIZER,
 		.core = core,
 		.events = events,
 		.quotas = quotas,
 		.max_entries = UINT64_MAX,
 	};
+	gm_tree_lock(tree);
 	err = node_new(tree, NULL, &root, &tree->root);
+	gm_tree_unlock(tree);
 	if (!err)
 		tree->root->nlink = 2;
 	return err;
@@ -402,6 +414,7 @@ void gm_tree_destroy(struct gm_tree *tree)
 {
 	struct gm_entry *entry, *next;
 
+	gm_tree_lock(tree);
 	/* Without recursion: go down into what is not empty, and up again once it is. */
 	for (struct gm_node *dir = tree->root; tree->root->dir->count;) {
 		entry = gm_dir_seek(dir, UINT64_MAX);
@@ -423,7 +436,7 @@ void gm_tree_destroy(struct gm_tree *tree)
 		node_free(tree, entry->node);
 	}
 	node_free(tree, tree->root);
-	pthread_mutex_destroy(&tree->lock);
+	gm_tree_unlock(tree);
 }
 
 /* Directories. Each keeps its entries in two trees: by name for lookup, by cookie for listing. */
@@ -445,6 +458,7 @@ int gm_dir_find(const struct gm_node *dir, const char *name, struct gm_entry **f
 {
 	struct gm_entry *entry;
 
+	gm_assert_rank_held(GM_RANK_TREE);
 	*found = NULL;
 	if (!S_ISDIR(dir->type))
 		return -ENOTDIR;
@@ -467,6 +481,7 @@ struct gm_entry *gm_dir_seek(const struct gm_node *dir, uint64_t cookie)
 {
 	struct gm_entry key = { .cookie = cookie - 1 };
 
+	gm_assert_rank_held(GM_RANK_TREE);
 	return RB_NFIND(gm_cookies, &dir->dir->cookies, &key);
 }
 
@@ -514,6 +529,7 @@ static void entry_bind(struct gm_entry *entry, struct gm_node *node)
 {
 	struct gm_node *up = entry->parent;
 
+	gm_assert_rank_held(GM_RANK_PATHS);
 	entry->node = node;
 	entry->next = node->names;
 	node->names = entry;
@@ -537,6 +553,7 @@ static struct gm_node *entry_unbind(struct gm_entry *entry)
 	struct gm_node *node = entry->node;
 	struct gm_entry **link = &node->names;
 
+	gm_assert_rank_held(GM_RANK_PATHS);
 	while (*link != entry) /* NOLINT(clang-analyzer-core.NullDereference): it is on the list */
 		link = &(*link)->next;
 	*link = entry->next;
@@ -554,11 +571,11 @@ static void entry_delete(struct gm_tree *tree, struct gm_entry *entry)
 	struct gm_node *node;
 
 	entry_hide(entry);
-	pthread_mutex_lock(&tree->paths);
+	gm_mutex_lock(&tree->paths);
 	node = entry_unbind(entry);
 	if (!node->names)
 		node->names = entry;
-	pthread_mutex_unlock(&tree->paths);
+	gm_mutex_unlock(&tree->paths);
 	if (node->names != entry) {
 		entry_free(tree, entry);
 		return;
@@ -598,6 +615,7 @@ int gm_dir_link(struct gm_tree *tree, struct gm_node *dir, const char *name, str
 	struct gm_entry *entry;
 	int err = gm_dir_find(dir, name, &entry);
 
+	gm_assert_held(&tree->lock);
 	if (err != -ENOENT)
 		return err ? err : -EEXIST;
 	if (node->names && !node->nlink)
@@ -621,14 +639,15 @@ int gm_dir_link(struct gm_tree *tree, struct gm_node *dir, const char *name, str
 	if (++tree->entries > tree->peak_entries)
 		tree->peak_entries = tree->entries;
 	entry_show(entry);
-	pthread_mutex_lock(&tree->paths);
+	gm_mutex_lock(&tree->paths);
 	entry_bind(entry, node);
-	pthread_mutex_unlock(&tree->paths);
+	gm_mutex_unlock(&tree->paths);
 	return 0;
 }
 
 int gm_dir_unlink(struct gm_tree *tree, struct gm_entry *entry)
 {
+	gm_assert_held(&tree->lock);
 	if (has_entries(entry->node))
 		return -ENOTEMPTY;
 	entry_delete(tree, entry);
@@ -642,11 +661,11 @@ static int exchange(struct gm_tree *tree, struct gm_entry *a, struct gm_entry *b
 
 	if (err)
 		return err;
-	pthread_mutex_lock(&tree->paths);
+	gm_mutex_lock(&tree->paths);
 	node = entry_unbind(a);
 	entry_bind(a, entry_unbind(b));
 	entry_bind(b, node);
-	pthread_mutex_unlock(&tree->paths);
+	gm_mutex_unlock(&tree->paths);
 	return 0;
 }
 
@@ -676,9 +695,9 @@ static int move(struct gm_tree *tree, struct gm_entry *from, struct gm_node *dir
 	}
 	entry_hide(from);
 	entry_show(entry);
-	pthread_mutex_lock(&tree->paths);
+	gm_mutex_lock(&tree->paths);
 	entry_bind(entry, entry_unbind(from));
-	pthread_mutex_unlock(&tree->paths);
+	gm_mutex_unlock(&tree->paths);
 	free(from); /* the new entry is counted in its place */
 	return 0;
 }
@@ -689,6 +708,7 @@ int gm_dir_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *d
 	struct gm_entry *to;
 	int err = gm_dir_find(dir, name, &to);
 
+	gm_assert_held(&tree->lock);
 	if (flags && flags != RENAME_NOREPLACE && flags != RENAME_EXCHANGE)
 		return -EINVAL;
 	if (err && (err != -ENOENT || flags == RENAME_EXCHANGE))

@@ -13,7 +13,6 @@
 #define GM_FS_TREE_NODE_H
 
 #include <bsd/sys/tree.h>
-#include <pthread.h>
 #include <sys/queue.h>
 #include <sys/stat.h>
 
@@ -113,11 +112,11 @@ struct gm_dir {
 };
 
 struct gm_tree {
-	pthread_mutex_t lock;
+	struct gm_mutex lock;
 	/*
 	 * Also held to change a path, so that one can be read under the core's lock with just this.
 	 */
-	pthread_mutex_t paths;
+	struct gm_mutex paths;
 	struct gm_core *core;
 	struct gm_events *events;
 	struct gm_quotas *quotas;
@@ -153,12 +152,12 @@ void gm_tree_destroy(struct gm_tree *tree);
 
 static inline void gm_tree_lock(struct gm_tree *tree)
 {
-	pthread_mutex_lock(&tree->lock);
+	gm_mutex_lock(&tree->lock);
 }
 
 static inline void gm_tree_unlock(struct gm_tree *tree)
 {
-	pthread_mutex_unlock(&tree->lock);
+	gm_mutex_unlock(&tree->lock);
 }
 
 /**

@@ -15,7 +15,7 @@ struct discard {
 struct gm_reaper {
 	struct gm_fs *fs;
 	struct gm_task task;
-	pthread_mutex_t working; /* taken before the tree's */
+	struct gm_mutex working; /* taken before the tree's */
 	_Atomic(struct discard *) discards;
 };
 
@@ -38,7 +38,7 @@ static void reap(void *context)
 	struct gm_tree *tree = &reaper->fs->tree;
 	struct discard *discard, *next;
 
-	pthread_mutex_lock(&reaper->working);
+	gm_mutex_lock(&reaper->working);
 	for (discard = atomic_exchange(&reaper->discards, NULL); discard; discard = next) {
 		struct gm_node *node;
 
@@ -51,7 +51,7 @@ static void reap(void *context)
 		next = discard->next;
 		free(discard);
 	}
-	pthread_mutex_unlock(&reaper->working);
+	gm_mutex_unlock(&reaper->working);
 }
 
 void gm_reaper_flush(struct gm_reaper *reaper)
@@ -67,7 +67,8 @@ int gm_reaper_new(struct gm_fs *fs, struct gm_reaper **out)
 	if (!reaper)
 		return -ENOMEM;
 	reaper->fs = fs;
-	pthread_mutex_init(&reaper->working, NULL);
+	gm_mutex_init(&reaper->working, GM_RANK_REAPER);
+	reaper->task = (struct gm_task)GM_TASK_INITIALIZER;
 	err = gm_task_start(&reaper->task, reap, reaper);
 	if (err)
 		gm_reaper_free(reaper);
@@ -89,6 +90,5 @@ void gm_reaper_free(struct gm_reaper *reaper)
 		next = discard->next;
 		free(discard);
 	}
-	pthread_mutex_destroy(&reaper->working);
 	free(reaper);
 }

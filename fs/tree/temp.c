@@ -24,6 +24,7 @@ const struct gm_node *gm_temp_root(const struct gm_node *node)
 {
 	const struct gm_node *root = NULL;
 
+	gm_assert_rank_held(GM_RANK_TREE);
 	if (!node->temporary || !node->nlink)
 		return NULL;
 	if (S_ISDIR(node->type))

@@ -11,6 +11,7 @@ static struct gm_xattr **find(struct gm_node *node, const char *name)
 {
 	struct gm_xattr **link = &node->xattrs;
 
+	gm_assert_rank_held(GM_RANK_TREE);
 	while (*link && strcmp((*link)->text, name) != 0)
 		link = &(*link)->next;
 	return link;
@@ -87,6 +88,7 @@ size_t gm_xattr_list(const struct gm_node *node, char *list)
 {
 	size_t size = 0;
 
+	gm_assert_rank_held(GM_RANK_TREE);
 	for (const struct gm_xattr *xattr = node->xattrs; xattr; xattr = xattr->next) {
 		if (list)
 			memcpy(list + size, xattr->text, xattr->name_size);
