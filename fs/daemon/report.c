@@ -44,7 +44,7 @@ static void log_holder(struct gm_fs *fs, unsigned int device, const struct gm_re
 		path = gm_node_path(node, buffer, sizeof(buffer));
 	gm_tree_unlock(&fs->tree);
 	gm_log(LOG_NOTICE, "dev%u: %12s  %-8s %s%s", device, SIZE(holder->resident_bytes),
-	       holder->pins ? "pinned" : "unpinned", holder->deleted ? "(deleted) " : "", path);
+	       holder->pins ? "held" : "not held", holder->deleted ? "(deleted) " : "", path);
 }
 
 static void log_classes(unsigned int device, const struct gm_report *report)
@@ -77,7 +77,7 @@ static void log_no_room(struct gm_fs *fs, unsigned int device, const struct pend
 	       device, SIZE(pending->request), pending->request, SIZE(report.free_bytes),
 	       SIZE(stats->spare_bytes));
 	gm_log(LOG_NOTICE,
-	       "dev%u: limit %s, used %s, pinned %s, deleted %s, headroom %s, staging %s of %s",
+	       "dev%u: limit %s, used %s, held %s, deleted %s, headroom %s, staging %s of %s",
 	       device, SIZE(stats->limit_bytes), SIZE(stats->used_bytes), SIZE(stats->pinned_bytes),
 	       SIZE(stats->deleted_bytes), SIZE(stats->headroom_bytes), SIZE(stats->staging_bytes),
 	       SIZE(stats->swap_limit_bytes));

@@ -20,7 +20,8 @@ static const char help[] = "Usage: gpumem df [OPTION]... [PATH]...\n"
 	NUMBER("FILES", files, "how many there are") \
 	BYTES("LIMIT", limit_bytes, "the most that files may take") \
 	BYTES("RESIDENT", used_bytes, "what files have on the device") \
-	BYTES("PINNED", pinned_bytes, "the part of that which is pinned or attached") \
+	BYTES("HELD", held_bytes, "the part of that which is pinned or attached") \
+	BYTES("PINNED", pinned_bytes, "another name for HELD") \
 	BYTES("SWAPPED", swapped_bytes, "data that is only on the host") \
 	BYTES("STAGING", staging_bytes, "data on the host, clean copies too") \
 	BYTES("DELETED", deleted_bytes, "files that are deleted but still held") \
@@ -49,7 +50,7 @@ static struct gm_cell usage_cell(const void *row, unsigned int column)
 }
 
 static const struct gm_table table = {
-	"devices", columns, "DEVICE,LIMIT,PINNED,RESIDENT,SWAPPED,DELETED,SPARE,AVAIL,OTHER,FREE",
+	"devices", columns, "DEVICE,LIMIT,HELD,RESIDENT,SWAPPED,DELETED,SPARE,AVAIL,OTHER,FREE",
 	usage_cell
 };
 

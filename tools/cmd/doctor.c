@@ -231,11 +231,11 @@ static void check_devices(struct doctor *doctor)
 			NOTE("device", FAILURE, "copy out what is in staging, then mount again",
 			     "dev%u is lost", i);
 		else
-			NOTE("device", usage.pinned_bytes < usage.limit_bytes ? GOOD : WARNING,
+			NOTE("device", usage.held_bytes < usage.limit_bytes ? GOOD : WARNING,
 			     "nothing more fits: unpin files, or raise sys/devN/limit",
-			     "%s (%s): limit %s, %s pinned, swap %s", usage.device,
+			     "%s (%s): limit %s, %s held, swap %s", usage.device,
 			     doctor->info.driver, GM_SIZE(usage.limit_bytes),
-			     GM_SIZE(usage.pinned_bytes), GM_SIZE(usage.swap_limit_bytes));
+			     GM_SIZE(usage.held_bytes), GM_SIZE(usage.swap_limit_bytes));
 	}
 }
 

@@ -185,11 +185,11 @@ static bool evict_device(const struct job *job, const struct gm_target *target)
 		return gm_warn("%s", gpumem_error());
 	if (!gm_usage_read(target, target->first, &usage))
 		return false;
-	if (usage.used_bytes <= usage.pinned_bytes)
+	if (usage.used_bytes <= usage.held_bytes)
 		return true;
 	return gm_warn(
 		"%s: %s is still resident; it is being written, or staging is full (swap=%s)",
-		usage.device, gm_brief_size(usage.used_bytes - usage.pinned_bytes).text,
+		usage.device, gm_brief_size(usage.used_bytes - usage.held_bytes).text,
 		gm_brief_size(usage.swap_limit_bytes).text);
 }
 

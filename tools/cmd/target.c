@@ -246,9 +246,11 @@ bool gm_usage_read(const struct gm_target *target, unsigned int device, struct g
 		return false;
 	*usage = (struct gm_usage){ device, .available_bytes = space.f_bavail * space.f_frsize };
 	snprintf(usage->device, sizeof(usage->device), "dev%u", device);
-	return gm_target_read(target, device, "info", take_figure, usage) &&
+	good = gm_target_read(target, device, "info", take_figure, usage) &&
 	       gm_target_read(target, device, "stats", take_figure, usage) &&
 	       gm_target_read(target, device, "memory", take_figure, usage);
+	usage->held_bytes = usage->pinned_bytes;
+	return good;
 }
 
 bool gm_driver_adopt(struct gpumem *mount, char path[PATH_MAX])

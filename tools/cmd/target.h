@@ -69,6 +69,7 @@ struct gm_usage {
 	uint64_t spare_bytes, staging_bytes, swap_limit_bytes, reserved_bytes, files, waiters;
 	uint64_t swap_in_bytes, swap_out_bytes, compacted_bytes;
 	uint64_t total_bytes, free_bytes, other_bytes; /* of the whole GPU */
+	uint64_t held_bytes; /* the same as pinned_bytes, which counts attached memory too */
 	uint64_t available_bytes; /* as df shows it */
 };
 

@@ -94,8 +94,8 @@ static void draw_figures(int y, const struct gm_top_device *device)
 	const struct gm_usage *usage = &device->usage;
 
 	move(y, 6);
-	add_figure(GM_PAINT_PINNED, "pinned", usage->pinned_bytes);
-	add_figure(GM_PAINT_RESIDENT, "unpinned", usage->used_bytes - usage->pinned_bytes);
+	add_figure(GM_PAINT_HELD, "held", usage->held_bytes);
+	add_figure(GM_PAINT_RESIDENT, "evictable", usage->used_bytes - usage->held_bytes);
 	add_figure(GM_PAINT_SPARE, "spare", usage->spare_bytes);
 	add_figure(GM_PAINT_FREE, "avail", usage->available_bytes);
 	add_figure(GM_PAINT_TAKEN, "others", usage->other_bytes);
@@ -151,7 +151,7 @@ static void draw_file(int y, const struct gm_top *top, size_t index)
 {
 	const struct gm_file_row *row = top->rows[index];
 	int attributes = row->deleted	     ? colour_of(GM_PAINT_DELETED) :
-			 row->pins	     ? colour_of(GM_PAINT_PINNED) :
+			 row->pins	     ? colour_of(GM_PAINT_HELD) :
 			 row->resident_bytes ? (int)A_NORMAL :
 					       (int)A_DIM;
 

@@ -11,7 +11,7 @@
 #define PLURAL(count) (count), (count) == 1 ? "" : "s"
 
 const struct gm_palette gm_palette[GM_PAINTS] = {
-	[GM_PAINT_PINNED] = { "pinned", "█", "#", "#7a4fc4", 5 },
+	[GM_PAINT_HELD] = { "held", "█", "#", "#7a4fc4", 5 },
 	[GM_PAINT_RESIDENT] = { "resident", "▓", "=", "#2a9d74", 2 },
 	[GM_PAINT_DELETED] = { "deleted", "▒", "x", "#d6493c", 1 },
 	[GM_PAINT_SPARE] = { "spare", "░", "-", "#f2d38b", 3 },
@@ -40,7 +40,7 @@ struct gm_strip gm_strip_of_usage(const struct gm_usage *usage,
 {
 	uint64_t reach = MAX(usage->used_bytes + usage->available_bytes, usage->device_bytes);
 	const uint64_t ends[GM_PAINTS] = {
-		[GM_PAINT_PINNED] = usage->pinned_bytes,
+		[GM_PAINT_HELD] = usage->held_bytes,
 		[GM_PAINT_RESIDENT] = usage->used_bytes,
 		[GM_PAINT_SPARE] = usage->device_bytes,
 		[GM_PAINT_FREE] = MIN(reach, usage->limit_bytes),
@@ -101,7 +101,7 @@ static void add_entry(struct reader *reader, const struct entry *entry, struct g
 		.size = MIN(entry->used, entry->size),
 		.file = gm_files_find(&reader->picture->files, entry->handle),
 		.paint = entry->deleted ? GM_PAINT_DELETED :
-			 entry->pinned	? GM_PAINT_PINNED :
+			 entry->pinned	? GM_PAINT_HELD :
 					  GM_PAINT_RESIDENT,
 		.starts_extent = is_extent,
 	};

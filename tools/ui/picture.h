@@ -6,7 +6,7 @@
 #include "tools/cmd/files.h"
 
 enum gm_paint {
-	GM_PAINT_PINNED,
+	GM_PAINT_HELD,
 	GM_PAINT_RESIDENT,
 	GM_PAINT_DELETED,
 	GM_PAINT_SPARE,
