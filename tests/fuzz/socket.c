@@ -270,7 +270,8 @@ static bool run_next(struct session *session, struct fuzz_input *input)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-	struct gm_connections connections = { .fs = daemon_fs() };
+	struct gm_connections connections = { daemon_fs(),
+					      .lock = GM_MUTEX_INITIALIZER(GM_RANK_CONNECTIONS) };
 	struct fuzz_input input = { data, size };
 	struct session session = { 0 };
 	struct gm_wire_reply greeting;

@@ -158,8 +158,10 @@ static void check_limit(const struct request *request)
 	struct gm_file *file;
 	ssize_t result;
 
+	gm_tree_lock(&fs->tree);
 	for (size_t i = 0; i < COUNT(path); i++, node = entry->node)
 		REQUIRE(!gm_dir_find(node, path[i], &entry));
+	gm_tree_unlock(&fs->tree);
 	file = daemon_open(node, fs->uid, O_RDWR);
 	before = read_limit(file);
 	result = gm_sys_write(&(struct gm_op){ 0 }, fs, file, request->value, request->size);

@@ -18,7 +18,7 @@ enum {
 	KEY_ESCAPE
 };
 
-const char *const gm_file_states[] = {
+static const char *const state_names[] = {
 	[GPUMEM_RESIDENT] = "resident",
 	[GPUMEM_PARTIAL] = "partial",
 	[GPUMEM_SWAPPED] = "swapped",
@@ -74,8 +74,7 @@ static void take_member(struct gm_file_row *row, const char *key, const char *va
 	if (!strcmp(key, "handle"))
 		memcpy(row->handle, value, strnlen(value, sizeof(row->handle) - 1));
 	if (!strcmp(key, "state"))
-		while (row->state < GPUMEM_SWAPPED &&
-		       strcmp(value, gm_file_states[row->state]) != 0)
+		while (row->state < GPUMEM_SWAPPED && strcmp(value, state_names[row->state]) != 0)
 			row->state++;
 }
 
@@ -261,7 +260,7 @@ static struct gm_cell own_cell(const struct gm_file_row *row, unsigned int colum
 
 	switch (column) {
 	case GM_FILE_STATE:
-		return (struct gm_cell){ .text = gm_file_states[row->state],
+		return (struct gm_cell){ .text = state_names[row->state],
 					 .colour = colours[row->state] };
 	case GM_FILE_PIN:
 		return (struct gm_cell){ .number = row->pin,

@@ -51,7 +51,6 @@ enum gm_file_column {
 	GM_FILE_COLUMNS
 };
 
-extern const char *const gm_file_states[];
 extern const struct gm_table gm_file_table;
 
 /** gm_files_read() - add the files that @target covers to the struct gm_files @files. */
