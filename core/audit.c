@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* The audit: work every counter and list out again from the objects, and compare. */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 #define CHECK(condition)                   \
 	do {                               \

@@ -2,7 +2,7 @@
 /* Making and ending a core. */
 #include <time.h>
 
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 static bool config_valid(const struct gm_config *config)
 {

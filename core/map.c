@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* A list of what lies where on a device. It is gathered in batches, so as to hold nobody up. */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 #define FIRST_CAPACITY 512
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* Figures about allocations and devices. */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 static void alloc_describe(const struct gm_alloc *alloc, struct gm_alloc_stat *stat)
 {

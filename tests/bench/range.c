@@ -8,7 +8,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "core/range.h"
+#include "core/mem/range.h"
 #include "tests/bench/bench.h"
 #include "tests/harness.h"
 

@@ -2,7 +2,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "core/range.h"
+#include "core/mem/range.h"
 #include "tests/harness.h"
 
 #define UNIT ((uint64_t)GM_RANGE_ALIGN)

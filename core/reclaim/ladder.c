@@ -13,7 +13,7 @@
  * overlaps the swap-out of the next. The last two are gm_reclaim_retry(), which a request calls
  * once it has let go of every gate, so that a waiter blocks nobody.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 #define REFUSALS_MOST 8
 #define PATIENCE_MS 1000

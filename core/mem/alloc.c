@@ -2,7 +2,7 @@
 /* Allocations: handles, generations, references, and the facts that can change without a copy. */
 #include <sys/random.h>
 
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 #define WALK_BATCH 512 /* allocations visited without letting others have the lock */
 

@@ -14,8 +14,8 @@
  *   gm_core.buffer_lock
  * A gate is a flag under gm_core.lock, so that whoever waits for it can be parked and interrupted.
  */
-#ifndef GM_CORE_TYPES_H
-#define GM_CORE_TYPES_H
+#ifndef GM_CORE_MEM_TYPES_H
+#define GM_CORE_MEM_TYPES_H
 
 #include <bsd/sys/tree.h>
 #include <pthread.h>
@@ -23,7 +23,7 @@
 #include <sys/queue.h>
 
 #include "core/core.h"
-#include "core/range.h"
+#include "core/mem/range.h"
 
 #define GM_MIB ((uint64_t)1 << 20)
 #define GM_BYTES_MAX ((uint64_t)1 << 56) /* more than any machine has; sums cannot overflow */

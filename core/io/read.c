@@ -7,7 +7,7 @@
  * A write to a stage waits until it is no longer lent, and meanwhile it is lent to nobody new. So a
  * reader must not wait for anything while it has one on loan.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 void gm_cursor_init(struct gm_cursor *cursor, struct gm_alloc *alloc)
 {

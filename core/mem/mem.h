@@ -7,8 +7,8 @@
  * A "step" returns 0 if there was nothing to do, and then has not dropped the lock; 1 if it did
  * something, and the caller must look again; or a negative errno.
  */
-#ifndef GM_CORE_INTERNAL_H
-#define GM_CORE_INTERNAL_H
+#ifndef GM_CORE_MEM_MEM_H
+#define GM_CORE_MEM_MEM_H
 
 #include <errno.h>
 #include <stdlib.h>
@@ -16,7 +16,7 @@
 #include <sys/param.h>
 
 #include "common/clock.h"
-#include "core/types.h"
+#include "core/mem/types.h"
 
 #define gm_for_each_piece(piece, alloc) \
 	for (uint32_t at_ = 0; at_ < (alloc)->count && ((piece) = (alloc)->pieces[at_]); at_++)

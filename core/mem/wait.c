@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* Time, sleeping and gates. */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 /* Most holders of a gate leave within microseconds, which is less than parking costs. */
 #define GATE_GRACE_NS 200000

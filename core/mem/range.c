@@ -13,7 +13,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "core/range.h"
+#include "core/mem/range.h"
 
 #define ALIGN_BITS 8
 #define COLUMN_BITS 6

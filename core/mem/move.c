@@ -6,7 +6,7 @@
  * starts; and when that has succeeded, the piece changes over in one step. Until then readers use
  * the old bytes, so a move that fails loses nothing.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 /* Two extents in flight keep the link busy while the next is prepared. Blocks need more. */
 #define AHEAD_PIECES 2

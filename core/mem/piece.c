@@ -6,7 +6,7 @@
  * allocation that bears on it, call gm_piece_begin(), change it, and call gm_piece_end(), all
  * without dropping the lock.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 static uint32_t piece_tail(const struct gm_piece *piece)
 {

@@ -8,7 +8,7 @@
  */
 #include <sys/mman.h>
 
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 #define HUGE_PAGE ((size_t)2 << 20)
 #define BULK_BYTES (256u << 10) /* from here on a huge page is worth its memory */

@@ -6,7 +6,7 @@
  * device is full, which is when this matters, that handle is borrowed from the headroom until the
  * larger has been released.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 /* After this many regions that nothing can be done for, the fuller ones will be no better. */
 #define FRUITLESS_MOST 16

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* Copying between allocations: on the GPUs where both sides are there, else through the host. */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 /* Short enough not to hold up other copies on the same stream for long. */
 #define MOVE_MOST (32 * GM_MIB)

@@ -4,7 +4,7 @@
  * memory back, keeps the headroom free, and closes a GPU that has held nothing for a while.
  */
 #include "common/thread.h"
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 #define TICK_MS 100
 #define CLOSED_TICK_MS 1000

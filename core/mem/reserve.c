@@ -5,7 +5,7 @@
  * The real headroom follows the driver's figure, and would be made free anew as soon as the program
  * had taken it. So a reserve is turned, once, into a cap on what each device of the GPU may hold.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 static void reserves_changed(struct gm_device *device)
 {

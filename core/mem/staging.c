@@ -11,7 +11,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 /* What could be staged now, by dropping every clean copy. */
 int64_t gm_staging_room(const struct gm_core *core)

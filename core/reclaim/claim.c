@@ -9,7 +9,7 @@
  * -EAGAIN from here means that the device turned out smaller than it seemed. The request undoes
  * what it did, and gm_reclaim_retry() has it start over.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 void gm_claim_init(struct gm_claim *claim, struct gm_op *op, struct gm_device *device)
 {

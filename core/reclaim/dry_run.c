@@ -3,7 +3,7 @@
  * Reclaim on paper: a dry run, so that a request that cannot succeed evicts nothing. It follows the
  * order of eviction, and counts room in regions only by whole granules, as the driver would.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 void gm_paper_begin(struct gm_paper *paper, const struct gm_claim *claim)
 {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* A device's standing with its GPU: open or closed, lost, and how much the driver could give. */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 void gm_device_notify(struct gm_device *device, enum gm_event_kind kind, uint64_t bytes)
 {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* Requests about where data lives: pin, hold, prefetch and evict. */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 void gm_alloc_shield(struct gm_alloc *alloc, bool shielded)
 {

@@ -5,7 +5,7 @@
  * That process sees whole extents, so they must be the allocation's alone and hold nothing but its
  * bytes and zeros. It can keep them for ever, so they are never used for another.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 static void set_attaches(struct gm_alloc *alloc, int change, bool writable)
 {

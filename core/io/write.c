@@ -7,7 +7,7 @@
  * file. So each piece knows how far it has been written, the rest reads as zeros, and only a gap
  * that a write leaves behind it is really zeroed.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 #define UPLOADS_MOST 8 /* in flight on a device, each holding a buffer */
 

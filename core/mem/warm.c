@@ -12,7 +12,7 @@
  * registered again when some device next holds data.
  */
 #include "common/thread.h"
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 #define TICK_MS 100
 #define RETRY_MS 1000

@@ -5,7 +5,7 @@
  * A block's owner is its piece, nobody while a move into it runs, or its region once it is freed
  * and waits for the frontier.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 unsigned int gm_size_class(uint64_t size)
 {

@@ -6,7 +6,7 @@
  * up, lowers their caps by so much, and lets the reclaim ladder do the rest. Only the driver's word
  * ends it: other programs may grow meanwhile, and freed memory may still be mapped by one.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 #define ROUNDS_MOST 8
 #define STRIDE (1024 * (int64_t)GM_MIB) /* shed between two looks at the interrupt */

@@ -4,7 +4,7 @@
  * device has a limit on that. An allocation is charged before it grows, since growing drops the
  * lock, and settled once it has its final shape.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 struct gm_account {
 	RB_ENTRY(gm_account) node;

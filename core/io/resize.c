@@ -6,7 +6,7 @@
  * no reader can see yet; gm_alloc_commit() sets the size, and drops whatever lies beyond it. So a
  * write that fails half way leaves a file as long as what was acknowledged.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 static uint64_t capacity(const struct gm_alloc *alloc)
 {

@@ -13,7 +13,7 @@
  *
  * No thread exists to notice completions: whoever waits for a copy asks the driver.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 uint64_t gm_frontier(const struct gm_device *device)
 {

@@ -4,7 +4,7 @@
  * busy with this one. A window ends at a multiple of GM_IO_MAX, and is good for as long as its
  * allocation's version stands. The table is small and shared, which bounds the memory.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 #define AHEAD 2 /* windows beyond the one being read */
 #define RUN_BYTES (32u << 10) /* read in sequence before it is believed */

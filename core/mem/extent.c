@@ -5,7 +5,7 @@
  * A freed extent is spare for a moment first. That keeps driver calls out of freeing, lets its
  * last copy end, and saves the next allocation of that size from asking the driver.
  */
-#include "core/internal.h"
+#include "core/mem/mem.h"
 
 /* With the driver's lock alone. Return -EAGAIN if the headroom forbids it. */
 static int driver_create(struct gm_device *device, uint64_t size, bool scratch,
