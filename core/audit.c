@@ -52,7 +52,7 @@ static const char *audit_alloc(const struct gm_alloc *alloc, struct sums *sums)
 
 	CHECK(alloc->refs && alloc->refs >= alloc->holds);
 	CHECK(alloc->holds >= alloc->attaches && alloc->attaches >= alloc->writers);
-	CHECK(!alloc->gate && !alloc->growing && !alloc->shielded);
+	CHECK(!alloc->gate && !alloc->growing && !alloc->loading);
 	gm_for_each_piece(piece, alloc) {
 		const char *problem = audit_piece(piece, sums);
 
@@ -76,7 +76,7 @@ static const char *audit_lists(struct gm_device *device, const struct sums *sums
 	const struct gm_copy *copy;
 	struct gm_piece *piece;
 
-	for (piece = gm_lru_next(device, NULL); piece; piece = gm_lru_next(device, piece))
+	for (piece = gm_victim_next(device, NULL); piece; piece = gm_victim_next(device, piece))
 		listed++;
 	TAILQ_FOREACH(piece, &device->tails, tail_link)
 		tails++;
@@ -159,10 +159,10 @@ static const char *audit_core(struct gm_core *core)
 	return core->warm.ranges ? gm_ranges_audit(core->warm.ranges) : NULL;
 }
 
-static bool keepers_busy(const struct gm_core *core)
+static bool background_busy(const struct gm_core *core)
 {
 	for (unsigned int i = 0; i < core->config.device_count; i++)
-		if (core->devices[i].keeping)
+		if (core->devices[i].idle_busy)
 			return true;
 	return core->warm.busy;
 }
@@ -172,8 +172,8 @@ const char *gm_core_audit(struct gm_core *core)
 	const char *problem;
 
 	gm_lock(core);
-	while (keepers_busy(core))
-		pthread_cond_wait(&core->changed, &core->lock);
+	while (background_busy(core))
+		gm_cond_wait(&core->changed, &core->lock);
 	problem = audit_core(core);
 	gm_unlock(core);
 	return problem;

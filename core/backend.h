@@ -14,7 +14,7 @@
 #include <stdint.h>
 
 struct gm_gpu; /* a physical GPU; several devices may share one */
-struct gm_ticket; /* a copy under way */
+struct gm_fence; /* a copy under way */
 
 /** struct gm_memory - one driver handle, mapped alone. */
 struct gm_memory {
@@ -97,13 +97,13 @@ struct gm_backend {
 	 * ordered among themselves. A host mapping that is not pinned yet is pinned here.
 	 */
 	int (*submit)(struct gm_gpu *gpu, const struct gm_transfer *transfer,
-		      struct gm_ticket **ticket);
+		      struct gm_fence **fence);
 
 	/*
 	 * Return -EAGAIN if the copy still runs and @wait is false. Any other result is the copy's
-	 * own: it has stopped touching memory, and the ticket is gone. One thread at a time asks.
+	 * own: it has stopped touching memory, and the fence is gone. One thread at a time asks.
 	 */
-	int (*finish)(struct gm_gpu *gpu, struct gm_ticket *ticket, bool wait);
+	int (*finish)(struct gm_gpu *gpu, struct gm_fence *fence, bool wait);
 };
 
 #endif

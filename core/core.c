@@ -1,8 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* Making and ending a core. */
-#include <time.h>
-
-#include "core/mem/mem.h"
+#include "core/reclaim/reclaim.h"
 
 static bool config_valid(const struct gm_config *config)
 {
@@ -21,24 +19,22 @@ static bool config_valid(const struct gm_config *config)
 
 static void core_init(struct gm_core *core, const struct gm_config *config)
 {
-	pthread_condattr_t monotonic;
-
 	core->config = *config;
 	core->config.devices = NULL;
 	core->config.swap_limit = MIN(config->swap_limit, GM_BYTES_MAX);
-	pthread_mutex_init(&core->lock, NULL);
-	pthread_mutex_init(&core->buffer_lock, NULL);
-	pthread_condattr_init(&monotonic);
-	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-	pthread_cond_init(&core->changed, &monotonic);
-	pthread_cond_init(&core->room, &monotonic);
-	pthread_cond_init(&core->tick, &monotonic);
-	pthread_condattr_destroy(&monotonic);
+	gm_mutex_init(&core->lock, GM_RANK_CORE);
+	gm_mutex_init(&core->buffer_lock, GM_RANK_BUFFERS);
+	pthread_cond_init(&core->changed, NULL);
+	pthread_cond_init(&core->room, NULL);
+	pthread_cond_init(&core->tick, NULL);
 	TAILQ_INIT(&core->clean);
 	TAILQ_INIT(&core->warm.chunks);
 	TAILQ_INIT(&core->idle_buffers);
 
-	/* Microseconds outrun any earlier daemon's counter, and still fit a JSON number. */
+	/*
+	 * Generations start at the time in microseconds. That is above any that an earlier daemon
+	 * gave out, and still fits a JSON number.
+	 */
 	core->generation = gm_clock_ns(CLOCK_REALTIME) / 1000;
 }
 
@@ -56,7 +52,7 @@ static void device_init(struct gm_core *core, unsigned int index,
 	device->user_limit = MIN(config->user_limit, (uint64_t)UINT32_MAX * GM_RANGE_ALIGN);
 	device->ceiling = GM_BYTES_MAX;
 	device->reserve_cap = GM_BYTES_MAX;
-	pthread_mutex_init(&device->driver_lock, NULL);
+	gm_mutex_init(&device->driver_lock, GM_RANK_DRIVER);
 	TAILQ_INIT(&device->lru[GM_LRU_DELETED]);
 	TAILQ_INIT(&device->lru[GM_LRU_NAMED]);
 	TAILQ_INIT(&device->tails);
@@ -71,7 +67,7 @@ static int device_start(struct gm_device *device)
 {
 	device->blocks = gm_ranges_new();
 	device->stage_ranges = gm_ranges_new();
-	return device->blocks && device->stage_ranges ? gm_keeper_start(device) : -ENOMEM;
+	return device->blocks && device->stage_ranges ? gm_idle_start(device) : -ENOMEM;
 }
 
 int gm_core_new(const struct gm_config *config, struct gm_core **result)
@@ -111,30 +107,30 @@ void gm_core_stop(struct gm_core *core)
 	gm_unlock(core);
 }
 
-static void stop_keepers(struct gm_core *core)
+static void stop_threads(struct gm_core *core)
 {
 	gm_lock(core);
 	core->ending = true;
 	pthread_cond_broadcast(&core->tick);
 	gm_unlock(core);
 	for (unsigned int i = 0; i < core->config.device_count; i++)
-		if (core->devices[i].has_keeper)
-			pthread_join(core->devices[i].keeper, NULL);
+		if (core->devices[i].has_idle_thread)
+			pthread_join(core->devices[i].idle_thread, NULL);
 	if (core->warm.has_thread)
 		pthread_join(core->warm.thread, NULL);
 }
 
 /* Return whether everything went back. */
-static bool device_empty(struct gm_device *device)
+static bool device_empty_unlocks(struct gm_device *device)
 {
 	struct gm_op op = { 0 };
 
 	while (gm_frontier_step(&op, device, device->issued))
 		;
-	/* A release that fails goes on where it stopped. */
+	/* A failed release resumes where it stopped, so try a few times. */
 	for (int tries = 0; tries < 3; tries++)
-		gm_keeper_release(&op, device, UINT64_MAX);
-	gm_device_close(device);
+		gm_device_release_unused(&op, device, UINT64_MAX);
+	gm_device_close_unlocks(device);
 	return !device->users && !device->bytes && !device->staging_bytes;
 }
 
@@ -150,9 +146,9 @@ static const char *core_empty(struct gm_core *core)
 		gm_alloc_unref(alloc);
 	}
 	for (unsigned int i = 0; i < core->config.device_count; i++)
-		if (!device_empty(&core->devices[i]) && !problem)
+		if (!device_empty_unlocks(&core->devices[i]) && !problem)
 			problem = "device memory or staging was not given back";
-	while (gm_warm_release_step(core, 0, UINT64_MAX))
+	while (gm_warm_release_step_unlocks(core, 0, UINT64_MAX))
 		;
 	if (core->mapped_bytes && !problem)
 		problem = "staging was still mapped";
@@ -165,20 +161,17 @@ const char *gm_core_free(struct gm_core *core)
 {
 	const char *miscount, *leak;
 
-	stop_keepers(core);
+	stop_threads(core);
 	miscount = gm_core_audit(core);
 	leak = core_empty(core);
 	for (unsigned int i = 0; i < core->config.device_count; i++) {
 		gm_ranges_free(core->devices[i].blocks);
 		gm_ranges_free(core->devices[i].stage_ranges);
-		pthread_mutex_destroy(&core->devices[i].driver_lock);
 	}
 	gm_ranges_free(core->warm.ranges);
 	pthread_cond_destroy(&core->changed);
 	pthread_cond_destroy(&core->room);
 	pthread_cond_destroy(&core->tick);
-	pthread_mutex_destroy(&core->buffer_lock);
-	pthread_mutex_destroy(&core->lock);
 	free(core);
 	return miscount ? miscount : leak;
 }

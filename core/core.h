@@ -38,7 +38,7 @@ struct gm_op {
 	bool (*park)(struct gm_op *op);
 	uint64_t wait_ms;
 	bool own_wait;
-	bool parked, impatient, cancelled; /* the core's */
+	bool parked, cannot_wait, cancelled; /* set by the core */
 };
 
 /** gm_op_cancel() - from another thread: end the request with -EINTR at its next safe point. */
@@ -134,8 +134,8 @@ struct gm_stats {
 	uint64_t headroom_bytes;
 	uint64_t reserved_bytes; /* the most that a reserve keeps free for other programs */
 	uint64_t swap_limit_bytes; /* of the whole core */
-	uint64_t swap_warm_bytes; /* likewise: the setting */
-	uint64_t warm_bytes; /* likewise: staging that is registered and unused */
+	uint64_t swap_warm_bytes; /* the setting, for the whole core */
+	uint64_t warm_bytes; /* registered and unused staging, of the whole core */
 	uint64_t files, extents, regions;
 	uint64_t swap_in_bytes, swap_out_bytes; /* really copied */
 	uint64_t compactions, compacted_bytes;
@@ -146,7 +146,7 @@ struct gm_stats {
 
 void gm_device_stats(struct gm_device *device, struct gm_stats *stats);
 
-/** gm_device_available() - what could be granted with no eviction. It asks the driver. */
+/** gm_device_available() - the bytes that could be granted with no eviction. It asks the driver. */
 uint64_t gm_device_available(struct gm_op *op, struct gm_device *device);
 
 /** gm_device_set_limit() - change the limit, and swap out as much of any excess as can be. */
@@ -179,7 +179,7 @@ struct gm_report {
 	struct gm_size_class classes[GM_SIZE_CLASSES];
 };
 
-/** gm_device_report() - it visits every allocation, so do not call it for every failure. */
+/** gm_device_report() - fill in @report. It visits every allocation, so limit how often it runs. */
 void gm_device_report(struct gm_device *device, struct gm_report *report);
 
 enum gm_latency {
@@ -192,7 +192,10 @@ enum gm_latency {
 
 #define GM_BUCKETS 15
 
-/** struct gm_histogram - successes. @counts: up to each bound from the one before, then above. */
+/**
+ * struct gm_histogram - how long successful operations took.
+ * @counts: entry i counts times above bound i - 1 and up to bound i; the last has the rest
+ */
 struct gm_histogram {
 	uint64_t counts[GM_BUCKETS + 1];
 	uint64_t sum_ns;
@@ -250,14 +253,14 @@ static inline uint64_t gm_gpu_memory_other(const struct gm_gpu_memory *memory, u
 #define GM_ROOM_VICTIMS 512
 
 /**
- * struct gm_room - a wish that the driver have @bytes free. Zero what follows @unpin.
+ * struct gm_room - a request that the driver have @bytes free. Zero what follows @unpin.
  * @hold_ms: how long afterwards no device on the GPU may grow into that room
- * @owner: what gm_device_end_reserves() can end that by
+ * @owner: identifies that reserve to gm_device_end_reserves()
  * @dry_run: only work out what would be done
  * @unpin: if all else is too little, clear pins, least recently used first
- * @free_bytes: the driver's last word
+ * @free_bytes: what the driver last reported as free
  * @possible_bytes: after -ENOSPC, the most that could be free
- * @evicted_bytes: chosen for swapping out, from the @victims and any for which they have no place
+ * @evicted_bytes: all that was chosen for swapping out, even if @victims is too short to list it
  */
 struct gm_room {
 	uint64_t bytes, hold_ms;
@@ -279,7 +282,7 @@ struct gm_room {
  */
 int gm_device_make_room(struct gm_op *op, struct gm_device *device, struct gm_room *room);
 
-/** gm_device_end_reserves() - on the device's GPU, end the holds of @owner, or with NULL all. */
+/** gm_device_end_reserves() - on the device's GPU, end @owner's reserves, or with NULL all. */
 void gm_device_end_reserves(struct gm_device *device, const void *owner);
 
 /* Allocations */
@@ -328,7 +331,7 @@ int gm_alloc_set_owner(struct gm_alloc *alloc, void *owner, uid_t uid);
 uint64_t gm_alloc_size(struct gm_alloc *alloc);
 void gm_alloc_stat(struct gm_alloc *alloc, struct gm_alloc_stat *stat);
 
-/** gm_alloc_set_deleted() - without a name it loses its pin, and is the first to be swapped. */
+/** gm_alloc_set_deleted() - a deleted allocation loses its pin, and is swapped out first. */
 void gm_alloc_set_deleted(struct gm_alloc *alloc, bool deleted);
 
 /**
@@ -348,13 +351,17 @@ int gm_alloc_resize(struct gm_op *op, struct gm_alloc *alloc, uint64_t size, boo
  */
 int gm_alloc_set_start(struct gm_op *op, struct gm_alloc *alloc, uint32_t start);
 
+/** gm_alloc_suggest_start() - the same, if it has no start yet and there is room without waiting.
+ */
+void gm_alloc_suggest_start(struct gm_op *op, struct gm_alloc *alloc, uint32_t start);
+
 /* Residency */
 
 /** gm_alloc_pin() - make it resident and set its own pin, or fail (-ENOSPC) and do neither. */
 int gm_alloc_pin(struct gm_op *op, struct gm_alloc *alloc);
 void gm_alloc_unpin(struct gm_alloc *alloc);
 
-/** gm_alloc_prefetch() - make it resident, for now. */
+/** gm_alloc_prefetch() - make it resident, without pinning it. */
 int gm_alloc_prefetch(struct gm_op *op, struct gm_alloc *alloc);
 
 /** gm_alloc_evict() - swap it out. Return: 0, -EBUSY if pinned, -ENOSPC if staging is short. */
@@ -441,15 +448,21 @@ ssize_t gm_alloc_copy(struct gm_op *op, struct gm_alloc *target, uint64_t target
  * Return: the number of extents (0 if it is empty), -ESTALE unless @generation is 0 or current,
  * or an error of gm_alloc_pin().
  */
-int gm_alloc_attach(struct gm_op *op, struct gm_alloc *alloc, uint64_t generation, bool writable);
+int gm_alloc_attach(struct gm_op *op, struct gm_alloc *alloc, uint64_t generation);
 
-/** gm_alloc_span() - the sizes of an attached one's extents, together. */
+/** gm_alloc_add_writer() - make one of its attaches writable, which raises the version. */
+int gm_alloc_add_writer(struct gm_op *op, struct gm_alloc *alloc);
+
+/** gm_alloc_isolate() - move a small allocation to an extent of its own, as an attach would. */
+int gm_alloc_isolate(struct gm_op *op, struct gm_alloc *alloc, uint64_t generation);
+
+/** gm_alloc_span() - the total size of an attached allocation's extents. */
 uint64_t gm_alloc_span(struct gm_alloc *alloc);
 
-/** gm_alloc_export() - a descriptor, the caller's to close, for one extent of an attached one. */
+/** gm_alloc_export() - export one extent of an attached allocation. The caller closes @fd. */
 int gm_alloc_export(struct gm_alloc *alloc, unsigned int index, int *fd, uint64_t *size);
 
-/** gm_alloc_detach() - end one attach and drop its reference. Return: the version it leaves. */
+/** gm_alloc_detach() - end one attach and drop its reference. Return: the version afterwards. */
 uint64_t gm_alloc_detach(struct gm_alloc *alloc, bool writable);
 
 /**

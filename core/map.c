@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* A list of what lies where on a device. It is gathered in batches, so as to hold nobody up. */
+/* Lists what lies where on a device. The lock is dropped between batches, so others can go on. */
 #include "core/mem/mem.h"
 
 #define FIRST_CAPACITY 512
@@ -55,7 +55,7 @@ static void gather(struct gm_device *device, struct list *list)
 	const struct gm_piece *piece;
 
 	gm_lock(device->core);
-	while ((alloc = gm_walk_next(&walk)))
+	while ((alloc = gm_walk_next_unlocks(&walk)))
 		gm_for_each_piece(piece, alloc)
 			if (gm_piece_resident(piece))
 				add_piece(list, piece);

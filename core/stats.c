@@ -48,7 +48,7 @@ void gm_alloc_stat(struct gm_alloc *alloc, struct gm_alloc_stat *stat)
 static void device_describe(const struct gm_device *device, struct gm_stats *stats)
 {
 	int64_t over = MAX(0, device->bytes - device->limit);
-	/* What trimming and compaction borrow past the limit comes out of the headroom. */
+	/* Memory borrowed past the limit for trimming or compaction counts as headroom. */
 	int64_t borrowed = MIN(over, device->scratch_bytes);
 	const struct gm_reserve *reserve;
 
@@ -67,7 +67,7 @@ static void device_describe(const struct gm_device *device, struct gm_stats *sta
 		stats->reserved_bytes = MAX(stats->reserved_bytes, reserve->bytes);
 	stats->swap_limit_bytes = device->core->config.swap_limit;
 	stats->swap_warm_bytes = device->core->config.swap_warm;
-	stats->warm_bytes = gm_warm_bytes(device->core);
+	stats->warm_bytes = gm_warm_unused(&device->core->warm, true);
 	stats->extents = device->extents;
 	stats->regions = device->region_count;
 	stats->lost = device->lost;
@@ -77,30 +77,6 @@ void gm_device_stats(struct gm_device *device, struct gm_stats *stats)
 {
 	gm_lock(device->core);
 	device_describe(device, stats);
-	gm_unlock(device->core);
-}
-
-const uint64_t gm_bucket_ns[GM_BUCKETS] = {
-	3000,	  10000,     30000,	100000,	    300000,	1000000,     3000000,	  10000000,
-	30000000, 100000000, 300000000, 1000000000, 3000000000, 10000000000, 30000000000,
-};
-
-void gm_latency_record(struct gm_device *device, enum gm_latency kind, uint64_t began_ns)
-{
-	uint64_t ns = gm_now_ns() - began_ns;
-	unsigned int bucket = 0;
-
-	while (bucket < GM_BUCKETS && ns > gm_bucket_ns[bucket])
-		bucket++;
-	device->latencies[kind].counts[bucket]++;
-	device->latencies[kind].sum_ns += ns;
-}
-
-void gm_device_latency(struct gm_device *device, enum gm_latency kind,
-		       struct gm_histogram *histogram)
-{
-	gm_lock(device->core);
-	*histogram = device->latencies[kind];
 	gm_unlock(device->core);
 }
 
@@ -154,7 +130,7 @@ void gm_device_report(struct gm_device *device, struct gm_report *report)
 	device_describe(device, &report->stats);
 	report->free_bytes = (uint64_t)MAX(0, gm_device_cap(device) - device->bytes);
 	report_classes(device, report->classes);
-	while ((alloc = gm_walk_next(&walk)))
+	while ((alloc = gm_walk_next_unlocks(&walk)))
 		report_rank(report, alloc);
 	gm_unlock(core);
 }

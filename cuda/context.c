@@ -18,12 +18,12 @@ static _Thread_local uint64_t current_epoch;
 
 static void note_failure(struct gm_gpu *gpu, const char *call, CUresult code, bool fatal)
 {
-	pthread_mutex_lock(&gpu->error_lock);
+	gm_mutex_lock(&gpu->error_lock);
 	if (!gpu->lost) {
 		gm_driver_explain(gpu->driver, call, code, gpu->error, sizeof(gpu->error));
 		gpu->lost = fatal;
 	}
-	pthread_mutex_unlock(&gpu->error_lock);
+	gm_mutex_unlock(&gpu->error_lock);
 }
 
 int gm_gpu_fail(struct gm_gpu *gpu, const char *call, CUresult code)
@@ -43,10 +43,10 @@ bool gm_gpu_last_error(struct gm_gpu *gpu, char *text, size_t size)
 {
 	bool failed;
 
-	pthread_mutex_lock(&gpu->error_lock);
+	gm_mutex_lock(&gpu->error_lock);
 	failed = gpu->error[0];
 	snprintf(text, size, "%s", gpu->error);
-	pthread_mutex_unlock(&gpu->error_lock);
+	gm_mutex_unlock(&gpu->error_lock);
 	return failed;
 }
 
@@ -72,12 +72,13 @@ void gm_gpu_enter_to_undo(struct gm_gpu *gpu)
 		make_current(gpu);
 }
 
-/* The caller holds gpu->lock and has made the context current. */
+/* The caller has made the context current. */
 static int ask_free_bytes(struct gm_gpu *gpu)
 {
 	size_t available, total;
 	int ret = gm_call(gpu, cuMemGetInfo_v2, &available, &total);
 
+	gm_assert_held(&gpu->lock);
 	if (!ret)
 		gpu->last_free = available;
 	return ret;
@@ -88,13 +89,14 @@ static int start_engine(struct gm_gpu *gpu)
 	unsigned int streams = GM_STREAM_IO + GM_DIRECTIONS * gpu->cuda->copy_streams;
 	int ret = 0;
 
+	gm_assert_held(&gpu->lock);
 	for (unsigned int i = 0; i < streams && !ret; i++) {
 		CUstream stream;
 
 		ret = gm_on_device(gm_call(gpu, cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING));
 		if (!ret)
 			gpu->streams[i] =
-				(struct gm_stream){ stream, PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP };
+				(struct gm_stream){ stream, GM_ADAPTIVE_MUTEX(GM_RANK_STREAM) };
 	}
 	for (int direction = 0; direction < GM_DIRECTIONS && !ret; direction++)
 		ret = gm_pump_start(gpu, direction, &gpu->pumps[direction]);
@@ -105,6 +107,7 @@ static int start_engine(struct gm_gpu *gpu)
 /* It undoes as much as start_engine() did. */
 static void stop_engine(struct gm_gpu *gpu)
 {
+	gm_assert_held(&gpu->lock);
 	for (int direction = 0; direction < GM_DIRECTIONS; direction++) {
 		gm_pump_stop(gpu->pumps[direction]);
 		gpu->pumps[direction] = NULL;
@@ -133,7 +136,7 @@ static int retain_context(struct gm_gpu *gpu)
 
 	if (code != CUDA_ERROR_UNKNOWN)
 		return gm_on_device(gm_gpu_check(gpu, call, code));
-	/* Here it stands for the prohibited compute mode, which can be lifted again. */
+	/* From this call it means the prohibited compute mode, which is not permanent. */
 	note_failure(gpu, call, code, false);
 	return -EIO;
 }
@@ -174,23 +177,23 @@ int gm_gpu_open(struct gm_gpu *gpu)
 {
 	int ret = 0;
 
-	pthread_mutex_lock(&gpu->lock);
+	gm_mutex_lock(&gpu->lock);
 	if (gpu->lost)
 		ret = -ENODEV;
 	else if (!gpu->opens)
 		ret = start(gpu);
 	if (!ret)
 		gpu->opens++;
-	pthread_mutex_unlock(&gpu->lock);
+	gm_mutex_unlock(&gpu->lock);
 	return ret;
 }
 
 void gm_gpu_close(struct gm_gpu *gpu)
 {
-	pthread_mutex_lock(&gpu->lock);
+	gm_mutex_lock(&gpu->lock);
 	if (!--gpu->opens)
 		stop(gpu);
-	pthread_mutex_unlock(&gpu->lock);
+	gm_mutex_unlock(&gpu->lock);
 }
 
 bool gm_gpu_has_context(struct gm_gpu *gpu)
@@ -222,7 +225,7 @@ static int read_free_bytes(struct gm_gpu *gpu, uint64_t *bytes)
 {
 	int ret = 0;
 
-	pthread_mutex_lock(&gpu->lock);
+	gm_mutex_lock(&gpu->lock);
 	if (gpu->lost)
 		ret = -ENODEV;
 	else if (gpu->info.integrated)
@@ -232,7 +235,7 @@ static int read_free_bytes(struct gm_gpu *gpu, uint64_t *bytes)
 	else if (!gm_nvml_free_bytes(gpu->cuda->nvml, gpu->info.uuid, &gpu->last_free))
 		ret = -ESTALE;
 	*bytes = gpu->last_free;
-	pthread_mutex_unlock(&gpu->lock);
+	gm_mutex_unlock(&gpu->lock);
 	return ret;
 }
 

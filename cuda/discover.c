@@ -175,11 +175,11 @@ int gm_gpus_discover(struct gm_cuda *cuda, unsigned int count, char *why, size_t
 			.cuda = cuda,
 			.driver = &cuda->driver,
 			.info.ordinal = i,
-			.lock = PTHREAD_MUTEX_INITIALIZER,
-			.pool_lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
+			.lock = GM_MUTEX_INITIALIZER(GM_RANK_GPU),
+			.pool_lock = GM_ADAPTIVE_MUTEX(GM_RANK_FENCES),
 			.pool = TAILQ_HEAD_INITIALIZER(cuda->gpus[i].pool),
-			.pins_lock = PTHREAD_MUTEX_INITIALIZER,
-			.error_lock = PTHREAD_MUTEX_INITIALIZER,
+			.pins_lock = GM_MUTEX_INITIALIZER(GM_RANK_PINS),
+			.error_lock = GM_MUTEX_INITIALIZER(GM_RANK_ERROR),
 		};
 	}
 	return for_each_gpu(cuda, examine, why, why_size) ?:

@@ -197,7 +197,7 @@ int gm_cuda_load(const struct gm_cuda_config *config, struct gm_cuda **loaded, c
 	cuda->copy_streams = config->copy_streams ?: 1;
 	cuda->sync_copies = config->sync_copies;
 	/* A steady flow of copies must not keep a GPU from closing. */
-	cuda->pin_lock = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+	gm_rwlock_init(&cuda->pin_lock, GM_RANK_REGISTRATIONS);
 
 	ret = start_chosen(cuda, config, why, why_size);
 	if (ret >= 0)

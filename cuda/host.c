@@ -16,7 +16,7 @@
 #include "common/clock.h"
 #include "cuda/internal.h"
 
-/* Registering is slow even when it fails, so a refusal is believed for a while. */
+/* Registering is slow even when it fails, so after a failure wait this long to try again. */
 #define RETRY_NS (10 * GM_NS_PER_SECOND)
 #define PART_SIZE ((size_t)16 << 20)
 
@@ -24,7 +24,7 @@ struct gm_pin {
 	void *base;
 	struct gm_gpu *_Atomic owner; /* whose context holds the registration, or NULL */
 	LIST_ENTRY(gm_pin) link; /* owner->pins_lock */
-	pthread_mutex_t lock; /* held while registering */
+	struct gm_mutex lock; /* held while registering */
 	uint64_t retry_at; /* lock */
 };
 
@@ -45,7 +45,7 @@ size_t gm_host_part_left(const struct gm_host *host, const char *data)
 	return MIN(part_size(host) - offset % part_size(host), host->size - offset);
 }
 
-/* One for each part, or NULL. */
+/* The mapping's array of pins, one for each part, made at first use; or NULL. */
 static struct gm_pin *pins_of(struct gm_host *host)
 {
 	void *first = __atomic_load_n(&host->pin, __ATOMIC_ACQUIRE);
@@ -58,7 +58,7 @@ static struct gm_pin *pins_of(struct gm_host *host)
 		return NULL;
 	for (size_t i = 0; i < part_count(host); i++)
 		pins[i] = (struct gm_pin){ .base = host->base + i * part_size(host),
-					   .lock = PTHREAD_MUTEX_INITIALIZER };
+					   .lock = GM_MUTEX_INITIALIZER(GM_RANK_PIN) };
 	if (__atomic_compare_exchange_n(&host->pin, &first, pins, false, __ATOMIC_ACQ_REL,
 					__ATOMIC_ACQUIRE))
 		return pins;
@@ -68,23 +68,25 @@ static struct gm_pin *pins_of(struct gm_host *host)
 
 static void register_pin(struct gm_gpu *gpu, struct gm_pin *pin, size_t size)
 {
+	gm_assert_held(&pin->lock);
 	if (gm_call(gpu, cuMemHostRegister_v2, pin->base, size, CU_MEMHOSTREGISTER_PORTABLE)) {
 		pin->retry_at = gm_now_ns() + RETRY_NS;
 		return;
 	}
-	pthread_mutex_lock(&gpu->pins_lock);
+	gm_mutex_lock(&gpu->pins_lock);
 	LIST_INSERT_HEAD(&gpu->pins, pin, link);
-	pthread_mutex_unlock(&gpu->pins_lock);
+	gm_mutex_unlock(&gpu->pins_lock);
 	pin->owner = gpu;
 }
 
 static void unregister_pin(struct gm_gpu *owner, struct gm_pin *pin)
 {
+	gm_assert_held(&owner->cuda->pin_lock);
 	gm_gpu_enter_to_undo(owner);
 	gm_undo(owner, cuMemHostUnregister, pin->base);
-	pthread_mutex_lock(&owner->pins_lock);
+	gm_mutex_lock(&owner->pins_lock);
 	LIST_REMOVE(pin, link);
-	pthread_mutex_unlock(&owner->pins_lock);
+	gm_mutex_unlock(&owner->pins_lock);
 	pin->owner = NULL;
 }
 
@@ -92,23 +94,23 @@ bool gm_host_enter(struct gm_gpu *gpu, struct gm_host *host, const char *data)
 {
 	struct gm_pin *pin = host->file_backed ? NULL : pins_of(host);
 
-	pthread_rwlock_rdlock(&gpu->cuda->pin_lock);
+	gm_rwlock_read(&gpu->cuda->pin_lock);
 	if (!pin)
 		return false;
 	pin += (size_t)(data - host->base) / part_size(host);
 	if (pin->owner)
 		return true;
 
-	pthread_mutex_lock(&pin->lock);
+	gm_mutex_lock(&pin->lock);
 	if (!pin->owner && gm_now_ns() >= pin->retry_at)
 		register_pin(gpu, pin, gm_host_part_left(host, pin->base));
-	pthread_mutex_unlock(&pin->lock);
+	gm_mutex_unlock(&pin->lock);
 	return pin->owner;
 }
 
 void gm_host_leave(struct gm_gpu *gpu)
 {
-	pthread_rwlock_unlock(&gpu->cuda->pin_lock);
+	gm_rwlock_unlock(&gpu->cuda->pin_lock);
 }
 
 bool gm_host_prepare(struct gm_gpu *gpu, struct gm_host *host)
@@ -118,7 +120,7 @@ bool gm_host_prepare(struct gm_gpu *gpu, struct gm_host *host)
 	if (host->file_backed || gm_gpu_enter(gpu))
 		return false;
 	gm_numa_place(gpu, host->base, host->size);
-	/* The driver would do it too, but inside a call that other threads may have to wait for. */
+	/* The driver would fault the pages in too, but inside a call that may block others. */
 	if (host->populate)
 		madvise(host->base, host->size, MADV_POPULATE_WRITE);
 	pinned = gm_host_enter(gpu, host, host->base);
@@ -132,11 +134,11 @@ void gm_host_forget(struct gm_gpu *any, struct gm_host *host)
 
 	if (!pins)
 		return;
-	pthread_rwlock_rdlock(&any->cuda->pin_lock);
+	gm_rwlock_read(&any->cuda->pin_lock);
 	for (size_t i = 0; i < part_count(host); i++)
 		if (pins[i].owner)
 			unregister_pin(pins[i].owner, &pins[i]);
-	pthread_rwlock_unlock(&any->cuda->pin_lock);
+	gm_rwlock_unlock(&any->cuda->pin_lock);
 	free(pins);
 	host->pin = NULL;
 }
@@ -155,11 +157,11 @@ static void drain_open_gpus(struct gm_cuda *cuda)
 
 void gm_host_withdraw(struct gm_gpu *gpu)
 {
-	pthread_rwlock_wrlock(&gpu->cuda->pin_lock);
+	gm_rwlock_write(&gpu->cuda->pin_lock);
 	if (!LIST_EMPTY(&gpu->pins))
 		drain_open_gpus(gpu->cuda);
 	while (!LIST_EMPTY(&gpu->pins))
 		unregister_pin(gpu, LIST_FIRST(&gpu->pins));
 	gpu->ready = false;
-	pthread_rwlock_unlock(&gpu->cuda->pin_lock);
+	gm_rwlock_unlock(&gpu->cuda->pin_lock);
 }

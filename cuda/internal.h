@@ -1,25 +1,26 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/*
- * What the files of the CUDA back end share.
- *
- * Locks, in the order they are taken: gm_gpu.lock, gm_cuda.pin_lock, gm_pin.lock or gm_stream.lock,
- * then any one of the others.
- */
+/* What the files of the CUDA back end share. common/lock.h has the order of their locks. */
 #ifndef GM_CUDA_INTERNAL_H
 #define GM_CUDA_INTERNAL_H
 
 #include <errno.h>
-#include <pthread.h>
 #include <sched.h>
 #include <semaphore.h>
 #include <stdatomic.h>
 #include <sys/queue.h>
 
+#include "common/lock.h"
 #include "cuda/driver.h"
 #include "cuda/gpus.h"
 #include "cuda/nvml.h"
 
 #define GM_MAX_COPY_STREAMS 4
+
+/* For a lock that every copy takes briefly: a thread spins on it a little before it sleeps. */
+#define GM_ADAPTIVE_MUTEX(rank)                             \
+	{                                                   \
+		PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP, rank \
+	}
 
 enum gm_direction {
 	GM_TO_DEVICE,
@@ -53,17 +54,17 @@ struct gm_cuda {
 	bool sync_copies;
 	char fallback[256];
 
-	/* Shared from finding a mapping pinned until its copy is queued; exclusive in a close. */
-	pthread_rwlock_t pin_lock;
+	/* Read-locked while a copy relies on a registration; write-locked to close a GPU. */
+	struct gm_rwlock pin_lock;
 };
 
 struct gm_stream {
 	CUstream handle;
-	pthread_mutex_t lock; /* keeps a copy and its event together */
+	struct gm_mutex lock; /* keeps a copy and its event together */
 };
 
-struct gm_ticket {
-	TAILQ_ENTRY(gm_ticket) link; /* in the pool, or in a pump's queue */
+struct gm_fence {
+	TAILQ_ENTRY(gm_fence) link; /* in the pool, or in a pump's queue */
 	enum {
 		GM_ROUTE_DONE,
 		GM_ROUTE_STREAM,
@@ -71,17 +72,17 @@ struct gm_ticket {
 	} route;
 
 	/* GM_ROUTE_STREAM */
-	CUevent event; /* made at first use, and pooled with the ticket */
+	CUevent event; /* made at first use, and pooled with the fence */
 	struct gm_stream *stream;
 
-	/* GM_ROUTE_PUMP: the pump's thread owns these until it posts @finished. */
+	/* GM_ROUTE_PUMP: only the pump's thread touches these until it posts @finished. */
 	struct gm_transfer transfer; /* what is left to issue */
 	unsigned int chunks; /* in flight */
 	int error;
 	sem_t finished;
 };
 
-TAILQ_HEAD(gm_tickets, gm_ticket);
+TAILQ_HEAD(gm_fences, gm_fence);
 
 struct gm_gpu {
 	struct gm_cuda *cuda;
@@ -93,7 +94,7 @@ struct gm_gpu {
 	_Atomic enum gm_rdma rdma;
 	cpu_set_t cpus; /* the nearest; empty if unknown */
 
-	pthread_mutex_t lock;
+	struct gm_mutex lock;
 	unsigned int opens; /* lock */
 	uint64_t last_free; /* lock */
 
@@ -109,13 +110,13 @@ struct gm_gpu {
 	_Atomic uint64_t granted; /* the address of the peer's memory that it last got access to */
 	double link_rate[GM_DIRECTIONS]; /* bytes a second; each pump's own, kept across a close */
 
-	pthread_mutex_t pool_lock;
-	struct gm_tickets pool;
+	struct gm_mutex pool_lock;
+	struct gm_fences pool;
 
-	pthread_mutex_t pins_lock;
+	struct gm_mutex pins_lock;
 	LIST_HEAD(, gm_pin) pins; /* registered in this context */
 
-	pthread_mutex_t error_lock;
+	struct gm_mutex error_lock;
 	char error[128];
 };
 
@@ -201,9 +202,8 @@ void gm_host_withdraw(struct gm_gpu *gpu);
 
 /* copy.c */
 
-int gm_gpu_submit(struct gm_gpu *gpu, const struct gm_transfer *transfer,
-		  struct gm_ticket **ticket);
-int gm_gpu_finish(struct gm_gpu *gpu, struct gm_ticket *ticket, bool wait);
+int gm_gpu_submit(struct gm_gpu *gpu, const struct gm_transfer *transfer, struct gm_fence **fence);
+int gm_gpu_finish(struct gm_gpu *gpu, struct gm_fence *fence, bool wait);
 void gm_copy_free_pool(struct gm_gpu *gpu);
 
 /* stream.c: none of these returns an error while its copy can still touch memory. */
@@ -225,8 +225,8 @@ int gm_pump_start(struct gm_gpu *gpu, enum gm_direction direction, struct gm_pum
 /** gm_pump_stop() - finish what is queued, and free @pump. NULL is fine. */
 void gm_pump_stop(struct gm_pump *pump);
 
-/** gm_pump_add() - queue ticket->transfer: last, or if @urgent, ahead of every swap. */
-void gm_pump_add(struct gm_pump *pump, struct gm_ticket *ticket, bool urgent);
+/** gm_pump_add() - queue fence->transfer: last, or if @urgent, ahead of every swap. */
+void gm_pump_add(struct gm_pump *pump, struct gm_fence *fence, bool urgent);
 
 /* numa.c */
 

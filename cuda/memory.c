@@ -65,8 +65,9 @@ release:
 }
 
 /*
- * Under WSL2 some GPUs offer the RDMA flag, and then cuMemSetAccess() gives 999 for memory that has
- * it. So the first allocation is a trial. A GPU that is really lost fails without the flag too.
+ * Under WSL2 some GPUs offer the RDMA flag, but cuMemSetAccess() then fails with CUDA_ERROR_UNKNOWN
+ * on memory that has it. So the first allocation is a trial, and is repeated without the flag. A
+ * GPU that is really lost fails both times.
  */
 int gm_memory_create(struct gm_gpu *gpu, uint64_t size, struct gm_memory *memory)
 {
@@ -116,7 +117,7 @@ int gm_memory_release(struct gm_gpu *gpu, struct gm_memory *memory)
 	if (memory->progress == MAPPED)
 		forget_grants(gpu->cuda, memory->address);
 
-	/* Nobody calls again for a lost GPU, so there every step gets its one chance. */
+	/* For a lost GPU this is not called again, so try every step despite errors. */
 	for (; memory->progress < GONE; memory->progress++) {
 		int ret = release_step(gpu, memory);
 
@@ -142,7 +143,7 @@ int gm_memory_export(struct gm_gpu *gpu, const struct gm_memory *memory, int *fd
 	return 0;
 }
 
-/* A file is copied in many moves from each extent, and a grant costs more than a small move. */
+/* Remember the last grant: each extent is copied in many moves, and a grant costs more than one. */
 int gm_memory_grant(struct gm_gpu *reader, const struct gm_memory *memory)
 {
 	int ret;

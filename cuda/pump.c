@@ -30,7 +30,7 @@
 #define SAMPLE_QUEUES 3 /* the length of one measurement */
 
 struct chunk {
-	struct gm_ticket *ticket;
+	struct gm_fence *fence;
 	CUevent event;
 	size_t size;
 	char *deliver_to; /* where its slot of the ring goes afterwards, or NULL */
@@ -49,9 +49,9 @@ struct gm_pump {
 	struct gm_stream *stream;
 	pthread_t thread;
 
-	pthread_mutex_t lock;
+	struct gm_mutex lock;
 	pthread_cond_t wake;
-	struct gm_tickets queue; /* lock: transfers with bytes left to issue */
+	struct gm_fences queue; /* lock: transfers with bytes left to issue */
 	bool stopping; /* lock */
 
 	/* The thread's own. */
@@ -69,7 +69,7 @@ static bool is_idle(const struct gm_pump *pump)
 	return pump->issued == pump->retired;
 }
 
-/* Where submitting is slow, short chunks would leave the link idle, and so measure it too low. */
+/* How much work to keep queued. If submitting is slow, short chunks would leave the link idle. */
 static double queue_seconds(const struct gm_pump *pump)
 {
 	/* Any one submission may be slow by chance. */
@@ -96,8 +96,8 @@ static bool has_room(const struct gm_pump *pump)
 }
 
 /*
- * A sample in which the link ran dry shows only that it is at least that fast. Believing it
- * would shorten the queue just when this thread is being scheduled late.
+ * Update the link's rate. If the link ran out of work during the sample, the result is only a lower
+ * bound. Using it would shorten the queue just when this thread is being scheduled late.
  */
 static void measure(struct gm_pump *pump)
 {
@@ -120,23 +120,23 @@ static void measure(struct gm_pump *pump)
 }
 
 /* Issue no more of a transfer that still has bytes left. */
-static void dequeue(struct gm_pump *pump, struct gm_ticket *ticket)
+static void dequeue(struct gm_pump *pump, struct gm_fence *fence)
 {
-	ticket->transfer.size = 0;
-	pthread_mutex_lock(&pump->lock);
-	TAILQ_REMOVE(&pump->queue, ticket, link);
-	pthread_mutex_unlock(&pump->lock);
+	fence->transfer.size = 0;
+	gm_mutex_lock(&pump->lock);
+	TAILQ_REMOVE(&pump->queue, fence, link);
+	gm_mutex_unlock(&pump->lock);
 }
 
-/* One chunk has stopped, or never started. After the last, the ticket is its owner's again. */
-static void settle(struct gm_pump *pump, struct gm_ticket *ticket, int error)
+/* One chunk has ended, or failed to start. After the transfer's last, signal its fence. */
+static void settle(struct gm_pump *pump, struct gm_fence *fence, int error)
 {
-	if (error && ticket->transfer.size)
-		dequeue(pump, ticket);
-	if (!ticket->error || error == -ENODEV)
-		ticket->error = error;
-	if (!--ticket->chunks && !ticket->transfer.size)
-		sem_post(&ticket->finished);
+	if (error && fence->transfer.size)
+		dequeue(pump, fence);
+	if (!fence->error || error == -ENODEV)
+		fence->error = error;
+	if (!--fence->chunks && !fence->transfer.size)
+		sem_post(&fence->finished);
 }
 
 static char *ring_slot(const struct gm_pump *pump, const struct chunk *chunk)
@@ -195,24 +195,24 @@ static int queue_chunk(struct gm_pump *pump, struct chunk *chunk, struct gm_tran
 	return ret;
 }
 
-static void issue(struct gm_pump *pump, struct gm_ticket *ticket)
+static void issue(struct gm_pump *pump, struct gm_fence *fence)
 {
 	struct chunk *chunk = &pump->chunks[pump->issued % SLOTS];
-	struct gm_transfer *rest = &ticket->transfer;
+	struct gm_transfer *rest = &fence->transfer;
 	uint64_t began = gm_now_ns();
 	int ret;
 
 	if (is_idle(pump))
 		pump->sample.since = began;
-	chunk->ticket = ticket;
-	ticket->chunks++;
+	chunk->fence = fence;
+	fence->chunks++;
 
 	ret = queue_chunk(pump, chunk, *rest);
-	/* Waiting for a registration lets the queue run out, though this chunk then hides that. */
+	/* If we waited for a registration, the link ran out of work meanwhile. */
 	pump->sample.starved |=
 		(double)(gm_now_ns() - began) > queue_seconds(pump) / 2 * GM_NS_PER_SECOND;
 	if (ret) {
-		settle(pump, ticket, ret);
+		settle(pump, fence, ret);
 		return;
 	}
 	pump->issued++;
@@ -221,7 +221,7 @@ static void issue(struct gm_pump *pump, struct gm_ticket *ticket)
 	rest->data += chunk->size;
 	rest->size -= chunk->size;
 	if (!rest->size)
-		dequeue(pump, ticket);
+		dequeue(pump, fence);
 }
 
 /* Return: false if the oldest chunk still runs. */
@@ -238,21 +238,21 @@ static bool retire(struct gm_pump *pump, bool wait)
 		pump->sample.bytes += chunk->size;
 	pump->retired++;
 	pump->bytes_in_flight -= chunk->size;
-	settle(pump, chunk->ticket, ret);
+	settle(pump, chunk->fence, ret);
 	return true;
 }
 
 /* Return: the transfer to take a chunk from, or NULL. It sleeps only if nothing is in flight. */
-static struct gm_ticket *next_transfer(struct gm_pump *pump)
+static struct gm_fence *next_transfer(struct gm_pump *pump)
 {
-	struct gm_ticket *ticket;
+	struct gm_fence *fence;
 
-	pthread_mutex_lock(&pump->lock);
+	gm_mutex_lock(&pump->lock);
 	while (TAILQ_EMPTY(&pump->queue) && is_idle(pump) && !pump->stopping)
-		pthread_cond_wait(&pump->wake, &pump->lock);
-	ticket = TAILQ_FIRST(&pump->queue);
-	pthread_mutex_unlock(&pump->lock);
-	return ticket;
+		gm_cond_wait(&pump->wake, &pump->lock);
+	fence = TAILQ_FIRST(&pump->queue);
+	gm_mutex_unlock(&pump->lock);
+	return fence;
 }
 
 static void *run(void *argument)
@@ -264,10 +264,10 @@ static void *run(void *argument)
 	gm_numa_bind_thread(pump->gpu);
 
 	for (;;) {
-		struct gm_ticket *ticket = has_room(pump) ? next_transfer(pump) : NULL;
+		struct gm_fence *fence = has_room(pump) ? next_transfer(pump) : NULL;
 
-		if (ticket) {
-			issue(pump, ticket);
+		if (fence) {
+			issue(pump, fence);
 			continue;
 		}
 		if (is_idle(pump))
@@ -291,7 +291,7 @@ int gm_pump_start(struct gm_gpu *gpu, enum gm_direction direction, struct gm_pum
 		.gpu = gpu,
 		.direction = direction,
 		.stream = &gpu->streams[GM_STREAM_SWAP + direction],
-		.lock = PTHREAD_MUTEX_INITIALIZER,
+		.lock = GM_MUTEX_INITIALIZER(GM_RANK_PUMP),
 		.wake = PTHREAD_COND_INITIALIZER,
 		.queue = TAILQ_HEAD_INITIALIZER(pump->queue),
 		.rate = &gpu->link_rate[direction],
@@ -310,10 +310,10 @@ void gm_pump_stop(struct gm_pump *pump)
 {
 	if (!pump)
 		return;
-	pthread_mutex_lock(&pump->lock);
+	gm_mutex_lock(&pump->lock);
 	pump->stopping = true;
 	pthread_cond_signal(&pump->wake);
-	pthread_mutex_unlock(&pump->lock);
+	gm_mutex_unlock(&pump->lock);
 	pthread_join(pump->thread, NULL);
 
 	for (unsigned int i = 0; i < SLOTS; i++)
@@ -324,14 +324,14 @@ void gm_pump_stop(struct gm_pump *pump)
 	free(pump);
 }
 
-void gm_pump_add(struct gm_pump *pump, struct gm_ticket *ticket, bool urgent)
+void gm_pump_add(struct gm_pump *pump, struct gm_fence *fence, bool urgent)
 {
-	ticket->error = 0;
-	pthread_mutex_lock(&pump->lock);
+	fence->error = 0;
+	gm_mutex_lock(&pump->lock);
 	if (urgent)
-		TAILQ_INSERT_HEAD(&pump->queue, ticket, link);
+		TAILQ_INSERT_HEAD(&pump->queue, fence, link);
 	else
-		TAILQ_INSERT_TAIL(&pump->queue, ticket, link);
-	pthread_mutex_unlock(&pump->lock);
+		TAILQ_INSERT_TAIL(&pump->queue, fence, link);
+	gm_mutex_unlock(&pump->lock);
 	pthread_cond_signal(&pump->wake);
 }

@@ -12,17 +12,17 @@ void gm_stream_drain(struct gm_gpu *gpu, struct gm_stream *stream)
 	CUresult code = CUDA_SUCCESS;
 
 	gm_gpu_enter_to_undo(gpu);
-	pthread_mutex_lock(&stream->lock);
+	gm_mutex_lock(&stream->lock);
 	if (gm_undo(gpu, cuStreamSynchronize, stream->handle))
 		code = gpu->driver->cuCtxSynchronize();
-	pthread_mutex_unlock(&stream->lock);
+	gm_mutex_unlock(&stream->lock);
 
-	/* A GPU that cannot say whether it still copies is one whose memory nobody can trust. */
+	/* If the GPU cannot say whether it is still copying, none of its memory can be trusted. */
 	if (code)
 		gm_gpu_lose(gpu, "cuCtxSynchronize", code);
 }
 
-/* We have lost track of a copy, and whoever hears of the error will reuse its memory. */
+/* The copy may still be running, and the caller will reuse its memory: wait for the stream. */
 static int abandon(struct gm_gpu *gpu, struct gm_stream *stream, int error)
 {
 	gm_stream_drain(gpu, stream);
@@ -71,12 +71,12 @@ int gm_stream_copy(struct gm_gpu *gpu, struct gm_stream *stream, const struct gm
 
 	if (ret)
 		return ret;
-	pthread_mutex_lock(&stream->lock);
+	gm_mutex_lock(&stream->lock);
 	ret = queue(gpu, copy, stream->handle);
 	queued = !ret;
 	if (queued)
 		ret = gm_call(gpu, cuEventRecord, *event, stream->handle);
-	pthread_mutex_unlock(&stream->lock);
+	gm_mutex_unlock(&stream->lock);
 	return ret && queued ? abandon(gpu, stream, ret) : ret;
 }
 

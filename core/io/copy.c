@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* Copying between allocations: on the GPUs where both sides are there, else through the host. */
-#include "core/mem/mem.h"
+#include "core/io/io.h"
 
 /* Short enough not to hold up other copies on the same stream for long. */
 #define MOVE_MOST (32 * GM_MIB)
@@ -18,24 +18,24 @@ static bool can_move(const struct gm_piece *target, const struct gm_piece *sourc
 static int move_bytes(struct gm_op *op, struct gm_piece *target, uint32_t to,
 		      struct gm_piece *source, uint32_t from, uint32_t size)
 {
-	/* The source may be on another device, so it needs a number from there to stay mapped. */
-	struct gm_copy *fence = gm_copy_new(source), *copy;
+	/* The source may be on another device. A copy numbered there keeps its memory mapped. */
+	struct gm_copy *guard = gm_copy_new(source), *copy;
 	int err = -ENOMEM;
 
-	if (!fence)
+	if (!guard)
 		return err;
-	fence->transfer.size = size;
+	guard->transfer.size = size;
 	copy = gm_copy_new_write(target, to, to + size);
 	if (copy) {
 		copy->transfer.kind = GM_MOVE;
 		copy->transfer.source = gm_place_address(&source->place) + from;
-		copy->transfer.source_gpu = fence->device->gpu;
+		copy->transfer.source_gpu = guard->device->gpu;
 		copy->transfer.source_memory = &gm_place_base(&source->place)->memory;
-		gm_copy_submit(copy);
+		gm_copy_submit_unlocks(copy);
 		err = gm_copy_finish(op, copy);
 	}
-	gm_copy_end(fence, 0);
-	gm_copy_put(fence);
+	gm_copy_end(guard, 0);
+	gm_copy_put(guard);
 	return err;
 }
 
@@ -46,8 +46,8 @@ static ssize_t fill_through_host(struct gm_op *op, struct gm_alloc *source, uint
 	ssize_t got;
 
 	size = MIN(size, GM_IO_MAX);
-	got = gm_read_into(op, source, offset, size, &buffer);
-	/* The source has no gate: what it has lost meanwhile was read as zeros. */
+	got = gm_fetch(op, source, offset, size, &buffer);
+	/* We hold no gate on the source. If it shrank, we read zeros that it never had. */
 	if (!got && offset + size > source->size)
 		got = gm_alloc_check(source, 0) ?: -ENODATA;
 	/* The target's gate keeps its piece from going away, but not from moving. */
@@ -90,9 +90,8 @@ static void inherit_start(struct gm_op *op, struct gm_alloc *target, struct gm_a
 	gm_lock(source->device->core);
 	start = target->start ? 0 : source->start;
 	gm_unlock(source->device->core);
-	/* It is refused if the target has bytes already, and the copy is as good without it. */
 	if (start)
-		gm_alloc_set_start(op, target, start);
+		gm_alloc_suggest_start(op, target, start);
 }
 
 ssize_t gm_alloc_copy(struct gm_op *op, struct gm_alloc *target, uint64_t target_offset,

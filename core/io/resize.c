@@ -6,7 +6,7 @@
  * no reader can see yet; gm_alloc_commit() sets the size, and drops whatever lies beyond it. So a
  * write that fails half way leaves a file as long as what was acknowledged.
  */
-#include "core/mem/mem.h"
+#include "core/io/io.h"
 
 static uint64_t capacity(const struct gm_alloc *alloc)
 {
@@ -25,7 +25,7 @@ static bool in_block(const struct gm_alloc *alloc)
 	return alloc->count && alloc->pieces[0]->small;
 }
 
-/* The allocation's end has moved. Its last piece must be still, and any that is to go. */
+/* Fit the pieces to the allocation's end. The last, and any to be dropped, must not be moving. */
 static void refit(struct gm_alloc *alloc)
 {
 	uint64_t end = gm_alloc_end(alloc);
@@ -44,7 +44,7 @@ static void refit(struct gm_alloc *alloc)
 }
 
 /* Make @place the first piece, in exchange for the block, or add it at the end. */
-static int settle_in(struct gm_claim *claim, struct gm_alloc *alloc, struct gm_place *place)
+static int install_place(struct gm_claim *claim, struct gm_alloc *alloc, struct gm_place *place)
 {
 	int err;
 
@@ -74,8 +74,8 @@ static bool grow_in_place(struct gm_piece *piece, uint64_t size)
 	return !err;
 }
 
-/* Leaving a region that way takes no copy, and no room for the block and its extent at once. */
-static void annex_region(struct gm_alloc *alloc)
+/* Turn a block's region into its extent if it can be, which needs no copy and no more room. */
+static void take_over_region(struct gm_alloc *alloc)
 {
 	struct gm_piece *piece = gm_piece_last(alloc);
 
@@ -83,12 +83,12 @@ static void annex_region(struct gm_alloc *alloc)
 	    gm_device_overfull(alloc->device))
 		return;
 	gm_piece_begin(piece);
-	if (gm_place_annex_region(alloc->device, &piece->place))
+	if (gm_place_take_over_region(alloc->device, &piece->place))
 		piece->small = piece->zeroed = false;
 	gm_piece_end(piece);
 }
 
-/* A block is about to need @end bytes. Without room for them beside it, see to its own region. */
+/* A block is about to need @end bytes. If there is no room for a copy, let it grow in place. */
 static int ready_region(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t end)
 {
 	struct gm_device *device = alloc->device;
@@ -111,17 +111,17 @@ static int grow_block(struct gm_claim *claim, struct gm_alloc *alloc)
 
 	if (piece && grow_in_place(piece, size))
 		return 0;
-	/* Doubling saves a file that is appended to from a copy each time, but evicts nothing. */
+	/* Double it, so that appends do not copy it each time; but not if that would evict. */
 	if (gm_range_fits(device->blocks, ample) ||
 	    gm_claim_room(claim) >= (int64_t)device->granule)
 		size = ample;
 	err = gm_claim_open_block(claim, size);
 	if (!err)
 		err = gm_claim_block(claim, size, &place);
-	return err ? err : settle_in(claim, alloc, &place);
+	return err ? err : install_place(claim, alloc, &place);
 }
 
-/* What finds no room on the device starts out in staging, with nothing to copy. */
+/* What has no room on the device starts out in staging, with nothing to copy. */
 static int spill(struct gm_op *op, struct gm_alloc *alloc, uint64_t end)
 {
 	int err = 0;
@@ -155,7 +155,7 @@ static int grow_extents(struct gm_claim *claim, struct gm_alloc *alloc)
 		most = resident_end == end ? MAX(least, MIN(had, most)) : least;
 		err = gm_claim_extent(claim, least, most, &place);
 		if (!err)
-			err = settle_in(claim, alloc, &place);
+			err = install_place(claim, alloc, &place);
 	}
 	if (!err)
 		err = gm_claim_drain(claim);
@@ -190,7 +190,7 @@ int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 	alloc->growing = size;
 	refit(alloc);
 	if (!fits_block(alloc))
-		annex_region(alloc);
+		take_over_region(alloc);
 	if (gm_alloc_end(alloc) <= capacity(alloc))
 		return 0;
 
@@ -204,7 +204,7 @@ int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 	return err;
 }
 
-/* A file that has shrunk to a block's size gives up its extent, if a region has room as it is. */
+/* A file that has shrunk to a block's size gives up its extent, if that needs no eviction. */
 static void return_to_region(struct gm_op *op, struct gm_alloc *alloc)
 {
 	struct gm_piece *piece = gm_piece_last(alloc);
@@ -262,14 +262,14 @@ static int leave_region(struct gm_claim *claim, struct gm_alloc *alloc)
 
 	if (err)
 		return err;
-	annex_region(alloc);
+	take_over_region(alloc);
 	if (!in_block(alloc))
 		return 0;
 	err = gm_claim_open(claim, granule, false);
 	if (!err)
 		err = gm_claim_extent(claim, granule, granule, &place);
 	if (!err)
-		err = settle_in(claim, alloc, &place);
+		err = install_place(claim, alloc, &place);
 	return gm_claim_close(claim, err);
 }
 
@@ -284,11 +284,18 @@ int gm_alloc_leave_region(struct gm_claim *claim, struct gm_alloc *alloc)
 	return err;
 }
 
-static int try_resize(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size, bool grow_only)
+struct resize {
+	uint64_t size;
+	bool grow_only;
+};
+
+static ssize_t try_resize(struct gm_claim *claim, struct gm_alloc *alloc, const void *request)
 {
+	const struct resize *resize = request;
+	uint64_t size = resize->size;
 	int err = gm_alloc_check(alloc, 0);
 
-	if (err || size == alloc->size || (size < alloc->size && grow_only))
+	if (err || size == alloc->size || (size < alloc->size && resize->grow_only))
 		return err;
 	if (alloc->attaches)
 		return -EBUSY;
@@ -304,21 +311,7 @@ static int try_resize(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t s
 
 int gm_alloc_resize(struct gm_op *op, struct gm_alloc *alloc, uint64_t size, bool grow_only)
 {
-	struct gm_core *core = alloc->device->core;
-	struct gm_claim claim;
-	int err;
-
-	gm_lock(core);
-	gm_claim_init(&claim, op, alloc->device);
-	do {
-		err = gm_gate_enter(op, core, &alloc->gate);
-		if (err)
-			continue;
-		err = try_resize(&claim, alloc, size, grow_only);
-		gm_gate_leave(core, &alloc->gate);
-	} while (gm_reclaim_retry(&claim, &err));
-	gm_unlock(core);
-	return err;
+	return gm_alloc_request(op, alloc, try_resize, &(struct resize){ size, grow_only });
 }
 
 static bool is_blank(const struct gm_alloc *alloc)
@@ -331,24 +324,25 @@ static bool is_blank(const struct gm_alloc *alloc)
 	return !alloc->exported && !alloc->attaches;
 }
 
-static int change_start(struct gm_op *op, struct gm_alloc *alloc, uint32_t start)
+static ssize_t try_start(struct gm_claim *claim, struct gm_alloc *alloc, const void *request)
 {
-	struct gm_claim claim;
+	uint32_t start = *(const uint32_t *)request;
 	int err = 0;
 
+	if (start >= alloc->device->granule)
+		return -EINVAL;
 	if (start == alloc->start)
 		return 0;
 	if (!is_blank(alloc))
 		return -EBUSY;
 	if (alloc->size && start > alloc->start) {
 		if (alloc->size + start > (uint64_t)alloc->device->limit)
-			return -ENOSPC;
-		gm_claim_init(&claim, op, alloc->device);
-		err = gm_alloc_grow(&claim, alloc, alloc->size + start - alloc->start);
+			return gm_claim_refuse(claim, alloc->size + start);
+		err = gm_alloc_grow(claim, alloc, alloc->size + start - alloc->start);
 	}
 	if (err)
-		return err == -EAGAIN ? -ENOSPC : err;
-	gm_pieces_await(op, alloc, alloc->size);
+		return err;
+	gm_pieces_await(claim->op, alloc, alloc->size);
 	alloc->growing = 0;
 	alloc->start = start;
 	alloc->version++;
@@ -359,17 +353,16 @@ static int change_start(struct gm_op *op, struct gm_alloc *alloc, uint32_t start
 
 int gm_alloc_set_start(struct gm_op *op, struct gm_alloc *alloc, uint32_t start)
 {
-	struct gm_core *core = alloc->device->core;
-	int err;
+	return gm_alloc_request(op, alloc, try_start, &start);
+}
 
-	if (start >= alloc->device->granule)
-		return -EINVAL;
-	gm_lock(core);
-	err = gm_gate_enter(op, core, &alloc->gate);
-	if (!err) {
-		err = change_start(op, alloc, start);
-		gm_gate_leave(core, &alloc->gate);
-	}
-	gm_unlock(core);
-	return err;
+static ssize_t try_optional_start(struct gm_claim *claim, struct gm_alloc *alloc, const void *start)
+{
+	claim->optional = true;
+	return alloc->start ? 0 : try_start(claim, alloc, start);
+}
+
+void gm_alloc_suggest_start(struct gm_op *op, struct gm_alloc *alloc, uint32_t start)
+{
+	gm_alloc_request(op, alloc, try_optional_start, &start);
 }

@@ -1,26 +1,22 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Attaching: readying an allocation for another process to map.
+ * Attaching: preparing an allocation for another process to map.
  *
- * That process sees whole extents, so they must be the allocation's alone and hold nothing but its
- * bytes and zeros. It can keep them for ever, so they are never used for another.
+ * That process sees whole extents, so they must belong to this allocation alone, and hold nothing
+ * but its bytes and zeros. A mapping cannot be revoked, so they are never reused for another file.
  */
-#include "core/mem/mem.h"
+#include "core/io/io.h"
 
-static void set_attaches(struct gm_alloc *alloc, int change, bool writable)
+static void set_attaches(struct gm_alloc *alloc, int change)
 {
 	gm_pieces_begin(alloc);
 	alloc->attaches += (uint32_t)change;
 	gm_pieces_end(alloc);
 	gm_alloc_set_pins(alloc, alloc->pin, alloc->holds + (uint32_t)change);
 	alloc->touched = gm_now_ms();
-	if (writable) {
-		alloc->writers += (uint32_t)change;
-		alloc->version++;
-	}
 }
 
-/* A tail that the driver gives no room to trim is exported as zeros. */
+/* Trim the last piece. If the driver has no memory for that, the tail is exported as zeros. */
 static int trim(struct gm_op *op, struct gm_alloc *alloc)
 {
 	int step = 1;
@@ -38,7 +34,7 @@ static int trim(struct gm_op *op, struct gm_alloc *alloc)
 	return 0;
 }
 
-/* The zeros are not counted as written, which leaves a clean copy clean. */
+/* Zero what was never written. That does not count as a write, so a clean copy stays valid. */
 static int zero_rest(struct gm_op *op, struct gm_piece *piece)
 {
 	struct gm_copy *copy;
@@ -50,74 +46,93 @@ static int zero_rest(struct gm_op *op, struct gm_piece *piece)
 	if (!copy)
 		return -ENOMEM;
 	copy->transfer.kind = GM_ZERO;
-	gm_copy_submit(copy);
+	gm_copy_submit_unlocks(copy);
 	err = gm_copy_finish(op, copy);
 	piece->zeroed = !err;
 	return err;
 }
 
-static void hand_over(struct gm_alloc *alloc, bool writable)
+static int zero_unwritten(struct gm_op *op, struct gm_alloc *alloc)
 {
 	struct gm_piece *piece;
+	int err = 0;
 
-	gm_for_each_piece(piece, alloc) {
-		piece->place.extent->doomed = true;
-		if (writable) {
-			gm_piece_drop_clean(piece);
-			piece->valid = piece->size;
-		}
-	}
-	alloc->exported = true;
-	alloc->refs++;
-	set_attaches(alloc, 1, writable);
+	gm_for_each_piece(piece, alloc)
+		if (!err)
+			err = zero_rest(op, piece);
+	return err;
 }
 
-static int try_attach(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t generation,
-		      bool writable)
+static ssize_t try_isolate(struct gm_claim *claim, struct gm_alloc *alloc, const void *generation)
 {
-	struct gm_piece *piece;
-	int err = gm_alloc_check(alloc, generation);
+	return gm_alloc_check(alloc, *(const uint64_t *)generation) ?:
+		       gm_alloc_leave_region(claim, alloc);
+}
 
-	if (!err)
-		err = gm_alloc_leave_region(claim, alloc);
+int gm_alloc_isolate(struct gm_op *op, struct gm_alloc *alloc, uint64_t generation)
+{
+	return gm_alloc_request(op, alloc, try_isolate, &generation);
+}
+
+static ssize_t try_attach(struct gm_claim *claim, struct gm_alloc *alloc, const void *generation)
+{
+	ssize_t err = try_isolate(claim, alloc, generation);
+	struct gm_piece *piece;
+
 	if (!err)
 		err = gm_set_load(claim, &alloc, 1, true);
 	if (!err)
 		err = trim(claim->op, alloc);
 	if (err)
 		return err;
-	/* Counted as attached, its pieces stay where they are while they are zeroed. */
-	set_attaches(alloc, 1, false);
+	/* Count the attach first, so that the pieces stay where they are while they are zeroed. */
+	set_attaches(alloc, 1);
+	err = zero_unwritten(claim->op, alloc);
+	if (err) {
+		set_attaches(alloc, -1);
+		return err;
+	}
 	gm_for_each_piece(piece, alloc)
-		if (!err)
-			err = zero_rest(claim->op, piece);
-	if (!err)
-		hand_over(alloc, writable);
-	set_attaches(alloc, -1, false);
-	return err ? err : (int)alloc->count;
+		piece->place.extent->no_reuse = true;
+	alloc->exported = true;
+	alloc->refs++;
+	return alloc->count;
 }
 
-int gm_alloc_attach(struct gm_op *op, struct gm_alloc *alloc, uint64_t generation, bool writable)
+int gm_alloc_attach(struct gm_op *op, struct gm_alloc *alloc, uint64_t generation)
 {
-	struct gm_core *core = alloc->device->core;
 	uint64_t began_ns = gm_now_ns();
-	struct gm_claim claim;
 	int result;
 
-	gm_lock(core);
-	gm_claim_init(&claim, op, alloc->device);
-	do {
-		result = gm_gate_enter(op, core, &alloc->gate);
-		if (result)
-			continue;
-		result = try_attach(&claim, alloc, generation, writable);
-		gm_alloc_shield(alloc, false);
-		gm_gate_leave(core, &alloc->gate);
-	} while (gm_reclaim_retry(&claim, &result));
+	gm_lock(alloc->device->core);
+	result = (int)gm_claim_run(op, &alloc, 1, try_attach, &generation);
 	if (result >= 0)
 		gm_latency_record(alloc->device, GM_LATENCY_ATTACH, began_ns);
-	gm_unlock(core);
+	gm_unlock(alloc->device->core);
 	return result;
+}
+
+static ssize_t try_add_writer(struct gm_claim *claim, struct gm_alloc *alloc, const void *unused)
+{
+	/* A writer that has detached since may have left bytes past the end. */
+	int err = zero_unwritten(claim->op, alloc);
+	struct gm_piece *piece;
+
+	(void)unused;
+	if (err)
+		return err;
+	gm_for_each_piece(piece, alloc) {
+		gm_piece_drop_clean(piece);
+		piece->valid = piece->size;
+	}
+	alloc->writers++;
+	alloc->version++;
+	return 0;
+}
+
+int gm_alloc_add_writer(struct gm_op *op, struct gm_alloc *alloc)
+{
+	return gm_alloc_request(op, alloc, try_add_writer, NULL);
 }
 
 uint64_t gm_alloc_span(struct gm_alloc *alloc)
@@ -143,7 +158,7 @@ int gm_alloc_export(struct gm_alloc *alloc, unsigned int index, int *fd, uint64_
 
 		*size = memory.size;
 		gm_unlock(device->core);
-		err = device->core->config.backend->export(device->gpu, &memory, fd);
+		err = gm_backend(device->core)->export(device->gpu, &memory, fd);
 		gm_lock(device->core);
 		err = gm_device_check(device, err);
 	}
@@ -157,7 +172,9 @@ uint64_t gm_alloc_detach(struct gm_alloc *alloc, bool writable)
 	uint64_t version;
 
 	gm_lock(core);
-	set_attaches(alloc, -1, writable);
+	set_attaches(alloc, -1);
+	alloc->writers -= writable;
+	alloc->version += writable;
 	/* Whatever the writers left past the end must not appear when the file grows. */
 	if (writable && !alloc->writers && alloc->count) {
 		struct gm_piece *last = gm_piece_last(alloc);

@@ -7,22 +7,22 @@
  * file. So each piece knows how far it has been written, the rest reads as zeros, and only a gap
  * that a write leaves behind it is really zeroed.
  */
-#include "core/mem/mem.h"
+#include "core/io/io.h"
 
 #define UPLOADS_MOST 8 /* in flight on a device, each holding a buffer */
 
 /* Start zeroing a resident piece from what is written up to @to. No write may overlap that. */
-static int write_zeros(struct gm_piece *piece, uint32_t to)
+static int write_zeros_unlocks(struct gm_piece *piece, uint32_t to)
 {
 	struct gm_copy *copy = gm_copy_new_write(piece, piece->valid, to);
 
 	if (!copy)
 		return -ENOMEM;
 	copy->transfer.kind = GM_ZERO;
-	return gm_copy_promise(copy);
+	return gm_copy_submit_async_unlocks(copy);
 }
 
-/* A step that readies [@from, @to) of a resident, still piece to be written on the device. */
+/* A step that prepares [@from, @to) of a resident piece for an upload. It must not be moving. */
 int gm_write_prepare(struct gm_op *op, struct gm_piece *piece, uint32_t from, uint32_t to)
 {
 	int step;
@@ -35,12 +35,13 @@ int gm_write_prepare(struct gm_op *op, struct gm_piece *piece, uint32_t from, ui
 	gm_piece_drop_clean(piece);
 	if (from <= piece->valid)
 		return 0;
-	step = write_zeros(piece, from);
+	step = write_zeros_unlocks(piece, from);
 	return step ? step : 1;
 }
 
-/* Listed like an upload, so that a swap-in or a new reader waits for it. */
-static int write_staged(struct gm_piece *piece, uint32_t from, size_t size, const char *data)
+/* Write into a stage. It is listed like an upload, so that a swap-in or a new reader waits. */
+static int write_staged_unlocks(struct gm_piece *piece, uint32_t from, size_t size,
+				const char *data)
 {
 	struct gm_core *core = piece->alloc->device->core;
 	uint32_t gap = MIN(from, piece->valid);
@@ -50,7 +51,7 @@ static int write_staged(struct gm_piece *piece, uint32_t from, size_t size, cons
 	if (!copy)
 		return -ENOMEM;
 	while (piece->stage->refs > 1)
-		pthread_cond_wait(&core->changed, &core->lock);
+		gm_cond_wait(&core->changed, &core->lock);
 	gm_unlock(core);
 	memset(base + gap, 0, from - gap);
 	memcpy(base + from, data, size);
@@ -71,19 +72,19 @@ static int upload(struct gm_op *op, struct gm_piece *piece, uint32_t from, size_
 		return -ENOMEM;
 	copy->transfer.kind = GM_UPLOAD;
 	gm_copy_set_buffer(copy, buffer, data);
-	err = gm_copy_promise(copy);
+	err = gm_copy_submit_async_unlocks(copy);
 	gm_copies_reap(op, device, UPLOADS_MOST);
 	return err;
 }
 
-/* Write bytes that lie in @buffer to a still piece. Return as gm_source.fill does. */
+/* Write bytes from @buffer to a piece that is not moving. Return as gm_source.fill does. */
 ssize_t gm_write_piece(struct gm_op *op, struct gm_piece *piece, uint32_t from, size_t size,
 		       struct gm_buffer *buffer, const char *data)
 {
 	int err;
 
 	if (!gm_piece_resident(piece)) {
-		err = write_staged(piece, from, size, data);
+		err = write_staged_unlocks(piece, from, size, data);
 	} else {
 		err = gm_write_prepare(op, piece, from, from + (uint32_t)size);
 		if (err > 0)
@@ -94,7 +95,7 @@ ssize_t gm_write_piece(struct gm_op *op, struct gm_piece *piece, uint32_t from, 
 	return err ? err : (ssize_t)size;
 }
 
-/* Land the writes that were made before now. */
+/* Wait for the writes that were made before now. */
 static int write_flush(struct gm_op *op, struct gm_alloc *alloc)
 {
 	uint64_t issued = alloc->device->issued;
@@ -114,7 +115,7 @@ static int write_flush(struct gm_op *op, struct gm_alloc *alloc)
 	return 0;
 }
 
-/* With memory for all of it. Return the bytes stored, or if there are none the error. */
+/* Write into memory that the file already has. Return the bytes stored, or if none the error. */
 static ssize_t store(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset, size_t size,
 		     const struct gm_source *source)
 {
@@ -136,7 +137,7 @@ static ssize_t store(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset, 
 				   MIN(size - done, piece->size - from));
 		done += (size_t)MAX(got, 0);
 	}
-	/* Once more, for a window that was fetched meanwhile. */
+	/* Again, to invalidate any read-ahead that was fetched meanwhile. */
 	alloc->version++;
 	/* Whoever has it mapped must see the bytes as soon as the write returns. */
 	if (done && alloc->attaches && (got = write_flush(op, alloc)))
@@ -144,26 +145,29 @@ static ssize_t store(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset, 
 	return done ? (ssize_t)done : got;
 }
 
-static ssize_t try_write(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t offset,
-			 size_t size, const struct gm_source *source)
+struct write {
+	uint64_t offset;
+	size_t size;
+	const struct gm_source *source;
+};
+
+static ssize_t try_write(struct gm_claim *claim, struct gm_alloc *alloc, const void *request)
 {
+	const struct write *write = request;
+	uint64_t offset = write->offset, size = write->size;
 	uint64_t most = MAX(alloc->size, (uint64_t)alloc->device->limit);
 	ssize_t got = gm_alloc_check(alloc, 0);
 
 	if (got)
 		return got;
-	if (offset >= most) {
-		/* Nobody's letting go would help, so do not wait. */
-		claim->asked = size;
-		claim->deadline = 1;
-		return -ENOSPC;
-	}
+	if (offset >= most)
+		return gm_claim_refuse(claim, size);
 	size = MIN(size, most - offset);
 	if (offset + size > alloc->size)
 		got = gm_alloc_grow(claim, alloc, offset + size);
 	if (got)
 		return got;
-	got = store(claim->op, alloc, offset, size, source);
+	got = store(claim->op, alloc, offset, size, write->source);
 	gm_alloc_commit(claim->op, alloc, MAX(alloc->size, got > 0 ? offset + (uint64_t)got : 0));
 	return got;
 }
@@ -172,21 +176,7 @@ static ssize_t try_write(struct gm_claim *claim, struct gm_alloc *alloc, uint64_
 ssize_t gm_write_from(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset, size_t size,
 		      const struct gm_source *source)
 {
-	struct gm_core *core = alloc->device->core;
-	struct gm_claim claim;
-	ssize_t got = 0;
-	int err;
-
-	gm_claim_init(&claim, op, alloc->device);
-	do {
-		err = gm_gate_enter(op, core, &alloc->gate);
-		if (err)
-			continue;
-		got = try_write(&claim, alloc, offset, size, source);
-		err = (int)MIN(got, 0);
-		gm_gate_leave(core, &alloc->gate);
-	} while (gm_reclaim_retry(&claim, &err));
-	return err ? err : got;
+	return gm_claim_run(op, &alloc, 1, try_write, &(struct write){ offset, size, source });
 }
 
 static int cursor_tell(struct gm_cursor *cursor, const struct gm_alloc *alloc)

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Accounts: what each owner's allocations take of a device and of staging together, where the
- * device has a limit on that. An allocation is charged before it grows, since growing drops the
- * lock, and settled once it has its final shape.
+ * Accounts: the bytes that each user's allocations take, on the device and in staging together.
+ * They are kept only if the device has a user_limit. Growing drops the lock, so an allocation is
+ * charged before it grows, and the charge is corrected ("settled") afterwards.
  */
 #include "core/mem/mem.h"
 
@@ -22,6 +22,7 @@ RB_GENERATE_INTERNAL(gm_accounts, gm_account, node, account_compare, __attribute
 
 static struct gm_account *account_find(struct gm_device *device, uid_t uid)
 {
+	gm_assert_locked(device->core);
 	return RB_FIND(gm_accounts, &device->accounts, &(struct gm_account){ .uid = uid });
 }
 
@@ -86,7 +87,7 @@ static uint64_t granted_bytes(const struct gm_alloc *alloc)
 	return last && alloc->device->user_limit ? last->offset + last->granted : 0;
 }
 
-/* Charge it what it has. It cannot fail, since whatever has memory has an account. */
+/* Set its charge to what it has. This cannot fail, since a user with memory has an account. */
 void gm_account_settle(struct gm_alloc *alloc)
 {
 	set_charge(alloc, granted_bytes(alloc));
@@ -97,7 +98,7 @@ bool gm_account_is_settled(const struct gm_alloc *alloc)
 	return alloc->charge == MIN(granted_bytes(alloc) / GM_RANGE_ALIGN, UINT32_MAX);
 }
 
-/* Give it to another owner, whatever the limit says. Return 0 or -ENOMEM. */
+/* Move its charge to another user, even past the limit. Return 0 or -ENOMEM. */
 int gm_account_transfer(struct gm_alloc *alloc, uid_t uid)
 {
 	int err = account_add(alloc->device, uid, charged_bytes(alloc));

@@ -31,8 +31,8 @@ struct gm_alloc *gm_device_alloc_after(struct gm_device *device, uint64_t handle
 	return alloc && alloc->device == device ? alloc : NULL;
 }
 
-/* For a walk over them all that holds nobody up. Now and then it unlocks. */
-struct gm_alloc *gm_walk_next(struct gm_walk *walk)
+/* The next allocation, or NULL. It drops the lock between batches, so that others can go on. */
+struct gm_alloc *gm_walk_next_unlocks(struct gm_walk *walk)
 {
 	struct gm_alloc *alloc;
 
@@ -61,6 +61,7 @@ void gm_alloc_notify(struct gm_alloc *alloc, enum gm_event_kind kind, uint64_t b
 		.uid = alloc->uid,
 	};
 
+	gm_assert_locked(alloc->device->core);
 	if (config->notify)
 		config->notify(config->context, &event);
 }
@@ -106,7 +107,7 @@ int gm_alloc_new(struct gm_device *device, void *owner, uid_t uid, struct gm_all
 	return err;
 }
 
-/* Only the size: the caller sees to the pieces. */
+/* Set the size alone. The caller adds or drops the pieces. */
 void gm_alloc_set_size(struct gm_alloc *alloc, uint64_t size)
 {
 	if (size == alloc->size)
@@ -131,9 +132,29 @@ static void alloc_set_finalized(struct gm_alloc *alloc, bool finalized)
 	alloc->finalized = finalized;
 }
 
+/* A download that is still running has its own reference to the buffer. */
+void gm_readahead_drop(struct gm_core *core, struct gm_readahead *entry)
+{
+	gm_copy_put(entry->copy);
+	gm_buffer_put(entry->buffer);
+	*entry = (struct gm_readahead){ 0 };
+	core->readahead_count--;
+}
+
+/* Drop the read-ahead of @alloc, and any that was fetched at or before @made_by. */
+void gm_readaheads_drop(struct gm_core *core, const struct gm_alloc *alloc, uint64_t made_by)
+{
+	for (unsigned int i = 0; i < GM_READAHEADS && core->readahead_count; i++) {
+		struct gm_readahead *entry = &core->readaheads[i];
+
+		if (entry->alloc && (entry->alloc == alloc || entry->made_at <= made_by))
+			gm_readahead_drop(core, entry);
+	}
+}
+
 static void alloc_drop_memory(struct gm_alloc *alloc)
 {
-	gm_windows_drop(alloc->device->core, alloc, 0);
+	gm_readaheads_drop(alloc->device->core, alloc, 0);
 	while (alloc->count)
 		gm_piece_drop_last(alloc);
 	gm_account_settle(alloc);
@@ -144,6 +165,7 @@ void gm_alloc_unref(struct gm_alloc *alloc)
 {
 	struct gm_device *device = alloc->device;
 
+	gm_assert_locked(alloc->device->core);
 	if (--alloc->refs)
 		return;
 	alloc_drop_memory(alloc);
@@ -224,6 +246,7 @@ void gm_alloc_set_pins(struct gm_alloc *alloc, bool pin, uint32_t holds)
 {
 	bool pinned = pin || holds, changes = pinned != gm_alloc_pinned(alloc);
 
+	gm_assert_locked(alloc->device->core);
 	if (changes)
 		gm_pieces_begin(alloc);
 	alloc->pin = pin;
@@ -237,6 +260,16 @@ void gm_alloc_set_pins(struct gm_alloc *alloc, bool pin, uint32_t holds)
 		pthread_cond_broadcast(&alloc->device->core->room);
 }
 
+void gm_alloc_set_loading(struct gm_alloc *alloc, bool loading)
+{
+	if (alloc->loading == loading)
+		return;
+	gm_pieces_begin(alloc);
+	alloc->loading = loading;
+	gm_pieces_end(alloc);
+	alloc->touched = gm_now_ms();
+}
+
 void gm_alloc_set_deleted(struct gm_alloc *alloc, bool deleted)
 {
 	gm_lock(alloc->device->core);
@@ -247,7 +280,7 @@ void gm_alloc_set_deleted(struct gm_alloc *alloc, bool deleted)
 	gm_unlock(alloc->device->core);
 }
 
-/* Whether it is still the allocation that the caller knew. */
+/* Return -ESTALE if it was discarded, or resized since @generation. 0 matches any generation. */
 int gm_alloc_check(const struct gm_alloc *alloc, uint64_t generation)
 {
 	return alloc->discarded || (generation && generation != alloc->generation) ? -ESTALE : 0;
@@ -268,8 +301,8 @@ int gm_alloc_finalize(struct gm_alloc *alloc, uint64_t generation, bool finalize
 }
 
 /*
- * Discard the allocation that was finalized first, of those that nobody is using. Those in use go
- * to the back, or each discard would pass over them all again.
+ * Discard the earliest finalized allocation that is not in use. Those in use move to the end of the
+ * list, so that the next call does not pass over them all again.
  */
 bool gm_device_discard_one(struct gm_device *device)
 {

@@ -19,7 +19,7 @@ static char *map_pages(size_t size)
 
 	if (base == MAP_FAILED)
 		return NULL;
-	/* Copy-on-write after a fork would part the daemon from the pages that the GPU uses. */
+	/* After a fork, copy-on-write would leave the GPU with pages that we no longer see. */
 	madvise(base, size, MADV_DONTFORK);
 	return base;
 }
@@ -60,13 +60,13 @@ static struct gm_buffer *take_idle(struct gm_core *core, bool huge)
 {
 	struct gm_buffer *buffer;
 
-	pthread_mutex_lock(&core->buffer_lock);
+	gm_mutex_lock(&core->buffer_lock);
 	TAILQ_FOREACH(buffer, &core->idle_buffers, link)
 		if (buffer->huge || !huge)
 			break;
 	if (buffer)
 		TAILQ_REMOVE(&core->idle_buffers, buffer, link);
-	pthread_mutex_unlock(&core->buffer_lock);
+	gm_mutex_unlock(&core->buffer_lock);
 	return buffer;
 }
 
@@ -78,8 +78,8 @@ struct gm_buffer *gm_buffer_new(struct gm_core *core, size_t likely_size)
 	return buffer ? gm_buffer_get(buffer) : NULL;
 }
 
-/* The same under the core's lock. mmap() waits for any thread that is pinning a stage. */
-struct gm_buffer *gm_buffer_take(struct gm_core *core, size_t likely_size)
+/* The same under the core's lock, which it drops to map: mmap() waits for any registration. */
+struct gm_buffer *gm_buffer_take_unlocks(struct gm_core *core, size_t likely_size)
 {
 	struct gm_buffer *buffer = take_idle(core, likely_size >= BULK_BYTES);
 
@@ -111,23 +111,23 @@ void gm_buffer_put(struct gm_buffer *buffer)
 {
 	if (!buffer || --buffer->refs)
 		return;
-	pthread_mutex_lock(&buffer->core->buffer_lock);
+	gm_mutex_lock(&buffer->core->buffer_lock);
 	buffer->freed_at = gm_now_ms();
 	TAILQ_INSERT_HEAD(&buffer->core->idle_buffers, buffer, link);
-	pthread_mutex_unlock(&buffer->core->buffer_lock);
+	gm_mutex_unlock(&buffer->core->buffer_lock);
 }
 
 static struct gm_buffer *take_oldest(struct gm_core *core, uint64_t freed_by)
 {
 	struct gm_buffer *buffer;
 
-	pthread_mutex_lock(&core->buffer_lock);
+	gm_mutex_lock(&core->buffer_lock);
 	buffer = TAILQ_LAST(&core->idle_buffers, gm_buffer_list);
 	if (buffer && buffer->freed_at <= freed_by)
 		TAILQ_REMOVE(&core->idle_buffers, buffer, link);
 	else
 		buffer = NULL;
-	pthread_mutex_unlock(&core->buffer_lock);
+	gm_mutex_unlock(&core->buffer_lock);
 	return buffer;
 }
 
@@ -137,7 +137,7 @@ void gm_buffers_release(struct gm_core *core, uint64_t freed_by)
 	struct gm_buffer *buffer;
 
 	while ((buffer = take_oldest(core, freed_by))) {
-		core->config.backend->host_forget(core->devices[0].gpu, &buffer->host);
+		gm_backend(core)->host_forget(core->devices[0].gpu, &buffer->host);
 		munmap(buffer->host.base, buffer->huge ? HUGE_PAGE : GM_BUFFER_SIZE);
 		free(buffer);
 		core->buffers--;

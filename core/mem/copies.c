@@ -1,17 +1,16 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Copies, and the order among them.
+ * Copies to, from and within device memory, and the order among them.
  *
- * Every use of device memory gets a number before the lock is dropped to submit it. The frontier
- * is the number up to which all have ended, and memory is reused or released only once the
- * frontier has passed its last use. So freeing never waits, and a reader needs no hold on a piece.
+ * Each copy gets a number before the lock is dropped to submit it. The device's frontier is the
+ * number up to which all copies have ended. Memory is reused or released only once the frontier has
+ * passed the last copy that used it. So freeing never waits, and a reader need not hold its piece.
  *
- * The back end orders nothing. Instead each piece lists its unfinished writes, and whoever is
- * about to touch those bytes waits for them, and for nothing else. A write that fails after the
- * writer was told otherwise stays on that list with its buffer, and is tried again by the next
- * one who needs it.
+ * The back end does not order copies. Instead each piece lists its unfinished writes, and a request
+ * waits for those that overlap its bytes. An upload that fails after its write() has returned stays
+ * on that list with its buffer, and the next request that needs those bytes tries it again.
  *
- * No thread exists to notice completions: whoever waits for a copy asks the driver.
+ * No thread watches for completions: whoever waits for a copy asks the driver.
  */
 #include "core/mem/mem.h"
 
@@ -29,6 +28,7 @@ static bool copy_is_swap(const struct gm_copy *copy)
 
 static void copy_issue(struct gm_copy *copy, struct gm_piece *piece)
 {
+	gm_assert_locked(copy->device->core);
 	copy->number = piece->last_use = ++copy->device->issued;
 	copy->state = GM_COPY_OWNED;
 	copy->error = 0;
@@ -49,7 +49,7 @@ struct gm_copy *gm_copy_new(struct gm_piece *piece)
 	return copy;
 }
 
-/* The same for a write, which no other overlaps. Once it succeeds, [0, @to) counts as written. */
+/* The same for a write, which must overlap no other. Once it succeeds, [0, @to) is valid. */
 struct gm_copy *gm_copy_new_write(struct gm_piece *piece, uint32_t from, uint32_t to)
 {
 	struct gm_copy *copy = gm_copy_new(piece);
@@ -94,11 +94,11 @@ static void write_end(struct gm_copy *write)
 {
 	struct gm_piece *piece = write->piece;
 
-	if (write->error && write->promised) {
+	if (write->error && write->acknowledged) {
 		piece->alloc->errors++;
 		return;
 	}
-	if (!write->error && !write->promised && write->transfer.kind != GM_ZERO)
+	if (!write->error && !write->acknowledged && write->transfer.kind != GM_ZERO)
 		piece->valid = MAX(piece->valid, write->to);
 	LIST_REMOVE(write, pending);
 	write->piece = NULL;
@@ -110,6 +110,7 @@ void gm_copy_end(struct gm_copy *copy, int err)
 {
 	struct gm_device *device = copy->device;
 
+	gm_assert_locked(copy->device->core);
 	copy->error = gm_device_check(device, err);
 	copy->state = GM_COPY_DONE;
 	device->totals.copy_failures += !!err;
@@ -122,19 +123,18 @@ void gm_copy_end(struct gm_copy *copy, int err)
 }
 
 /* On an error the copy has ended. */
-int gm_copy_submit(struct gm_copy *copy)
+int gm_copy_submit_unlocks(struct gm_copy *copy)
 {
 	struct gm_device *device = copy->device;
 	int err = -EIO;
 
 	if (!device->lost) {
 		gm_unlock(device->core);
-		err = device->core->config.backend->submit(device->gpu, &copy->transfer,
-							   &copy->ticket);
+		err = gm_backend(device->core)->submit(device->gpu, &copy->transfer, &copy->fence);
 		gm_lock(device->core);
 	}
 	if (err) {
-		/* No room for the driver's own needs is no reason to evict. */
+		/* The driver lacked memory for its own needs, which is no reason to evict. */
 		gm_copy_end(copy, err == -ENOSPC ? -ENOMEM : err);
 		return copy->error;
 	}
@@ -143,27 +143,27 @@ int gm_copy_submit(struct gm_copy *copy)
 	return 0;
 }
 
-/* Submit a write, count its bytes as written from now on, and put it. */
-int gm_copy_promise(struct gm_copy *copy)
+/* Submit a write and put it. Its bytes count as written at once, before the copy ends. */
+int gm_copy_submit_async_unlocks(struct gm_copy *copy)
 {
-	int err = gm_copy_submit(copy);
+	int err = gm_copy_submit_unlocks(copy);
 
 	if (!err) {
-		copy->promised = true;
+		copy->acknowledged = true;
 		copy->piece->valid = MAX(copy->piece->valid, copy->to);
 	}
 	gm_copy_put(copy);
 	return err;
 }
 
-static void copy_ask(struct gm_copy *copy, bool wait)
+static void copy_ask_unlocks(struct gm_copy *copy, bool wait)
 {
 	struct gm_device *device = copy->device;
 	int err;
 
 	copy->state = GM_COPY_OWNED;
 	gm_unlock(device->core);
-	err = device->core->config.backend->finish(device->gpu, copy->ticket, wait);
+	err = gm_backend(device->core)->finish(device->gpu, copy->fence, wait);
 	gm_lock(device->core);
 	if (err == -EAGAIN) {
 		copy->state = GM_COPY_RUNNING;
@@ -174,10 +174,10 @@ static void copy_ask(struct gm_copy *copy, bool wait)
 }
 
 /* Return whether it has ended. The caller has a reference. */
-bool gm_copy_poll(struct gm_copy *copy)
+bool gm_copy_poll_unlocks(struct gm_copy *copy)
 {
 	if (copy->state == GM_COPY_RUNNING)
-		copy_ask(copy, false);
+		copy_ask_unlocks(copy, false);
 	return copy->state == GM_COPY_DONE;
 }
 
@@ -190,9 +190,9 @@ int gm_copy_wait(struct gm_op *op, struct gm_copy *copy)
 		gm_op_park(op, core);
 	while (copy->state != GM_COPY_DONE) {
 		if (copy->state == GM_COPY_RUNNING)
-			copy_ask(copy, true);
+			copy_ask_unlocks(copy, true);
 		else
-			pthread_cond_wait(&core->changed, &core->lock);
+			gm_cond_wait(&core->changed, &core->lock);
 	}
 	return copy->error;
 }
@@ -231,7 +231,7 @@ void gm_copies_reap(struct gm_op *op, struct gm_device *device, unsigned int upl
 		copy->refs++;
 		if (device->uploads > uploads)
 			gm_copy_wait(op, copy);
-		ended = gm_copy_poll(copy);
+		ended = gm_copy_poll_unlocks(copy);
 		gm_copy_put(copy);
 	}
 }
@@ -263,13 +263,13 @@ int gm_writes_step(struct gm_op *op, struct gm_copy *write)
 	if (again) {
 		copy_issue(write, write->piece);
 		write->device->uploads++;
-		gm_copy_submit(write);
+		gm_copy_submit_unlocks(write);
 	}
 	err = gm_copy_finish(op, write);
 	return again && err ? err : 1;
 }
 
-/* Land every write of a piece that the caller keeps from being freed or written. */
+/* Wait for all of a piece's writes. The caller keeps it from being freed or written. */
 int gm_writes_settle(struct gm_op *op, struct gm_piece *piece)
 {
 	int step;

@@ -1,14 +1,109 @@
 // SPDX-License-Identifier: Apache-2.0
-/* A device's standing with its GPU: open or closed, lost, and how much the driver could give. */
+/*
+ * A device and its GPU: opening and closing the context, noticing that the GPU is lost, and working
+ * out how much memory the device may hold.
+ *
+ * A reserve keeps room free for a program that is about to start. It lowers the cap of each device
+ * on the GPU for a while. Raising the headroom instead would not do: the headroom follows the
+ * driver's free memory, so we would evict a second time once the program had allocated.
+ */
 #include "core/mem/mem.h"
+
+static void reserves_changed(struct gm_device *device)
+{
+	const struct gm_reserve *reserve;
+
+	gm_assert_locked(device->core);
+	device->reserve_cap = GM_BYTES_MAX;
+	LIST_FOREACH(reserve, &device->reserves, link)
+		device->reserve_cap = MIN(device->reserve_cap, reserve->cap);
+	pthread_cond_broadcast(&device->core->room);
+}
+
+/* Return a reserve with no cap and no expiry yet, or NULL. */
+struct gm_reserve *gm_reserve_new(struct gm_device *device, uint64_t bytes, const void *owner)
+{
+	struct gm_reserve *reserve = malloc(sizeof(*reserve));
+
+	if (!reserve)
+		return NULL;
+	*reserve = (struct gm_reserve){ .owner = owner, .bytes = bytes, .cap = GM_BYTES_MAX };
+	LIST_INSERT_HEAD(&device->reserves, reserve, link);
+	return reserve;
+}
+
+void gm_reserve_set_cap(struct gm_device *device, struct gm_reserve *reserve, int64_t cap)
+{
+	reserve->cap = MAX(0, cap);
+	reserve->has_context = device->open;
+	reserves_changed(device);
+}
+
+void gm_reserve_end(struct gm_device *device, struct gm_reserve *reserve)
+{
+	LIST_REMOVE(reserve, link);
+	free(reserve);
+	reserves_changed(device);
+}
+
+/* End the reserves that expire by @now: those of @owner, or with NULL anyone's. */
+static void end_some(struct gm_device *device, uint64_t now, const void *owner)
+{
+	struct gm_reserve *reserve, *next;
+
+	for (reserve = LIST_FIRST(&device->reserves); reserve; reserve = next) {
+		next = LIST_NEXT(reserve, link);
+		if (reserve->until && reserve->until <= now && (!owner || reserve->owner == owner))
+			gm_reserve_end(device, reserve);
+	}
+}
+
+void gm_reserves_expire(struct gm_device *device, uint64_t now)
+{
+	end_some(device, now, NULL);
+}
+
+/* The new context took @bytes. Lower the caps that were worked out without it. */
+static void reserves_charge_context(struct gm_device *device, int64_t bytes)
+{
+	struct gm_reserve *reserve;
+
+	LIST_FOREACH(reserve, &device->reserves, link)
+		if (!reserve->has_context)
+			gm_reserve_set_cap(device, reserve, reserve->cap - bytes);
+}
+
+void gm_device_end_reserves(struct gm_device *device, const void *owner)
+{
+	struct gm_device *sibling;
+
+	gm_lock(device->core);
+	gm_for_each_sibling(sibling, device)
+		end_some(sibling, UINT64_MAX, owner);
+	gm_unlock(device->core);
+}
 
 void gm_device_notify(struct gm_device *device, enum gm_event_kind kind, uint64_t bytes)
 {
 	const struct gm_config *config = &device->core->config;
 	struct gm_event event = { .kind = kind, .device = device->index, .bytes = bytes };
 
+	gm_assert_locked(device->core);
 	if (config->notify)
 		config->notify(config->context, &event);
+}
+
+/* The device is closing, or cannot be opened: it no longer holds warm staging's registrations. */
+void gm_warm_leave(struct gm_device *device)
+{
+	struct gm_warm *warm = &device->core->warm;
+	struct gm_chunk *chunk;
+
+	if (warm->home != device)
+		return;
+	warm->home = NULL;
+	TAILQ_FOREACH(chunk, &warm->chunks, link)
+		chunk->registered = false;
 }
 
 static void device_lose(struct gm_device *device)
@@ -17,7 +112,7 @@ static void device_lose(struct gm_device *device)
 
 	device->lost = true;
 	gm_warm_leave(device);
-	/* Its clean copies are now the only ones, so they leave the list of what may be dropped. */
+	/* Its clean copies are now the only copies, so they must not be dropped. */
 	for (stage = TAILQ_FIRST(&device->core->clean); stage; stage = next) {
 		next = TAILQ_NEXT(stage, link);
 		if (stage->device == device)
@@ -27,9 +122,10 @@ static void device_lose(struct gm_device *device)
 	gm_device_notify(device, GM_EVENT_LOST, 0);
 }
 
-/* Every result of the back end passes through here. */
+/* Every result of the back end passes through here, to notice a lost GPU. */
 int gm_device_check(struct gm_device *device, int err)
 {
+	gm_assert_locked(device->core);
 	if (err != -ENODEV)
 		return err;
 	if (!device->lost)
@@ -37,14 +133,15 @@ int gm_device_check(struct gm_device *device, int err)
 	return -EIO;
 }
 
-/* With the driver's lock alone. @cost receives what the context took. */
+/* @cost receives the device memory that the context took. */
 static int driver_open(struct gm_device *device, int64_t *cost)
 {
-	const struct gm_backend *backend = device->core->config.backend;
+	const struct gm_backend *backend = gm_backend(device->core);
 	uint64_t before, after;
 	bool measured = !backend->free_bytes(device->gpu, &before);
 	int err = backend->open(device->gpu);
 
+	gm_assert_held(&device->driver_lock);
 	if (!err && measured && !backend->free_bytes(device->gpu, &after))
 		*cost = (int64_t)(before - after);
 	return err;
@@ -66,17 +163,17 @@ int gm_device_use(struct gm_op *op, struct gm_device *device)
 
 	gm_op_park(op, core);
 	gm_unlock(core);
-	pthread_mutex_lock(&device->driver_lock);
+	gm_mutex_lock(&device->driver_lock);
 	if (!device->open)
 		err = driver_open(device, &cost);
 	gm_lock(core);
 	device->open = !err;
 	if (cost > 0) {
-		gm_reserves_charge_context(device, cost);
+		reserves_charge_context(device, cost);
 		gm_for_each_sibling(sibling, device)
 			sibling->context_bytes = cost;
 	}
-	pthread_mutex_unlock(&device->driver_lock);
+	gm_mutex_unlock(&device->driver_lock);
 	pthread_cond_broadcast(&core->tick);
 	if (err)
 		gm_device_unuse(device);
@@ -85,18 +182,19 @@ int gm_device_use(struct gm_op *op, struct gm_device *device)
 
 void gm_device_unuse(struct gm_device *device)
 {
+	gm_assert_locked(device->core);
 	if (!--device->users)
 		device->unused_since = gm_now_ms();
 }
 
 /* Close the GPU, unless something uses it. */
-void gm_device_close(struct gm_device *device)
+void gm_device_close_unlocks(struct gm_device *device)
 {
 	struct gm_core *core = device->core;
 	bool close;
 
 	gm_unlock(core);
-	pthread_mutex_lock(&device->driver_lock);
+	gm_mutex_lock(&device->driver_lock);
 	gm_lock(core);
 	close = device->open && !device->users && TAILQ_EMPTY(&device->copies);
 	if (close) {
@@ -105,71 +203,43 @@ void gm_device_close(struct gm_device *device)
 	}
 	gm_unlock(core);
 	if (close)
-		core->config.backend->close(device->gpu);
-	pthread_mutex_unlock(&device->driver_lock);
+		gm_backend(core)->close(device->gpu);
+	gm_mutex_unlock(&device->driver_lock);
 	gm_lock(core);
 }
 
-/* Whether no allocation has memory on the device's GPU. */
-bool gm_gpu_vacant(const struct gm_device *device)
-{
-	const struct gm_device *sibling;
-
-	gm_for_each_sibling(sibling, device)
-		if (sibling->tally.used)
-			return false;
-	return true;
-}
-
-/* Close a vacant GPU now, with no gate held. Its staging is registered again when next copied. */
-void gm_gpu_give_up(struct gm_op *op, struct gm_device *device)
-{
-	struct gm_core *core = device->core;
-	struct gm_device *sibling;
-
-	gm_for_each_sibling(sibling, device) {
-		if (!gm_gpu_vacant(device))
-			return;
-		gm_warm_leave(sibling);
-		while (gm_frontier_step(op, sibling, sibling->issued) && gm_gpu_vacant(device))
-			;
-		gm_keeper_release(op, sibling, gm_now_ms());
-		/* Another thread may be releasing the last extent, or registering warm staging. */
-		while (sibling->users && gm_gpu_vacant(device) &&
-		       (sibling->keeping || sibling->releasing || core->warm.busy))
-			gm_op_sleep(op, core);
-		gm_device_close(sibling);
-	}
-}
-
-/* The sum of what we hold and what is free changes only when other programs act. */
+/* Work out gm_device.ceiling. What we hold plus what is free changes only if others act. */
 int gm_device_measure(struct gm_device *device, int64_t *ceiling)
 {
 	uint64_t free_bytes;
-	int err = device->core->config.backend->free_bytes(device->gpu, &free_bytes);
+	int err = gm_backend(device->core)->free_bytes(device->gpu, &free_bytes);
 
+	gm_assert_held(&device->driver_lock);
 	if (!err)
 		*ceiling = MAX(0, (int64_t)(device->driver_bytes + free_bytes - device->headroom));
 	return err;
 }
 
-/* The figure is a hint, so when the driver gives none the last one stands. */
-void gm_device_refresh(struct gm_device *device)
+/* Update the ceiling. It is only a hint, so if the driver fails the last one stands. */
+void gm_device_refresh_unlocks(struct gm_device *device)
 {
 	int64_t ceiling = 0;
 	int err;
 
 	gm_unlock(device->core);
-	pthread_mutex_lock(&device->driver_lock);
+	gm_mutex_lock(&device->driver_lock);
 	err = gm_device_measure(device, &ceiling);
 	gm_lock(device->core);
-	pthread_mutex_unlock(&device->driver_lock);
+	gm_mutex_unlock(&device->driver_lock);
 	if (!gm_device_check(device, err))
 		device->ceiling = ceiling;
 	gm_reserves_expire(device, gm_now_ms());
 }
 
-/* A closed GPU's figure may be old. One that says "full" would keep it closed, and so stay. */
+/*
+ * Ask again what a closed GPU has free. An old figure that says "full" would stop us from opening
+ * the GPU, and so would never be corrected.
+ */
 void gm_device_probe(struct gm_op *op, struct gm_device *device)
 {
 	uint64_t bytes;
@@ -178,20 +248,20 @@ void gm_device_probe(struct gm_op *op, struct gm_device *device)
 		return;
 	gm_op_park(op, device->core);
 	gm_unlock(device->core);
-	device->core->config.backend->probe(device->gpu, &bytes);
+	gm_backend(device->core)->probe(device->gpu, &bytes);
 	gm_lock(device->core);
-	gm_device_refresh(device);
+	gm_device_refresh_unlocks(device);
 }
 
-int gm_device_ask_free(struct gm_device *device, uint64_t *bytes)
+int gm_device_ask_free_unlocks(struct gm_device *device, uint64_t *bytes)
 {
 	int err;
 
 	gm_unlock(device->core);
-	pthread_mutex_lock(&device->driver_lock);
-	err = device->core->config.backend->free_bytes(device->gpu, bytes);
+	gm_mutex_lock(&device->driver_lock);
+	err = gm_backend(device->core)->free_bytes(device->gpu, bytes);
 	gm_lock(device->core);
-	pthread_mutex_unlock(&device->driver_lock);
+	gm_mutex_unlock(&device->driver_lock);
 	return gm_device_check(device, err);
 }
 
@@ -202,7 +272,7 @@ int gm_device_gpu_memory(struct gm_device *device, struct gm_gpu_memory *memory)
 
 	*memory = (struct gm_gpu_memory){ 0 };
 	gm_lock(device->core);
-	err = gm_device_ask_free(device, &memory->free_bytes);
+	err = gm_device_ask_free_unlocks(device, &memory->free_bytes);
 	gm_for_each_sibling(sibling, device)
 		memory->file_bytes += (uint64_t)sibling->bytes;
 	gm_unlock(device->core);
@@ -214,11 +284,11 @@ uint64_t gm_device_available(struct gm_op *op, struct gm_device *device)
 	int64_t available;
 
 	gm_lock(device->core);
-	/* Opening a GPU holds the driver's lock for a good part of a second. */
+	/* Another thread is opening the GPU, which takes a good part of a second. */
 	if (device->users && !device->open)
 		gm_op_park(op, device->core);
-	gm_device_refresh(device);
-	/* The driver deals in granules, so no file can have the last part of one. */
+	gm_device_refresh_unlocks(device);
+	/* The driver allocates whole granules, so a last partial one is of no use. */
 	available = gm_round_down(gm_device_cap(device), device->granule) - device->tally.used;
 	if (device->lost)
 		available = 0;
@@ -226,11 +296,26 @@ uint64_t gm_device_available(struct gm_op *op, struct gm_device *device)
 	return (uint64_t)MAX(0, available);
 }
 
-void gm_device_set_limit(struct gm_op *op, struct gm_device *device, uint64_t limit)
+const uint64_t gm_bucket_ns[GM_BUCKETS] = {
+	3000,	  10000,     30000,	100000,	    300000,	1000000,     3000000,	  10000000,
+	30000000, 100000000, 300000000, 1000000000, 3000000000, 10000000000, 30000000000,
+};
+
+void gm_latency_record(struct gm_device *device, enum gm_latency kind, uint64_t began_ns)
+{
+	uint64_t ns = gm_now_ns() - began_ns;
+	unsigned int bucket = 0;
+
+	while (bucket < GM_BUCKETS && ns > gm_bucket_ns[bucket])
+		bucket++;
+	device->latencies[kind].counts[bucket]++;
+	device->latencies[kind].sum_ns += ns;
+}
+
+void gm_device_latency(struct gm_device *device, enum gm_latency kind,
+		       struct gm_histogram *histogram)
 {
 	gm_lock(device->core);
-	device->limit = (int64_t)MIN(limit, GM_BYTES_MAX);
-	pthread_cond_broadcast(&device->core->room);
-	gm_reclaim_shed(op, device);
+	*histogram = device->latencies[kind];
 	gm_unlock(device->core);
 }

@@ -1,13 +1,16 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Extents: getting them from the driver, and giving them back.
+ * Device memory: extents from the driver, and the regions and blocks that are cut from them.
  *
- * A freed extent is spare for a moment first. That keeps driver calls out of freeing, lets its
- * last copy end, and saves the next allocation of that size from asking the driver.
+ * A freed extent is kept as spare for a moment. That way freeing makes no driver call, the extent's
+ * last copy can finish, and the next allocation of that size need not ask the driver.
+ *
+ * A block's gm_range.owner is its piece. It is NULL while a piece is moving into the block, and it
+ * is the region while the block is retired: freed, but perhaps still in use by a copy.
  */
 #include "core/mem/mem.h"
 
-/* With the driver's lock alone. Return -EAGAIN if the headroom forbids it. */
+/* Called with the driver's lock only. Return -EAGAIN if it would eat into the headroom. */
 static int driver_create(struct gm_device *device, uint64_t size, bool scratch,
 			 struct gm_memory *memory, int64_t *ceiling)
 {
@@ -17,7 +20,7 @@ static int driver_create(struct gm_device *device, uint64_t size, bool scratch,
 		return err;
 	if (!err && !scratch && (int64_t)(device->driver_bytes + size) > *ceiling)
 		return -EAGAIN;
-	err = device->core->config.backend->create(device->gpu, size, memory);
+	err = gm_backend(device->core)->create(device->gpu, size, memory);
 	if (!err)
 		device->driver_bytes += size;
 	return err;
@@ -46,10 +49,10 @@ int gm_extent_create(struct gm_op *op, struct gm_device *device, uint64_t size, 
 		goto free_extent;
 
 	gm_unlock(device->core);
-	pthread_mutex_lock(&device->driver_lock);
+	gm_mutex_lock(&device->driver_lock);
 	err = driver_create(device, size, scratch, &extent->memory, &ceiling);
 	gm_lock(device->core);
-	pthread_mutex_unlock(&device->driver_lock);
+	gm_mutex_unlock(&device->driver_lock);
 	if (ceiling >= 0)
 		device->ceiling = ceiling;
 	err = gm_device_check(device, err);
@@ -71,8 +74,9 @@ free_extent:
 	return err;
 }
 
-void gm_extent_free(struct gm_device *device, struct gm_extent *extent, uint64_t last_use)
+static void extent_free(struct gm_device *device, struct gm_extent *extent, uint64_t last_use)
 {
+	gm_assert_locked(device->core);
 	extent->last_use = last_use;
 	extent->freed_at = gm_now_ms();
 	TAILQ_INSERT_TAIL(&device->spare, extent, link);
@@ -88,7 +92,7 @@ struct gm_extent *gm_spare_find(struct gm_device *device, uint64_t least, uint64
 	TAILQ_FOREACH(extent, &device->spare, link) {
 		uint64_t size = extent->memory.size;
 
-		if (size < least || size > most || extent->doomed || extent->last_use > frontier)
+		if (size < least || size > most || extent->no_reuse || extent->last_use > frontier)
 			continue;
 		if (size == most)
 			return extent;
@@ -104,7 +108,7 @@ void gm_spare_take(struct gm_device *device, struct gm_extent *extent)
 	device->spare_bytes -= (int64_t)extent->memory.size;
 }
 
-static int spare_release(struct gm_device *device, struct gm_extent *extent)
+static int spare_release_unlocks(struct gm_device *device, struct gm_extent *extent)
 {
 	uint64_t size = extent->memory.size;
 	int err;
@@ -112,18 +116,18 @@ static int spare_release(struct gm_device *device, struct gm_extent *extent)
 	TAILQ_REMOVE(&device->spare, extent, link);
 	device->releasing++;
 	gm_unlock(device->core);
-	pthread_mutex_lock(&device->driver_lock);
-	err = device->core->config.backend->release(device->gpu, &extent->memory);
+	gm_mutex_lock(&device->driver_lock);
+	err = gm_backend(device->core)->release(device->gpu, &extent->memory);
 	if (!err || err == -ENODEV)
 		device->driver_bytes -= size;
 	gm_lock(device->core);
-	pthread_mutex_unlock(&device->driver_lock);
+	gm_mutex_unlock(&device->driver_lock);
 	device->releasing--;
 	pthread_cond_broadcast(&device->core->changed);
 
 	gm_device_check(device, err);
 	if (err && err != -ENODEV) {
-		extent->doomed = true;
+		extent->no_reuse = true;
 		TAILQ_INSERT_TAIL(&device->spare, extent, link);
 		return -EIO;
 	}
@@ -144,24 +148,187 @@ int gm_spare_step(struct gm_op *op, struct gm_device *device, uint64_t freed_by)
 		return 0;
 	if (gm_frontier_step(op, device, extent->last_use))
 		return 1;
-	return spare_release(device, extent);
+	return spare_release_unlocks(device, extent);
 }
 
-/* Another thread may be giving back the very extent that repays a loan. */
-static bool await_release(struct gm_device *device)
+unsigned int gm_size_class(uint64_t size)
 {
-	if (!device->releasing)
+	unsigned int bits = 64 - (unsigned int)__builtin_clzll((size - 1) | (GM_RANGE_ALIGN - 1));
+
+	return MIN(bits - 8, GM_SIZE_CLASSES - 1);
+}
+
+/* It takes over @extent, even when it fails. */
+int gm_region_add(struct gm_device *device, struct gm_extent *extent, struct gm_region **result)
+{
+	struct gm_region *region = calloc(1, sizeof(*region));
+
+	if (!region || gm_span_add(device->blocks, &region->span, extent->memory.size)) {
+		free(region);
+		extent_free(device, extent, 0);
+		return -ENOMEM;
+	}
+	region->extent = extent;
+	TAILQ_INSERT_TAIL(&device->regions, region, link);
+	device->region_bytes += (int64_t)region->span.size;
+	device->region_count++;
+	*result = region;
+	return 0;
+}
+
+/* End an empty region. Return its extent. */
+static struct gm_extent *region_dissolve(struct gm_device *device, struct gm_region *region)
+{
+	struct gm_extent *extent = region->extent;
+
+	device->region_bytes -= (int64_t)region->span.size;
+	device->region_count--;
+	gm_span_remove(device->blocks, &region->span);
+	TAILQ_REMOVE(&device->regions, region, link);
+	free(region);
+	return extent;
+}
+
+/* Free a region that has no blocks. A closed one is left to the thread that is emptying it. */
+void gm_region_drop_if_empty(struct gm_device *device, struct gm_region *region)
+{
+	if (!region->span.used && !region->span.closed)
+		extent_free(device, region_dissolve(device, region), 0);
+}
+
+static void block_free(struct gm_device *device, struct gm_range *block)
+{
+	device->block_bytes -= (int64_t)block->size;
+	device->block_freed_at = gm_now_ms();
+	gm_range_free(device->blocks, block);
+}
+
+static void region_collect(struct gm_device *device, struct gm_region *region)
+{
+	struct gm_range *range, *next;
+
+	for (range = region->span.first; range; range = next) {
+		/* Freeing a block may swallow the hole behind it, but never the next block. */
+		next = range->next && range->next->hole ? range->next->next : range->next;
+		if (!range->hole && range->owner == region)
+			block_free(device, range);
+	}
+	device->retired_bytes -= (int64_t)region->retired_bytes;
+	region->retired_bytes = 0;
+	gm_region_drop_if_empty(device, region);
+}
+
+/* A step that turns retired blocks into holes. */
+int gm_regions_step(struct gm_op *op, struct gm_device *device)
+{
+	struct gm_region *region = TAILQ_FIRST(&device->regions);
+
+	if (!device->retired_bytes)
+		return 0;
+	while (!region->retired_bytes)
+		region = TAILQ_NEXT(region, link);
+	if (!gm_frontier_step(op, device, region->last_use))
+		region_collect(device, region);
+	return 1;
+}
+
+/* Allocate a block at the end of @region, or with NULL in any region. */
+int gm_place_block(struct gm_device *device, struct gm_region *region, uint64_t size,
+		   struct gm_place *place)
+{
+	int err;
+
+	gm_assert_locked(device->core);
+	*place = (struct gm_place){ 0 };
+	if (region)
+		err = gm_range_alloc_last(device->blocks, &region->span, size, &place->block);
+	else
+		err = gm_range_alloc(device->blocks, size, &place->block);
+	if (err)
+		return err;
+	device->block_bytes += (int64_t)place->block->size;
+	device->classes[gm_size_class(size)].allocated++;
+	return 0;
+}
+
+void gm_place_extent(struct gm_device *device, struct gm_extent *extent, struct gm_place *place)
+{
+	*place = (struct gm_place){ .extent = extent };
+	device->classes[gm_size_class(extent->memory.size)].allocated++;
+}
+
+/* Resize a block where it lies. No copy may still use what it gives up. */
+int gm_place_resize(struct gm_device *device, struct gm_place *place, uint64_t size)
+{
+	uint64_t old = place->block->size;
+	int err = gm_range_resize(device->blocks, place->block, size);
+
+	if (err)
+		return err;
+	device->block_bytes += (int64_t)size - (int64_t)old;
+	device->classes[gm_size_class(old)].freed++;
+	device->classes[gm_size_class(size)].allocated++;
+	return 0;
+}
+
+/* If a block is alone in its region, and at its start, make the whole region its extent. */
+bool gm_place_take_over_region(struct gm_device *device, struct gm_place *place)
+{
+	struct gm_range *block = place->block;
+	struct gm_region *region = gm_block_region(block);
+
+	if (block->offset || region->span.used != block->size || region->span.closed)
 		return false;
-	pthread_cond_wait(&device->core->changed, &device->core->lock);
+	device->classes[gm_size_class(block->size)].freed++;
+	block_free(device, block);
+	gm_place_extent(device, region_dissolve(device, region), place);
 	return true;
 }
 
-/* What a scratch extent replaced has been freed: get back under the limit. */
+static void block_retire(struct gm_device *device, struct gm_range *block, uint64_t last_use)
+{
+	struct gm_region *region = gm_block_region(block);
+
+	if (last_use <= gm_frontier(device)) {
+		block_free(device, block);
+		gm_region_drop_if_empty(device, region);
+		return;
+	}
+	block->owner = region;
+	region->last_use = MAX(region->last_use, last_use);
+	region->retired_bytes += block->size;
+	device->retired_bytes += (int64_t)block->size;
+}
+
+/* Empty @place, which may be empty already. */
+void gm_place_free(struct gm_device *device, struct gm_place *place, uint64_t last_use)
+{
+	gm_assert_locked(device->core);
+	if (!place->extent && !place->block)
+		return;
+	device->classes[gm_size_class(gm_place_size(place))].freed++;
+	if (place->block)
+		block_retire(device, place->block, last_use);
+	else
+		extent_free(device, place->extent, last_use);
+	*place = (struct gm_place){ 0 };
+}
+
+/* Wait for another thread's release, which may bring the device back under its cap. */
+static bool await_release_unlocks(struct gm_device *device)
+{
+	if (!device->releasing)
+		return false;
+	gm_cond_wait(&device->core->changed, &device->core->lock);
+	return true;
+}
+
+/* The extent that a scratch extent replaced is free now. Release enough to get under the cap. */
 void gm_scratch_end(struct gm_op *op, struct gm_device *device, uint64_t size)
 {
 	while (device->bytes + device->creating_bytes > gm_device_cap(device) &&
 	       (gm_regions_step(op, device) || gm_spare_step(op, device, UINT64_MAX) > 0 ||
-		await_release(device)))
+		await_release_unlocks(device)))
 		;
 	device->scratch_bytes -= (int64_t)size;
 	pthread_cond_broadcast(&device->core->changed);

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Moving a piece: out to staging, in from there, or across the device.
+ * Moving a piece: out to staging, in from there, or within the device.
  *
- * All three go alike. The piece is marked, which keeps writers off; its writes land; the copy
- * starts; and when that has succeeded, the piece changes over in one step. Until then readers use
- * the old bytes, so a move that fails loses nothing.
+ * All three take the same steps. The piece is marked as moving, which keeps writers away; its
+ * pending writes finish; the copy starts; and once that has succeeded, the piece switches to its
+ * new location. Until then readers use the old bytes, so a move that fails loses nothing.
  */
 #include "core/mem/mem.h"
 
@@ -56,14 +56,14 @@ static int move_submit(struct gm_op *op, struct gm_move *move)
 		err = gm_writes_settle(op, piece);
 	if (err || !piece->valid)
 		return err;
-	/* Now, since with sync_copies it is the submission that waits. */
+	/* Park now, because with sync_copies the submission itself waits for the copy. */
 	if (piece->motion != GM_SHIFTING)
 		gm_op_park(op, piece->alloc->device->core);
 	move->copy = gm_copy_new(piece);
 	if (!move->copy)
 		return -ENOMEM;
 	move_describe(move, &move->copy->transfer);
-	return gm_copy_submit(move->copy);
+	return gm_copy_submit_unlocks(move->copy);
 }
 
 static void move_commit(struct gm_move *move)
@@ -84,7 +84,7 @@ static void move_commit(struct gm_move *move)
 	gm_piece_set_place(piece, &move->place);
 }
 
-/* Its copy, if any, has ended. */
+/* Commit the move, or after @err undo it. Its copy, if any, has ended. */
 static int move_end(struct gm_move *move, int err)
 {
 	struct gm_piece *piece = move->piece;
@@ -134,7 +134,7 @@ static struct gm_move *move_new(struct gm_piece *piece, const struct gm_place *p
 	return move;
 }
 
-/* Start a still piece towards @place, which it takes over even on failure; or with NULL, out. */
+/* Start moving a piece to @place, which is consumed even on failure; or with NULL, to staging. */
 int gm_move_start(struct gm_op *op, struct gm_moves *moves, struct gm_piece *piece,
 		  struct gm_place *place)
 {
@@ -166,7 +166,7 @@ int gm_moves_step(struct gm_op *op, struct gm_moves *moves, bool wait)
 	struct gm_move *move = STAILQ_FIRST(&moves->list);
 	int err;
 
-	if (!move || (!wait && !gm_copy_poll(move->copy)))
+	if (!move || (!wait && !gm_copy_poll_unlocks(move->copy)))
 		return 0;
 	STAILQ_REMOVE_HEAD(&moves->list, link);
 	moves->count--;

@@ -46,27 +46,11 @@ uint32_t gm_piece_needs(const struct gm_piece *piece)
 	return (uint32_t)MIN(piece->size, gm_round_up(end - piece->offset, unit));
 }
 
-enum gm_lru gm_piece_lru(const struct gm_piece *piece)
-{
-	const struct gm_alloc *alloc = piece->alloc;
-
-	if (!gm_piece_resident(piece) || piece->motion == GM_LEAVING || gm_alloc_pinned(alloc) ||
-	    alloc->shielded)
-		return GM_LRU_NONE;
-	return alloc->deleted ? GM_LRU_DELETED : GM_LRU_NAMED;
-}
-
 static void piece_list(struct gm_piece *piece, enum gm_lru lru, bool has_tail)
 {
 	struct gm_device *device = piece->alloc->device;
 
-	if (lru != piece->lru) {
-		if (piece->lru != GM_LRU_NONE)
-			TAILQ_REMOVE(&device->lru[piece->lru], piece, lru_link);
-		if (lru != GM_LRU_NONE)
-			TAILQ_INSERT_TAIL(&device->lru[lru], piece, lru_link);
-		piece->lru = lru;
-	}
+	gm_victim_enlist(piece, lru);
 	if (has_tail && !piece->has_tail)
 		TAILQ_INSERT_TAIL(&device->tails, piece, tail_link);
 	else if (!has_tail && piece->has_tail)
@@ -76,6 +60,7 @@ static void piece_list(struct gm_piece *piece, enum gm_lru lru, bool has_tail)
 
 void gm_piece_begin(struct gm_piece *piece)
 {
+	gm_assert_locked(piece->alloc->device->core);
 	gm_piece_count(piece, &piece->alloc->device->tally, -1);
 }
 
@@ -84,6 +69,7 @@ void gm_piece_end(struct gm_piece *piece)
 	struct gm_device *device = piece->alloc->device;
 	bool resident = gm_piece_resident(piece);
 
+	gm_assert_locked(piece->alloc->device->core);
 	if (resident)
 		piece->size = (uint32_t)gm_place_size(&piece->place);
 	piece->granted = gm_piece_needs(piece);
@@ -169,7 +155,7 @@ int gm_piece_append(struct gm_alloc *alloc, struct gm_place *place, struct gm_st
 	return 0;
 }
 
-/* The piece must be still. */
+/* Free the last piece, which must not be moving. */
 void gm_piece_drop_last(struct gm_alloc *alloc)
 {
 	struct gm_piece *piece = alloc->pieces[--alloc->count];
@@ -187,50 +173,7 @@ void gm_piece_drop_last(struct gm_alloc *alloc)
 	pthread_cond_broadcast(&alloc->device->core->room);
 }
 
-/* Of a resident piece. No tally counts clean copies, so this needs no begin or end. */
-void gm_piece_drop_clean(struct gm_piece *piece)
-{
-	gm_stage_free(piece->stage);
-	piece->stage = NULL;
-}
-
-void gm_piece_touch(struct gm_piece *piece)
-{
-	enum gm_lru lru = piece->lru;
-
-	piece->alloc->touched = gm_now_ms();
-	piece_list(piece, GM_LRU_NONE, piece->has_tail);
-	piece_list(piece, lru, piece->has_tail);
-}
-
-/* The order of eviction: the piece after @piece, or the first if that is NULL. */
-struct gm_piece *gm_lru_next(struct gm_device *device, struct gm_piece *piece)
-{
-	struct gm_piece *next =
-		piece ? TAILQ_NEXT(piece, lru_link) : TAILQ_FIRST(&device->lru[GM_LRU_DELETED]);
-
-	if (next || (piece && piece->lru == GM_LRU_NAMED))
-		return next;
-	return TAILQ_FIRST(&device->lru[GM_LRU_NAMED]);
-}
-
-/* The first piece that can be swapped out now, or NULL. */
-struct gm_piece *gm_lru_victim(struct gm_device *device)
-{
-	int64_t room = gm_staging_room(device->core);
-	struct gm_piece *piece = room ? gm_lru_next(device, NULL) : NULL;
-	unsigned int skips = 0;
-
-	for (; piece && skips < GM_SKIPS_MOST; piece = gm_lru_next(device, piece)) {
-		if (gm_piece_stage_size(piece) > room)
-			skips++;
-		else if (piece->motion == GM_STILL)
-			return piece;
-	}
-	return NULL;
-}
-
-/* The piece that holds @position, counted like a piece's offset, or NULL. */
+/* The piece that contains @position, which is on the same scale as its offset; or NULL. */
 struct gm_piece *gm_piece_at(const struct gm_alloc *alloc, uint64_t position)
 {
 	uint32_t low = 0, high = alloc->count;

@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Staging: host memory for swapped data. An extent's stage is a mapping of its own, and blocks
- * share mappings. The limit counts stages, and clean copies make way when it is reached. A mapping
- * that falls empty is kept a moment, since faulting in and pinning a new one takes longer than the
- * copy into it. Warm staging (warm.c) is used before any of these.
+ * Staging: host memory for swapped data. One piece's part of it is a stage.
+ *
+ * A stage is cut from warm staging (warm.c) if that has room. Otherwise an extent's stage gets a
+ * mapping of its own, and blocks share mappings. swap_limit counts the stages' sizes, and clean
+ * copies are dropped to stay within it. A mapping that becomes empty is kept for a moment, since
+ * faulting in and registering a new one takes longer than the copy into it.
  */
 #include <fcntl.h>
 #include <linux/fs.h>
@@ -73,7 +75,7 @@ static int chunk_map(const struct gm_config *config, struct gm_host *host)
 	return 0;
 }
 
-int gm_chunk_create(struct gm_core *core, size_t size, struct gm_chunk **result)
+int gm_chunk_create_unlocks(struct gm_core *core, size_t size, struct gm_chunk **result)
 {
 	struct gm_chunk *chunk = calloc(1, sizeof(*chunk));
 	int err;
@@ -103,16 +105,16 @@ int gm_chunk_prepare(struct gm_op *op, struct gm_device *device, struct gm_chunk
 	if (err)
 		return err;
 	gm_unlock(device->core);
-	registered = device->core->config.backend->host_prepare(device->gpu, &chunk->host);
+	registered = gm_backend(device->core)->host_prepare(device->gpu, &chunk->host);
 	gm_lock(device->core);
 	gm_device_unuse(device);
 	return registered;
 }
 
-void gm_chunk_destroy(struct gm_core *core, struct gm_chunk *chunk)
+void gm_chunk_destroy_unlocks(struct gm_core *core, struct gm_chunk *chunk)
 {
 	gm_unlock(core);
-	core->config.backend->host_forget(core->devices[0].gpu, &chunk->host);
+	gm_backend(core)->host_forget(core->devices[0].gpu, &chunk->host);
 	munmap(chunk->host.base, chunk->host.size);
 	gm_lock(core);
 	core->mapped_bytes -= (int64_t)chunk->host.size;
@@ -125,14 +127,14 @@ static int chunk_new(struct gm_op *op, struct gm_device *device, size_t size,
 	int err;
 
 	gm_op_park(op, device->core);
-	err = gm_chunk_create(device->core, size, chunk);
+	err = gm_chunk_create_unlocks(device->core, size, chunk);
 	if (err)
 		return err;
 	(*chunk)->device = device;
 	(*chunk)->host.in_parts = true;
 	err = gm_chunk_prepare(op, device, *chunk);
 	if (err < 0)
-		gm_chunk_destroy(device->core, *chunk);
+		gm_chunk_destroy_unlocks(device->core, *chunk);
 	return MIN(err, 0);
 }
 
@@ -143,26 +145,64 @@ static void chunk_idle(struct gm_chunk *chunk)
 }
 
 /* A step that unmaps the oldest idle chunk, if it has been idle since @freed_by. */
-int gm_chunks_step(struct gm_device *device, uint64_t freed_by)
+int gm_chunks_step_unlocks(struct gm_device *device, uint64_t freed_by)
 {
 	struct gm_chunk *chunk = TAILQ_FIRST(&device->idle_chunks);
 
 	if (!chunk || chunk->freed_at > freed_by)
 		return 0;
 	TAILQ_REMOVE(&device->idle_chunks, chunk, link);
-	gm_chunk_destroy(device->core, chunk);
+	gm_chunk_destroy_unlocks(device->core, chunk);
 	return 1;
 }
 
-static bool unmap_any_idle(struct gm_core *core)
+/* The unused bytes of warm staging: in all its mappings, or only in the @registered ones. */
+uint64_t gm_warm_unused(const struct gm_warm *warm, bool registered)
 {
-	for (unsigned int i = 0; i < core->config.device_count; i++)
-		if (gm_chunks_step(&core->devices[i], UINT64_MAX))
-			return true;
-	return gm_warm_release_step(core, 0, UINT64_MAX);
+	const struct gm_chunk *chunk;
+	uint64_t bytes = 0;
+
+	TAILQ_FOREACH(chunk, &warm->chunks, link)
+		if (chunk->registered || !registered)
+			bytes += chunk->span.size - chunk->span.used;
+	return bytes;
 }
 
-/* The newest goes first: its piece is the least likely to be evicted soon. */
+/* A step that unmaps the newest empty warm mapping, if @keep bytes would still be unused. */
+int gm_warm_release_step_unlocks(struct gm_core *core, uint64_t keep, uint64_t freed_by)
+{
+	struct gm_warm *warm = &core->warm;
+	uint64_t unused = gm_warm_unused(warm, false);
+	struct gm_chunk *chunk;
+
+	TAILQ_FOREACH(chunk, &warm->chunks, link)
+		if (!chunk->span.used && chunk != warm->registering &&
+		    chunk->freed_at <= freed_by && unused - chunk->span.size >= keep)
+			break;
+	if (!chunk)
+		return 0;
+	TAILQ_REMOVE(&warm->chunks, chunk, link);
+	gm_span_remove(warm->ranges, &chunk->span);
+	gm_chunk_destroy_unlocks(core, chunk);
+	return 1;
+}
+
+static bool unmap_any_idle_unlocks(struct gm_core *core)
+{
+	for (unsigned int i = 0; i < core->config.device_count; i++)
+		if (gm_chunks_step_unlocks(&core->devices[i], UINT64_MAX))
+			return true;
+	return gm_warm_release_step_unlocks(core, 0, UINT64_MAX);
+}
+
+/* Drop a resident piece's clean copy. No tally counts it, so this needs no gm_piece_begin(). */
+void gm_piece_drop_clean(struct gm_piece *piece)
+{
+	gm_stage_free(piece->stage);
+	piece->stage = NULL;
+}
+
+/* Drop the newest clean copy: its piece is the least likely to be evicted soon. */
 static bool drop_one_clean(struct gm_core *core)
 {
 	struct gm_stage *stage = TAILQ_LAST(&core->clean, gm_stage_list);
@@ -187,11 +227,11 @@ static int chunk_get(struct gm_op *op, struct gm_device *device, size_t size,
 			}
 		}
 		if ((uint64_t)core->mapped_bytes + size > core->config.swap_limit &&
-		    unmap_any_idle(core))
+		    unmap_any_idle_unlocks(core))
 			continue;
 		err = chunk_new(op, device, size, chunk);
 		/* A full disk is as good a reason to drop clean copies as the limit. */
-		if (err != -ENOSPC || !(unmap_any_idle(core) || drop_one_clean(core)))
+		if (err != -ENOSPC || !(unmap_any_idle_unlocks(core) || drop_one_clean(core)))
 			return err;
 	}
 }
@@ -230,6 +270,7 @@ static int shared_alloc(struct gm_op *op, struct gm_device *device, struct gm_st
 
 static void staging_count(struct gm_device *device, int64_t bytes)
 {
+	gm_assert_locked(device->core);
 	device->staging_bytes += bytes;
 	device->core->staging_bytes += bytes;
 }
@@ -254,7 +295,7 @@ int gm_stage_new(struct gm_op *op, struct gm_device *device, uint32_t size,
 	while ((uint64_t)core->staging_bytes > core->config.swap_limit)
 		drop_one_clean(core);
 
-	err = gm_warm_take(core, stage);
+	err = gm_range_alloc(core->warm.ranges, size, &stage->range);
 	if (err == -ENOSPC && size < device->granule)
 		err = shared_alloc(op, device, stage);
 	else if (err == -ENOSPC)
@@ -272,8 +313,8 @@ int gm_stage_new(struct gm_op *op, struct gm_device *device, uint32_t size,
 }
 
 /*
- * A swapped piece has been cut short, under its allocation's gate. Its stage counts for no more
- * from now on, and moves to a smaller mapping once that would give half of the memory back.
+ * A swapped piece was truncated, under its allocation's gate. Count only the new size against the
+ * limit, and move the stage to a smaller mapping if that frees at least half of the memory.
  */
 void gm_stage_shrink(struct gm_op *op, struct gm_piece *piece)
 {
@@ -295,21 +336,6 @@ void gm_stage_shrink(struct gm_op *op, struct gm_piece *piece)
 	gm_stage_free(old);
 }
 
-/* Mark @stage as a copy of the resident @piece, which may be dropped; with NULL, unmark it. */
-void gm_stage_set_clean(struct gm_stage *stage, struct gm_piece *piece)
-{
-	struct gm_core *core = stage->device->core;
-
-	if (piece && !stage->clean) {
-		TAILQ_INSERT_TAIL(&core->clean, stage, link);
-		core->clean_bytes += stage->size;
-	} else if (!piece && stage->clean) {
-		TAILQ_REMOVE(&core->clean, stage, link);
-		core->clean_bytes -= stage->size;
-	}
-	stage->clean = piece;
-}
-
 /* Drop the owner's reference. It stops counting at once, though a reader may keep it a moment. */
 void gm_stage_free(struct gm_stage *stage)
 {
@@ -322,13 +348,15 @@ void gm_stage_free(struct gm_stage *stage)
 
 void gm_stage_put(struct gm_stage *stage)
 {
+	gm_assert_locked(stage->device->core);
 	/* A write may be waiting for the last reader. */
 	if (stage->refs == 2)
 		pthread_cond_broadcast(&stage->device->core->changed);
 	if (--stage->refs)
 		return;
 	if (!stage->chunk->device) {
-		gm_warm_put(stage->device->core, stage);
+		stage->chunk->freed_at = gm_now_ms();
+		gm_range_free(stage->device->core->warm.ranges, stage->range);
 	} else if (stage->range) {
 		gm_range_free(stage->device->stage_ranges, stage->range);
 		shared_drop_if_empty(stage->chunk);

@@ -2,26 +2,24 @@
 /*
  * The core's objects.
  *
- * An allocation is a row of pieces. A piece is the unit of swap: it has a place on the device (an
- * extent, or a block of a region), a stage on the host, or both, and then the stage is a clean
- * copy.
+ * An allocation, which is one file's memory, is an array of pieces. A piece is the unit of swap. It
+ * has a place on the device (an extent, or a block of a region), a stage on the host, or both. With
+ * both, the stage is a clean copy.
  *
- * Locks, in the order they are taken:
- *   gm_alloc.gate          one writer, resizer or pinner of an allocation; several by handle
- *   gm_device.gate         one thread that reclaims or swaps in
- *   gm_device.driver_lock  opening, creating, releasing, and asking what is free
- *   gm_core.lock           every field that names no other; never held across a driver call
- *   gm_core.buffer_lock
- * A gate is a flag under gm_core.lock, so that whoever waits for it can be parked and interrupted.
+ * gm_core.lock guards every field whose comment names no other lock; common/lock.h has the order.
+ * Longer exclusion uses gates. A gate is a flag under gm_core.lock, so a request that waits for one
+ * can be parked and interrupted. They are taken in this order, and before any lock:
+ *   gm_alloc.gate   one thread that writes, resizes or pins; several are taken by handle
+ *   gm_device.gate  one thread that makes room or swaps in
  */
 #ifndef GM_CORE_MEM_TYPES_H
 #define GM_CORE_MEM_TYPES_H
 
 #include <bsd/sys/tree.h>
-#include <pthread.h>
 #include <stdatomic.h>
 #include <sys/queue.h>
 
+#include "common/lock.h"
 #include "core/core.h"
 #include "core/mem/range.h"
 
@@ -31,7 +29,7 @@
 #define GM_REGION_MAX (8 * GM_MIB)
 #define GM_IDLE_MS 1000 /* how long unused memory is kept for reuse */
 #define GM_SKIPS_MOST 1024 /* pieces passed over for a victim that fits what is left of staging */
-#define GM_WINDOWS 32
+#define GM_READAHEADS 32
 #define GM_HANDLE_BITS 52
 
 /** struct gm_extent - one driver handle: a piece's, a region's, or spare. */
@@ -39,7 +37,7 @@ struct gm_extent {
 	struct gm_memory memory;
 	TAILQ_ENTRY(gm_extent) link; /* while spare */
 	uint64_t last_use, freed_at; /* while spare */
-	bool doomed; /* exported, or half released: it can only go back to the driver */
+	bool no_reuse; /* exported, or half released: only the driver may have it */
 };
 
 /** struct gm_region - an extent that small allocations share. */
@@ -47,7 +45,7 @@ struct gm_region {
 	struct gm_span span; /* first, so that a block leads to its region */
 	struct gm_extent *extent;
 	TAILQ_ENTRY(gm_region) link;
-	uint64_t retired_bytes; /* freed blocks, owned by the region until @last_use has passed */
+	uint64_t retired_bytes; /* freed blocks that copy @last_use may still touch */
 	uint64_t last_use;
 	uint64_t pass; /* the latest compaction pass that tried it */
 };
@@ -58,7 +56,7 @@ struct gm_place {
 	struct gm_range *block;
 };
 
-/** struct gm_chunk - a staging mapping: one extent's, shared by blocks, or warm. */
+/** struct gm_chunk - a host mapping for staging: one extent's, shared by blocks, or warm. */
 struct gm_chunk {
 	struct gm_span span; /* first; used only if shared or warm */
 	struct gm_host host;
@@ -95,13 +93,13 @@ enum gm_copy_state {
 	GM_COPY_DONE,
 };
 
-/** struct gm_copy - a numbered use of device memory. See fence.c. */
+/** struct gm_copy - one transfer that uses device memory. See copies.c. */
 struct gm_copy {
 	struct gm_device *device;
 	TAILQ_ENTRY(gm_copy) order; /* until done */
 	uint64_t number;
 	struct gm_transfer transfer;
-	struct gm_ticket *ticket;
+	struct gm_fence *fence;
 	struct gm_buffer *buffer; /* kept alive for the transfer */
 	struct gm_piece *piece; /* while it is a pending write of [from, to) */
 	LIST_ENTRY(gm_copy) pending;
@@ -109,7 +107,7 @@ struct gm_copy {
 	unsigned int refs;
 	int error;
 	enum gm_copy_state state;
-	bool promised; /* the writer was told that it succeeded */
+	bool acknowledged; /* the writer was told that it succeeded */
 };
 
 enum gm_motion {
@@ -125,10 +123,10 @@ enum gm_lru {
 	GM_LRU_NONE,
 };
 
-/** struct gm_piece - change it only between gm_piece_begin() and gm_piece_end(). */
+/** struct gm_piece - the unit of swap. Change it between gm_piece_begin() and gm_piece_end(). */
 struct gm_piece {
 	struct gm_alloc *alloc;
-	uint64_t offset; /* counted from before the allocation's start */
+	uint64_t offset; /* of its first byte; the file's first byte is at alloc->start */
 	struct gm_place place;
 	struct gm_stage *stage;
 	uint64_t last_use; /* the last copy that touches the place */
@@ -136,7 +134,7 @@ struct gm_piece {
 	TAILQ_ENTRY(gm_piece) lru_link;
 	TAILQ_ENTRY(gm_piece) tail_link;
 	uint32_t size;
-	uint32_t granted; /* the rest, of the last piece only, is its spare tail */
+	uint32_t granted; /* what the file needs of @size; the rest is its spare tail */
 	uint32_t valid; /* bytes past this were never written, and read as zeros */
 	unsigned int motion : 2; /* while it moves it can be read, but not written or freed */
 	unsigned int lru : 2;
@@ -152,7 +150,7 @@ struct gm_alloc {
 	void *owner;
 	uint64_t handle, generation, version;
 	uint64_t size;
-	uint64_t growing; /* the size that the gate's holder has made room for, or 0 */
+	uint64_t growing; /* the size being grown to, once there is memory for it; or 0 */
 	uint64_t touched;
 	struct gm_piece **pieces; /* by offset; &only, until there are two */
 	struct gm_piece *only;
@@ -161,13 +159,13 @@ struct gm_alloc {
 	uint32_t refs;
 	uint32_t holds; /* working sets and attaches */
 	uint32_t attaches, writers;
-	uint32_t errors; /* promised uploads that failed */
+	uint32_t errors; /* uploads that failed after their write had returned */
 	uid_t uid;
 	uint32_t charge; /* on the owner's account, in units of GM_RANGE_ALIGN */
 	bool gate;
 	bool pin : 1, deleted : 1, finalized : 1, discarded : 1;
-	bool shielded : 1; /* being swapped in, so not to be swapped out */
-	bool exported : 1; /* someone may know where its first byte lies */
+	bool loading : 1; /* being swapped in, so not to be swapped out */
+	bool exported : 1; /* a client has mapped it, so @start cannot change */
 };
 
 /** struct gm_tally - sums over pieces. Arrays are indexed by gm_piece.small. */
@@ -178,11 +176,11 @@ struct gm_tally {
 	int64_t moving; /* pieces */
 };
 
-/** struct gm_reserve - room that a device must leave to other programs. See reserve.c. */
+/** struct gm_reserve - room that a device must leave to other programs. See device.c. */
 struct gm_reserve {
 	LIST_ENTRY(gm_reserve) link;
 	const void *owner;
-	uint64_t bytes; /* as wished for the whole GPU */
+	uint64_t bytes; /* to keep free on the whole GPU */
 	int64_t cap; /* what the device may hold meanwhile */
 	uint64_t until; /* or 0 while the room is being made */
 	bool has_context; /* the cap allows for the cost of an open GPU */
@@ -197,12 +195,12 @@ struct gm_device {
 	uint64_t granule, headroom, user_limit;
 	RB_HEAD(gm_accounts, gm_account) accounts;
 	int64_t limit;
-	int64_t ceiling; /* what we could hold, by the driver's last word, less the headroom */
+	int64_t ceiling; /* what we hold, plus the driver's free bytes, less the headroom */
 	LIST_HEAD(, gm_reserve) reserves;
 	int64_t reserve_cap; /* the lowest of their caps */
 	bool lost;
 
-	pthread_mutex_t driver_lock;
+	struct gm_mutex driver_lock;
 	uint64_t driver_bytes; /* driver_lock */
 	bool open; /* written under both locks */
 	uint64_t users; /* extents, and threads that need the GPU open */
@@ -225,7 +223,7 @@ struct gm_device {
 	TAILQ_HEAD(, gm_region) regions;
 	int64_t region_bytes, block_bytes, retired_bytes; /* blocks include the retired */
 	uint64_t region_count, passes, block_freed_at;
-	int64_t stuck_bytes; /* holes that the keeper's last compaction could not free */
+	int64_t stuck_bytes; /* holes that the last idle compaction could not free */
 
 	struct gm_ranges *stage_ranges;
 	TAILQ_HEAD(, gm_chunk) idle_chunks;
@@ -236,7 +234,7 @@ struct gm_device {
 	unsigned int uploads;
 
 	bool gate;
-	int64_t claimed; /* room promised to open claims */
+	int64_t claimed; /* room set aside for open claims */
 	unsigned int claims;
 
 	struct gm_stats totals; /* only the running totals, files, waiters and requested_bytes */
@@ -245,12 +243,12 @@ struct gm_device {
 		uint64_t allocated, freed;
 	} classes[GM_SIZE_CLASSES];
 
-	pthread_t keeper;
-	bool has_keeper, keeping;
+	pthread_t idle_thread;
+	bool has_idle_thread, idle_busy;
 };
 
-/** struct gm_window - bytes fetched ahead of a reader. Free when @alloc is NULL. */
-struct gm_window {
+/** struct gm_readahead - bytes fetched ahead of a reader. Unused while @alloc is NULL. */
+struct gm_readahead {
 	struct gm_alloc *alloc; /* no reference */
 	struct gm_buffer *buffer;
 	struct gm_copy *copy; /* or NULL */
@@ -270,10 +268,10 @@ struct gm_warm {
 
 struct gm_core {
 	struct gm_config config; /* constant; without its devices */
-	pthread_mutex_t lock;
+	struct gm_mutex lock;
 	pthread_cond_t changed; /* a gate, copy, move, claim or release ended */
 	pthread_cond_t room; /* something was freed or unpinned */
-	pthread_cond_t tick; /* for the keepers and the warmer */
+	pthread_cond_t tick; /* wakes the idle threads and the warm-staging thread */
 	bool stopping, ending;
 
 	RB_HEAD(gm_alloc_tree, gm_alloc) allocs;
@@ -285,10 +283,10 @@ struct gm_core {
 	TAILQ_HEAD(gm_stage_list, gm_stage) clean;
 	struct gm_warm warm;
 
-	struct gm_window windows[GM_WINDOWS];
-	unsigned int window_count;
+	struct gm_readahead readaheads[GM_READAHEADS];
+	unsigned int readahead_count;
 
-	pthread_mutex_t buffer_lock;
+	struct gm_mutex buffer_lock;
 	TAILQ_HEAD(gm_buffer_list, gm_buffer) idle_buffers; /* buffer_lock */
 	atomic_uint buffers;
 
@@ -310,28 +308,6 @@ struct gm_moves {
 	STAILQ_HEAD(, gm_move) list;
 	size_t count;
 	uint64_t bytes;
-};
-
-/** struct gm_claim - one request's right to room on a device. See claim.c. */
-struct gm_claim {
-	struct gm_op *op;
-	struct gm_device *device;
-	int64_t bytes; /* promised, and not yet taken */
-	uint64_t asked; /* for the report */
-	bool open, gated;
-	struct gm_moves out, in;
-
-	/* What the ladder has learnt */
-	bool cannot_trim;
-	int64_t stuck_bytes; /* holes that compaction could not free */
-	uint64_t pass, patience;
-
-	/* What lasts from one attempt to the next */
-	struct gm_device *refused_by; /* or NULL; a set may lie on several devices */
-	int64_t ceiling; /* what that one may hold, judging by the refusal */
-	unsigned int refusals;
-	uint64_t deadline;
-	struct gm_device *waiting; /* whose waiters count it, also while it tries again; or NULL */
 };
 
 #endif

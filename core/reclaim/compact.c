@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Getting spare memory back without swapping: trimming tails, and emptying regions.
+ * Getting memory back without swapping: trimming tails, emptying regions, and closing an empty GPU.
  *
- * The driver cannot shrink a handle, so both copy what is in use into a smaller one. When the
- * device is full, which is when this matters, that handle is borrowed from the headroom until the
- * larger has been released.
+ * The driver cannot shrink a handle, so trimming and emptying copy what is in use into a smaller
+ * one. On a full device, that "scratch" extent is borrowed from the headroom until the larger one
+ * has been released.
  */
-#include "core/mem/mem.h"
+#include "core/reclaim/reclaim.h"
 
-/* After this many regions that nothing can be done for, the fuller ones will be no better. */
-#define FRUITLESS_MOST 16
+/* Regions are tried emptiest first, so after this many failures the rest will be no better. */
+#define REGION_TRIES_MOST 16
 #define SETTLE_MS 1000
 
 static int trim_block(struct gm_op *op, struct gm_piece *piece)
@@ -54,7 +54,7 @@ unref:
 	return err ? err : 1;
 }
 
-/* A step that cuts the tail off a still piece. Return -ENOSPC if the driver has nothing to lend. */
+/* A step that trims a piece that is not moving. Return -ENOSPC if no scratch extent can be had. */
 int gm_piece_trim(struct gm_op *op, struct gm_piece *piece)
 {
 	return piece->small ? trim_block(op, piece) : trim_extent(op, piece);
@@ -95,73 +95,77 @@ static bool region_in_flux(const struct gm_region *region)
 	return false;
 }
 
-/* Such a region would not come free, and so could not repay a loan. It must be closed. */
-static bool region_settles(struct gm_device *device, const struct gm_region *region)
+/*
+ * Wait for the moves in a closed region to end; return false if they take too long. Until they
+ * have, the region cannot come free, and borrowing a scratch extent for it would gain nothing.
+ */
+static bool region_settles_unlocks(struct gm_device *device, const struct gm_region *region)
 {
 	uint64_t deadline = gm_now_ms() + SETTLE_MS;
 
 	while (region_in_flux(region)) {
 		if (gm_now_ms() > deadline)
 			return false;
-		gm_wait_ms(device->core, &device->core->changed, SETTLE_MS / 100);
+		gm_wait_ms_unlocks(device->core, &device->core->changed, SETTLE_MS / 100);
 	}
 	return true;
 }
 
-/** struct exodus - the blocks that leave a region, and where each goes. */
-struct exodus {
+/** struct evacuation - the blocks that leave a region, and where each goes. */
+struct evacuation {
 	struct gm_device *device;
-	struct migrant {
+	struct relocation {
 		struct gm_alloc *alloc; /* referenced */
 		struct gm_place place;
 		uint32_t size;
-	} * migrants;
+	} * blocks;
 	size_t count;
-	uint64_t homeless; /* bytes that no other region's holes can take */
-	bool gainful;
+	uint64_t unplaced; /* bytes that no other region's holes can take */
+	bool worthwhile;
 };
 
 /* List the region's blocks, and find holes for them elsewhere. The region is closed. */
-static int exodus_plan(struct exodus *exodus, const struct gm_region *region)
+static int evacuation_plan(struct evacuation *evacuation, const struct gm_region *region)
 {
-	struct gm_device *device = exodus->device;
+	struct gm_device *device = evacuation->device;
 	const struct gm_range *range;
 	size_t ranges = 0, holes = 0;
 	uint64_t bytes = 0;
 
 	for (range = region->span.first; range; range = range->next)
 		ranges++;
-	exodus->migrants = calloc(ranges + 1, sizeof(*exodus->migrants));
-	if (!exodus->migrants)
+	evacuation->blocks = calloc(ranges + 1, sizeof(*evacuation->blocks));
+	if (!evacuation->blocks)
 		return -ENOMEM;
 	for (range = region->span.first; range; range = range->next) {
-		struct migrant *migrant = &exodus->migrants[exodus->count];
+		struct relocation *block = &evacuation->blocks[evacuation->count];
 		struct gm_piece *piece = range_piece(range);
 
 		holes += !piece;
 		if (!piece)
 			continue;
-		migrant->alloc = piece->alloc;
-		migrant->alloc->refs++;
-		migrant->size = piece->size;
-		exodus->count++;
+		block->alloc = piece->alloc;
+		block->alloc->refs++;
+		block->size = piece->size;
+		evacuation->count++;
 		bytes += piece->size;
-		if (gm_place_block(device, NULL, piece->size, &migrant->place))
-			exodus->homeless += piece->size;
+		if (gm_place_block(device, NULL, piece->size, &block->place))
+			evacuation->unplaced += piece->size;
 	}
 	/* Even when no memory comes free, joining holes lets the next region's blocks in. */
-	exodus->gainful = gm_round_up(exodus->homeless, device->granule) < region->span.size ||
-			  exodus->homeless < bytes || holes > 1;
+	evacuation->worthwhile =
+		gm_round_up(evacuation->unplaced, device->granule) < region->span.size ||
+		evacuation->unplaced < bytes || holes > 1;
 	/* A lone block that begins its region can grow in place, or take the region over. */
-	exodus->gainful |= exodus->count == 1 && !range_piece(region->span.first);
+	evacuation->worthwhile |= evacuation->count == 1 && !range_piece(region->span.first);
 	return 0;
 }
 
 /* Make a region for the blocks that found no hole. Return its size, or an error. */
-static int64_t exodus_house(struct gm_op *op, struct exodus *exodus, uint64_t pass)
+static int64_t evacuation_add_region(struct gm_op *op, struct evacuation *evacuation, uint64_t pass)
 {
-	struct gm_device *device = exodus->device;
-	uint64_t size = gm_round_up(exodus->homeless, device->granule);
+	struct gm_device *device = evacuation->device;
+	uint64_t size = gm_round_up(evacuation->unplaced, device->granule);
 	struct gm_extent *extent;
 	struct gm_region *region;
 	int err;
@@ -174,10 +178,10 @@ static int64_t exodus_house(struct gm_op *op, struct exodus *exodus, uint64_t pa
 	err = gm_region_add(device, extent, &region);
 	if (!err) {
 		region->pass = pass;
-		for (size_t i = 0; i < exodus->count && !err; i++)
-			if (!exodus->migrants[i].place.block)
-				err = gm_place_block(device, region, exodus->migrants[i].size,
-						     &exodus->migrants[i].place);
+		for (size_t i = 0; i < evacuation->count && !err; i++)
+			if (!evacuation->blocks[i].place.block)
+				err = gm_place_block(device, region, evacuation->blocks[i].size,
+						     &evacuation->blocks[i].place);
 		gm_region_drop_if_empty(device, region);
 	}
 	if (err)
@@ -185,33 +189,35 @@ static int64_t exodus_house(struct gm_op *op, struct exodus *exodus, uint64_t pa
 	return err ? err : (int64_t)size;
 }
 
-/* The migrant's piece, once it is still, if it is still the block that was planned for. */
-static struct gm_piece *migrant_piece(const struct migrant *migrant, const struct gm_region *region)
+/* The piece that was planned for, if it is not moving and has neither left nor grown. */
+static struct gm_piece *planned_piece(const struct relocation *block,
+				      const struct gm_region *region)
 {
-	struct gm_piece *piece = migrant->alloc->count ? migrant->alloc->pieces[0] : NULL;
+	struct gm_piece *piece = block->alloc->count ? block->alloc->pieces[0] : NULL;
 
 	if (!piece || !piece->place.block || gm_block_region(piece->place.block) != region)
 		return NULL;
-	return piece->motion == GM_STILL && piece->granted <= migrant->size ? piece : NULL;
+	return piece->motion == GM_STILL && piece->granted <= block->size ? piece : NULL;
 }
 
-static int exodus_move(struct gm_op *op, struct exodus *exodus, const struct gm_region *region)
+static int evacuation_move(struct gm_op *op, struct evacuation *evacuation,
+			   const struct gm_region *region)
 {
-	struct gm_device *device = exodus->device;
+	struct gm_device *device = evacuation->device;
 	struct gm_moves moves;
 	uint64_t moved = 0;
 	int err = 0, late;
 
 	gm_moves_init(&moves);
-	for (size_t i = 0; i < exodus->count && err >= 0; i++) {
-		struct migrant *migrant = &exodus->migrants[i];
-		struct gm_piece *piece = migrant_piece(migrant, region);
+	for (size_t i = 0; i < evacuation->count && err >= 0; i++) {
+		struct relocation *block = &evacuation->blocks[i];
+		struct gm_piece *piece = planned_piece(block, region);
 
 		if (!piece)
 			continue;
 		moved += piece->valid;
-		err = gm_move_start(op, &moves, piece, &migrant->place);
-		migrant->place.block = NULL;
+		err = gm_move_start(op, &moves, piece, &block->place);
+		block->place.block = NULL;
 		if (!err && gm_moves_full(&moves))
 			err = gm_moves_step(op, &moves, true);
 	}
@@ -224,32 +230,32 @@ static int exodus_move(struct gm_op *op, struct exodus *exodus, const struct gm_
 	return 1;
 }
 
-static void exodus_end(struct exodus *exodus)
+static void evacuation_end(struct evacuation *evacuation)
 {
-	for (size_t i = 0; i < exodus->count; i++) {
-		gm_place_free(exodus->device, &exodus->migrants[i].place, 0);
-		gm_alloc_unref(exodus->migrants[i].alloc);
+	for (size_t i = 0; i < evacuation->count; i++) {
+		gm_place_free(evacuation->device, &evacuation->blocks[i].place, 0);
+		gm_alloc_unref(evacuation->blocks[i].alloc);
 	}
-	free(exodus->migrants);
+	free(evacuation->blocks);
 }
 
 static int empty_region(struct gm_op *op, struct gm_device *device, struct gm_region *region,
 			uint64_t pass)
 {
-	struct exodus exodus = { .device = device };
+	struct evacuation evacuation = { .device = device };
 	int64_t scratch = 0;
 	int step;
 
 	region->pass = pass;
 	gm_span_set_closed(device->blocks, &region->span, true);
-	step = region_settles(device, region) ? exodus_plan(&exodus, region) : 0;
-	if (!step && exodus.gainful) {
-		scratch = exodus_house(op, &exodus, pass);
-		step = scratch < 0 ? (int)scratch : exodus_move(op, &exodus, region);
+	step = region_settles_unlocks(device, region) ? evacuation_plan(&evacuation, region) : 0;
+	if (!step && evacuation.worthwhile) {
+		scratch = evacuation_add_region(op, &evacuation, pass);
+		step = scratch < 0 ? (int)scratch : evacuation_move(op, &evacuation, region);
 	}
-	exodus_end(&exodus);
+	evacuation_end(&evacuation);
 	if (scratch > 0)
-		region_settles(device, region);
+		region_settles_unlocks(device, region);
 	/* Keep it closed until the old blocks are holes, or new ones would move into it. */
 	while (region->retired_bytes && gm_regions_step(op, device))
 		;
@@ -269,7 +275,7 @@ int gm_compact_step(struct gm_op *op, struct gm_device *device, uint64_t pass)
 	int step = 0;
 
 	gm_op_park(op, device->core);
-	for (int tries = 0; !step && tries < FRUITLESS_MOST; tries++) {
+	for (int tries = 0; !step && tries < REGION_TRIES_MOST; tries++) {
 		struct gm_region *region = emptiest_region(device, pass);
 
 		if (!region)
@@ -290,7 +296,7 @@ int gm_compact_all(struct gm_op *op, struct gm_device *device)
 	return MIN(step, 0);
 }
 
-/* The region of an allocation's block, if that is alone there and yet cannot annex it. */
+/* The region of a block that is alone there, but cannot yet take the region over; or NULL. */
 static struct gm_region *lone_region(const struct gm_alloc *alloc)
 {
 	const struct gm_range *block = alloc->count ? alloc->pieces[0]->place.block : NULL;
@@ -301,7 +307,7 @@ static struct gm_region *lone_region(const struct gm_alloc *alloc)
 	return block->offset || region->retired_bytes ? region : NULL;
 }
 
-/* If the allocation is such a block, move it to where it can grow with no room for two. */
+/* Move such a block to the start of a region, where it can grow without a second copy. */
 int gm_compact_lone(struct gm_op *op, struct gm_alloc *alloc)
 {
 	struct gm_device *device = alloc->device;
@@ -318,6 +324,49 @@ int gm_compact_lone(struct gm_op *op, struct gm_alloc *alloc)
 		step = empty_region(op, device, region, ++device->passes);
 	gm_gate_leave(device->core, &device->gate);
 	return MIN(step, 0);
+}
+
+/* Give back the extents and staging that have been unused since @freed_by. */
+void gm_device_release_unused(struct gm_op *op, struct gm_device *device, uint64_t freed_by)
+{
+	while (gm_regions_step(op, device))
+		;
+	while (gm_spare_step(op, device, freed_by) > 0)
+		;
+	while (gm_chunks_step_unlocks(device, freed_by))
+		;
+}
+
+/* Whether no allocation has memory on the device's GPU. */
+bool gm_gpu_empty(const struct gm_device *device)
+{
+	const struct gm_device *sibling;
+
+	gm_for_each_sibling(sibling, device)
+		if (sibling->tally.used)
+			return false;
+	return true;
+}
+
+/* Close the GPU now if no file has memory on it. The caller holds no gate. */
+void gm_gpu_close_if_empty(struct gm_op *op, struct gm_device *device)
+{
+	struct gm_core *core = device->core;
+	struct gm_device *sibling;
+
+	gm_for_each_sibling(sibling, device) {
+		if (!gm_gpu_empty(device))
+			return;
+		gm_warm_leave(sibling);
+		while (gm_frontier_step(op, sibling, sibling->issued) && gm_gpu_empty(device))
+			;
+		gm_device_release_unused(op, sibling, gm_now_ms());
+		/* Another thread may be releasing the last extent, or registering warm staging. */
+		while (sibling->users && gm_gpu_empty(device) &&
+		       (sibling->idle_busy || sibling->releasing || core->warm.busy))
+			gm_op_sleep(op, core);
+		gm_device_close_unlocks(sibling);
+	}
 }
 
 static int trim_all(struct gm_op *op, struct gm_device *device)
@@ -350,9 +399,9 @@ int gm_device_compact(struct gm_op *op, struct gm_device *device)
 		err = trim_all(op, device);
 		if (!err)
 			err = gm_compact_all(op, device);
-		gm_keeper_release(op, device, gm_now_ms());
+		gm_device_release_unused(op, device, gm_now_ms());
 		gm_gate_leave(core, &device->gate);
-		gm_gpu_give_up(op, device);
+		gm_gpu_close_if_empty(op, device);
 	}
 	gm_unlock(core);
 	return err;

@@ -1,66 +1,103 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Reclaim on paper: a dry run, so that a request that cannot succeed evicts nothing. It follows the
- * order of eviction, and counts room in regions only by whole granules, as the driver would.
+ * How much room there is, and the dry run: how much there would be after evictions.
+ *
+ * A request does a dry run before it evicts, so one that cannot succeed evicts nothing. The dry run
+ * takes victims in the same order as the ladder. Holes in regions count towards an extent only in
+ * whole granules, since that is all that compaction can give back to the driver.
  */
-#include "core/mem/mem.h"
+#include "core/reclaim/reclaim.h"
 
-void gm_paper_begin(struct gm_paper *paper, const struct gm_claim *claim)
+int64_t gm_claim_cap(const struct gm_claim *claim)
 {
-	paper->device = claim->device;
-	paper->whole = gm_reclaim_whole(claim);
-	paper->holes = gm_reclaim_holes(claim);
-	paper->staging = gm_staging_room(claim->device->core);
-	paper->victim = gm_lru_next(claim->device, NULL);
-	paper->skips = 0;
+	const struct gm_device *device = claim->device;
+	int64_t ceiling = claim->refused_by == device ? claim->ceiling : INT64_MAX;
+
+	return gm_round_down(MIN(gm_device_cap(device), ceiling), device->granule);
 }
 
-/* Return: whether staging has room for it. */
-bool gm_paper_evict_piece(struct gm_paper *paper, const struct gm_piece *piece)
+/* The bytes that the claim could get from the driver now. Negative if over the cap. */
+int64_t gm_claim_room(const struct gm_claim *claim)
 {
-	if (gm_piece_stage_size(piece) > paper->staging)
+	const struct gm_device *device = claim->device;
+
+	return gm_claim_cap(claim) - device->bytes - (device->claimed - claim->bytes);
+}
+
+/* Room in whole extents that is free, or will be with no further eviction. */
+int64_t gm_reclaim_whole(const struct gm_claim *claim)
+{
+	const struct gm_device *device = claim->device;
+
+	return gm_claim_room(claim) + device->spare_bytes + device->scratch_bytes +
+	       device->tally.leaving[false] + (claim->cannot_trim ? 0 : device->tally.tails[false]);
+}
+
+/* The same for room inside regions. */
+int64_t gm_reclaim_holes(const struct gm_claim *claim)
+{
+	const struct gm_device *device = claim->device;
+
+	return MAX(0, gm_device_holes(device) - claim->stuck_bytes) + device->tally.leaving[true] +
+	       device->tally.tails[true];
+}
+
+void gm_dry_run_begin(struct gm_dry_run *dry_run, const struct gm_claim *claim)
+{
+	dry_run->device = claim->device;
+	dry_run->whole = gm_reclaim_whole(claim);
+	dry_run->holes = gm_reclaim_holes(claim);
+	dry_run->staging = gm_staging_room(claim->device->core);
+	dry_run->victim = gm_victim_next(claim->device, NULL);
+	dry_run->skips = 0;
+}
+
+/* Imagine @piece swapped out. Return false if staging would have no room for it. */
+bool gm_dry_run_evict_piece(struct gm_dry_run *dry_run, const struct gm_piece *piece)
+{
+	if (gm_piece_stage_size(piece) > dry_run->staging)
 		return false;
-	paper->staging -= gm_piece_stage_size(piece);
-	/* Its tail is counted already. */
-	*(piece->small ? &paper->holes : &paper->whole) += piece->granted;
+	dry_run->staging -= gm_piece_stage_size(piece);
+	/* Its tail was counted at the start, as room that trimming frees. */
+	*(piece->small ? &dry_run->holes : &dry_run->whole) += piece->granted;
 	return true;
 }
 
-static bool paper_evict(struct gm_paper *paper)
+static bool evict_next(struct gm_dry_run *dry_run)
 {
-	while (paper->victim && paper->staging && paper->skips < GM_SKIPS_MOST) {
-		struct gm_piece *piece = paper->victim;
+	while (dry_run->victim && dry_run->staging && dry_run->skips < GM_SKIPS_MOST) {
+		struct gm_piece *piece = dry_run->victim;
 
-		paper->victim = gm_lru_next(paper->device, piece);
-		if (gm_paper_evict_piece(paper, piece))
+		dry_run->victim = gm_victim_next(dry_run->device, piece);
+		if (gm_dry_run_evict_piece(dry_run, piece))
 			return true;
-		paper->skips++;
+		dry_run->skips++;
 	}
 	return false;
 }
 
-int64_t gm_paper_room(const struct gm_paper *paper)
+int64_t gm_dry_run_room(const struct gm_dry_run *dry_run)
 {
-	return paper->whole + gm_round_down(paper->holes, paper->device->granule);
+	return dry_run->whole + gm_round_down(dry_run->holes, dry_run->device->granule);
 }
 
-/* Take as much of @bytes as can be had in extents. */
-int64_t gm_paper_take_some(struct gm_paper *paper, int64_t bytes)
+/* Imagine taking up to @bytes in extents, evicting as needed. Return how many there are. */
+int64_t gm_dry_run_take_some(struct gm_dry_run *dry_run, int64_t bytes)
 {
-	while (gm_paper_room(paper) < bytes && paper_evict(paper))
+	while (gm_dry_run_room(dry_run) < bytes && evict_next(dry_run))
 		;
-	bytes = MAX(0, MIN(bytes, gm_paper_room(paper)));
-	paper->whole -= bytes;
+	bytes = MAX(0, MIN(bytes, gm_dry_run_room(dry_run)));
+	dry_run->whole -= bytes;
 	return bytes;
 }
 
-bool gm_paper_take(struct gm_paper *paper, int64_t bytes, bool small)
+bool gm_dry_run_take(struct gm_dry_run *dry_run, int64_t bytes, bool small)
 {
 	if (!small)
-		return gm_paper_take_some(paper, bytes) == bytes;
-	while (paper->whole + paper->holes < bytes)
-		if (!paper_evict(paper))
+		return gm_dry_run_take_some(dry_run, bytes) == bytes;
+	while (dry_run->whole + dry_run->holes < bytes)
+		if (!evict_next(dry_run))
 			return false;
-	paper->holes -= bytes;
+	dry_run->holes -= bytes;
 	return true;
 }

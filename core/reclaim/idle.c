@@ -1,27 +1,16 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * The keeper: a thread for each device, which does what no request is waiting for. It gives idle
- * memory back, keeps the headroom free, and closes a GPU that has held nothing for a while.
+ * Idle work: a thread for each device does what no request is waiting for. It gives unused memory
+ * back, keeps the headroom free, and closes a GPU that has held nothing for a while.
  */
 #include "common/thread.h"
-#include "core/mem/mem.h"
+#include "core/reclaim/reclaim.h"
 
 #define TICK_MS 100
 #define CLOSED_TICK_MS 1000
 #define TRIMS_MOST 4096 /* in one tick */
 
-/* Give back the extents and staging that have been unused since @freed_by. */
-void gm_keeper_release(struct gm_op *op, struct gm_device *device, uint64_t freed_by)
-{
-	while (gm_regions_step(op, device))
-		;
-	while (gm_spare_step(op, device, freed_by) > 0)
-		;
-	while (gm_chunks_step(device, freed_by))
-		;
-}
-
-/* A swap is left to the thread that started it. */
+/* Finish the copies up to @number that nobody waits for. A swap is left to its own thread. */
 static void finish_copies(struct gm_op *op, struct gm_device *device, uint64_t number)
 {
 	const struct gm_copy *oldest;
@@ -59,33 +48,33 @@ static void compact_idle(struct gm_op *op, struct gm_device *device, uint64_t id
 	gm_compact_all(op, device);
 	device->stuck_bytes = gm_device_holes(device);
 	gm_gate_leave(device->core, &device->gate);
-	gm_keeper_release(op, device, gm_now_ms());
+	gm_device_release_unused(op, device, gm_now_ms());
 }
 
-/* Staging is registered in the context, and doing that again would cost more than a swap. */
-static void close_if_unused(struct gm_device *device)
+/* A GPU with swapped data stays open: registering its staging again costs more than a swap. */
+static void close_if_unused_unlocks(struct gm_device *device)
 {
 	const struct gm_core *core = device->core;
 
 	if (device->staging_bytes || core->warm.home == device)
 		device->unused_since = gm_now_ms();
 	else if (device->lost || gm_now_ms() - device->unused_since >= core->config.linger_ms)
-		gm_device_close(device);
+		gm_device_close_unlocks(device);
 }
 
-static void keep(struct gm_device *device, uint64_t idle_by, uint64_t old_copies)
+static void idle_work_unlocks(struct gm_device *device, uint64_t idle_by, uint64_t old_copies)
 {
 	struct gm_op op = { 0 };
 
 	finish_copies(&op, device, old_copies);
-	gm_windows_drop(device->core, NULL, idle_by);
-	gm_keeper_release(&op, device, idle_by);
+	gm_readaheads_drop(device->core, NULL, idle_by);
+	gm_device_release_unused(&op, device, idle_by);
 	if (!device->users || !device->open) {
 		if (device->open)
-			close_if_unused(device);
+			close_if_unused_unlocks(device);
 		return;
 	}
-	gm_device_refresh(device);
+	gm_device_refresh_unlocks(device);
 	if (device->lost)
 		return;
 	if (!device->gate)
@@ -94,24 +83,24 @@ static void keep(struct gm_device *device, uint64_t idle_by, uint64_t old_copies
 	compact_idle(&op, device, idle_by);
 }
 
-static void *keeper_main(void *argument)
+static void *idle_main(void *argument)
 {
 	struct gm_device *device = argument;
 	struct gm_core *core = device->core;
 
-	pthread_setname_np(pthread_self(), "gpumem-keeper");
-	core->config.backend->bind_thread(device->gpu);
+	pthread_setname_np(pthread_self(), "gpumem-idle");
+	gm_backend(core)->bind_thread(device->gpu);
 	gm_lock(core);
 	while (!core->ending) {
 		uint64_t old_copies = device->issued, idle_by;
 
-		gm_wait_ms(core, &core->tick, device->open ? TICK_MS : CLOSED_TICK_MS);
+		gm_wait_ms_unlocks(core, &core->tick, device->open ? TICK_MS : CLOSED_TICK_MS);
 		idle_by = MAX(gm_now_ms(), GM_IDLE_MS) - GM_IDLE_MS;
 		gm_reserves_expire(device, gm_now_ms());
 		if ((device->open || !TAILQ_EMPTY(&device->idle_chunks)) && !core->ending) {
-			device->keeping = true;
-			keep(device, idle_by, old_copies);
-			gm_gate_leave(core, &device->keeping);
+			device->idle_busy = true;
+			idle_work_unlocks(device, idle_by, old_copies);
+			gm_gate_leave(core, &device->idle_busy);
 		}
 		if (!device->index) {
 			gm_unlock(core);
@@ -124,10 +113,10 @@ static void *keeper_main(void *argument)
 	return NULL;
 }
 
-int gm_keeper_start(struct gm_device *device)
+int gm_idle_start(struct gm_device *device)
 {
-	int err = gm_thread_start(&device->keeper, keeper_main, device);
+	int err = gm_thread_start(&device->idle_thread, idle_main, device);
 
-	device->has_keeper = !err;
+	device->has_idle_thread = !err;
 	return err;
 }

@@ -1,43 +1,62 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * The reclaim ladder, climbed whether our limit, the headroom or the driver said no:
+ * The reclaim ladder: what a request does when our limit, the headroom or the driver leaves it too
+ * little room. The steps go from the cheapest to the dearest:
  *
- *   1. finalized allocations (as the claim takes the gate), spare extents and tails
- *   2. compaction
- *   3. swapping out, only as much as the first two leave wanting
- *   4. waiting for someone to let go
- *   5. ENOSPC
+ *   1. discard finalized allocations, release spare extents, and trim tails
+ *   2. compact regions
+ *   3. swap out, only as much as is still missing
+ *   4. wait for someone to free or unpin memory
+ *   5. fail with ENOSPC
  *
- * gm_reclaim() climbs the first three. It starts evictions ahead, for all that the claim still
- * needs, and returns as soon as the next place is free: so the caller's swap-in of one extent
- * overlaps the swap-out of the next. The last two are gm_reclaim_retry(), which a request calls
- * once it has let go of every gate, so that a waiter blocks nobody.
+ * A request runs inside gm_claim_run(), and opens a claim, which sets room aside so that others
+ * cannot take it. If the room is free, that is all. If not, the claim takes the device's gate and
+ * does a dry run. Then make_room() climbs steps 1 to 3 for each extent or block in turn. It starts
+ * evictions ahead for the whole claim, and returns as soon as the next place is free, so that one
+ * extent's swap-in overlaps the next one's swap-out.
+ *
+ * Steps 4 and 5 come after the request has left every gate, so a waiter blocks nobody. An attempt
+ * that ends in -EAGAIN found the device smaller than it seemed, and is repeated at once.
  */
-#include "core/mem/mem.h"
+#include "core/reclaim/reclaim.h"
 
 #define REFUSALS_MOST 8
-#define PATIENCE_MS 1000
-#define POLL_MS 100 /* other programs free memory without telling us */
+#define AWAIT_OTHERS_MS 1000
+#define POLL_MS 100 /* to notice memory that other programs have freed */
 
-/* Room in whole extents that is free, or will be with no further eviction. */
-int64_t gm_reclaim_whole(const struct gm_claim *claim)
+/** struct need - the place that is wanted next. A size of 0 only gets back under the cap. */
+struct need {
+	uint64_t size;
+	uint64_t most; /* a spare extent up to this size will do too */
+	bool small;
+};
+
+void gm_claim_init(struct gm_claim *claim, struct gm_op *op, struct gm_device *device)
 {
-	const struct gm_device *device = claim->device;
-
-	return gm_claim_room(claim) + device->spare_bytes + device->scratch_bytes +
-	       device->tally.leaving[false] + (claim->cannot_trim ? 0 : device->tally.tails[false]);
+	*claim = (struct gm_claim){ .op = op, .device = device };
+	gm_moves_init(&claim->out);
+	gm_moves_init(&claim->in);
 }
 
-/* The same in regions. */
-int64_t gm_reclaim_holes(const struct gm_claim *claim)
+void gm_claim_set(struct gm_claim *claim, int64_t bytes)
 {
-	const struct gm_device *device = claim->device;
+	struct gm_device *device = claim->device;
 
-	return MAX(0, gm_device_holes(device) - claim->stuck_bytes) + device->tally.leaving[true] +
-	       device->tally.tails[true];
+	gm_assert_locked(device->core);
+	device->claims += !claim->open;
+	claim->open = true;
+	device->claimed += bytes - claim->bytes;
+	claim->bytes = bytes;
 }
 
-/* Sleep a moment if other threads are doing something that may leave room or victims. */
+static bool hole_fits(const struct gm_device *device, uint64_t size)
+{
+	return gm_range_fits(device->blocks, size) && !gm_device_overfull(device);
+}
+
+/* Steps 1 to 3: making room */
+
+/* If other threads' work may soon leave room or victims, sleep a moment and return true. */
 bool gm_reclaim_await_others(struct gm_claim *claim)
 {
 	struct gm_device *device = claim->device;
@@ -46,28 +65,28 @@ bool gm_reclaim_await_others(struct gm_claim *claim)
 
 	if (!sure && !device->tally.moving && !device->scratch_bytes && device->claims == 1)
 		return false;
-	if (!claim->patience || sure)
-		claim->patience = gm_now_ms() + PATIENCE_MS;
-	if (gm_now_ms() > claim->patience)
+	if (!claim->await_until || sure)
+		claim->await_until = gm_now_ms() + AWAIT_OTHERS_MS;
+	if (gm_now_ms() > claim->await_until)
 		return false;
 	if (!gm_op_park(claim->op, device->core))
-		gm_wait_ms(device->core, &device->core->changed, POLL_MS);
+		gm_wait_ms_unlocks(device->core, &device->core->changed, POLL_MS);
 	return true;
 }
 
-static bool satisfied(const struct gm_claim *claim, struct gm_need need)
+static bool satisfied(const struct gm_claim *claim, struct need need)
 {
 	struct gm_device *device = claim->device;
 	uint64_t extent = need.small ? device->granule : need.size;
 	int64_t room = gm_claim_room(claim);
 
-	if (need.small && gm_range_fits(device->blocks, need.size) && !gm_device_overfull(device))
+	if (need.small && hole_fits(device, need.size))
 		return true;
 	return room >= (int64_t)extent ||
 	       (room >= 0 && gm_spare_find(device, extent, MAX(extent, need.most)));
 }
 
-static bool wants_eviction(const struct gm_claim *claim, struct gm_need need)
+static bool wants_eviction(const struct gm_claim *claim, struct need need)
 {
 	const struct gm_device *device = claim->device;
 	int64_t holes = gm_round_down(gm_reclaim_holes(claim), device->granule);
@@ -76,7 +95,7 @@ static bool wants_eviction(const struct gm_claim *claim, struct gm_need need)
 		return false;
 	if (!need.small)
 		return gm_reclaim_whole(claim) + holes < claim->bytes;
-	/* A hole will do for a block, so see what each few evictions bring. */
+	/* Any large enough hole will do for a block, so evict a little and look again. */
 	return !satisfied(claim, need) && claim->out.bytes < need.size && !device->retired_bytes &&
 	       !device->tally.tails[true] &&
 	       gm_reclaim_whole(claim) + holes < (int64_t)device->granule;
@@ -84,7 +103,7 @@ static bool wants_eviction(const struct gm_claim *claim, struct gm_need need)
 
 static int evict_step(struct gm_claim *claim)
 {
-	struct gm_piece *victim = gm_lru_victim(claim->device);
+	struct gm_piece *victim = gm_victim_pick(claim->device);
 	int err;
 
 	if (!victim)
@@ -111,7 +130,7 @@ static int trim_step(struct gm_claim *claim)
 	return 1;
 }
 
-/* For a block, less than a granule of holes is worth joining, but only when all else has failed. */
+/* A step of compaction, if the regions have at least @worthwhile bytes of holes. */
 static int compact_step(struct gm_claim *claim, int64_t worthwhile)
 {
 	struct gm_device *device = claim->device;
@@ -119,7 +138,7 @@ static int compact_step(struct gm_claim *claim, int64_t worthwhile)
 
 	if (gm_device_holes(device) - claim->stuck_bytes < worthwhile)
 		return 0;
-	/* Blocks that are arriving would hold their regions in place. */
+	/* A region cannot be emptied while blocks are being swapped into it. */
 	if (claim->in.count)
 		return gm_moves_step(claim->op, &claim->in, true);
 	if (!claim->pass)
@@ -132,8 +151,8 @@ static int compact_step(struct gm_claim *claim, int64_t worthwhile)
 	return 1;
 }
 
-/* One step towards a need that is not satisfied, cheapest first. */
-static int free_step(struct gm_claim *claim, struct gm_need need)
+/* Do the cheapest thing that brings @need closer. */
+static int free_step(struct gm_claim *claim, struct need need)
 {
 	struct gm_device *device = claim->device;
 	int step = gm_regions_step(claim->op, device);
@@ -157,8 +176,8 @@ static int free_step(struct gm_claim *claim, struct gm_need need)
 	return step ? step : -ENOSPC;
 }
 
-/* With the gate: make room for one extent or block. On success, it is there. */
-int gm_reclaim(struct gm_claim *claim, struct gm_need need)
+/* With the device's gate: make room for one extent or block. */
+static int make_room(struct gm_claim *claim, struct need need)
 {
 	int step;
 
@@ -175,6 +194,248 @@ int gm_reclaim(struct gm_claim *claim, struct gm_need need)
 	} while (step > 0);
 	return step;
 }
+
+/* Claiming room, and taking places from it */
+
+/* Take the device's gate, set @bytes aside, and discard finalized allocations if room is short. */
+int gm_claim_gate(struct gm_claim *claim, uint64_t bytes)
+{
+	struct gm_device *device = claim->device;
+	int err = gm_gate_enter(claim->op, device->core, &device->gate);
+
+	if (err)
+		return err;
+	claim->gated = true;
+	claim->cannot_trim = false;
+	claim->stuck_bytes = 0;
+	claim->pass = 0;
+	claim->await_until = 0;
+	gm_claim_set(claim, (int64_t)bytes);
+	gm_device_refresh_unlocks(device);
+	if (device->ceiling < (int64_t)bytes)
+		gm_device_probe(claim->op, device);
+	while (gm_claim_room(claim) + device->spare_bytes < (int64_t)bytes &&
+	       gm_device_discard_one(device))
+		;
+	return device->lost ? -EIO : 0;
+}
+
+/*
+ * Claim @bytes, a multiple of the granule. With @may_spill the claim may get less, provided that
+ * staging has room for the rest; claim->bytes then says how much.
+ */
+int gm_claim_open(struct gm_claim *claim, uint64_t bytes, bool may_spill)
+{
+	struct gm_dry_run dry_run;
+	int64_t got;
+	int err;
+
+	claim->asked = bytes;
+	if (gm_claim_room(claim) >= (int64_t)bytes) {
+		gm_claim_set(claim, (int64_t)bytes);
+		return 0;
+	}
+	err = gm_claim_gate(claim, bytes);
+	if (err)
+		return err;
+	do {
+		gm_dry_run_begin(&dry_run, claim);
+		got = gm_dry_run_take_some(&dry_run, (int64_t)bytes);
+		if (got == (int64_t)bytes ||
+		    (may_spill && got > 0 && (int64_t)bytes - got <= dry_run.staging)) {
+			gm_claim_set(claim, got);
+			return 0;
+		}
+	} while (gm_reclaim_await_others(claim));
+	return -ENOSPC;
+}
+
+int gm_claim_open_block(struct gm_claim *claim, uint64_t size)
+{
+	struct gm_device *device = claim->device;
+	struct gm_dry_run dry_run;
+	int err;
+
+	claim->asked = size;
+	if (hole_fits(device, size) || gm_claim_room(claim) >= (int64_t)device->granule) {
+		gm_claim_set(claim, hole_fits(device, size) ? 0 : (int64_t)device->granule);
+		return 0;
+	}
+	err = gm_claim_gate(claim, device->granule);
+	if (err)
+		return err;
+	do {
+		gm_dry_run_begin(&dry_run, claim);
+		if (gm_dry_run_take(&dry_run, (int64_t)size, true))
+			return 0;
+	} while (gm_reclaim_await_others(claim));
+	return -ENOSPC;
+}
+
+/* The room under the cap, ignoring what claims have set aside. */
+static int64_t room_left(const struct gm_claim *claim)
+{
+	return gm_claim_cap(claim) - claim->device->bytes - claim->device->creating_bytes;
+}
+
+/* Room that this claim set aside stays its own, whatever the gate's holder has claimed since. */
+static int64_t usable_room(const struct gm_claim *claim)
+{
+	return MAX(gm_claim_room(claim), claim->gated ? 0 : MIN(claim->bytes, room_left(claim)));
+}
+
+static int create(struct gm_claim *claim, uint64_t size, struct gm_extent **extent)
+{
+	int64_t promised = claim->bytes;
+	int err;
+
+	gm_claim_set(claim, MAX(promised, (int64_t)size));
+	err = gm_extent_create(claim->op, claim->device, size, false, extent);
+	gm_claim_set(claim, promised);
+	return err;
+}
+
+/*
+ * The driver refused memory that it reported as free. Lower this request's ceiling, so that the
+ * next attempt evicts more. The report may be far off, so the step doubles with each refusal, but
+ * never past what eviction could free.
+ */
+static void note_refusal(struct gm_claim *claim, uint64_t size)
+{
+	struct gm_device *device = claim->device;
+	uint64_t step = MIN(size, MAX(device->granule, size / 16) << claim->refusals);
+	struct gm_dry_run dry_run;
+
+	claim->refused_by = device;
+	claim->ceiling = device->bytes + (int64_t)(size - device->granule);
+	gm_dry_run_begin(&dry_run, claim);
+	if (gm_dry_run_take(&dry_run, claim->bytes, false))
+		claim->ceiling -= gm_dry_run_take_some(
+			&dry_run,
+			gm_round_down((int64_t)(step - device->granule), device->granule));
+}
+
+/* Get an extent of @least to @most bytes. Only @least is worth an eviction. */
+static int take_extent(struct gm_claim *claim, uint64_t least, uint64_t most,
+		       struct gm_extent **extent)
+{
+	struct gm_device *device = claim->device;
+	uint64_t size = (uint64_t)MIN(MAX(usable_room(claim), 0), (int64_t)most);
+	int err = 0;
+
+	/* Over the cap, spare extents must go back to the driver, and are not reused. */
+	*extent = room_left(claim) < 0 ? NULL : gm_spare_find(device, MAX(least, size / 2), most);
+	if (*extent) {
+		gm_spare_take(device, *extent);
+	} else if (size < least) {
+		return -EAGAIN;
+	} else {
+		err = create(claim, size, extent);
+		if ((err == -EAGAIN || err == -ENOSPC) && size > least)
+			err = create(claim, least, extent);
+	}
+	if (err == -ENOSPC) {
+		note_refusal(claim, least);
+		return -EAGAIN;
+	}
+	if (!err)
+		gm_claim_set(claim, MAX(0, claim->bytes - (int64_t)(*extent)->memory.size));
+	return err;
+}
+
+int gm_claim_extent(struct gm_claim *claim, uint64_t least, uint64_t most, struct gm_place *place)
+{
+	struct gm_extent *extent;
+	int err = claim->gated ? make_room(claim, (struct need){ least, most, false }) : 0;
+
+	if (!err)
+		err = take_extent(claim, least, most, &extent);
+	if (!err)
+		gm_place_extent(claim->device, extent, place);
+	return err;
+}
+
+static int block_in_new_region(struct gm_claim *claim, uint64_t size, struct gm_place *place)
+{
+	struct gm_device *device = claim->device;
+	uint64_t most = MIN(GM_REGION_MAX, gm_device_extent_max(device));
+	struct gm_extent *extent;
+	struct gm_region *region;
+	int err;
+
+	/* Each new region doubles their total size, unless room is short. */
+	most = claim->gated ? 0 : MIN(most, (uint64_t)device->region_bytes);
+	err = take_extent(claim, device->granule, MAX(most, device->granule), &extent);
+	if (!err)
+		err = gm_region_add(device, extent, &region);
+	if (err)
+		return err;
+	err = gm_place_block(device, region, size, place);
+	gm_region_drop_if_empty(device, region);
+	return err;
+}
+
+int gm_claim_block(struct gm_claim *claim, uint64_t size, struct gm_place *place)
+{
+	int err = claim->gated ? make_room(claim, (struct need){ size, size, true }) : 0;
+
+	if (err)
+		return err;
+	if (hole_fits(claim->device, size))
+		return gm_place_block(claim->device, NULL, size, place);
+	return block_in_new_region(claim, size, place);
+}
+
+/* Finish the claim's moves. */
+int gm_claim_drain(struct gm_claim *claim)
+{
+	int out = gm_moves_drain(claim->op, &claim->out);
+	int in = gm_moves_drain(claim->op, &claim->in);
+
+	return out ? out : in;
+}
+
+/* End the claim, open or not. Return @err, or else the first error of its moves. */
+int gm_claim_close(struct gm_claim *claim, int err)
+{
+	struct gm_device *device = claim->device;
+	int late = gm_claim_drain(claim);
+
+	if (!claim->open)
+		return err;
+	gm_claim_set(claim, 0);
+	device->claims--;
+	claim->open = false;
+	if (claim->gated)
+		device->gate = false;
+	claim->gated = false;
+	pthread_cond_broadcast(&device->core->changed);
+	return err ? err : late;
+}
+
+/* Get back within the limit and the headroom, as far as pins and staging allow. */
+void gm_reclaim_shed(struct gm_op *op, struct gm_device *device)
+{
+	struct gm_claim claim;
+	int err;
+
+	if (device->bytes <= gm_device_cap(device))
+		return;
+	gm_claim_init(&claim, op, device);
+	err = gm_claim_gate(&claim, 0);
+	gm_claim_close(&claim, err ? err : make_room(&claim, (struct need){ 0 }));
+}
+
+void gm_device_set_limit(struct gm_op *op, struct gm_device *device, uint64_t limit)
+{
+	gm_lock(device->core);
+	device->limit = (int64_t)MIN(limit, GM_BYTES_MAX);
+	pthread_cond_broadcast(&device->core->room);
+	gm_reclaim_shed(op, device);
+	gm_unlock(device->core);
+}
+
+/* Steps 4 and 5: waiting, and giving up */
 
 static void set_waiting(struct gm_claim *claim, struct gm_device *device)
 {
@@ -194,26 +455,26 @@ static int await_room(struct gm_claim *claim)
 
 	if (!claim->deadline)
 		claim->deadline = now + MIN(wait_ms, UINT64_MAX / 2);
-	if (now >= claim->deadline)
+	if (now >= claim->deadline || claim->hopeless)
 		return -ENOSPC;
-	if (gm_op_park(op, core) && !op->impatient)
+	if (gm_op_park(op, core) && !op->cannot_wait)
 		return 0;
-	if (op->impatient)
+	if (op->cannot_wait)
 		return -ENOSPC;
 	if (!op->cancelled && !core->stopping) {
 		set_waiting(claim, device);
-		gm_wait_ms(core, &core->room, MIN(POLL_MS, claim->deadline - now));
+		gm_wait_ms_unlocks(core, &core->room, MIN(POLL_MS, claim->deadline - now));
 	}
 	if (op->cancelled)
 		return -EINTR;
 	return core->stopping ? -ESHUTDOWN : 0;
 }
 
-static bool worth_retrying(struct gm_claim *claim, int *err)
+static bool worth_retrying(struct gm_claim *claim, ssize_t *err)
 {
 	if (*err == -EAGAIN && ++claim->refusals < REFUSALS_MOST)
 		return true;
-	if (*err != -EAGAIN && *err != -ENOSPC)
+	if (claim->optional || (*err != -EAGAIN && *err != -ENOSPC))
 		return false;
 	*err = await_room(claim);
 	claim->refused_by = NULL;
@@ -225,24 +486,47 @@ static bool worth_retrying(struct gm_claim *claim, int *err)
 	return !*err;
 }
 
-/* After every attempt, which ended with *@err, and with no gate: whether to make another. */
-bool gm_reclaim_retry(struct gm_claim *claim, int *err)
+static ssize_t attempt_once(struct gm_claim *claim, struct gm_alloc *const *set, size_t count,
+			    gm_attempt_fn *attempt, const void *request)
 {
-	if (worth_retrying(claim, err))
-		return true;
-	set_waiting(claim, NULL);
-	return false;
+	struct gm_core *core = claim->device->core;
+	size_t entered = 0;
+	ssize_t result = 0;
+
+	while (!result && entered < count) {
+		result = gm_gate_enter(claim->op, core, &set[entered]->gate);
+		entered += !result;
+	}
+	if (!result)
+		result = attempt(claim, set[0], request);
+	for (size_t i = 0; i < entered; i++) {
+		gm_alloc_set_loading(set[i], false);
+		gm_gate_leave(core, &set[i]->gate);
+	}
+	return result;
 }
 
-/* Get back within the limit and the headroom, as far as pins and staging allow. */
-void gm_reclaim_shed(struct gm_op *op, struct gm_device *device)
+ssize_t gm_claim_run(struct gm_op *op, struct gm_alloc *const *set, size_t count,
+		     gm_attempt_fn *attempt, const void *request)
 {
 	struct gm_claim claim;
-	int err;
+	ssize_t result;
 
-	if (device->bytes <= gm_device_cap(device))
-		return;
-	gm_claim_init(&claim, op, device);
-	err = gm_claim_gate(&claim, 0);
-	gm_claim_close(&claim, err ? err : gm_reclaim(&claim, (struct gm_need){ 0 }));
+	gm_claim_init(&claim, op, set[0]->device);
+	do
+		result = attempt_once(&claim, set, count, attempt, request);
+	while (worth_retrying(&claim, &result));
+	set_waiting(&claim, NULL);
+	return result;
+}
+
+int gm_alloc_request(struct gm_op *op, struct gm_alloc *alloc, gm_attempt_fn *attempt,
+		     const void *request)
+{
+	int result;
+
+	gm_lock(alloc->device->core);
+	result = (int)gm_claim_run(op, &alloc, 1, attempt, request);
+	gm_unlock(alloc->device->core);
+	return result;
 }

@@ -1,18 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 /* Requests about where data lives: pin, hold, prefetch and evict. */
-#include "core/mem/mem.h"
+#include "core/reclaim/reclaim.h"
 
-void gm_alloc_shield(struct gm_alloc *alloc, bool shielded)
-{
-	if (alloc->shielded == shielded)
-		return;
-	gm_pieces_begin(alloc);
-	alloc->shielded = shielded;
-	gm_pieces_end(alloc);
-	alloc->touched = gm_now_ms();
-}
-
-/** struct survey - what a set of allocations on one device lacks. */
+/** struct survey - what a set of allocations on one device needs in order to be resident. */
 struct survey {
 	uint64_t extent_bytes, block_bytes; /* swapped out */
 	int64_t unpinned_bytes;
@@ -37,20 +27,20 @@ static struct survey set_survey(struct gm_alloc *const *set, size_t count)
 	return survey;
 }
 
-/* Each piece that comes in leaves a clean copy, which makes way for the next victim. */
-static bool set_fits_on_paper(struct gm_claim *claim, struct gm_alloc *const *set, size_t count)
+/* The dry run. A piece that comes in leaves a clean copy, which staging can drop for a victim. */
+static bool set_would_fit(struct gm_claim *claim, struct gm_alloc *const *set, size_t count)
 {
-	struct gm_paper paper;
+	struct gm_dry_run dry_run;
 	struct gm_piece *piece;
 
-	gm_paper_begin(&paper, claim);
+	gm_dry_run_begin(&dry_run, claim);
 	for (size_t i = 0; i < count; i++) {
 		gm_for_each_piece(piece, set[i]) {
 			if (gm_piece_resident(piece))
 				continue;
-			if (!gm_paper_take(&paper, piece->size, piece->small))
+			if (!gm_dry_run_take(&dry_run, piece->size, piece->small))
 				return false;
-			paper.staging += piece->stage->size;
+			dry_run.staging += piece->stage->size;
 		}
 	}
 	return true;
@@ -82,11 +72,11 @@ static int swap_in(struct gm_claim *claim, struct gm_alloc *const *set, size_t c
 	int err = 0;
 
 	for (size_t i = 0; i < count; i++)
-		gm_alloc_shield(set[i], true);
-	/* Once shielded, a piece can only finish leaving, or shift. */
+		gm_alloc_set_loading(set[i], true);
+	/* Nothing new can be evicted from them now, but moves under way have to end. */
 	for (size_t i = 0; i < count; i++)
 		gm_pieces_await(claim->op, set[i], 0);
-	while (!set_fits_on_paper(claim, set, count))
+	while (!set_would_fit(claim, set, count))
 		if (!gm_reclaim_await_others(claim))
 			return -ENOSPC;
 
@@ -111,8 +101,8 @@ static int set_admit(struct gm_claim *claim, struct gm_alloc *const *set, size_t
 }
 
 /*
- * Make a set of allocations on the claim's device resident, with their gates held. They are left
- * shielded, whatever the outcome, for the caller to pin or to let go.
+ * Make a set of allocations on the claim's device resident, with their gates held. They stay marked
+ * as loading, and so safe from eviction, until the attempt ends.
  */
 int gm_set_load(struct gm_claim *claim, struct gm_alloc *const *set, size_t count, bool to_pin)
 {
@@ -127,10 +117,10 @@ int gm_set_load(struct gm_claim *claim, struct gm_alloc *const *set, size_t coun
 		return err;
 	if (!lacking && !survey.moving) {
 		for (size_t i = 0; i < count; i++)
-			gm_alloc_shield(set[i], true);
+			gm_alloc_set_loading(set[i], true);
 		return 0;
 	}
-	/* Shielding only behind the gate keeps two sets from each holding half of the device. */
+	/* Mark them only behind the gate, or two sets could each keep half of the device. */
 	gm_op_park(claim->op, device->core);
 	err = gm_claim_gate(claim, gm_round_up(lacking, device->granule));
 	return gm_claim_close(claim, err ? err : swap_in(claim, set, count));
@@ -142,8 +132,8 @@ enum purpose {
 	HOLD,
 };
 
-/** struct wish - a request for residency. */
-struct wish {
+/** struct load - a request to bring allocations onto their devices. */
+struct load {
 	enum purpose purpose;
 	struct gm_alloc *const *given; /* as the caller listed them */
 	const uint64_t *generations;
@@ -152,97 +142,61 @@ struct wish {
 	size_t count;
 };
 
-static int each_device(struct gm_claim *claim, const struct wish *wish,
+static int each_device(struct gm_claim *claim, const struct load *load,
 		       int (*act)(struct gm_claim *, struct gm_alloc *const *, size_t, bool))
 {
 	int err = 0;
 
-	for (size_t i = 0, end; i < wish->count && !err; i = end) {
-		struct gm_device *device = wish->set[i]->device;
+	for (size_t i = 0, end; i < load->count && !err; i = end) {
+		struct gm_device *device = load->set[i]->device;
 
-		for (end = i + 1; end < wish->count && wish->set[end]->device == device;)
+		for (end = i + 1; end < load->count && load->set[end]->device == device;)
 			end++;
 		claim->device = device;
-		err = act(claim, wish->set + i, end - i, wish->purpose != PREFETCH);
+		err = act(claim, load->set + i, end - i, load->purpose != PREFETCH);
 	}
 	return err;
 }
 
-static int wish_load(struct gm_claim *claim, const struct wish *wish)
+static ssize_t try_load(struct gm_claim *claim, struct gm_alloc *first, const void *request)
 {
+	const struct load *load = request;
 	int err = 0;
 
-	for (size_t i = 0; i < wish->given_count && !err; i++)
-		err = gm_alloc_check(wish->given[i], wish->generations ? wish->generations[i] : 0);
+	for (size_t i = 0; i < load->given_count && !err; i++)
+		err = gm_alloc_check(load->given[i], load->generations ? load->generations[i] : 0);
 	/* Evict nothing on one device for a set that another will refuse. */
-	if (!err && wish->set[0]->device != wish->set[wish->count - 1]->device)
-		err = each_device(claim, wish, set_admit);
-	return err ? err : each_device(claim, wish, gm_set_load);
-}
+	if (!err && first->device != load->set[load->count - 1]->device)
+		err = each_device(claim, load, set_admit);
+	if (!err)
+		err = each_device(claim, load, gm_set_load);
+	for (size_t i = 0; i < load->given_count && !err; i++) {
+		struct gm_alloc *alloc = load->given[i];
 
-static void wish_grant(const struct wish *wish)
-{
-	for (size_t i = 0; i < wish->given_count; i++) {
-		struct gm_alloc *alloc = wish->given[i];
-
-		if (wish->purpose == PIN) {
+		if (load->purpose == PIN) {
 			gm_alloc_set_pins(alloc, true, alloc->holds);
-		} else if (wish->purpose == HOLD) {
+		} else if (load->purpose == HOLD) {
 			gm_alloc_set_pins(alloc, alloc->pin, alloc->holds + 1);
 			alloc->refs++;
 		}
 	}
-}
-
-static int wish_try(struct gm_claim *claim, const struct wish *wish)
-{
-	struct gm_core *core = claim->device->core;
-	size_t entered = 0;
-	int err = 0;
-
-	while (!err && entered < wish->count) {
-		err = gm_gate_enter(claim->op, core, &wish->set[entered]->gate);
-		entered += !err;
-	}
-	if (!err)
-		err = wish_load(claim, wish);
-	if (!err)
-		wish_grant(wish);
-	for (size_t i = 0; i < entered; i++) {
-		gm_alloc_shield(wish->set[i], false);
-		gm_gate_leave(core, &wish->set[i]->gate);
-	}
 	return err;
 }
 
-static int wish_make(struct gm_op *op, const struct wish *wish)
+static int load_one(struct gm_op *op, struct gm_alloc *alloc, enum purpose purpose)
 {
-	struct gm_device *device = wish->set[0]->device;
-	struct gm_claim claim;
-	int err;
-
-	gm_lock(device->core);
-	gm_claim_init(&claim, op, device);
-	do
-		err = wish_try(&claim, wish);
-	while (gm_reclaim_retry(&claim, &err));
-	gm_unlock(device->core);
-	return err;
-}
-
-static int wish_one(struct gm_op *op, struct gm_alloc *alloc, enum purpose purpose)
-{
-	return wish_make(op, &(struct wish){ purpose, &alloc, NULL, 1, &alloc, 1 });
+	return gm_alloc_request(op, alloc, try_load,
+				&(struct load){ purpose, &alloc, NULL, 1, &alloc, 1 });
 }
 
 int gm_alloc_pin(struct gm_op *op, struct gm_alloc *alloc)
 {
-	return wish_one(op, alloc, PIN);
+	return load_one(op, alloc, PIN);
 }
 
 int gm_alloc_prefetch(struct gm_op *op, struct gm_alloc *alloc)
 {
-	return wish_one(op, alloc, PREFETCH);
+	return load_one(op, alloc, PREFETCH);
 }
 
 static int by_handle(const void *left, const void *right)
@@ -255,7 +209,7 @@ static int by_handle(const void *left, const void *right)
 int gm_alloc_hold(struct gm_op *op, struct gm_alloc *const *set, const uint64_t *generations,
 		  size_t count)
 {
-	struct wish wish = { HOLD, set, generations, count, NULL, 0 };
+	struct load load = { HOLD, set, generations, count, NULL, 0 };
 	struct gm_alloc **sorted;
 	int err;
 
@@ -267,10 +221,12 @@ int gm_alloc_hold(struct gm_op *op, struct gm_alloc *const *set, const uint64_t 
 	memcpy(sorted, set, count * sizeof(struct gm_alloc *));
 	qsort(sorted, count, sizeof(struct gm_alloc *), by_handle);
 	for (size_t i = 0; i < count; i++)
-		if (!i || sorted[i] != sorted[wish.count - 1])
-			sorted[wish.count++] = sorted[i];
-	wish.set = sorted;
-	err = wish_make(op, &wish);
+		if (!i || sorted[i] != sorted[load.count - 1])
+			sorted[load.count++] = sorted[i];
+	load.set = sorted;
+	gm_lock(set[0]->device->core);
+	err = (int)gm_claim_run(op, sorted, load.count, try_load, &load);
+	gm_unlock(set[0]->device->core);
 	free(sorted);
 	return err;
 }
@@ -393,14 +349,14 @@ int gm_alloc_evict(struct gm_op *op, struct gm_alloc *alloc)
 
 struct quota {
 	struct gm_device *device;
-	int64_t bytes; /* a bound, or a busy writer would keep it going for ever */
+	int64_t bytes; /* the most to evict, or a busy writer would keep it going for ever */
 	struct gm_piece *last;
 };
 
 static struct gm_piece *next_victim(void *context)
 {
 	struct quota *quota = context;
-	struct gm_piece *piece = quota->bytes > 0 ? gm_lru_victim(quota->device) : NULL;
+	struct gm_piece *piece = quota->bytes > 0 ? gm_victim_pick(quota->device) : NULL;
 
 	if (piece && piece != quota->last)
 		quota->bytes -= piece->granted;

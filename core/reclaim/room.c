@@ -1,21 +1,21 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Making room for a program that knows nothing of us.
+ * Making room on the GPU for a program that does not use gpumemfs: `gpumem evict --free`.
  *
- * Each round asks the driver what is free, works out on paper what the devices on that GPU can give
- * up, lowers their caps by so much, and lets the reclaim ladder do the rest. Only the driver's word
- * ends it: other programs may grow meanwhile, and freed memory may still be mapped by one.
+ * Each round asks the driver what is free, finds by a dry run what the GPU's devices can give up,
+ * lowers their caps by that much, and lets the ladder evict. The rounds go on until the driver
+ * reports enough, since other programs may grow meanwhile, or still have freed memory mapped.
  */
-#include "core/mem/mem.h"
+#include "core/reclaim/reclaim.h"
 
 #define ROUNDS_MOST 8
-#define STRIDE (1024 * (int64_t)GM_MIB) /* shed between two looks at the interrupt */
+#define STRIDE (1024 * (int64_t)GM_MIB) /* evicted between two checks for an interrupt */
 
-/** struct share - one device's part. On its paper, room is what it could give to the driver. */
+/** struct share - one device's part. Its dry run's room is what it could give to the driver. */
 struct share {
 	struct gm_device *device;
 	struct gm_reserve *reserve;
-	struct gm_paper paper;
+	struct gm_dry_run dry_run;
 };
 
 struct plan {
@@ -32,7 +32,7 @@ static int64_t plan_gain(const struct plan *plan)
 	int64_t gain = 0;
 
 	for (unsigned int i = 0; i < plan->count; i++)
-		gain += gm_paper_room(&plan->shares[i].paper);
+		gain += gm_dry_run_room(&plan->shares[i].dry_run);
 	return gain;
 }
 
@@ -68,12 +68,12 @@ static void note_victim(struct gm_room *room, const struct gm_piece *piece)
 
 static bool take_piece(struct plan *plan, const struct gm_piece *piece)
 {
-	struct gm_paper *paper = &share_of(plan, piece->alloc->device)->paper;
+	struct gm_dry_run *dry_run = &share_of(plan, piece->alloc->device)->dry_run;
 
-	paper->staging = plan->staging;
-	if (!gm_paper_evict_piece(paper, piece))
+	dry_run->staging = plan->staging;
+	if (!gm_dry_run_evict_piece(dry_run, piece))
 		return false;
-	plan->staging = paper->staging;
+	plan->staging = dry_run->staging;
 	note_victim(plan->room, piece);
 	return true;
 }
@@ -86,20 +86,20 @@ static void take_spare(struct share *share)
 	struct gm_claim claim;
 
 	gm_claim_init(&claim, NULL, share->device);
-	gm_paper_begin(&share->paper, &claim);
-	share->paper.whole -= gm_claim_room(&claim);
-	share->paper.staging = INT64_MAX;
+	gm_dry_run_begin(&share->dry_run, &claim);
+	share->dry_run.whole -= gm_claim_room(&claim);
+	share->dry_run.staging = INT64_MAX;
 	TAILQ_FOREACH(alloc, &share->device->finalized, final_link)
 		gm_for_each_piece(piece, alloc)
 			if (piece->lru != GM_LRU_NONE)
-				gm_paper_evict_piece(&share->paper, piece);
+				gm_dry_run_evict_piece(&share->dry_run, piece);
 }
 
 static void take_unpinned(struct plan *plan, struct gm_device *device)
 {
 	struct gm_piece *piece = NULL;
 
-	while (!plan_suffices(plan) && (piece = gm_lru_next(device, piece)))
+	while (!plan_suffices(plan) && (piece = gm_victim_next(device, piece)))
 		if (!piece->alloc->finalized)
 			take_piece(plan, piece);
 }
@@ -113,7 +113,7 @@ static int by_last_use(const void *left, const void *right)
 	return ((*a)->generation > (*b)->generation) - ((*a)->generation < (*b)->generation);
 }
 
-/* List what nothing but its own pin keeps resident. */
+/* List the allocations that only their own pin keeps resident, least recently used first. */
 static int list_pins(struct plan *plan)
 {
 	struct gm_alloc *alloc;
@@ -152,7 +152,7 @@ static int take_pinned(struct plan *plan)
 	return err;
 }
 
-/* It keeps the lock, so that the plan still holds on return. */
+/* Choose the victims. This never drops the lock, so the plan still holds on return. */
 static int plan_make(struct plan *plan)
 {
 	struct gm_room *room = plan->room;
@@ -207,7 +207,7 @@ static int plan_follow(struct gm_op *op, struct plan *plan)
 				   plan->shares[i].device->bytes);
 	for (unsigned int i = 0; i < plan->count && lacking > 0 && !err; i++) {
 		struct share *share = &plan->shares[i];
-		int64_t bytes = MIN(gm_paper_room(&share->paper), lacking);
+		int64_t bytes = MIN(gm_dry_run_room(&share->dry_run), lacking);
 
 		bytes = (int64_t)gm_round_up((uint64_t)bytes, share->device->granule);
 		lacking -= bytes;
@@ -216,7 +216,7 @@ static int plan_follow(struct gm_op *op, struct plan *plan)
 	return err;
 }
 
-/* What is free once a vacant GPU has been closed. A dry run can only estimate that. */
+/* Ask what is free, after closing the GPU if it is empty. A dry run estimates what that frees. */
 static int measure(struct gm_op *op, struct gm_device *device, struct gm_room *room)
 {
 	struct gm_device *sibling;
@@ -224,11 +224,11 @@ static int measure(struct gm_op *op, struct gm_device *device, struct gm_room *r
 	int err;
 
 	if (!room->dry_run)
-		gm_gpu_give_up(op, device);
-	err = gm_device_ask_free(device, &room->free_bytes);
+		gm_gpu_close_if_empty(op, device);
+	err = gm_device_ask_free_unlocks(device, &room->free_bytes);
 	gm_for_each_sibling(sibling, device)
 		open |= sibling->open;
-	if (!err && room->dry_run && open && gm_gpu_vacant(device))
+	if (!err && room->dry_run && open && gm_gpu_empty(device))
 		room->free_bytes += (uint64_t)device->context_bytes;
 	return err;
 }
@@ -252,7 +252,7 @@ static int make_room(struct gm_op *op, struct plan *plan)
 	}
 }
 
-/* The devices may still share whatever is free beyond the wish. A dry run has no reserves. */
+/* Keep the reserves for hold_ms. The devices share what is free beyond the request. */
 static void hold_room(struct plan *plan)
 {
 	const struct gm_room *room = plan->room;

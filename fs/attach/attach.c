@@ -95,20 +95,12 @@ static int check(const struct batch *batch, uint32_t i)
 	return 0;
 }
 
-static int attach(const struct batch *batch, uint32_t i, bool writable)
-{
-	int extents = gm_alloc_attach(batch->op, alloc_of(batch, i), batch->wishes[i].generation,
-				      writable);
-
-	if (extents < 0)
-		return extents;
-	batch->set[i]->extents = (uint32_t)extents;
-	return 0;
-}
-
 static int attach_reader(const struct batch *batch, uint32_t i)
 {
-	return attach(batch, i, false);
+	int extents = gm_alloc_attach(batch->op, alloc_of(batch, i), batch->wishes[i].generation);
+
+	batch->set[i]->extents = (uint32_t)MAX(extents, 0);
+	return MIN(extents, 0);
 }
 
 static void detach_reader(const struct batch *batch, uint32_t i)
@@ -116,36 +108,17 @@ static void detach_reader(const struct batch *batch, uint32_t i)
 	gm_alloc_detach(alloc_of(batch, i), false);
 }
 
-static int attach_final(const struct batch *batch, uint32_t i)
+/* A small file needs a whole granule once attached, which the hold has to allow for. */
+static int isolate(const struct batch *batch, uint32_t i)
 {
-	return attach(batch, i, batch->set[i]->right.writable);
-}
-
-static void detach_final(const struct batch *batch, uint32_t i)
-{
-	gm_alloc_detach(alloc_of(batch, i), batch->set[i]->right.writable);
-}
-
-/* A small file needs more room once attached, and keeps that shape afterwards. */
-static int reshape(const struct batch *batch, uint32_t i)
-{
-	struct gm_alloc_stat stat;
-	int err;
-
-	gm_alloc_stat(alloc_of(batch, i), &stat);
-	if (stat.granted >= batch->fs->devices[stat.device].config.granularity)
-		return 0;
 	allow_time_left(batch);
-	err = attach_reader(batch, i);
-	if (!err)
-		detach_reader(batch, i);
-	return err;
+	return gm_alloc_isolate(batch->op, alloc_of(batch, i), batch->wishes[i].generation);
 }
 
 static int attach_readers_together(const struct batch *batch)
 {
 	struct gm_alloc **allocs = calloc(batch->count, sizeof(struct gm_alloc *));
-	int err = allocs ? each(batch, reshape, NULL) : -ENOMEM;
+	int err = allocs ? each(batch, isolate, NULL) : -ENOMEM;
 
 	for (uint32_t i = 0; !err && i < batch->count; i++)
 		allocs[i] = alloc_of(batch, i);
@@ -165,17 +138,25 @@ static int attach_readers_together(const struct batch *batch)
 static int attach_all(const struct batch *batch)
 {
 	int err = each(batch, check, NULL);
+	uint32_t done = 0;
 
 	if (!err)
 		err = batch->count > 1 ? attach_readers_together(batch) :
 					 each(batch, attach_reader, detach_reader);
 	if (err)
 		return err;
-	/* That may have taken long. */
+	/* Swapping in may have taken long, and the files may have been written meanwhile. */
 	err = each(batch, check, NULL);
-	if (!err)
-		err = each(batch, attach_final, detach_final);
-	undo_each(batch, detach_reader, batch->count);
+	while (!err && done < batch->count) {
+		if (batch->set[done]->right.writable)
+			err = gm_alloc_add_writer(batch->op, alloc_of(batch, done));
+		if (err)
+			*batch->failed = done;
+		else
+			done++;
+	}
+	for (uint32_t i = 0; err && i < batch->count; i++)
+		gm_alloc_detach(alloc_of(batch, i), i < done && batch->set[i]->right.writable);
 	return err;
 }
 

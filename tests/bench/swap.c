@@ -89,10 +89,10 @@ static double best_plain_copy(struct gm_gpu *gpu, const struct gm_transfer *copy
 
 	for (int round = 0; round < ROUNDS; round++) {
 		double start = bench_now(), rate;
-		struct gm_ticket *ticket;
+		struct gm_fence *fence;
 
-		if (gm_cuda_backend.submit(gpu, copy, &ticket) ||
-		    gm_cuda_backend.finish(gpu, ticket, true))
+		if (gm_cuda_backend.submit(gpu, copy, &fence) ||
+		    gm_cuda_backend.finish(gpu, fence, true))
 			errx(EXIT_FAILURE, "a plain copy failed");
 		rate = (double)copy->size / (bench_now() - start);
 		best = MAX(best, rate);

@@ -170,8 +170,8 @@ TEST_F(alloc, attach_gives_an_extent_of_its_own_for_good)
 	int fd;
 
 	ASSERT_EQ(0, file_fill(self->a, 1000));
-	EXPECT_EQ(-ESTALE, gm_alloc_attach(OP, self->a->alloc, 1, false));
-	ASSERT_EQ(1, gm_alloc_attach(OP, self->a->alloc, 0, false));
+	EXPECT_EQ(-ESTALE, file_attach(self->a, 1, false));
+	ASSERT_EQ(1, file_attach(self->a, 0, false));
 	EXPECT_EQ(2 * MIB - 1000, self->rig.emu->devices[0].copied[GM_EMU_FILL]);
 	ASSERT_EQ(0, gm_alloc_export(self->a->alloc, 0, &fd, &size));
 	close(fd);
@@ -193,7 +193,7 @@ TEST_F(alloc, only_a_writable_attach_drops_the_clean_copy)
 	ASSERT_EQ(0, file_fill(self->a, 3 * MIB));
 	ASSERT_EQ(0, gm_alloc_evict(OP, self->a->alloc));
 	for (int writable = 0; writable < 2; writable++) {
-		ASSERT_LT(0, gm_alloc_attach(OP, self->a->alloc, 0, writable));
+		ASSERT_LT(0, file_attach(self->a, 0, writable));
 		EXPECT_EQ(writable ? 0 : 4 * MIB, rig_stats(&self->rig).staging_bytes);
 		gm_alloc_detach(self->a->alloc, writable);
 	}

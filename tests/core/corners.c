@@ -188,7 +188,7 @@ TEST_F(corner, a_lone_block_is_attached_on_a_full_device)
 	struct file *file = lone_block(self);
 
 	add(self, 0, G);
-	ASSERT_EQ(1, gm_alloc_attach(OP, file->alloc, 0, false));
+	ASSERT_EQ(1, file_attach(file, 0, false));
 	gm_alloc_detach(file->alloc, false);
 }
 

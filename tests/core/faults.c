@@ -289,7 +289,7 @@ TEST_F(sweep, copy)
 
 static int attach(FIXTURE_DATA(sweep) * self)
 {
-	int extents = gm_alloc_attach(OP, self->files[0]->alloc, 0, true);
+	int extents = file_attach(self->files[0], 0, true);
 
 	if (extents < 0)
 		return extents;

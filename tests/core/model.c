@@ -130,7 +130,7 @@ static void do_attach(struct actor *actor, struct slot *slot)
 		return;
 	}
 	slot->writable = pick(actor, 2);
-	extents = gm_alloc_attach(OP, slot->file->alloc, slot->generation, slot->writable);
+	extents = file_attach(slot->file, slot->generation, slot->writable);
 	expect_done_or_refused(slot, extents);
 	slot->attached = extents >= 0;
 }

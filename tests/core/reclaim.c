@@ -288,6 +288,37 @@ TEST_F(ladder, a_waiter_gets_freed_room)
 	EXPECT_EQ(0, join_waiter(&waiter));
 }
 
+static void *shift_start(void *argument)
+{
+	struct waiter *waiter = argument;
+
+	waiter->result = gm_alloc_set_start(&waiter->op, waiter->alloc, 8);
+	return NULL;
+}
+
+TEST_F(ladder, setting_the_start_waits_for_room)
+{
+	struct rig *rig = start(self, (struct rig_config){ .wait_ms = 600000 });
+	struct file *blank = add(self, 0);
+	struct waiter waiter = { .alloc = blank->alloc };
+
+	ASSERT_EQ(0, file_resize(blank, 8 * G));
+	add(self, LIMIT - 8 * G);
+	gm_alloc_suggest_start(OP, blank->alloc, 8);
+	EXPECT_EQ(0, file_stat(blank).start);
+	EXPECT_EQ(0, rig_stats(rig).alloc_failures);
+	EXPECT_EQ(-ENOSPC,
+		  gm_alloc_set_start(&(struct gm_op){ .own_wait = true }, blank->alloc, 8));
+	EXPECT_EQ(1, rig_stats(rig).alloc_failures);
+
+	ASSERT_EQ(0, pthread_create(&waiter.thread, NULL, shift_start, &waiter));
+	ASSERT_SOON(rig_stats(rig).waiters == 1);
+	drop(self, 1);
+	pthread_join(waiter.thread, NULL);
+	EXPECT_EQ(0, waiter.result);
+	EXPECT_EQ(8, file_stat(blank).start);
+}
+
 TEST_F(ladder, a_waiter_can_be_cancelled)
 {
 	struct waiter waiter;

@@ -192,6 +192,16 @@ ssize_t file_copy(struct file *target, uint64_t to, struct file *source, uint64_
 	return got;
 }
 
+int file_attach(struct file *file, uint64_t generation, bool writable)
+{
+	int extents = gm_alloc_attach(OP, file->alloc, generation);
+	int err = extents >= 0 && writable ? gm_alloc_add_writer(OP, file->alloc) : 0;
+
+	if (err)
+		gm_alloc_detach(file->alloc, false);
+	return err ? err : extents;
+}
+
 int file_compare(struct file *file, uint64_t offset, uint64_t size, size_t step)
 {
 	uint64_t end = MIN(offset + size, file->size);

@@ -49,7 +49,7 @@ struct gm_stats rig_stats(struct rig *rig);
 		ASSERT_NULL(problem) TH_LOG("audit: %s", problem); \
 	} while (0)
 
-/* For what the keeper does in its own time. */
+/* For idle work, which is done in its own time. */
 #define ASSERT_SOON(condition)                                                           \
 	do {                                                                             \
 		for (unsigned int i_ = 1000 * th_time_scale(); i_ && !(condition); i_--) \
@@ -76,6 +76,9 @@ int file_fill(struct file *file, uint64_t size);
 int file_resize(struct file *file, uint64_t size);
 ssize_t file_copy(struct file *target, uint64_t to, struct file *source, uint64_t from,
 		  size_t size);
+
+/** file_attach() - attach it as the daemon does. Return: its extents, or the error. */
+int file_attach(struct file *file, uint64_t generation, bool writable);
 
 /** file_compare() - read a range. Return: 0 or the error. Wrong bytes end the case. */
 int file_compare(struct file *file, uint64_t offset, uint64_t size, size_t step);

@@ -144,7 +144,7 @@ TEST_F(core, shares_a_swapped_file_with_another_process)
 	start(&self->rig, false);
 	file = file_new(self->rig.device, SHARED_SIZE);
 	ASSERT_EQ(0, gm_alloc_evict(OP, file->alloc));
-	extents = gm_alloc_attach(OP, file->alloc, 0, true);
+	extents = file_attach(file, 0, true);
 	ASSERT_LT(1, extents);
 	for (int i = 0; i < extents; i++, offset += size) {
 		ASSERT_EQ(0, gm_alloc_export(file->alloc, i, &fd, &size));

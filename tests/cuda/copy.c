@@ -46,7 +46,7 @@ FIXTURE_TEARDOWN(copy)
 static void copy_in_pieces(enum gm_transfer_kind kind, const struct gm_memory *memory,
 			   struct gm_host *host, uint64_t seed)
 {
-	struct gm_ticket *tickets[300];
+	struct gm_fence *fences[300];
 	size_t count = 0;
 
 	for (size_t offset = 0, size; offset < host->size; offset += size) {
@@ -54,13 +54,13 @@ static void copy_in_pieces(enum gm_transfer_kind kind, const struct gm_memory *m
 		struct gm_transfer piece;
 
 		size = 1 + th_random(&seed) % most;
-		if (size > host->size - offset || count == COUNT(tickets) - 1)
+		if (size > host->size - offset || count == COUNT(fences) - 1)
 			size = host->size - offset;
 		piece = rig_transfer(kind, memory, host, offset, size);
-		ASSERT_EQ(0, backend.submit(rig.gpu, &piece, &tickets[count++]));
+		ASSERT_EQ(0, backend.submit(rig.gpu, &piece, &fences[count++]));
 	}
 	while (count)
-		EXPECT_EQ(0, backend.finish(rig.gpu, tickets[--count], true));
+		EXPECT_EQ(0, backend.finish(rig.gpu, fences[--count], true));
 }
 
 TEST_F(copy, uploads_and_downloads)
@@ -143,11 +143,11 @@ TEST_F(copy, can_be_polled)
 
 	for (size_t i = 0; i < COUNT(kinds); i++) {
 		struct gm_transfer all = rig_transfer(kinds[i], &self->memory, hosts[i], 0, SIZE);
-		struct gm_ticket *ticket;
+		struct gm_fence *fence;
 		int ret, polls = 1;
 
-		ASSERT_EQ(0, backend.submit(rig.gpu, &all, &ticket));
-		for (; (ret = backend.finish(rig.gpu, ticket, false)) == -EAGAIN; polls++)
+		ASSERT_EQ(0, backend.submit(rig.gpu, &all, &fence));
+		for (; (ret = backend.finish(rig.gpu, fence, false)) == -EAGAIN; polls++)
 			usleep(100);
 		EXPECT_EQ(0, ret);
 		if (variant->config.sync_copies)

@@ -235,18 +235,18 @@ TEST_F(fault, shortages_of_device_memory_are_enospc)
 
 TEST_F(fault, a_failed_swap_does_not_touch_its_neighbours)
 {
-	struct gm_ticket *tickets[24];
-	const size_t size = SIZE / COUNT(tickets);
+	struct gm_fence *fences[24];
+	const size_t size = SIZE / COUNT(fences);
 
 	gm_emu_fail(rig.emu, GM_EMU_COPY, 6, CUDA_ERROR_INVALID_VALUE);
-	for (size_t i = 0; i < COUNT(tickets); i++) {
+	for (size_t i = 0; i < COUNT(fences); i++) {
 		struct gm_transfer piece =
 			rig_transfer(GM_SWAP_IN, &self->memory, &self->data, i * size, size);
 
-		ASSERT_EQ(0, backend.submit(rig.gpu, &piece, &tickets[i]));
+		ASSERT_EQ(0, backend.submit(rig.gpu, &piece, &fences[i]));
 	}
-	for (size_t i = 0; i < COUNT(tickets); i++)
-		EXPECT_EQ(i == 5 ? -EIO : 0, backend.finish(rig.gpu, tickets[i], true));
+	for (size_t i = 0; i < COUNT(fences); i++)
+		EXPECT_EQ(i == 5 ? -EIO : 0, backend.finish(rig.gpu, fences[i], true));
 }
 
 static void expect_lost(FIXTURE_DATA(fault) * self, const char *cause)
@@ -270,21 +270,21 @@ static void expect_lost(FIXTURE_DATA(fault) * self, const char *cause)
 
 TEST_F(fault, a_sticky_error_ends_every_copy)
 {
-	struct gm_ticket *tickets[40];
+	struct gm_fence *fences[40];
 
 	gm_emu_set_link(rig.emu, MIB);
-	for (size_t i = 0; i < COUNT(tickets); i++) {
+	for (size_t i = 0; i < COUNT(fences); i++) {
 		struct gm_transfer all = rig_transfer(i < 2 ? GM_UPLOAD : GM_SWAP_IN, &self->memory,
 						      &self->data, 0, i < 2 ? KIB : SIZE);
 
-		ASSERT_EQ(0, backend.submit(rig.gpu, &all, &tickets[i]));
+		ASSERT_EQ(0, backend.submit(rig.gpu, &all, &fences[i]));
 	}
 	rig.emu->devices[0].sticky = CUDA_ERROR_ILLEGAL_ADDRESS;
 
-	EXPECT_EQ(-ENODEV, backend.finish(rig.gpu, tickets[COUNT(tickets) - 1], true));
-	EXPECT_EQ(-ENODEV, backend.finish(rig.gpu, tickets[0], false));
-	for (size_t i = 1; i < COUNT(tickets) - 1; i++) {
-		int ret = backend.finish(rig.gpu, tickets[i], true);
+	EXPECT_EQ(-ENODEV, backend.finish(rig.gpu, fences[COUNT(fences) - 1], true));
+	EXPECT_EQ(-ENODEV, backend.finish(rig.gpu, fences[0], false));
+	for (size_t i = 1; i < COUNT(fences) - 1; i++) {
+		int ret = backend.finish(rig.gpu, fences[i], true);
 
 		/* The first swaps may have been through in time. */
 		EXPECT_TRUE(ret == -ENODEV || (!ret && i > 1));

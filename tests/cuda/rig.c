@@ -148,9 +148,9 @@ struct gm_transfer rig_move(const struct gm_memory *to, struct gm_gpu *gpu,
 
 int rig_run(struct gm_gpu *gpu, struct gm_transfer transfer)
 {
-	struct gm_ticket *ticket;
+	struct gm_fence *fence;
 
-	return backend.submit(gpu, &transfer, &ticket) ?: backend.finish(gpu, ticket, true);
+	return backend.submit(gpu, &transfer, &fence) ?: backend.finish(gpu, fence, true);
 }
 
 int rig_copy(struct gm_gpu *gpu, enum gm_transfer_kind kind, const struct gm_memory *memory,

@@ -67,14 +67,14 @@ TEST_F(pair, a_close_spares_copies_with_its_buffers)
 	for (size_t i = 0; i < COUNT(kinds); i++) {
 		struct gm_transfer all =
 			rig_transfer(kinds[i], &self->memory, &self->data, 0, SIZE);
-		struct gm_ticket *ticket;
+		struct gm_fence *fence;
 
 		memset(self->data.base + MIB, (int)i, MIB);
 		ASSERT_EQ(0, backend.open(rig.gpu));
 		backend.host_prepare(rig.gpu, &self->data);
-		ASSERT_EQ(0, backend.submit(self->second, &all, &ticket));
+		ASSERT_EQ(0, backend.submit(self->second, &all, &fence));
 		backend.close(rig.gpu);
-		EXPECT_EQ(0, backend.finish(self->second, ticket, true));
+		EXPECT_EQ(0, backend.finish(self->second, fence, true));
 		rig_expect_holds(self->second, &self->memory, &self->data);
 	}
 }

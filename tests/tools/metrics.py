@@ -59,7 +59,7 @@ class Metrics(Case):
         source = self.scratch / "source"
         source.write_bytes(bytes(16 * MIB))
         self.out("load", source, self.dev)
-        self.assertLess(0, self.samples(0)["attach_duration_seconds_count", None])
+        self.assertEqual(1, self.samples(0)["attach_duration_seconds_count", None])
 
     def test_promtool(self) -> None:
         if not shutil.which("promtool"):

@@ -7,6 +7,7 @@ A new exception belongs in that page, with its reason, as well as here.
 from __future__ import annotations
 
 import ast
+import graphlib
 import re
 import unittest
 from fnmatch import fnmatchcase
@@ -65,7 +66,7 @@ PRINTS = {
     *("stdout", "stderr", "printf", "vprintf", "dprintf", "vdprintf", "puts", "putchar", "perror"),
     *("syslog", "vsyslog", "warn", "warnx", "vwarn", "vwarnx", "gm_log"),
 }
-EXITS = {"exit", "_exit", "_Exit", "abort", "__assert_fail", "err", "errx", "error", "raise"}
+EXITS = {"exit", "_exit", "_Exit", "abort", "err", "errx", "error", "raise"}
 TAKES_A_PATH = {
     *("open", "openat", "creat", "fopen", "opendir", "stat", "lstat", "statx", "fstatat", "statfs"),
     *(
@@ -171,10 +172,58 @@ class Objects(unittest.TestCase):
     def test_only_programs_print_or_exit(self):
         quiet = "common", "core", "plan", "cuda", "lib", "python"
         self.assertEqual([], calls(PRINTS | EXITS, *quiet))
+        asserting = [file for file in files(*quiet) if "assert" in product.words(file)]
+        self.assertEqual(["common/lock.h"], asserting)  # in debug builds only
 
     def test_the_core_knows_no_path(self):
         # It makes a file with no name, in a directory that it was handed open.
         self.assertEqual(["core/mem/staging.c: openat"], calls(TAKES_A_PATH, "core", "plan"))
+
+
+class Core(unittest.TestCase):
+    maxDiff = None
+
+    def callees(self):
+        sources = files("core", pattern="*.c")
+        home = {name: file for file in sources for name in symbols(file).defined}
+        return {f: {home[name] for name in symbols(f).needed if name in home} for f in sources}
+
+    def test_its_folders_call_only_downwards(self):
+        level = ["core/mem", "core/reclaim", "core/io", "core"].index
+        upwards = [
+            f"{file}: {other}"
+            for file, called in self.callees().items()
+            for other in called
+            if level(other.rpartition("/")[0]) > level(file.rpartition("/")[0])
+        ]
+        self.assertEqual([], upwards)
+
+    def test_its_files_call_each_other_in_no_circle(self):
+        order = list(graphlib.TopologicalSorter(self.callees()).static_order())
+        self.assertLess(order.index("core/mem/range.c"), order.index("core/io/write.c"))
+
+    def test_a_function_that_drops_the_lock_says_so(self):
+        definition = re.compile(r"^\w[^\n;{}(]*?(\w+)\(([^;{]*)\)\n\{\n(.*?)^\}", re.S | re.M)
+        functions = {
+            (file, name): (parameters, set(re.findall(r"(?<!>)\b(\w+)\(", body)))
+            for file in files("core")
+            for name, parameters, body in definition.findall(code(file))
+            if "gm_lock(" not in body  # or it is called without the lock
+        }
+        drops, count = {("", "gm_unlock"), ("", "gm_cond_wait"), ("", "gm_cond_wait_until")}, 0
+        while count < len(drops):
+            count = len(drops)
+            for (file, name), (_, called) in functions.items():
+                if any(n in called and (f == file or n.startswith("gm_")) for f, n in drops):
+                    drops.add((file, name))
+        self.assertIn(("core/io/write.c", "gm_write_piece"), drops)
+        silent = [
+            name
+            for (file, name), (parameters, _) in functions.items()
+            if (file, name) in drops and not name.endswith("_unlocks")
+            if not re.search(r"struct gm_(op|claim) ", parameters) and name != "gm_unlock"
+        ]
+        self.assertEqual([], silent)
 
 
 class Binaries(unittest.TestCase):
@@ -216,7 +265,7 @@ class Driver(unittest.TestCase):
         self.assertEqual(set(), {name for name in named if not name.endswith("_t")})
 
     def test_only_the_core_calls_the_back_end(self):
-        through = re.compile(r"backend(->|\.)\w+\(")
+        through = re.compile(r"backend(\(.*?\))?(->|\.)\w+\(")
         callers = {layer_of(file) for file in files() if through.search(code(file))}
         self.assertEqual({"core"}, callers)
 

@@ -103,7 +103,8 @@ def symbols(source: str) -> Symbols:
         name, kind = line.split()[:2]
         if kind in "Uw":
             needed.add(re.sub(r"^__(\w+)_(?:chk|2)$", r"\1", name).removesuffix("64"))
-        elif not name.startswith(("__", ".")):  # a sanitizer's or the compiler's
+        # Leave out a sanitizer's, the compiler's, and the weak one of common/lock.h.
+        elif kind not in "VW" and not name.startswith(("__", ".")):
             defined.add(name)
     return Symbols(frozenset(defined), frozenset(needed))
 

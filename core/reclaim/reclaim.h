@@ -1,0 +1,103 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Who gets room on a device, and what leaves to make it. The rules of mem/mem.h hold here too. */
+#ifndef GM_CORE_RECLAIM_RECLAIM_H
+#define GM_CORE_RECLAIM_RECLAIM_H
+
+#include "core/mem/mem.h"
+
+/** struct gm_claim - the room that is set aside for one request. See ladder.c. */
+struct gm_claim {
+	struct gm_op *op;
+	struct gm_device *device;
+	int64_t bytes; /* set aside, and not yet turned into extents */
+	uint64_t asked; /* what to report if there is no room */
+	bool open, gated; /* it counts in gm_device.claims; it holds gm_device.gate */
+	struct gm_moves out, in; /* its swap-outs and swap-ins that are under way */
+
+	/* What the ladder has learnt in this attempt */
+	bool cannot_trim; /* the driver had no memory for the smaller copy */
+	int64_t stuck_bytes; /* holes that compaction could not free */
+	uint64_t pass; /* the compaction pass under way, or 0 */
+	uint64_t await_until; /* when to stop waiting for other threads' work, or 0 */
+
+	/* What lasts from one attempt to the next */
+	struct gm_device *refused_by; /* where the driver last refused memory, or NULL */
+	int64_t ceiling; /* what that device may hold, judging by the refusal */
+	unsigned int refusals;
+	uint64_t deadline;
+	struct gm_device *waiting; /* the device that counts it as a waiter, or NULL */
+	bool hopeless; /* no room that comes free could help, so it does not wait */
+	bool optional; /* without room it neither waits nor counts as a failure */
+};
+
+/* dry_run.c */
+
+/** struct gm_dry_run - the room there would be after the evictions imagined so far. */
+struct gm_dry_run {
+	struct gm_device *device;
+	int64_t whole, holes, staging; /* room for extents, room in regions, and room on the host */
+	struct gm_piece *victim; /* the next */
+	unsigned int skips; /* victims that were too large for @staging */
+};
+
+int64_t gm_claim_cap(const struct gm_claim *claim);
+int64_t gm_claim_room(const struct gm_claim *claim);
+int64_t gm_reclaim_whole(const struct gm_claim *claim);
+int64_t gm_reclaim_holes(const struct gm_claim *claim);
+void gm_dry_run_begin(struct gm_dry_run *dry_run, const struct gm_claim *claim);
+bool gm_dry_run_evict_piece(struct gm_dry_run *dry_run, const struct gm_piece *piece);
+int64_t gm_dry_run_room(const struct gm_dry_run *dry_run);
+int64_t gm_dry_run_take_some(struct gm_dry_run *dry_run, int64_t bytes);
+bool gm_dry_run_take(struct gm_dry_run *dry_run, int64_t bytes, bool small);
+
+/* compact.c */
+int gm_piece_trim(struct gm_op *op, struct gm_piece *piece);
+int gm_compact_step(struct gm_op *op, struct gm_device *device, uint64_t pass);
+int gm_compact_all(struct gm_op *op, struct gm_device *device);
+int gm_compact_lone(struct gm_op *op, struct gm_alloc *alloc);
+void gm_device_release_unused(struct gm_op *op, struct gm_device *device, uint64_t freed_by);
+bool gm_gpu_empty(const struct gm_device *device);
+void gm_gpu_close_if_empty(struct gm_op *op, struct gm_device *device);
+
+/* ladder.c */
+void gm_claim_init(struct gm_claim *claim, struct gm_op *op, struct gm_device *device);
+void gm_claim_set(struct gm_claim *claim, int64_t bytes);
+int gm_claim_gate(struct gm_claim *claim, uint64_t bytes);
+int gm_claim_open(struct gm_claim *claim, uint64_t bytes, bool may_spill);
+int gm_claim_open_block(struct gm_claim *claim, uint64_t size);
+int gm_claim_extent(struct gm_claim *claim, uint64_t least, uint64_t most, struct gm_place *place);
+int gm_claim_block(struct gm_claim *claim, uint64_t size, struct gm_place *place);
+int gm_claim_drain(struct gm_claim *claim);
+int gm_claim_close(struct gm_claim *claim, int err);
+bool gm_reclaim_await_others(struct gm_claim *claim);
+void gm_reclaim_shed(struct gm_op *op, struct gm_device *device);
+
+/* One try at a request. If it returns -ENOSPC or -EAGAIN, it must have undone its changes. */
+typedef ssize_t gm_attempt_fn(struct gm_claim *claim, struct gm_alloc *first, const void *request);
+
+/**
+ * gm_claim_run() - call @attempt with the gates of @set, which is sorted by handle. Call it again
+ * for as long as it lacks room and @op may wait.
+ */
+ssize_t gm_claim_run(struct gm_op *op, struct gm_alloc *const *set, size_t count,
+		     gm_attempt_fn *attempt, const void *request);
+
+/** gm_alloc_request() - the same for one allocation, called without the lock. */
+int gm_alloc_request(struct gm_op *op, struct gm_alloc *alloc, gm_attempt_fn *attempt,
+		     const void *request);
+
+/** gm_claim_refuse() - end an attempt at @bytes that exceed the device, with no wait. */
+static inline int gm_claim_refuse(struct gm_claim *claim, uint64_t bytes)
+{
+	claim->asked = bytes;
+	claim->hopeless = true;
+	return -ENOSPC;
+}
+
+/* residency.c */
+int gm_set_load(struct gm_claim *claim, struct gm_alloc *const *set, size_t count, bool to_pin);
+
+/* idle.c */
+int gm_idle_start(struct gm_device *device); /* with no lock */
+
+#endif
