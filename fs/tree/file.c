@@ -88,19 +88,6 @@ ssize_t gm_file_read(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, u
 	return gm_alloc_read(op, file->node->alloc, &file->cursor, offset, size, view);
 }
 
-/* Alignment is a courtesy: it is not worth a wait for room, and the write goes on without it. */
-static void align_payload(struct gm_op *op, struct gm_alloc *alloc, uint32_t start)
-{
-	struct gm_alloc_stat stat;
-
-	gm_alloc_stat(alloc, &stat);
-	if (stat.start)
-		return;
-	op->own_wait = true;
-	gm_alloc_set_start(op, alloc, start);
-	op->own_wait = false;
-}
-
 /*
  * The kernel cuts a long write() into requests, and turns an error from any but the first into a
  * short count. A failed upload that was reported to such a request would be news lost, so it is
@@ -123,7 +110,7 @@ ssize_t gm_file_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, 
 
 	file->wrote = true;
 	if (start)
-		align_payload(op, file->node->alloc, start);
+		gm_alloc_suggest_start(op, file->node->alloc, start);
 	written = gm_alloc_write(op, file->node->alloc, cursor, offset, data, size, buffer);
 	if (written > 0)
 		touch(fs, file->node, GM_MODIFIED);
