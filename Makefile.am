@@ -17,7 +17,7 @@ noinst_HEADERS =
 dist_man_MANS =
 TESTS =
 CLEANFILES =
-EXTRA_DIST = LICENSE docs quickstart ruff.toml scripts
+EXTRA_DIST = CONTRIBUTING.md LICENSE docs quickstart ruff.toml scripts
 
 include include/Makemodule.am
 include common/Makemodule.am

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Every example in the README, docs/ and man/ runs as shown, or says why it cannot."""
+"""Every example in the Markdown pages and the manuals runs as shown, or says why it cannot."""
 
 import functools
 import re

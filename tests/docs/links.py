@@ -10,7 +10,8 @@ import pages
 import tap
 
 pages.need_pages()
-SOURCE = r"(?:core|cuda|examples|fs|lib|python|scripts|tests|tools)/[\w/.-]+\.(?:c|h|py|sh|txt)"
+FOLDERS = "common|core|cuda|examples|fs|include|lib|plan|preload|python|scripts|tests|tools"
+SOURCE = rf"(?:{FOLDERS})/[\w/.-]+\.(?:c|h|py|sh|txt)"
 
 
 def found_in_prose(pattern):
@@ -47,7 +48,8 @@ class Links(unittest.TestCase):
     def test_the_readme_leads_to_every_page(self):
         readme, *others = pages.markdown()
         for page in others:
-            self.assertTrue(f"](docs/{page.name})" in readme.read_text(), page.name)
+            link = f"]({page.relative_to(tap.SRCDIR)})"
+            self.assertTrue(link in readme.read_text(), page.name)
 
     def test_our_manuals_exist(self):
         named = found_in_prose(r"\b((?:lib)?gpumem[\w-]*)\((\d)\)")

@@ -39,7 +39,8 @@ def need_pages() -> None:
 
 
 def markdown() -> list[Path]:
-    return [tap.SRCDIR / "README.md", *sorted(tap.SRCDIR.glob("docs/*.md"))]
+    top = [tap.SRCDIR / "README.md", tap.SRCDIR / "CONTRIBUTING.md"]
+    return [*top, *sorted(tap.SRCDIR.glob("docs/*.md"))]
 
 
 def manuals() -> list[Path]:
