@@ -17,6 +17,7 @@
 #define PAYLOAD_OFFSET 4096u /* of a write's data in its buffer */
 #define LARGE_REQUEST (256u << 10)
 #define RETRY_MICROSECONDS 10000
+#define SPARE_NS GM_NS_PER_SECOND /* how long a spare thread waits to be needed before it ends */
 
 struct worker {
 	struct gm_workers *workers;
@@ -32,7 +33,7 @@ struct worker {
 	fuse_req_t req;
 	struct gm_op op;
 	bool interruptible;
-	SLIST_ENTRY(worker) all, spare;
+	LIST_ENTRY(worker) all, spare;
 };
 
 struct gm_workers {
@@ -46,8 +47,9 @@ struct gm_workers {
 	atomic_uint busy; /* threads that have a request, or are reading one */
 	struct gm_rwlock receiving; /* shared while a request is being read */
 
-	struct gm_mutex lock; /* guards the lists and @threads */
-	SLIST_HEAD(, worker) all, spare;
+	struct gm_mutex lock; /* guards the rest */
+	LIST_HEAD(, worker) all, spare;
+	struct worker *retired; /* the last spare thread to end, which is not joined yet */
 	unsigned int threads, wanted;
 };
 
@@ -162,16 +164,42 @@ static void serve_one(struct gm_workers *workers)
 		end_session(workers, (int)size);
 }
 
-/* Return: false if the workers stops first. */
+static void worker_free(struct worker *worker)
+{
+	pthread_cond_destroy(&worker->wake);
+	free(worker);
+}
+
+static void join(struct worker *worker)
+{
+	if (!worker)
+		return;
+	pthread_join(worker->thread, NULL);
+	worker_free(worker);
+}
+
+/* Return: false if this thread is to end, because the session has or because it was not needed. */
 static bool wait_as_spare(struct gm_workers *workers)
 {
+	uint64_t until = gm_now_ns() + SPARE_NS;
+	struct worker *previous = NULL;
+
 	drop_buffer();
 	gm_mutex_lock(&workers->lock);
-	SLIST_INSERT_HEAD(&workers->spare, self, spare);
-	while (!self->active && !workers->stopping)
-		gm_cond_wait(&self->wake, &workers->lock);
+	LIST_INSERT_HEAD(&workers->spare, self, spare);
+	while (!self->active && !workers->stopping &&
+	       gm_cond_wait_until(&self->wake, &workers->lock, until))
+		;
+	if (!self->active && !workers->stopping) {
+		LIST_REMOVE(self, spare);
+		LIST_REMOVE(self, all);
+		workers->threads--;
+		previous = workers->retired;
+		workers->retired = self;
+	}
 	gm_mutex_unlock(&workers->lock);
-	return !workers->stopping;
+	join(previous);
+	return self->active && !workers->stopping;
 }
 
 static void *work(void *context)
@@ -201,7 +229,7 @@ static int spawn(struct gm_workers *workers)
 		free(worker);
 		return err;
 	}
-	SLIST_INSERT_HEAD(&workers->all, worker, all);
+	LIST_INSERT_HEAD(&workers->all, worker, all);
 	workers->threads++;
 	return 0;
 }
@@ -212,11 +240,11 @@ static int activate_one(struct gm_workers *workers)
 	int err = 0;
 
 	gm_mutex_lock(&workers->lock);
-	spare = SLIST_FIRST(&workers->spare);
+	spare = LIST_FIRST(&workers->spare);
 	if (workers->stopping) {
 		err = -ESHUTDOWN;
 	} else if (spare) {
-		SLIST_REMOVE_HEAD(&workers->spare, spare);
+		LIST_REMOVE(spare, spare);
 		spare->active = true;
 		pthread_cond_signal(&spare->wake);
 	} else if (workers->threads < workers->wanted + GM_MAX_PARKED) {
@@ -341,20 +369,21 @@ int gm_workers_stop(struct gm_workers *workers)
 	struct worker *worker;
 	int err;
 
-	/* No thread is started after this, so the list can be walked without the lock. */
+	/* No thread starts or retires after this, so the list can be walked without the lock. */
 	gm_mutex_lock(&workers->lock);
 	end_session(workers, 0);
-	SLIST_FOREACH(worker, &workers->spare, spare)
+	LIST_FOREACH(worker, &workers->spare, spare)
 		pthread_cond_signal(&worker->wake);
 	gm_mutex_unlock(&workers->lock);
 
-	SLIST_FOREACH(worker, &workers->all, all)
+	/* The spare list leads through them all, so none is freed while another still runs. */
+	LIST_FOREACH(worker, &workers->all, all)
 		pthread_join(worker->thread, NULL);
-	while ((worker = SLIST_FIRST(&workers->all))) {
-		SLIST_REMOVE_HEAD(&workers->all, all);
-		pthread_cond_destroy(&worker->wake);
-		free(worker);
+	while ((worker = LIST_FIRST(&workers->all))) {
+		LIST_REMOVE(worker, all);
+		worker_free(worker);
 	}
+	join(workers->retired);
 
 	gm_poller_destroy(&workers->poller);
 	close(workers->ended);

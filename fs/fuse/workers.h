@@ -4,7 +4,7 @@
  *
  * A workers has a fixed number of places, each with a thread in it that reads and handles requests.
  * A core call that is about to sleep parks: its thread hands its place to a spare one, finishes
- * its request in its own time, and then becomes a spare itself.
+ * its request in its own time, and then becomes a spare itself. A spare ends after an idle second.
  */
 #ifndef GM_FS_FUSE_WORKERS_H
 #define GM_FS_FUSE_WORKERS_H

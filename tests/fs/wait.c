@@ -134,6 +134,24 @@ MOUNT_TEST(many_waiters_block_nobody, "size=8M,swap=0,wait=3600,threads=2")
 	}
 }
 
+MOUNT_TEST(threads_that_waited_end, "size=8M,swap=0,wait=3600,threads=2")
+{
+	pid_t waiters[32];
+	uint64_t before;
+
+	hoard();
+	before = mount_daemon_status(mount, "Threads:");
+	for (int i = 0; i < 32; i++)
+		waiters[i] = IN_CHILD(file_make(th_format("dev0/%d", i), 50000, i + 2));
+	await_waiters(32);
+	EXPECT_LE(before + 16, mount_daemon_status(mount, "Threads:"));
+	ASSERT_OK(unlink("dev0/hoard"));
+	for (int i = 0; i < 32; i++)
+		EXPECT_EQ(0, child_result(waiters[i]));
+	EXPECT_TRUE(EVENTUALLY(mount_daemon_status(mount, "Threads:") <= before));
+	EXPECT_TRUE(file_holds("dev0/0", 50000, 2));
+}
+
 MOUNT_TEST(waiting_file_can_be_read, "size=8M,swap=0,wait=3600")
 {
 	pid_t waiter;
