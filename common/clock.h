@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The time, as one number. */
+/* Clocks, read as a single number. */
 #ifndef GM_COMMON_CLOCK_H
 #define GM_COMMON_CLOCK_H
 
@@ -17,13 +17,13 @@ static inline uint64_t gm_clock_ns(clockid_t clock)
 	return (uint64_t)now.tv_sec * GM_NS_PER_SECOND + (uint64_t)now.tv_nsec;
 }
 
-/** gm_now_ns() - on a clock that is never set. */
+/** gm_now_ns() - the monotonic clock, in nanoseconds. */
 static inline uint64_t gm_now_ns(void)
 {
 	return gm_clock_ns(CLOCK_MONOTONIC);
 }
 
-/** gm_now() - the same in seconds. */
+/** gm_now() - the monotonic clock, in seconds. */
 static inline double gm_now(void)
 {
 	return (double)gm_now_ns() / GM_NS_PER_SECOND;

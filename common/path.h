@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Where a path lies. */
+/* Resolving and comparing paths. */
 #ifndef GM_COMMON_PATH_H
 #define GM_COMMON_PATH_H
 

@@ -14,10 +14,10 @@
 /**
  * gm_safetensors_start() - the start offset for a file whose first @size bytes are @data.
  *
- * The length may come in a write of its own. Mistaking another file for safetensors costs it under
- * GM_DATA_ALIGN bytes.
+ * The 8-byte length is enough, since a program may write it by itself. A file that is mistaken for
+ * safetensors wastes less than GM_DATA_ALIGN bytes.
  *
- * Return: the start that aligns the tensors, or 0.
+ * Return: the start offset that aligns the tensors, or 0.
  */
 static inline uint32_t gm_safetensors_start(const char *data, size_t size)
 {

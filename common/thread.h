@@ -6,7 +6,7 @@
 #include <pthread.h>
 #include <signal.h>
 
-/** gm_thread_start() - start one that none of the program's signals reach. Return: 0 or -errno. */
+/** gm_thread_start() - start a thread with all signals blocked. Return: 0 or -errno. */
 static inline int gm_thread_start(pthread_t *thread, void *(*run)(void *), void *argument)
 {
 	sigset_t all, usual;
@@ -19,14 +19,14 @@ static inline int gm_thread_start(pthread_t *thread, void *(*run)(void *), void 
 	return -err;
 }
 
-/** gm_thread_start_lean() - start one of many, with a small stack. Return: 0 or -errno. */
+/** gm_thread_start_lean() - start a thread with a 1 MiB stack. Return: 0 or -errno. */
 static inline int gm_thread_start_lean(pthread_t *thread, void *(*run)(void *), void *argument)
 {
 	pthread_attr_t attr;
 	int err;
 
 	pthread_attr_init(&attr);
-	pthread_attr_setstacksize(&attr, 1u << 20); /* the driver runs on it too */
+	pthread_attr_setstacksize(&attr, 1u << 20); /* the CUDA driver uses this stack too */
 	err = pthread_create(thread, &attr, run, argument);
 	pthread_attr_destroy(&attr);
 	return -err;

@@ -23,7 +23,10 @@ enum state {
 	ACQUIRED,
 };
 
-/* Only the thread that reads may add one, or touch one that is not its own and ACQUIRING. */
+/*
+ * One attachment. Only the thread that reads the socket may add or change slots, except that a slot
+ * in the state ACQUIRING belongs to the thread that serves that request.
+ */
 struct slot {
 	struct gm_attachment attachment; /* first, so that a pointer to it is one to the slot */
 	uint64_t id, version;
@@ -45,9 +48,9 @@ struct gm_connection {
 
 /* A thread, and the request that it is serving. */
 struct server {
-	struct gm_op op; /* first, likewise */
+	struct gm_op op; /* first, so that park() can find the server */
 	struct gm_connection *connection;
-	bool replaced; /* another reads in its place, and it is on the list of those waiting */
+	bool replaced; /* a successor reads the socket, and this is on the @waiting list */
 	LIST_ENTRY(server) link;
 	struct gm_wire_reply reply;
 	int fds[GM_WIRE_MAX_FDS];
@@ -159,7 +162,7 @@ static bool park(struct gm_op *op)
 	return server->replaced;
 }
 
-/* Mark the items' slots as ACQUIRING, up to the first that is amiss. @count: how many are. */
+/* Mark the items' slots as ACQUIRING, up to the first bad one. *@count: how many were marked. */
 static int claim(struct server *server, struct gm_attachment **set, uint32_t *count)
 {
 	for (*count = 0; *count < server->in.request.count; ++*count) {
@@ -271,7 +274,7 @@ static struct gm_wire_reply new_reply(const struct gm_fs *fs, uint16_t op, uint6
 	};
 }
 
-/* It closes the descriptors. Return: whether the reply went. */
+/* This closes the reply's descriptors. Return: whether the reply was sent. */
 static bool send_reply(struct server *server)
 {
 	size_t size = server->reply.count * sizeof(int);
@@ -297,7 +300,7 @@ static bool send_reply(struct server *server)
 	return sent;
 }
 
-/* Descriptors that come with a request are dropped by the kernel. Return: whether it is one. */
+/* The kernel drops any descriptors that a client sends. Return: whether a valid request came. */
 static bool receive(struct server *server)
 {
 	const struct gm_wire_request *request = &server->in.request;
@@ -360,7 +363,7 @@ static void leave_connection(struct server *server)
 		connection_free(connection);
 }
 
-/* Join the thread that ended last, and count as ended ourselves if we are one of them. */
+/* Join the thread that ended last. With @ending, the caller takes its place, to be joined next. */
 static void join_last(struct gm_connections *connections, bool ending)
 {
 	pthread_t last;

@@ -5,14 +5,14 @@
 
 #include "fs/daemon/fs.h"
 
-/** struct gm_connections - zero it and set @fs. */
+/** struct gm_connections - zero it, then set @fs and initialize @lock. */
 struct gm_connections {
 	struct gm_fs *fs;
-	struct gm_mutex lock; /* taken before the tree's; guards the rest, and each connection */
+	struct gm_mutex lock; /* guards the rest, and each connection */
 	pthread_cond_t ended;
 	LIST_HEAD(, gm_connection) all;
 	unsigned int threads;
-	pthread_t unjoined; /* the last to end; each joins the one before it */
+	pthread_t unjoined; /* the thread that ended last; each joins the one before it */
 	bool has_unjoined;
 };
 

@@ -211,7 +211,7 @@ int gm_socket_serve(struct gm_socket *socket)
 	return err;
 }
 
-/* The name goes first: once nobody listens, the next daemon may take it. */
+/* Unlink before closing: once nobody listens, the next daemon may bind the same name. */
 void gm_socket_close(struct gm_socket *socket)
 {
 	struct stat st;

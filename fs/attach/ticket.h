@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Tickets: proof, on the socket, of an open that the kernel has allowed. They keep nothing alive.
+ * Tickets. A client gets a one-use secret from an ioctl on an open file, and shows it on the attach
+ * socket as proof that the kernel allowed the open. A ticket does not keep its file alive.
  */
 #ifndef GM_FS_ATTACH_TICKET_H
 #define GM_FS_ATTACH_TICKET_H

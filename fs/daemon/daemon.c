@@ -47,7 +47,7 @@ static int await_child(pid_t child, int pipe)
 
 	if (TEMP_FAILURE_RETRY(read(pipe, &ready, 1)) == 1)
 		return EXIT_SUCCESS;
-	/* If it exited, it has said why. */
+	/* A child that exited has logged its own error. */
 	if (waitpid(child, &status, 0) == child && WIFSIGNALED(status))
 		gm_log(LOG_ERR, "the daemon died while starting: %s", strsignal(WTERMSIG(status)));
 	return EXIT_FAILURE;
@@ -73,7 +73,7 @@ static int go_to_background(struct gm_daemon *daemon)
 	return 0;
 }
 
-/* Every thread inherits the mask, the driver's too, so these arrive only on the descriptor. */
+/* Every thread inherits the mask, the driver's too, so these signals reach only the signalfd. */
 static int catch_signals(struct gm_daemon *daemon)
 {
 	struct sigaction hangup;
@@ -150,7 +150,7 @@ void gm_daemon_ready(struct gm_daemon *daemon)
 {
 	int null;
 
-	/* One that forks is not the service: it would only have inherited the socket's name. */
+	/* A daemon that forked is not systemd's service, even if it inherited NOTIFY_SOCKET. */
 	if (daemon->parent < 0) {
 		notify_ready();
 		return;

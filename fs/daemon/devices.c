@@ -34,7 +34,7 @@ unsigned int gm_devices_first(const struct gm_fs *fs, unsigned int ordinal)
 
 /* Limits */
 
-/* The text has been checked already. */
+/* @text is a size that the option parser has checked. */
 static uint64_t size_on(const struct gm_gpu_info *gpu, const char *text)
 {
 	uint64_t bytes = 0;
@@ -43,7 +43,7 @@ static uint64_t size_on(const struct gm_gpu_info *gpu, const char *text)
 	return bytes;
 }
 
-/* @claimed: the limits that were asked for. The default gives way to them. */
+/* @claimed: the sum of the limits in size= or split=. The default headroom shrinks to fit them. */
 static uint64_t headroom_of(const struct gm_fs *fs, const struct gm_gpu_info *gpu, uint64_t claimed)
 {
 	uint64_t usual = gpu->memory < 2048 * MIB ? 225 * MIB : MAX(300 * MIB, gpu->memory / 20);
@@ -52,11 +52,13 @@ static uint64_t headroom_of(const struct gm_fs *fs, const struct gm_gpu_info *gp
 		return size_on(gpu, fs->options->headroom);
 	if (!claimed)
 		return usual;
-	/* Memory comes in granules, so the last part of one is of no use to files. */
+	/* Round the limits up, since the driver allocates whole granules. */
 	return MIN(usual, gpu->memory - MIN(gpu->memory, roundup(claimed, gpu->granularity)));
 }
 
-/* A percentage is of the device's limit. The core takes 0 for none, and 1 allows no byte. */
+/*
+ * A percentage is of the device's limit. To the core 0 means no limit, so a limit of 0 becomes 1.
+ */
 static uint64_t user_limit_of(const struct gm_fs *fs, uint64_t limit)
 {
 	uint64_t bytes = 0;

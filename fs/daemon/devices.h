@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* From the driver's GPUs and the options to the list of devN, with their limits. */
+/* Choosing the GPUs, and making a devN with a limit for each (or several, with split=). */
 #ifndef GM_FS_DAEMON_DEVICES_H
 #define GM_FS_DAEMON_DEVICES_H
 

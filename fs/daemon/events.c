@@ -17,7 +17,7 @@
 #define RING_BYTES (1u << 20)
 #define WAKE_GAP_MICROSECONDS 2000 /* so that a flood of events reaches readers in batches */
 
-/* Positions count bytes from the beginning of time. */
+/* A position counts every byte ever written, and so never wraps. */
 struct gm_events {
 	struct gm_mutex lock;
 	uint64_t oldest, end;
@@ -171,7 +171,7 @@ bool gm_events_print(struct gm_events *events, struct gm_event_reader *reader, F
 
 /* Waiting */
 
-/* Return: the reader's handle, which is now the caller's, or NULL. */
+/* Return: the reader's poll handle, which the caller must destroy, or NULL. */
 static struct fuse_pollhandle *take_waiter(struct gm_events *events, struct gm_event_reader *reader)
 {
 	struct fuse_pollhandle *waiter = reader ? reader->waiter : NULL;
@@ -217,7 +217,7 @@ void gm_events_leave(struct gm_events *events, struct gm_event_reader *reader)
 	gm_mutex_unlock(&events->lock);
 }
 
-/* The kernel asks again before it wakes a program, so another user's event wakes nobody. */
+/* The kernel polls again before it wakes a program, so another user's event wakes no program. */
 static void wake(void *context)
 {
 	struct gm_events *events = context;

@@ -1,8 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/*
- * The record of recent events: one ring of fixed size, in which each reader has only a position.
- * Its lock is taken after the tree's and the core's.
- */
+/* Recent events, for sys/events: one ring of fixed size, in which each reader has a position. */
 #ifndef GM_FS_DAEMON_EVENTS_H
 #define GM_FS_DAEMON_EVENTS_H
 
@@ -44,7 +41,7 @@ struct gm_event_record {
 };
 
 /**
- * struct gm_event_reader - zero it and say whose files it sees. The ring's lock guards the rest.
+ * struct gm_event_reader - zero it, then set @uid and @sees_all. The ring's lock guards the rest.
  */
 struct gm_event_reader {
 	uid_t uid;
@@ -57,7 +54,7 @@ struct gm_event_reader {
 /** gm_events_new() - free() it once it is stopped and the core has gone. */
 int gm_events_new(struct gm_events **events);
 
-/** gm_events_stop() - wake no more readers. Call it before a session that they use ends. */
+/** gm_events_stop() - wake no more readers. Call it before their FUSE session ends. */
 void gm_events_stop(struct gm_events *events);
 
 /** gm_events_push() - add an event, filling in its time and path length. Any lock may be held. */

@@ -61,7 +61,7 @@ static void record_event(struct gm_fs *fs, const struct gm_event *event)
 	char buffer[PATH_MAX];
 	const char *path = "";
 
-	/* The tree tells of these two, while it still knows the path. */
+	/* The tree records these two itself, while it still knows the path. */
 	if (event->kind == GM_EVENT_DISCARD || event->kind == GM_EVENT_FREE)
 		return;
 	if (event->owner) {

@@ -33,7 +33,7 @@ struct gm_fs_device {
 	bool is_virtual; /* made by split= */
 };
 
-/** struct gm_fs - once it serves, only the members from @tree on change. */
+/** struct gm_fs - once requests are served, only the members from @tree on change. */
 struct gm_fs {
 	const struct gm_options *options;
 	uid_t uid; /* of the mounting user */
@@ -47,8 +47,8 @@ struct gm_fs {
 	struct gm_reporter *reporter;
 	struct gm_events *events;
 	struct gm_reaper *reaper;
-	uint64_t instance; /* tells this daemon from the one before it */
-	const char *mountpoint, *chardev; /* the second may be NULL */
+	uint64_t instance; /* random, so that clients notice a restart */
+	const char *mountpoint, *chardev; /* @chardev may be NULL */
 	char socket[sizeof(((struct sockaddr_un *)0)->sun_path)];
 	struct gm_node *ctl;
 	struct fuse_session *session;
@@ -59,7 +59,7 @@ struct gm_fs {
 	struct gm_quotas quotas;
 	struct gm_tickets tickets;
 	LIST_HEAD(, gm_file) files; /* the open ones, under the tree's lock */
-	atomic_uint retrying[GM_RETRY_SLOTS]; /* see gm_reply_status() */
+	atomic_uint retrying[GM_RETRY_SLOTS]; /* threads that got ESTALE; see gm_reply_status() */
 };
 
 /**
@@ -84,7 +84,7 @@ void gm_fs_statvfs(struct gm_op *op, struct gm_fs *fs, unsigned int device, stru
 /** gm_fs_serves() - whether the kernel lets this user into the mount. */
 bool gm_fs_serves(const struct gm_fs *fs, uid_t uid);
 
-/* A request this small cannot fail on any kernel that we run on. */
+/* getrandom() cannot fail for 8 bytes on any supported kernel. */
 static inline uint64_t gm_random(void)
 {
 	uint64_t bits = 0;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* uthash, set to report a want of memory and not to exit. Include this in place of it. */
+/* uthash, set to report a failed allocation instead of exiting. Include this in its place. */
 #ifndef GM_FS_DAEMON_HASH_H
 #define GM_FS_DAEMON_HASH_H
 

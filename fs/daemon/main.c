@@ -21,16 +21,21 @@
 static void configure_heap(void)
 {
 #ifdef __GLIBC__
-	/* Each arena keeps a free top, which no trim takes and which would grow to megabytes. */
+	/* Each arena keeps free memory at its top, which malloc_trim() leaves: keep it small. */
 	mallopt(M_ARENA_MAX, ARENAS);
 	mallopt(M_TRIM_THRESHOLD, TOP_BYTES);
 	mallopt(M_TOP_PAD, TOP_PAD_BYTES);
-	/* Or what libfuse frees after each request is cut up for files' records, with waste. */
+	/*
+	 * Keep libfuse's per-request chunks in fast bins, or long-lived nodes would fragment them.
+	 */
 	mallopt(M_MXFAST, 20 * sizeof(size_t));
 #endif
 }
 
-/* A trim visits every free chunk, so it is done only once half of the names have gone. */
+/*
+ * Give free heap back to the system. That visits every free chunk, so it is done only once half of
+ * the names have gone, and one interval later (@due), when the core has freed its records too.
+ */
 static void trim_heap(struct gm_tree *tree, bool *due)
 {
 	bool trim = *due;
@@ -46,7 +51,7 @@ static void trim_heap(struct gm_tree *tree, bool *due)
 #endif
 }
 
-/* The ways in, besides the mount. */
+/* How clients reach the daemon, besides the mount. */
 struct endpoints {
 	struct gm_socket *socket;
 	struct gm_chardev *chardev;
@@ -64,7 +69,9 @@ static int open_endpoints(struct gm_fs *fs, struct endpoints *endpoints)
 	return err;
 }
 
-/* Whoever waits for room is turned away first, and pollers are not woken through a closed door. */
+/*
+ * Requests that wait for room fail first, and pollers must not be woken through a closed session.
+ */
 static void close_endpoints(struct gm_fs *fs, const struct endpoints *endpoints)
 {
 	gm_core_stop(fs->core);
@@ -74,8 +81,7 @@ static void close_endpoints(struct gm_fs *fs, const struct endpoints *endpoints)
 	gm_task_stop(&fs->tree.invalidator);
 }
 
-/* It closes the endpoints, and does so before the workers stop, which a detach and the invalidator
- * need. */
+/* This closes the endpoints before it stops the workers, which detaching and invalidating need. */
 static int serve(struct gm_daemon *daemon, struct gm_fs *fs, const struct endpoints *endpoints)
 {
 	struct gm_workers *workers = NULL;

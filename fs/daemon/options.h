@@ -17,7 +17,7 @@ struct gm_options {
 	bool foreground, help, version;
 
 	const char *driver, *devices, *swap_dir, *chardev, *socket, *emu_costs;
-	/* Well-formed, but a percentage has no value until the hardware is known. */
+	/* Sizes stay text, since a percentage has no value until the hardware is known. */
 	const char *size, *user_size, *headroom, *split, *swap, *swap_warm;
 	uint64_t wait_ms, linger_ms, emu_memory;
 	unsigned int min_sms; /* GM_AUTO_SMS if not given */

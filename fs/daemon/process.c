@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* Only status and comm are read: other files in /proc wait for a client that may wait for us. */
+/* Read only status and comm: other files in /proc can block on a client that waits for us. */
 #include "fs/daemon/process.h"
 
 #include <errno.h>
@@ -35,13 +35,13 @@ static char *status_line(pid_t thread, const char *key)
 	return NULL;
 }
 
-/* Signal 0 is never sent. */
+/* Signal 0 only tests whether the thread exists. */
 static bool has_thread(pid_t pid, pid_t thread)
 {
 	return pid > 0 && (!tgkill(pid, thread, 0) || errno == EPERM);
 }
 
-/* This runs for every open, and /proc costs as much as the rest of one, so it guesses first. */
+/* This runs for every open, and reading /proc would double its cost, so try two guesses first. */
 pid_t gm_process_of(pid_t thread)
 {
 	static __thread pid_t last;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* What the kernel tells of a client. A pid of 0 is one that our PID namespace cannot see. */
+/* Facts about a client's process. A pid of 0 is one that our PID namespace cannot see. */
 #ifndef GM_FS_DAEMON_PROCESS_H
 #define GM_FS_DAEMON_PROCESS_H
 
@@ -13,7 +13,7 @@ pid_t gm_process_of(pid_t thread);
 
 bool gm_process_exists(pid_t pid);
 
-/** gm_process_name() - its command's name, made fit to begin a file's name. */
+/** gm_process_name() - its command's name, with what is unsafe in a file's name replaced by '_'. */
 void gm_process_name(pid_t pid, char name[GM_COMM_SIZE]);
 
 /** gm_process_in_group() - whether @gid is among the thread's supplementary groups. */

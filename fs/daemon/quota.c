@@ -12,8 +12,8 @@
 #define MAX_WAITS 256
 #define MAX_STREAMS 4096
 #define MAX_SNAPSHOT_PAGES 16384
-#define SHARES 4 /* of a limit that is the whole mount's */
-#define USERS_AT_LIMIT 16 /* users who can all be at any other limit at once */
+#define SHARES 4 /* one user gets this fraction of a limit of the whole mount */
+#define USERS_AT_LIMIT 16 /* how many users can be at any other limit at once */
 
 struct gm_quota_account {
 	uid_t uid;

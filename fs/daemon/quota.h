@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* What each user may take of the daemon, so that none can all_users out the others. */
+/* Per-user limits on the daemon's own resources, so that no user can starve the others. */
 #ifndef GM_FS_DAEMON_QUOTA_H
 #define GM_FS_DAEMON_QUOTA_H
 
@@ -10,7 +10,7 @@
 #include "common/lock.h"
 #include "fs/daemon/options.h"
 
-/* The limits that all users share. One user may have a quarter of each. */
+/* Limits for the whole mount. One user may have a quarter of each. */
 #define GM_MAX_PARKED 4096u
 #define GM_MAX_TEXT_BYTES (512u << 20) /* stored xattrs and symbolic links */
 
@@ -19,20 +19,20 @@ enum gm_quota {
 	GM_QUOTA_TEXT, /* in bytes */
 	GM_QUOTA_FILES, /* open ones */
 	GM_QUOTA_CONNECTIONS,
-	GM_QUOTA_PARKED, /* FUSE requests that have a thread to themselves */
+	GM_QUOTA_PARKED, /* FUSE requests that wait on a thread of their own */
 	GM_QUOTA_WAITS, /* requests that may keep a thread for as long as their caller likes */
 	GM_QUOTA_STREAMS, /* open files in sys/ that are read line by line, and so have a buffer */
-	GM_QUOTA_SNAPSHOTS, /* pages of text in the other open files in sys/ */
+	GM_QUOTA_SNAPSHOTS, /* 4 KiB pages of snapshots of the other open files in sys/ */
 	GM_QUOTA_TICKETS,
-	GM_QUOTA_HOLDS,
+	GM_QUOTA_HOLDS, /* attachments, working sets and their members */
 	GM_QUOTAS
 };
 
 /**
- * struct gm_limit - on one thing.
+ * struct gm_limit - the limits on one resource.
  * @each: for one user
- * @all_users: for all but root and the mounting user together, since one person may have many ids
- * @exempts_admins: those two have no limit but the mount's own
+ * @all_users: for all users but the admins together, since one person may have many ids
+ * @exempts_admins: root and the mounting user have no limit but the mount's own
  */
 struct gm_limit {
 	uint64_t each, all_users;
@@ -42,8 +42,8 @@ struct gm_limit {
 struct gm_quotas {
 	struct gm_limit limits[GM_QUOTAS];
 	uid_t admin; /* besides root */
-	struct gm_mutex lock; /* taken last of all */
-	struct gm_quota_account *accounts; /* of those who have something */
+	struct gm_mutex lock; /* guards the rest */
+	struct gm_quota_account *accounts; /* by uid, for users who have taken something */
 	uint64_t all_users[GM_QUOTAS];
 };
 

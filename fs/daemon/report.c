@@ -22,7 +22,7 @@ struct pending {
 struct gm_reporter {
 	struct gm_fs *fs;
 	struct gm_task task;
-	struct gm_mutex lock; /* guards the rest; only the task's is taken after it */
+	struct gm_mutex lock; /* guards @devices */
 	struct {
 		struct pending pending;
 		uint64_t unreported;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A thread that explains in the log why there was no room, and that a GPU has been lost. */
+/* The reporter: a task that logs why there was no room, and that a GPU has been lost. */
 #ifndef GM_FS_DAEMON_REPORT_H
 #define GM_FS_DAEMON_REPORT_H
 

@@ -31,7 +31,7 @@ static void lower_to_file(uint64_t *limit, const char *root, const char *group, 
 	fclose(file);
 }
 
-/* Every ancestor's limit binds too. This cuts @group down as it climbs. */
+/* A cgroup is limited by all its ancestors too. This truncates @group as it climbs. */
 static void lower_to_group(uint64_t *limit, const char *root, char *group, const char *name)
 {
 	for (char *end = strchr(group, '\0'); end; end = strrchr(group, '/')) {

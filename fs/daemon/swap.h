@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* From swap= and swap_dir= to how much staging there may be, and where. */
+/* Turning swap=, swap_warm= and swap_dir= into the size and the place of staging. */
 #ifndef GM_FS_DAEMON_SWAP_H
 #define GM_FS_DAEMON_SWAP_H
 

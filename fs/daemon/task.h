@@ -1,16 +1,18 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A thread for work that is asked for under a lock, and cannot be done there. */
+/*
+ * A background task: a thread that does work which is requested under a lock but cannot run there.
+ */
 #ifndef GM_FS_DAEMON_TASK_H
 #define GM_FS_DAEMON_TASK_H
 
 #include "common/lock.h"
 
-/** struct gm_task - all zeros is one that has not started. */
+/** struct gm_task - @due: it has been scheduled since it last began to run. */
 struct gm_task {
 	void (*run)(void *context);
 	void *context;
 	pthread_t thread;
-	struct gm_mutex lock; /* taken last of all; guards the flags */
+	struct gm_mutex lock; /* guards the flags */
 	pthread_cond_t wake;
 	bool running, due;
 };
@@ -23,10 +25,10 @@ struct gm_task {
 
 int gm_task_start(struct gm_task *task, void (*run)(void *context), void *context);
 
-/** gm_task_schedule() - have it run soon, once for however many have asked. */
+/** gm_task_schedule() - run it soon. Several requests may be served by one run. */
 void gm_task_schedule(struct gm_task *task);
 
-/** gm_task_stop() - end the thread, if there is one. Asking does nothing from then on. */
+/** gm_task_stop() - end the thread, if there is one. Scheduling does nothing from then on. */
 void gm_task_stop(struct gm_task *task);
 
 #endif

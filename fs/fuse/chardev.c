@@ -99,7 +99,7 @@ static struct fuse_session *new_session(struct gm_fs *fs, const char *name)
 	return session;
 }
 
-/* The kernel makes the device as it takes our answer, and hangs up if the name is in use. */
+/* The kernel creates the device when we answer CUSE_INIT, and hangs up if the name is in use. */
 static int answer_init(struct fuse_session *session)
 {
 	struct pollfd channel = { .fd = fuse_session_fd(session) };
@@ -130,7 +130,7 @@ static int create(struct gm_chardev *chardev, const char *name)
 	return -EIO;
 }
 
-/* The kernel makes the node 0600. Whom we serve is decided at each open. */
+/* The kernel makes the node 0600. We check the user at each open instead. */
 static void open_to_all(const char *name)
 {
 	char path[sizeof("/dev/") + GM_MAX_FIELD];

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The character device, served by CUSE: a second door to sys/ctl. */
+/* The character device, served by CUSE. Opening it is the same as opening sys/ctl. */
 #ifndef GM_FS_FUSE_CHARDEV_H
 #define GM_FS_FUSE_CHARDEV_H
 
@@ -8,8 +8,8 @@
 struct gm_chardev;
 
 /**
- * gm_chardev_open() - create the device and set @fs->chardev. Where there can be none, that is an
- * error only if chardev= asked for one; otherwise @chardev is NULL, which the next two accept.
+ * gm_chardev_open() - create the device and set @fs->chardev. Failing to is an error only if
+ * chardev= asked for one. Otherwise @chardev is NULL, which the next two functions accept.
  */
 int gm_chardev_open(struct gm_fs *fs, struct gm_chardev **chardev);
 

@@ -44,7 +44,7 @@ enum gm_request_kind gm_compat_kind(const void *request)
 	}
 }
 
-/* No version passes this flag on, but the data still lies behind its header. */
+/* No libfuse passes this flag on, but the request's header still lies just before @data. */
 bool gm_compat_write_drops_setid(const char *data)
 {
 	struct fuse_write_in header;

@@ -13,8 +13,8 @@ size_t gm_compat_write_header(void);
 
 enum gm_request_kind {
 	GM_REQUEST_DATA, /* a read or a write */
-	GM_REQUEST_RELEASE, /* or a forget: nobody waits for it, and it is soon done */
-	GM_REQUEST_BRIEF, /* it takes microseconds, unless it comes to gm_worker_begin() */
+	GM_REQUEST_RELEASE, /* or a forget: quick, and no caller waits for it */
+	GM_REQUEST_BRIEF, /* it takes microseconds, unless it calls gm_worker_begin() */
 	GM_REQUEST_OTHER,
 };
 
@@ -30,7 +30,7 @@ void gm_compat_process(struct fuse_session *session, void *request, size_t size)
 /** gm_compat_want() - in init: ask for a FUSE_CAP_ if the kernel has it, or do without it. */
 void gm_compat_want(struct fuse_conn_info *conn, unsigned int capability, bool want);
 
-/** gm_compat_no_io_uring() - in init: handlers need the pool's threads and buffers. */
+/** gm_compat_no_io_uring() - in init: handlers need our workers' threads and buffers. */
 void gm_compat_no_io_uring(struct fuse_conn_info *conn);
 
 /** gm_compat_want_direct_mmap() - in init. Return: whether direct I/O allows MAP_SHARED. */

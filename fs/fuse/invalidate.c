@@ -30,7 +30,7 @@ int gm_unlink_and_invalidate(struct gm_tree *tree, struct gm_entry *entry)
 	return err;
 }
 
-/* The tree's lock is held, and dropped meanwhile. */
+/* This drops the tree's lock while it waits for the kernel. */
 static void invalidate_name_relock(struct gm_fs *fs, struct gm_entry *entry)
 {
 	struct gm_node *dir = entry->parent;
@@ -40,7 +40,7 @@ static void invalidate_name_relock(struct gm_fs *fs, struct gm_entry *entry)
 
 	LIST_REMOVE(entry, orphans);
 	LIST_INSERT_HEAD(&tree->orphans, entry, orphans);
-	/* The kernel has dropped the old name to make this one, which may be in use. */
+	/* If the name has been reused, the kernel has already dropped the old entry. */
 	if (!gm_dir_find(dir, entry->name, &successor) && !successor->node->temporary)
 		return;
 	snprintf(name, sizeof(name), "%s", entry->name);
@@ -51,7 +51,7 @@ static void invalidate_name_relock(struct gm_fs *fs, struct gm_entry *entry)
 	gm_node_put(tree, dir, 1);
 }
 
-/* Newest first: a directory goes after what was in it, and the kernel drops all that with it. */
+/* Newest first: a directory is removed after its contents, and invalidating it covers them all. */
 static void invalidate_names(void *context)
 {
 	struct gm_fs *fs = context;

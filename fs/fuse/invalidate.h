@@ -1,9 +1,11 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The invalidator. The kernel keeps a name that it has looked up until it is short of memory, even
- * one that the daemon has since removed by itself. Until then that name's node would count against
- * the limit on names, so the kernel is told. That takes the directory's lock, and so needs a
- * thread.
+ * Invalidating what the kernel has cached.
+ *
+ * The kernel keeps a name that it has looked up until it is short of memory, even if the daemon has
+ * removed the name by itself. The node would count against nr_inodes= until then, so we invalidate
+ * the kernel's entry. That takes the kernel's lock on the directory, which a caller may hold while
+ * it waits for us, so a background task does it: the invalidator.
  */
 #ifndef GM_FS_FUSE_INVALIDATE_H
 #define GM_FS_FUSE_INVALIDATE_H
@@ -17,11 +19,10 @@
  */
 void gm_fs_invalidate(struct gm_fs *fs, const struct gm_node *node, bool pages);
 
-/** gm_invalidator_start() - end it with gm_task_stop() of the tree's @invalidator, while workers
- * serve. */
+/** gm_invalidator_start() - stop it with gm_task_stop(), while the workers still run. */
 int gm_invalidator_start(struct gm_fs *fs);
 
-/** gm_unlink_and_invalidate() - gm_dir_unlink(), for a removal that the kernel has no part in. */
+/** gm_unlink_and_invalidate() - gm_dir_unlink(), for a removal that the kernel did not ask for. */
 int gm_unlink_and_invalidate(struct gm_tree *tree, struct gm_entry *entry);
 
 #endif

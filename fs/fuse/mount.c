@@ -203,7 +203,7 @@ __attribute__((format(printf, 2, 0))) static void log_fuse(enum fuse_log_level l
 	gm_vlog((int)level, format, args); /* its levels are syslog's */
 }
 
-/* Return: the device number of what is on top at @path, or 0. No daemon is asked. */
+/* Return: the device number of the topmost mount at @path, or 0. It sends no FUSE request. */
 static dev_t device_at(const char *path)
 {
 	struct statx st;
@@ -238,8 +238,8 @@ int gm_mount(struct gm_fs *fs, const char *mountpoint)
 }
 
 /*
- * libfuse unmounts whatever is at the path, unless its descriptor polls as broken. So give it a
- * pipe that has no reader in place of the connection, which ends with that.
+ * libfuse unmounts whatever is at the path, unless its descriptor polls as broken. So replace the
+ * descriptor with a pipe that has no reader, which also ends the connection.
  */
 static void hang_up(struct fuse_session *session)
 {

@@ -10,7 +10,7 @@
 /** gm_mount_prepare() - resolve the directory, and clear away what a dead daemon left on it. */
 int gm_mount_prepare(const char *dir, char mountpoint[PATH_MAX]);
 
-/** gm_mount() - make @fs->session and mount it. Requests then queue until a pool serves them. */
+/** gm_mount() - make @fs->session and mount it. Requests then queue until the workers start. */
 int gm_mount(struct gm_fs *fs, const char *mountpoint);
 
 /** gm_unmount() - detach the mount if it is still there, and free the session. */

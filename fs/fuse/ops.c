@@ -49,7 +49,7 @@ int gm_ops_create(fuse_req_t req, fuse_ino_t parent, const char *name, struct gm
 	return err;
 }
 
-/* Never 0, which marks a free slot, though a thread in another PID namespace has that id. */
+/* Add 1, since 0 marks a free slot and is also the id of any thread in another PID namespace. */
 static unsigned int thread_key(fuse_req_t req)
 {
 	return (unsigned int)fuse_req_ctx(req)->pid + 1;

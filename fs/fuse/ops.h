@@ -61,8 +61,9 @@ int gm_ops_create(fuse_req_t req, fuse_ino_t parent, const char *name, struct gm
  * gm_reply_status() - reply with 0 or a negative errno.
  *
  * A file may be replaced, and its data freed, between the kernel's lookup and the request that
- * follows. That request gets ESTALE, upon which the kernel walks the path again, but only once. So
- * the thread is noted here, and the file that it finds next is kept until the kernel lets go of it.
+ * follows. That request gets ESTALE, and the kernel walks the path again, but only once. So we
+ * remember the thread, and the file that it looks up next keeps its data (gm_node.keep_data) until
+ * the kernel forgets the node.
  */
 void gm_reply_status(fuse_req_t req, int err);
 

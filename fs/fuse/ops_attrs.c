@@ -53,7 +53,7 @@ static int resize(fuse_req_t req, struct gm_node *node, uint64_t size)
 {
 	int err;
 
-	/* The shell's > truncates first. */
+	/* Accept truncation of a writable file in sys/, since the shell's > does that first. */
 	if (node->fixed)
 		return node->sys->store ? 0 : -EACCES;
 	err = gm_file_truncate(gm_worker_begin(req), gm_req_fs(req), node, size);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* Requests on open files. */
+/* Requests on open files: I/O, ioctl and poll. */
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -73,12 +73,12 @@ static void op_create(fuse_req_t req, fuse_ino_t parent, const char *name, mode_
 	gm_fs_close(fs, file);
 }
 
-/* Other requests wait for it, unless it steps aside. */
+/* Other requests wait until a release ends or parks; see receive_and_handle(). */
 static void op_release(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 {
 	struct gm_file *file = gm_req_file(info);
 
-	/* It may have any number of temporaries to delete. */
+	/* A control descriptor may have any number of temporaries to delete. */
 	if (file->sys && file->sys->client)
 		gm_worker_park(file->uid);
 	gm_fs_close(gm_req_fs(req), file);
@@ -133,7 +133,7 @@ static void reply_count(fuse_req_t req, ssize_t count)
 		fuse_reply_write(req, (size_t)count);
 }
 
-/* For a direct write the kernel leaves this to us. */
+/* For a direct write, the kernel leaves it to us to clear the set-ID bits. */
 static void drop_setid(struct gm_fs *fs, struct gm_node *node)
 {
 	bool changed;
@@ -208,7 +208,7 @@ static void op_copy_file_range(fuse_req_t req, fuse_ino_t source_id, off_t sourc
 			       int flags)
 {
 	struct gm_file *source = gm_req_file(source_info), *target = gm_req_file(target_info);
-	ssize_t count = -EOPNOTSUPP; /* upon which the kernel reads and writes */
+	ssize_t count = -EOPNOTSUPP; /* the kernel then falls back to reads and writes */
 
 	if (!source->sys && !target->sys) {
 		count = gm_file_copy(gm_worker_begin(req), gm_req_fs(req), target,
@@ -219,7 +219,7 @@ static void op_copy_file_range(fuse_req_t req, fuse_ino_t source_id, off_t sourc
 	reply_count(req, count);
 }
 
-/* These may visit many thousands of files without once waiting in the core. */
+/* These may visit thousands of files without sleeping in the core, which would park them. */
 static bool may_take_long(unsigned int command)
 {
 	return command == GPUMEM_IOC_RELEASE_ALL || command == GPUMEM_IOC_SWEEP ||

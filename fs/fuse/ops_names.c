@@ -35,7 +35,7 @@ static void op_lookup(fuse_req_t req, fuse_ino_t parent, const char *name)
 	err = gm_dir_find(gm_req_node(req, parent), name, &entry);
 	if (!err) {
 		entry->node->refs++;
-		/* The kernel may never forget a name that we remove by ourselves. */
+		/* Not a temporary: the kernel might never forget it, and its data would stay. */
 		if (gm_node_is_file(entry->node) && gm_req_is_retry(req) &&
 		    !gm_temp_may_vanish(entry->node))
 			entry->node->keep_data = true;
@@ -49,7 +49,7 @@ static void op_forget_multi(fuse_req_t req, size_t count, struct fuse_forget_dat
 {
 	struct gm_tree *tree = gm_req_tree(req);
 
-	/* A batch may be huge, so others get a turn at the lock. */
+	/* A batch may be huge, so drop the lock after each node. */
 	for (size_t i = 0; i < count; i++) {
 		gm_tree_lock(tree);
 		gm_node_put(tree, gm_req_node(req, forgets[i].ino), forgets[i].nlookup);
@@ -146,7 +146,8 @@ struct listing {
 	fuse_req_t req;
 	bool plus;
 	size_t size, used, count;
-	struct gm_node *nodes[MAX_LISTING / MIN_ENTRY_PLUS]; /* @count, that gained a reference */
+	/* the first @count gained a reference */
+	struct gm_node *nodes[MAX_LISTING / MIN_ENTRY_PLUS];
 	char data[MAX_LISTING];
 };
 

@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * A small request costs less than waking a thread for it, so waking is what this file saves.
+ * Waking a thread costs more than serving a small request, so this file avoids wake-ups.
  *
- * Threads that block in read() are woken in rotation, each with cold caches. Those that wait on
- * one epoll set are woken newest first: one thread serves a light load, and others join in only
- * while it is busy. A one-shot watch wakes no more than one.
+ * Threads that block in read() are woken in rotation, each with cold caches. Threads that wait on
+ * one epoll set are woken newest first: one serves a light load, and others join in only while it
+ * is busy. EPOLLONESHOT wakes at most one.
  *
- * A caller that has just had its answer tends to be back within microseconds, so one thread spins
- * that long before it sleeps. This is of no use when callers are slow, or need the spinner's own
- * CPU, so each spin that finds nothing doubles the number of waits that go without.
+ * A program that has just had a reply often sends its next request within microseconds, so one
+ * thread spins for 50 microseconds before it sleeps. That is wasted when programs are slow, or need
+ * the spinner's CPU, so each spin that finds nothing doubles the number of waits that skip it.
  */
 #include "fs/fuse/poller.h"
 
@@ -43,7 +43,7 @@ void gm_poller_rearm(struct gm_poller *poller)
 		usleep(RETRY_MICROSECONDS);
 }
 
-/* Return: whether a request came. Either way the caller has the turn. */
+/* Return: whether a request came. Either way the caller is the leader. */
 static bool spin(struct gm_poller *poller)
 {
 	struct pollfd device = { .fd = poller->device, .events = POLLIN };
@@ -55,7 +55,7 @@ static bool spin(struct gm_poller *poller)
 		late = gm_now_ns() > deadline;
 	} while (!ready && !late);
 
-	/* Ready but late means that we lost the CPU, and kept the request from other threads. */
+	/* Ready but late also counts as failure: we were preempted, and delayed the request. */
 	poller->skips_left = late ? poller->backoff : 0;
 	poller->backoff = late ? MIN(2 * poller->backoff + 1, MAX_BACKOFF) : poller->backoff / 2;
 	return ready;
@@ -70,7 +70,7 @@ bool gm_poller_wait(struct gm_poller *poller, bool is_leader)
 		if (poller->skips_left) {
 			poller->skips_left--;
 		} else {
-			/* A watch with no events would still wake a sleeper to look. */
+			/* Delete the watch: even a disarmed one wakes a sleeping thread. */
 			if (!atomic_exchange(&poller->unwatched, true))
 				watch(poller, EPOLL_CTL_DEL);
 			is_leader = true;

@@ -24,10 +24,10 @@ struct worker {
 	pthread_t thread;
 	pthread_cond_t wake;
 	bool active; /* another thread writes it only while this one is spare */
-	uid_t parked_for; /* whose request cost it its place */
-	bool is_leader; /* at the poller */
+	uid_t parked_for; /* whose quota pays while it is parked */
+	bool is_leader; /* see poller.h */
 	bool spun; /* its request came while it was spinning */
-	bool receiving; /* it holds the lock of that name */
+	bool receiving; /* it holds gm_workers.receiving */
 	struct gm_buffer *buffer;
 	size_t last_size; /* of a request */
 	fuse_req_t req;
@@ -72,7 +72,7 @@ static void drop_buffer(void)
 
 static bool have_buffer(struct gm_workers *workers)
 {
-	/* A buffer is kept for as long as it can be: an upload may end while we wait for work. */
+	/* Decide only now: the upload from the old buffer may have ended while we waited. */
 	if (self->buffer && gm_buffer_busy(self->buffer))
 		drop_buffer();
 	if (!self->buffer)
@@ -95,10 +95,11 @@ static void unlock_receiving(void)
 }
 
 /*
- * close() does not wait for its release, so the unlink behind it could overtake it in another
- * thread, and the room would not be there for the next file. So a release is handled before
- * @receiving is dropped, and other requests wait for whoever held that when they arrived. Reads
- * and writes do not: they would be waiting for each other's data to be copied in.
+ * close() does not wait for its release request, so a following unlink could overtake the release
+ * on another worker, and the file's memory would not yet be free for the next file. So a release is
+ * handled while @receiving is still held for reading, and other requests first take it for writing,
+ * which waits for every such release. Reads and writes skip that: they would wait for each other's
+ * data to be copied in.
  *
  * Return: the size of the request, or a negative errno.
  */
@@ -107,7 +108,7 @@ static ssize_t receive_and_handle(struct gm_workers *workers, char *request, siz
 	enum gm_request_kind kind;
 	ssize_t size;
 
-	/* Passing first wakes a thread in vain, which pays only if writers can then overlap. */
+	/* Re-arming before the read wakes a worker needlessly, but lets large writes overlap. */
 	if (workers->busy++ && self->last_size >= LARGE_REQUEST)
 		stop_leading();
 	gm_rwlock_read(&workers->receiving);
@@ -120,9 +121,9 @@ static ssize_t receive_and_handle(struct gm_workers *workers, char *request, siz
 		gm_compat_process(workers->session, request, (size_t)size);
 	unlock_receiving();
 	/*
-	 * Its caller's next request is close behind a release, and should not wake another thread.
-	 * And while spinning pays, passing the turn and taking it back costs as much as a brief
-	 * request.
+	 * Stay the leader after a release, since the same program's next request is close behind.
+	 * Also stay for a brief request while spinning succeeds: re-arming would cost as much as
+	 * serving it.
 	 */
 	if (kind != GM_REQUEST_RELEASE && !(kind == GM_REQUEST_BRIEF && self->spun))
 		stop_leading();

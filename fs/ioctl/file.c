@@ -104,7 +104,7 @@ int gm_ioctl_share(struct gm_ioctl_call *call)
 	return err;
 }
 
-/* The driver cannot make an export read-only, so even that kind lets its holder write. */
+/* The driver cannot export memory read-only, so even a read-only attach lets its holder write. */
 static int check_attach(const struct gm_ioctl_call *call, bool writable)
 {
 	bool allowed;

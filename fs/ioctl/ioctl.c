@@ -95,7 +95,7 @@ static bool has_device(const struct gm_ioctl_call *call, const struct entry *ent
 	       (entry->needs & ANY_DEVICE && *device == GPUMEM_IOC_ALL_DEVICES);
 }
 
-/* The call came on the file itself. */
+/* The ioctl was made on the file's own descriptor. @id is a handle and a generation, or zeros. */
 static int take_own_file(struct gm_ioctl_call *call, const struct entry *entry,
 			 const uint64_t id[2])
 {
@@ -141,7 +141,7 @@ static int run(struct gm_ioctl_call *call, const struct entry *entry)
 	return entry->file_at ? run_on_file(call, entry) : entry->handler(call);
 }
 
-/* A user who has too many calls waiting gets no time for another. */
+/* A user who has too many calls waiting gets a timeout of 0. */
 static int run_timed(struct gm_ioctl_call *call, const struct entry *entry, uint32_t timeout_ms)
 {
 	struct gm_quotas *quotas = &call->fs->quotas;
@@ -178,7 +178,9 @@ int gm_ioctl(struct gm_ioctl_call *call, unsigned int command)
 		return -ENODEV;
 	if (entry->needs & ADMIN && !gm_fs_is_admin(call->fs, call->caller.uid))
 		return -EPERM;
-	/* The open is all that a read-only mount of the tree can refuse. */
+	/*
+	 * A read-only bind mount can refuse only the open, so changes need a writable descriptor.
+	 */
 	if (call->client && !(entry->needs & READ_ONLY) && !gm_file_is_writable(call->file))
 		return -EBADF;
 	return head[0] & GPUMEM_IOC_TIMEOUT ? run_timed(call, entry, head[1]) : run(call, entry);

@@ -55,13 +55,12 @@ int gm_ioctl_find(const struct gm_ioctl_call *call, uint64_t handle, uint64_t ge
 
 /** struct gm_client - what a control descriptor owns. */
 struct gm_client {
-	struct gm_mutex lock; /* taken before the tree's; guards the rest */
+	struct gm_mutex lock; /* guards the rest */
 	struct gm_set *sets; /* by number */
 	uint64_t last_set;
 	bool keep;
-	atomic_bool has_reserves; /* it may have reserves to end; this needs no lock */
-	struct gm_node
-		*roots[]; /* for each device, NULL or a reference to its temporaries' folder */
+	atomic_bool has_reserves; /* it has used MAKE_ROOM; this needs no lock */
+	struct gm_node *roots[]; /* by device; see fs/tree/temp.h */
 };
 
 struct gm_client *gm_client_new(const struct gm_fs *fs);
@@ -71,7 +70,7 @@ void gm_client_free(struct gm_fs *fs, struct gm_client *client);
 
 void gm_client_end_sets(struct gm_fs *fs, struct gm_client *client);
 
-/* The handlers, in ioctl_mount.c, ioctl_file.c, ioctl_temp.c and ioctl_set.c */
+/* The handlers, in mount.c, file.c, temp.c and set.c */
 typedef int gm_handler(struct gm_ioctl_call *call);
 gm_handler gm_ioctl_info, gm_ioctl_device, gm_ioctl_evict_device, gm_ioctl_compact,
 	gm_ioctl_make_room, gm_ioctl_end_holds;

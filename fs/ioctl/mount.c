@@ -14,7 +14,9 @@ static bool starts_with(const char *text, const char *prefix)
 	return !strncmp(text, prefix, strlen(prefix));
 }
 
-/* The first three name files. The driver has the last word on the others. */
+/*
+ * Settings that clients do not inherit: three name files, and the driver reports the other three.
+ */
 static bool is_withheld(const char *setting)
 {
 	static const char *const names[] = { "LIBRARY=", "CONTROL=",  "COSTS=",
@@ -26,7 +28,7 @@ static bool is_withheld(const char *setting)
 	return false;
 }
 
-/* The emu_ options are in the environment too. */
+/* The emulator's settings, for clients. The emu_ options are in the environment too. */
 static void list_emu_settings(const char *shared, char *text, size_t room)
 {
 	size_t used = snprintf(text, room, "%s", shared ?: "");

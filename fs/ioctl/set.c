@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/*
- * Working sets. A call takes its set out of the descriptor's table, and so needs no lock to wait.
- */
+/* Working sets. A call takes its set out of the descriptor's table, so it can wait unlocked. */
 #include <errno.h>
 
 #include "fs/daemon/hash.h"
@@ -161,7 +159,7 @@ static int pin(const struct gm_ioctl_call *call, struct gm_set *set)
 	if (set->count)
 		err = hold_members(call, set);
 	set->pinned = !err;
-	/* One has changed while we waited: find out which. */
+	/* A member changed while we waited: find out which, for @failed. */
 	if (err == -ESTALE)
 		find_members(call, set);
 	return err;

@@ -32,7 +32,7 @@ void gm_client_free(struct gm_fs *fs, struct gm_client *client)
 	free(client);
 }
 
-/* The kernel has no part in this creation, so its check is made here. @wanted: as for "other". */
+/* An ioctl creates this file, so we check permissions. @wanted: S_IWOTH, S_IXOTH or both. */
 static bool permits(const struct gm_ioctl_call *call, const struct gm_node *dir, mode_t wanted)
 {
 	const struct gm_caller *caller = &call->caller;
@@ -54,7 +54,7 @@ static bool permits(const struct gm_ioctl_call *call, const struct gm_node *dir,
 		       as_other;
 }
 
-/* Return: a new reference to the descriptor's directory, or NULL. The client's lock is held. */
+/* Return: a new reference to the descriptor's directory on @device, or NULL. */
 static struct gm_node *find_root(const struct gm_ioctl_call *call, unsigned int device)
 {
 	struct gm_node **root = &call->client->roots[device];
@@ -79,7 +79,7 @@ static void put(const struct gm_ioctl_call *call, struct gm_node *node)
 	gm_tree_unlock(&call->fs->tree);
 }
 
-/* The same, but make one if there is none, or if it has been removed or renamed. */
+/* As find_root(), but make the directory if there is none, or if it was removed or renamed. */
 static int get_root(const struct gm_ioctl_call *call, unsigned int device, struct gm_node **root)
 {
 	struct gm_client *client = call->client;
@@ -232,7 +232,7 @@ int gm_ioctl_finalize(struct gm_ioctl_call *call)
 	err = gm_ioctl_find(call, request->handle, request->generation, &node);
 	if (!err && (node->nlink > 1 || !gm_temp_root(node)))
 		err = -EPERM;
-	/* If it fails now it was swept or resized this instant, and asking again tells which. */
+	/* A failure means that it was just swept or resized, and a second lookup tells which. */
 	if (!err && gm_alloc_finalize(node->alloc, request->generation, true))
 		err = gm_ioctl_find(call, request->handle, request->generation, &node);
 	gm_tree_unlock(&call->fs->tree);

@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* sys/devN/info, stats, memory and limit. Scripts read these keys: add to them, but never change
- * one. */
+/* The files in sys/devN. Scripts read their keys: add to them, but never change one. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -162,7 +161,7 @@ const struct gm_sys_file gm_sys_limit = {
 
 #define LINE_BYTES 128 /* about */
 
-/** struct region - the one being listed. Device addresses are the daemon's secret. */
+/** struct region - the region being listed. Users see offsets in it, never device addresses. */
 struct region {
 	uint64_t start, listed, end;
 };

@@ -47,7 +47,7 @@ static char *put_number(char *at, const char *before, uint64_t value)
 	return mempcpy(stpcpy(at, before), first, (size_t)(digits + sizeof(digits) - first));
 }
 
-/* top reads every row each second, and printf() would be the largest part of their cost. */
+/* gpumem top reads every row each second, and printf() would be most of that cost. */
 static void print_figures(const struct gm_alloc_stat *stat, FILE *out)
 {
 	char text[512], *at = stpcpy(text, ",\"handle\":\"");

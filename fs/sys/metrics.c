@@ -65,7 +65,7 @@ static void show_family(const char *name, const char *type, const char *help, FI
 	fprintf(out, "# HELP gpumem_%s %s\n# TYPE gpumem_%s %s\n", name, help, name, type);
 }
 
-/* The braces are left open, for more labels. */
+/* Print a sample's name and labels, without the closing brace, so that more labels can follow. */
 static void begin_sample(const struct gm_fs *fs, unsigned int device, const char *name,
 			 const char *suffix, FILE *out)
 {

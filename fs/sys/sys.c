@@ -11,10 +11,10 @@
 #include "fs/daemon/devices.h"
 #include "fs/ioctl/ioctl.h"
 
-/* kept after a read, since shells read a block and then seek back into it */
+/* Bytes kept after a read, since shells read a block and then seek back into it. */
 #define LOOK_BACK 8192
 #define QUOTA_PAGE 4096
-#define LARGE_SNAPSHOTS 4 /* that one user may have, however large they are */
+#define LARGE_SNAPSHOTS 4 /* one user may always have this many, however large */
 
 static const struct gm_sys_file *const files[] = {
 	&gm_sys_info, &gm_sys_stats,  &gm_sys_limit, &gm_sys_allocations, &gm_sys_events,
@@ -135,7 +135,7 @@ int gm_sys_open(struct gm_fs *fs, struct gm_file *file)
 	return handle->client ? 0 : -ENOMEM;
 }
 
-/* Count a copy of @size bytes against its reader, in place of the one that the file has now. */
+/* Charge the reader's quota for a snapshot of @size bytes, in place of the file's current one. */
 static int charge(struct gm_fs *fs, const struct gm_file *file, size_t size)
 {
 	unsigned int most =
@@ -170,7 +170,7 @@ static uint64_t end_of(const struct gm_sys_handle *handle)
 	return handle->base + handle->size;
 }
 
-/* Make the text begin at @from, and have @wanted bytes if the file does. */
+/* Rebuild the handle's text to begin at offset @from, with @wanted bytes if the file has them. */
 static int refill(struct gm_fs *fs, const struct gm_file *file, uint64_t from, size_t wanted)
 {
 	const struct gm_sys_file *kind = file->node->sys;
@@ -180,7 +180,7 @@ static int refill(struct gm_fs *fs, const struct gm_file *file, uint64_t from, s
 	int failed, err;
 	FILE *out;
 
-	/* Paid for in advance, or a user could have any number of them in the making. */
+	/* Charge first, or a user could have any number of snapshots being built at once. */
 	err = kind->estimate ? charge(fs, file, MAX(kind->estimate(fs, file), handle->size)) : 0;
 	if (err)
 		return err;
@@ -208,7 +208,7 @@ static int refill(struct gm_fs *fs, const struct gm_file *file, uint64_t from, s
 	return 0;
 }
 
-/* Bring these bytes of a file that has @next into the text, as far as there are any. */
+/* For a file that is read line by line: generate lines until the text covers this range. */
 static int advance(struct gm_fs *fs, const struct gm_file *file, uint64_t offset, size_t size)
 {
 	struct gm_sys_handle *handle = file->sys;

@@ -11,13 +11,14 @@
 /**
  * struct gm_sys_file - a kind of file in sys/; sys.c lists them all.
  * @per_device: there is one in each sys/devN, and @file->node->device tells which
- * @show: write the whole text. It is called for each read at offset 0, and later reads go on in
- *	that copy, so that a reader sees one moment.
+ * @show: write the whole text. It is called for each read at offset 0, and later reads continue
+ *	in that snapshot, so that a reader sees consistent figures.
  * @estimate: if that text may be long and slow to make, about how many bytes it will be
  * @store: take the text of one write, less its newline; NULL if the file is read-only
- * @next: in place of @show, for a file too long to copy: write one more line, or return false
+ * @next: in place of @show, for a file too long for a snapshot: write one more line, or return
+ *false
  * @rewind: make @next begin again; without it, the file ignores offsets
- * @has_events: it can be polled, and a read ends with a line if it can
+ * @has_events: it can be polled, and reads end on a newline where possible
  */
 struct gm_sys_file {
 	const char *name;
@@ -35,12 +36,12 @@ struct gm_sys_file {
 struct gm_sys_handle {
 	struct gm_client *client; /* of sys/ctl */
 	struct gm_event_reader reader;
-	struct gm_mutex lock; /* taken before the tree's; guards the rest */
+	struct gm_mutex lock; /* guards the rest */
 	char *text;
 	size_t size;
 	unsigned int pages; /* of GM_QUOTA_SNAPSHOTS */
-	uint64_t base, position; /* the second: where the last read ended */
-	uint64_t last_handle; /* that allocations has passed */
+	uint64_t base, position; /* @position is where the last read ended */
+	uint64_t last_handle; /* the last that sys/devN/allocations listed */
 };
 
 extern const struct gm_sys_file gm_sys_info, gm_sys_stats, gm_sys_limit;

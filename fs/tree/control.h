@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The attributes under user.gpumem., which show and steer a file's allocation. Call these without
- * the tree's lock. Each @name is what follows the prefix.
+ * The xattrs under user.gpumem., which show and control a file's allocation. Call these without the
+ * tree's lock. Each @name is what follows the prefix.
  */
 #ifndef GM_FS_TREE_CONTROL_H
 #define GM_FS_TREE_CONTROL_H
@@ -19,7 +19,7 @@ int gm_control_get(struct gm_fs *fs, struct gm_node *node, const char *name,
 int gm_control_set(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, uid_t caller,
 		   const char *name, const char *value, size_t size);
 
-/** gm_control_remove() - share goes back to the mount's setting; the others stay as they are. */
+/** gm_control_remove() - reset share to the mount's setting. For the others it does nothing. */
 int gm_control_remove(struct gm_fs *fs, struct gm_node *node, uid_t caller, const char *name);
 
 /** gm_control_share() - say whether readers may attach. Return: 0, or -EPERM unless the owner. */

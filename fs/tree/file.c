@@ -89,9 +89,9 @@ ssize_t gm_file_read(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, u
 }
 
 /*
- * The kernel cuts a long write() into requests, and turns an error from any but the first into a
- * short count. A failed upload that was reported to such a request would be news lost, so it is
- * kept for another write, or for fsync or close.
+ * The kernel splits a long write() into requests, and turns an error from any but the first into a
+ * short count. So a request that may continue a write() gets no cursor, and the error of a failed
+ * upload is kept for another write, or for fsync or close.
  */
 static struct gm_cursor *cursor_for_errors(struct gm_file *file, uint64_t offset, size_t size)
 {
@@ -162,7 +162,7 @@ int gm_file_allocate(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, i
 		err = write_zeros(op, file, offset, MIN(end, size));
 	if (!err)
 		touch(fs, file->node, GM_MODIFIED);
-	else /* The kernel would go on believing the old size. */
+	else /* The size may have changed, and the kernel has cached the old one. */
 		gm_fs_invalidate(fs, file->node, false);
 	return err;
 }

@@ -13,9 +13,9 @@ struct gm_file {
 	struct gm_node *node;
 	uid_t uid; /* who opened it */
 	int flags; /* as given to open() */
-	atomic_bool wrote; /* so closing it must wait for uploads */
+	atomic_bool wrote; /* if so, close() must wait for uploads */
 	struct gm_cursor cursor; /* of a user's file */
-	_Atomic uint64_t unfinished; /* where a write() that the kernel has cut up may go on */
+	_Atomic uint64_t unfinished; /* the offset at which a split write() may continue */
 	struct gm_sys_handle *sys; /* of one in sys/; NULL otherwise */
 	struct gm_holder holder;
 	LIST_ENTRY(gm_file) link;
@@ -31,7 +31,7 @@ int gm_file_open(struct gm_fs *fs, struct gm_node *node, const struct gm_caller 
 		 struct gm_file **file);
 void gm_file_close(struct gm_fs *fs, struct gm_file *file);
 
-/* The rest are for users' files only. They act as the core's calls do, and keep the times. */
+/* The rest are for users' files only. They wrap the core's calls, and update the file's times. */
 
 ssize_t gm_file_read(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, uint64_t offset,
 		     size_t size, struct gm_view *view);
@@ -41,10 +41,10 @@ ssize_t gm_file_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, 
 		      const char *data, size_t size, struct gm_buffer *buffer);
 
 /**
- * gm_file_write_back() - write what was changed through a mapping, all of it or -EIO.
+ * gm_file_write_back() - write pages that were changed through a mapping: all of them, or -EIO.
  *
- * The kernel drops the pages whatever it is told, and @file is any that is open for writing. So an
- * earlier upload's failure is kept for that file's own next write, fsync or close.
+ * The kernel drops the pages whatever we reply, and @file is any file that is open for writing. So
+ * an earlier upload's failure is not reported here, but at that file's next write, fsync or close.
  */
 ssize_t gm_file_write_back(struct gm_op *op, struct gm_fs *fs, struct gm_file *file,
 			   uint64_t offset, const char *data, size_t size,

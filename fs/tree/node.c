@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* A node's life and attributes. */
+/* Nodes, the tree that holds them, and directories. */
 #include "fs/tree/node.h"
 
 #include <errno.h>
@@ -101,7 +101,7 @@ static int init_contents(struct gm_tree *tree, struct gm_node *node,
 static void inherit(struct gm_node *node, const struct gm_node *parent)
 {
 	node->device = parent->device;
-	node->pin = parent->pin && !node->temp_root; /* which would keep every sweep away */
+	node->pin = parent->pin && !node->temp_root; /* a sweep skips pinned files */
 	node->temporary = parent->temporary || node->temp_root;
 	node->share_readers = parent->share_readers;
 	if (parent->permissions & S_ISGID) {
@@ -162,7 +162,7 @@ static void free_alloc(struct gm_tree *tree, struct gm_node *node)
 	gm_alloc_put(alloc);
 }
 
-/* It has no name but, perhaps, an orphaned one. */
+/* The node has no entry, or only an orphan's last one. */
 static void node_free(struct gm_tree *tree, struct gm_node *node)
 {
 	if (gm_node_is_file(node) && !node->freed) {
@@ -182,7 +182,7 @@ static void node_free(struct gm_tree *tree, struct gm_node *node)
 	free(node);
 }
 
-/* Free what nothing needs any more. An orphan's parent may have been waiting only for it. */
+/* Free the node or its allocation if unused, and then any orphaned parents that it kept alive. */
 static void collect(struct gm_tree *tree, struct gm_node *node)
 {
 	gm_assert_held(&tree->lock);
@@ -427,7 +427,7 @@ void gm_tree_destroy(struct gm_tree *tree)
 		LIST_REMOVE(entry, orphans);
 		LIST_INSERT_HEAD(&tree->orphans, entry, orphans);
 	}
-	/* The event for an allocation has its path, so these go before any directory does. */
+	/* A free event includes the file's path, so allocations go before any directory does. */
 	LIST_FOREACH(entry, &tree->orphans, orphans)
 		if (gm_node_is_file(entry->node) && !entry->node->freed)
 			free_alloc(tree, entry->node);
@@ -689,7 +689,7 @@ static int move(struct gm_tree *tree, struct gm_entry *from, struct gm_node *dir
 		return -ENOMEM;
 
 	if (victim) {
-		/* The name exists throughout, so a listing under way must still meet it once. */
+		/* Keep the name's place, so that a listing under way meets it exactly once. */
 		entry->cookie = victim->cookie;
 		entry_delete(tree, victim);
 	}
@@ -698,7 +698,7 @@ static int move(struct gm_tree *tree, struct gm_entry *from, struct gm_node *dir
 	gm_mutex_lock(&tree->paths);
 	entry_bind(entry, entry_unbind(from));
 	gm_mutex_unlock(&tree->paths);
-	free(from); /* the new entry is counted in its place */
+	free(from); /* the new entry takes over its quota */
 	return 0;
 }
 

@@ -1,13 +1,14 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The namespace: nodes, and the entries that name them. It knows nothing of FUSE, and checks no
- * permissions, which the kernel does.
+ * The namespace: nodes, and the entries that name them. It knows nothing of FUSE, and leaves
+ * permission checks to the kernel.
  *
- * One lock guards it all, and every function here needs it held unless it says otherwise. It is
- * taken before the core's, and never held across a core call that takes a struct gm_op.
+ * Every function here needs the tree's lock unless it says otherwise. Never hold that lock across a
+ * core call that takes a struct gm_op, which may sleep.
  *
- * A file's allocation goes when its links and opens reach zero. The node itself stays for as long
- * as the kernel remembers it, and keeps its last entry, so that a deleted file still has a path.
+ * A file's allocation is freed when its links and opens reach zero. A node with no link is an
+ * orphan. It stays for as long as the kernel remembers it, and keeps its last entry, so that a
+ * deleted file still has a path.
  */
 #ifndef GM_FS_TREE_NODE_H
 #define GM_FS_TREE_NODE_H
@@ -86,7 +87,7 @@ struct gm_symlink {
 	char target[];
 };
 
-/* Without the trees' padding, a name of up to 11 bytes takes a smaller chunk of the heap. */
+/* Packed, so that an entry with a name of up to 11 bytes fits a smaller chunk of the heap. */
 #pragma pack(push, 4)
 /** struct gm_entry - a name. @cookie is its place in a listing, and never changes. */
 struct gm_entry {
@@ -97,7 +98,7 @@ struct gm_entry {
 	RB_ENTRY(gm_entry) by_cookie;
 	uint64_t cookie;
 	struct gm_node *parent, *node;
-	struct gm_entry *next; /* of the same node */
+	struct gm_entry *next; /* the node's next name */
 	uid_t payer; /* who made it, and has it counted against their quota */
 	char name[];
 };
@@ -108,13 +109,13 @@ struct gm_dir {
 	RB_HEAD(gm_cookies, gm_entry) cookies;
 	uint64_t last_cookie;
 	uint32_t count;
-	uint32_t height; /* no fewer than the levels of directories below */
+	uint32_t height; /* at least the number of levels of directories below */
 };
 
 struct gm_tree {
 	struct gm_mutex lock;
 	/*
-	 * Also held to change a path, so that one can be read under the core's lock with just this.
+	 * Held as well to change a path, so that the core's callbacks can read one with it alone.
 	 */
 	struct gm_mutex paths;
 	struct gm_core *core;
@@ -122,11 +123,11 @@ struct gm_tree {
 	struct gm_quotas *quotas;
 	RB_HEAD(gm_holders, gm_holder) holders;
 	struct gm_node *root;
-	LIST_HEAD(, gm_entry) orphans, still_cached; /* each orphan is on one; see prune.h */
+	LIST_HEAD(, gm_entry) orphans, still_cached; /* each orphan is on one; see invalidate.h */
 	struct gm_task invalidator;
 	uint64_t last_ino;
 	uint64_t entries, max_entries;
-	uint64_t peak_entries; /* since heap.c last saw them halved */
+	uint64_t peak_entries; /* since the heap was last trimmed */
 	size_t text_bytes;
 };
 
@@ -206,10 +207,10 @@ void gm_node_record_event(struct gm_tree *tree, enum gm_act act, const struct gm
 void gm_node_touch(struct gm_node *node, unsigned int times);
 void gm_node_set_time(struct gm_node *node, enum gm_time which, struct timespec time);
 
-/** gm_node_drop_setid() - as a write does. Return: whether the mode has changed. */
+/** gm_node_drop_setid() - clear set-ID bits, as a write does. Return: whether there were any. */
 bool gm_node_drop_setid(struct gm_node *node);
 
-/** gm_node_stat() - Return: whether @st stays true until a request from the kernel changes it. */
+/** gm_node_stat() - fill in @st. Return: whether the kernel may cache it (not while attached). */
 bool gm_node_stat(const struct gm_node *node, struct stat *st);
 
 /**

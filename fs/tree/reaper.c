@@ -15,11 +15,11 @@ struct discard {
 struct gm_reaper {
 	struct gm_fs *fs;
 	struct gm_task task;
-	struct gm_mutex working; /* taken before the tree's */
+	struct gm_mutex working; /* so that a flush waits for a pass that is under way */
 	_Atomic(struct discard *) discards;
 };
 
-/* With no memory for the note, the name is left until its descriptor closes. */
+/* If malloc() fails, the name stays until its control descriptor is closed. */
 void gm_reaper_note(struct gm_reaper *reaper, const struct gm_event *event)
 {
 	struct discard *discard = event->kind == GM_EVENT_DISCARD ? malloc(sizeof(*discard)) : NULL;
@@ -45,8 +45,8 @@ static void reap(void *context)
 		gm_tree_lock(tree);
 		node = gm_node_find(tree, discard->handle);
 		if (node && node->nlink)
-			gm_unlink_and_invalidate(
-				tree, node->names); /* a finalized file has just the one */
+			gm_unlink_and_invalidate(tree,
+						 node->names); /* finalized files have one name */
 		gm_tree_unlock(tree);
 		next = discard->next;
 		free(discard);

@@ -8,7 +8,7 @@
 #include "fs/daemon/process.h"
 #include "fs/fuse/invalidate.h"
 
-/* Beyond these, someone is taking the names: use ones that they cannot guess. */
+/* After this many clashes someone is taking the names on purpose, so use random suffixes. */
 #define COUNTED_SUFFIXES 16
 
 static const struct gm_node *root_above(const struct gm_node *dir)
@@ -49,7 +49,7 @@ bool gm_temp_may_vanish(const struct gm_node *node)
 	return gm_temp_root(node) || is_finalized(node);
 }
 
-/* Leaving */
+/* Renaming and linking */
 
 /* A node that is about to get a name in another place. */
 struct mover {
@@ -57,7 +57,7 @@ struct mover {
 	bool unmark, was_finalized;
 };
 
-/* Return: 0, or -ENOENT if a sweep came first, so that its empty shell replaces no good file. */
+/* Return: 0, or -ENOENT if its contents are already discarded: it must not replace a good file. */
 static int unfinalize(struct mover *mover)
 {
 	if (!is_finalized(mover->node))
@@ -165,7 +165,7 @@ int gm_temp_make_root(struct gm_fs *fs, unsigned int device, const struct gm_cal
 	return 0;
 }
 
-/* A place in a tree that may change between any two steps. It has a reference to @dir. */
+/* A walk that drops the tree's lock between steps. It has a reference to @dir. */
 struct walk {
 	struct gm_tree *tree;
 	struct gm_node *root, *dir;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Extended attributes that are only stored. Every function needs the tree's lock. */
+/* Ordinary extended attributes; control.h has ours. Every function needs the tree's lock. */
 #ifndef GM_FS_TREE_XATTR_H
 #define GM_FS_TREE_XATTR_H
 
@@ -8,11 +8,7 @@
 #define GM_MAX_XATTRS 240u /* of one node, so that the longest names still fit one listing */
 #define GM_MAX_XATTR_BYTES (256u << 10) /* of one node, names and values */
 
-/**
- * gm_xattr_get() - lend the value for as long as the lock is held.
- *
- * Return: its size, or -ENODATA.
- */
+/** gm_xattr_get() - *@value is valid while the lock is held. Return: its size, or -ENODATA. */
 ssize_t gm_xattr_get(struct gm_node *node, const char *name, const char **value);
 
 /** gm_xattr_set() - as setxattr(), with errors as gm_tree_charge(). A failure changes nothing. */

@@ -113,7 +113,7 @@ static void take(struct follower *follower, const struct gm_target *target, cons
 	free(line);
 }
 
-/* After a signal it takes what has already come, so that the record is whole. */
+/* After a signal, print the events that have already come, so that the record is complete. */
 static bool relay(struct follower *follower, const struct gm_target *target,
 		  struct gpumem_events *events)
 {

@@ -154,8 +154,8 @@ struct ranked {
 };
 
 /*
- * Text that strcmp() puts in the order that people expect: a slash comes before all else, so that a
- * directory stays together, and a number has its length in front. The handle ends it.
+ * A key that strcmp() puts in natural order. A slash sorts before all else, so that a directory
+ * stays together, and each number is prefixed with its length. The handle comes last.
  */
 static char *sort_key(const struct gm_file_row *row)
 {
@@ -245,7 +245,7 @@ const char *gm_user_name(uid_t uid)
 	return users[count++].name;
 }
 
-/* Only all of a file is 100%, and only none of it is 0%. */
+/* Round so that 100% means the whole file, and 0% none of it. */
 static uint64_t resident_share(const struct gm_file_row *row)
 {
 	if (row->resident_bytes >= row->size)

@@ -56,15 +56,15 @@ extern const struct gm_table gm_file_table;
 /** gm_files_read() - add the files that @target covers to the struct gm_files @files. */
 bool gm_files_read(struct gm_target *target, void *files);
 
-/** gm_files_sort() - sort by name, and drop what two targets have both brought. */
+/** gm_files_sort() - sort by name, and drop the duplicates that overlapping targets give. */
 void gm_files_sort(struct gm_files *files);
 
-/** gm_files_find() - among files as one gm_files_read() left them, which is by handle; or NULL. */
+/** gm_files_find() - the row with this handle, or NULL. @files must be in the daemon's order. */
 const struct gm_file_row *gm_files_find(const struct gm_files *files, const char *handle);
 
 void gm_files_free(struct gm_files *files);
 
-/** gm_user_name() - the user's name, or else number. It lasts for ever. */
+/** gm_user_name() - the user's name, or the uid if there is none. The string is never freed. */
 const char *gm_user_name(uid_t uid);
 
 #endif

@@ -57,7 +57,9 @@ void gm_lifetimes_note(struct gm_lifetimes *record, const struct gm_event_line *
 	if (!life) {
 		life = gm_need(calloc(1, sizeof(*life)));
 		life->handle = event->handle;
-		/* If this is not what gave it its size, it is older than the record. */
+		/*
+		 * A buffer that is first seen in any other event existed before the record began.
+		 */
 		life->lower =
 			!strcmp(event->kind, "resize") || !strcmp(event->kind, "create") ? now : 0;
 		HASH_ADD(hh, record->lives, handle, sizeof(life->handle), life);

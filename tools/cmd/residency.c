@@ -77,7 +77,9 @@ static void say(const char *verb, const char *path)
 	putchar('\n');
 }
 
-/* Evicting needs a look first: nothing is unpinned in vain, and a whole device spares its pins. */
+/*
+ * Check first, so that a busy file is not unpinned in vain and a device's pinned files are skipped.
+ */
 static bool evict_file(const struct job *job, const char *path, bool of_device, int *err)
 {
 	struct gpumem_stat stat;

@@ -5,14 +5,14 @@
 
 #include "tools/cmd/target.h"
 
-/** struct gm_evict_request - @size is as it was typed, for it may be a share of the GPU. */
+/** struct gm_evict_request - the options of gpumem evict. @size is text: it may be a percentage. */
 struct gm_evict_request {
 	const char *size;
 	uint64_t hold_ms;
 	bool dry_run, unpin, verbose;
 };
 
-/** gm_room_make() - grant the struct gm_evict_request @request on the device @target. */
+/** gm_room_make() - free what the struct gm_evict_request @request asks on the device @target. */
 bool gm_room_make(struct gm_target *target, void *request);
 
 /** gm_room_release() - end the holds on @target's devices. */

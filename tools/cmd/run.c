@@ -21,7 +21,7 @@
 #include "tools/cmd/target.h"
 #include "tools/ui/text.h"
 
-/* As shells have them. */
+/* The statuses that shells use. */
 #define EXIT_CANNOT_RUN 126
 #define EXIT_NOT_FOUND 127
 
@@ -75,7 +75,7 @@ static int choose_driver(struct gpumem *mount)
 
 	if (!gm_driver_adopt(mount, path))
 		return -1;
-	/* Preloading beats a program's search path; the folder serves those who look by name. */
+	/* LD_PRELOAD overrides a program's RPATH; LD_LIBRARY_PATH serves dlopen() by name. */
 	if (strchr(path, '/')) {
 		prepend("LD_PRELOAD", path);
 		prepend("LD_LIBRARY_PATH", dirname(path));

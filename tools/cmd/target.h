@@ -76,8 +76,8 @@ struct gm_usage {
 bool gm_usage_read(const struct gm_target *target, unsigned int device, struct gm_usage *usage);
 
 /**
- * gm_driver_adopt() - name the driver's library in @path, and put its settings in the environment.
- * An emulated GPU exists only by those.
+ * gm_driver_adopt() - prepare to use the same driver as the daemon: put its library's name in
+ * @path, and its settings in the environment. Emulated GPUs are defined by those settings.
  *
  * Return: false, with the cause in gpumem_error(), if the mount does not say.
  */

@@ -47,7 +47,7 @@ static const struct gm_file_row *chosen(const struct gm_top *top)
 	return top->files.count ? top->rows[top->selected] : NULL;
 }
 
-/* Comparing names would double the cost of an update. */
+/* Break ties by generation, since comparing names would double the cost of an update. */
 static int by_age(const void *left, const void *right)
 {
 	const struct gm_file_row *a = left, *b = right;
@@ -221,7 +221,7 @@ static bool interact(struct gm_top *top)
 		gm_top_draw(top);
 		timeout((int)(due - MIN(due, now_ms())));
 		key = getch();
-		/* A terminal that has gone gives ERR at once, for ever. */
+		/* Once the terminal has hung up, every getch() returns ERR at once. */
 		if (key == 'q' || (key == ERR && !isatty(STDIN_FILENO)))
 			break;
 		if (key != ERR)

@@ -21,7 +21,7 @@ static const char help[] =
 	"\n"
 	"  -p, --pids            print only the holders' process IDs, each once\n";
 
-/** struct holding - a process and one of its files, or a program outside and one GPU. */
+/** struct holding - a row: a process and a file that it holds, or a GPU that it uses directly. */
 struct holding {
 	pid_t pid;
 	uid_t uid;
@@ -29,7 +29,7 @@ struct holding {
 	const struct gm_file_row *file;
 	unsigned int device;
 	uint64_t size; /* or UINT64_MAX */
-	char label[48]; /* for want of a file */
+	char label[48]; /* shown if there is no @file */
 };
 
 struct holdings {
@@ -111,7 +111,7 @@ static char *read_proc(pid_t pid, const char *name)
 	return NULL;
 }
 
-/* The unified hierarchy's, unless only one of the older ones tells anything. */
+/* The process's cgroup v2 path, or a v1 path if that one is only "/". */
 static char *read_cgroup(pid_t pid)
 {
 	char *text = read_proc(pid, "cgroup"), *rest = text, *line, *best = NULL;
@@ -202,7 +202,7 @@ static void add_outsiders(struct holdings *holdings, const struct gm_target *tar
 	nvml = gm_nvml_open(&driver);
 	for (unsigned int i = target->first; i < target->end && gm_usage_read(target, i, &usage);
 	     i++) {
-		/* Virtual devices of one GPU are neighbours. */
+		/* The devices of one GPU are numbered consecutively: ask once for each GPU. */
 		if (strcmp(usage.uuid, last.uuid) != 0)
 			add_programs(holdings, nvml, &usage, daemon);
 		last = usage;
@@ -224,7 +224,7 @@ static bool read_target(struct gm_target *target, void *context)
 	struct holdings *holdings = context;
 	bool answered = !gm_target_ioctl(target, GPUMEM_IOC_INFO, &info);
 
-	/* Here those numbers name other processes, which kill would end. */
+	/* In our namespace those PIDs are other processes, which a user might then kill. */
 	if (is_foreign(info.pid_namespace)) {
 		gm_warn("%s: its process IDs are of another PID namespace; run this where the daemon runs",
 			target->path);

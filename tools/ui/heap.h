@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Memory for a command, which has nothing better to do than exit when there is none. */
+/* Allocation helpers that exit when memory runs out. */
 #ifndef GM_TOOLS_UI_HEAP_H
 #define GM_TOOLS_UI_HEAP_H
 

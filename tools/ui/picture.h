@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A device's memory as strips of coloured segments, for a terminal or for SVG. */
+/* A device's memory as bars (strips) of coloured segments, for a terminal or for SVG. */
 #ifndef GM_TOOLS_UI_PICTURE_H
 #define GM_TOOLS_UI_PICTURE_H
 
@@ -11,7 +11,7 @@ enum gm_paint {
 	GM_PAINT_DELETED,
 	GM_PAINT_SPARE,
 	GM_PAINT_FREE,
-	GM_PAINT_TAKEN, /* within the limit, but not to be had */
+	GM_PAINT_TAKEN, /* within the limit, but in use by other programs */
 	GM_PAINTS
 };
 
@@ -26,7 +26,7 @@ extern const struct gm_palette gm_palette[GM_PAINTS];
 /** gm_paint_glyph() - the character for a cell, in the locale's encoding. */
 const char *gm_paint_glyph(enum gm_paint paint);
 
-/** struct gm_segment - @file is NULL where it has none that we may see. */
+/** struct gm_segment - part of a strip. @file is NULL if it has none, or another user's. */
 struct gm_segment {
 	uint64_t size;
 	const struct gm_file_row *file;

@@ -38,7 +38,7 @@ static void draw_line(struct pen *pen, const char *attributes, const char *text)
 static void draw_segment(const struct pen *pen, double x, double width,
 			 const struct gm_segment *segment)
 {
-	/* An outline would swallow a thin one. */
+	/* A thin segment gets no outline, which would hide it. */
 	fprintf(pen->out,
 		"<rect x=\"%.2f\" y=\"%d\" width=\"%.2f\" height=\"%d\" fill=\"%s\"%s><title>", x,
 		pen->y, width, BAR, gm_palette[segment->paint].rgb,

@@ -215,7 +215,7 @@ static struct libscols_table *layout_new(const struct gm_listing *listing,
 	scols_table_enable_noheadings(layout, listing->no_headings);
 	scols_table_enable_raw(layout, listing->raw);
 	scols_table_enable_noencoding(layout, true);
-	/* Or it would cut names, and drop columns, to fit the terminal. */
+	/* Otherwise it would cut names, and drop columns, to fit the terminal. */
 	scols_table_set_termforce(layout, SCOLS_TERMFORCE_NEVER);
 	for (size_t i = 0; i < selection->count; i++) {
 		const struct gm_column *column = &listing->table->columns[selection->columns[i]];
@@ -270,7 +270,7 @@ static void put_cell(const struct gm_column *column, const char *text, int width
 	putchar_unlocked(last ? '\n' : ' ');
 }
 
-/* The same without colour, for libsmartcols takes half a second over 100,000 rows. */
+/* print_table() without libsmartcols or colour: that library takes 0.5 s over 100,000 rows. */
 static void print_long_table(const struct gm_listing *listing, const void **rows, size_t count)
 {
 	const struct gm_table *table = listing->table;

@@ -30,7 +30,7 @@ struct gm_column {
 /** struct gm_cell - @text, if it is NULL, and @absent both leave a cell empty. */
 struct gm_cell {
 	const char *text;
-	const char *exact; /* for JSON, if @text is dressed up for people */
+	const char *exact; /* what JSON shows, if not @text */
 	uint64_t number;
 	const char *colour; /* by libsmartcols's name for it, or NULL */
 	bool absent;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Printing: names that others chose, so that they stay text, and figures for people to read. */
+/* Printing: names that others chose, escaped so that they cannot drive a terminal, and figures. */
 #ifndef GM_TOOLS_UI_TEXT_H
 #define GM_TOOLS_UI_TEXT_H
 
@@ -37,10 +37,10 @@ void gm_text_put_xml(const char *text, FILE *out);
 /** gm_text_width() - the columns of the terminal at @fd, or 80 if it is none. */
 int gm_text_width(int fd);
 
-/** gm_text_status() - if standard error is a terminal, show a passing line; NULL wipes it. */
+/** gm_text_status() - if standard error is a terminal, show a status line; NULL erases it. */
 void gm_text_status(const char *text);
 
-/** gm_before_warning - if set, it gives the terminal back before a warning is printed. */
+/** gm_before_warning - if set, called before a warning is printed, to leave curses. */
 extern void (*gm_before_warning)(void);
 
 /** gm_warn() - print "gpumem: " and one escaped line on standard error. Return: false. */
