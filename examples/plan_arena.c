@@ -6,7 +6,7 @@
  *	cc plan_arena.c $(pkg-config --cflags --libs gpumem) -o plan_arena
  *	./plan_arena /gpumem/dev0/arena
  *
- * The workload copies bytes about in the pattern of training a network, so it needs no kernels.
+ * The workload only copies bytes, in the pattern of training a network, so it needs no kernels.
  */
 #include <err.h>
 #include <inttypes.h>

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Where a client finds the attach socket. gpumem doctor must look where the library will. */
+/* The path of the attach socket. The library and gpumem doctor share this, so that they agree. */
 #ifndef GM_INCLUDE_ADDRESS_H
 #define GM_INCLUDE_ADDRESS_H
 
@@ -12,9 +12,10 @@
 #include <sys/un.h>
 
 /**
- * gm_wire_address() - the socket that the daemon has @named, or the one that GPUMEM_SOCKET means.
+ * gm_wire_address() - the socket's address: the path that the daemon has @named, unless
+ * GPUMEM_SOCKET overrides it or its folder.
  *
- * Return: 0, or -ENAMETOOLONG with as much of the path as fits.
+ * Return: 0, or -ENAMETOOLONG, in which case the address has as much of the path as fits.
  */
 static inline int gm_wire_address(const char *named, struct sockaddr_un *address)
 {

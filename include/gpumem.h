@@ -12,23 +12,24 @@
  *	gpumem_close(mount);
  *
  * Errors. A function that returns int fails with a negative errno, and gpumem_error() then names
- * the path, the cause and the remedy. The library never prints or exits. A call that waits for
- * room, a swap or a file returns -EINTR when a signal handler runs, and can then be made again.
+ * the path, the cause and the remedy. The library never prints or exits. A call that waits for free
+ * memory, a swap or a file returns -EINTR when a signal handler runs, and can then be made again.
  *
  * Threads. Any thread may make any call at any time, except that nothing may use an object during
  * or after the call that frees it, and that a stage or an event stream serves one thread at a time.
  * Every call leaves the thread's CUDA context as it was. None is safe for pthread_cancel().
  *
  * Processes. Descriptors are close-on-exec, and a forked child has them closed, so it keeps none of
- * its parent's holds or temporaries alive. The child may go on using a struct gpumem, as a client
- *of its own; it can only free the other objects that it inherits. CUDA does not work in a child
- *whose parent had started it.
+ * its parent's attachments, working sets or temporaries alive. The child may go on using a struct
+ * gpumem, as a client of its own; it can only free the other objects that it inherits. CUDA does
+ * not work in a child whose parent had started it.
  *
- * The daemon. Attached memory stays valid if the daemon dies. Calls fail with -ENOTCONN until
- * there is a new one, and then use it.
+ * The daemon. Attached memory stays valid if the daemon dies. Calls fail with -ENOTCONN until a new
+ * daemon has mounted, and then connect to that one.
  *
  * Paths are as for open(2). A "device" is the N of a mount's devN, and an "ordinal" is the number
- * that CUDA gives a GPU in this process.
+ * that CUDA gives a GPU in this process. A file is "resident" while it is in GPU memory, and "held"
+ * while it is pinned, attached or in a working set. gpumemfs(8) defines the other terms.
  */
 #ifndef GPUMEM_H
 #define GPUMEM_H
@@ -42,7 +43,7 @@ extern "C" {
 
 /* A timeout is in milliseconds, or one of these. */
 #define GPUMEM_FOREVER (-1)
-#define GPUMEM_MOUNT_WAIT (-2) /* when waiting for room: the mount's wait= option */
+#define GPUMEM_MOUNT_WAIT (-2) /* when waiting for memory: use the mount's wait= option */
 
 /* Flags. Each function lists those it takes, and refuses others with -EINVAL. */
 #define GPUMEM_WRITE 0x1u
@@ -75,8 +76,8 @@ const char *gpumem_error(void);
 /**
  * DOC: Mounts
  *
- * A struct gpumem is one client of one mount. It has two descriptors for the daemon, however much
- * it attaches, and opens them and loads the driver only when it needs them.
+ * A struct gpumem is one client of one mount. It keeps at most two descriptors open, however many
+ * files it attaches. It opens them, and loads the driver, only when it first needs them.
  */
 
 /**
@@ -93,17 +94,18 @@ int gpumem_find(const char *path, char *root, size_t size);
 int gpumem_open(const char *path, struct gpumem **mount);
 
 /**
- * gpumem_open_primary() - the same, but every call for one mount gives the same client
+ * gpumem_open_primary() - like gpumem_open(), but all calls for one mount share one client
  *
- * It lasts until each call has had its gpumem_close(), and its buffers, sets and stages are freed.
+ * The client lasts until each call has been matched by gpumem_close(), and all of its buffers,
+ * working sets and stages have been freed.
  */
 int gpumem_open_primary(const char *path, struct gpumem **mount);
 
 /**
- * gpumem_close() - finish the frees in stream order and give up @mount, which may be NULL
+ * gpumem_close() - wait for pending gpumem_free_async() calls, then close @mount (or NULL)
  *
- * Objects made from it stay valid. Its remaining temporaries go when the last of those is freed.
- * The primary contexts that it used stay until the process ends, or resets them.
+ * Objects made from @mount stay valid, and its temporaries are deleted when the last of those is
+ * freed. The primary contexts that it used stay until the process exits or resets them.
  */
 void gpumem_close(struct gpumem *mount);
 
@@ -121,7 +123,7 @@ const char *gpumem_root(const struct gpumem *mount);
 /**
  * gpumem_driver_path() - what the library would pass to dlopen(), without loading it
  *
- * Return: 1 if that is the emulator, 0 if not, or -EPERM if the mount is not trusted to name it.
+ * Return: 1 if that is the emulator, 0 if not, or -EPERM if only an untrusted mount names it.
  */
 int gpumem_driver_path(struct gpumem *mount, char *path, size_t size);
 
@@ -135,7 +137,7 @@ int gpumem_driver_settings(struct gpumem *mount, char *text, size_t size);
 
 /**
  * gpumem_use_driver() - take the driver's functions from @lookup, and call its cuInit()
- * @mount: a mount that has not yet needed the driver, else -EBUSY
+ * @mount: a client that has not used the driver yet; otherwise the call fails with -EBUSY
  * @lookup: like dlsym(), for exact names such as "cuMemcpyHtoD_v2"; used only during this call
  * @data: its first argument
  *
@@ -160,7 +162,7 @@ int gpumem_device_of_uuid(struct gpumem *mount, const char *uuid);
 /** gpumem_device_of_ordinal() - the first device on one of this process's GPUs, or -ENODEV */
 int gpumem_device_of_ordinal(struct gpumem *mount, int ordinal);
 
-/** gpumem_device_ordinal() - the ordinal of a device's GPU, or -ENODEV if it is hidden from us */
+/** gpumem_device_ordinal() - the ordinal of a device's GPU, or -ENODEV if CUDA does not show it */
 int gpumem_device_ordinal(struct gpumem *mount, unsigned int device);
 
 /** gpumem_device_read() - take a snapshot of the keys of sys/devN/info and sys/devN/stats */
@@ -172,16 +174,16 @@ const char *gpumem_device_key(const struct gpumem_device *snapshot, size_t n);
 /** gpumem_device_text() - the value of @key, or NULL if there is none */
 const char *gpumem_device_text(const struct gpumem_device *snapshot, const char *key);
 
-/** gpumem_device_number() - the value of @key. Return: 0, -ENOENT, or -EINVAL if it is no count. */
+/** gpumem_device_number() - the value of @key. Return: 0, -ENOENT, or -EINVAL if not a number. */
 int gpumem_device_number(const struct gpumem_device *snapshot, const char *key, uint64_t *value);
 
 /** gpumem_device_free() - free @snapshot, which may be NULL, and its strings */
 void gpumem_device_free(struct gpumem_device *snapshot);
 
-/** gpumem_device_evict() - swap out all that is not pinned; for root and the mounting user */
+/** gpumem_device_evict() - swap out every file that is not held; root or the mounting user only */
 int gpumem_device_evict(struct gpumem *mount, unsigned int device);
 
-/** gpumem_device_compact() - give spare memory back to the driver; for the same users */
+/** gpumem_device_compact() - give spare memory back to the driver; root or mounting user only */
 int gpumem_device_compact(struct gpumem *mount, unsigned int device);
 
 /**
@@ -198,37 +200,37 @@ struct gpumem_stat {
 	uint64_t handle;
 	uint64_t generation; /* changes with the size, and never repeats */
 	uint64_t size;
-	uint64_t granted; /* the memory that it takes */
-	uint64_t resident_bytes; /* of @size */
+	uint64_t granted; /* the memory allocated for it, in bytes */
+	uint64_t resident_bytes; /* how much of @size is on the GPU */
 	uint64_t idle_ms;
 	uint32_t device;
-	uint32_t start; /* of the first byte, from a 256-byte boundary or better */
+	uint32_t start; /* padding between an address aligned to at least 256 and byte 0 */
 	uint32_t state; /* GPUMEM_RESIDENT, GPUMEM_PARTIAL or GPUMEM_SWAPPED */
-	uint32_t pin; /* 1 if its own pin is set */
-	uint32_t pins; /* that pin, attaches and working sets */
+	uint32_t pin; /* 1 if it is pinned */
+	uint32_t pins; /* all holds: @pin, attachments and working sets */
 	uint32_t attaches;
-	uint32_t writers; /* of @attaches */
+	uint32_t writers; /* how many of @attaches are writable */
 	uint32_t shared; /* 1 if readers may attach */
 	uint64_t reserved[6];
 };
 
 int gpumem_stat(const char *path, struct gpumem_stat *stat);
 
-/** gpumem_pin() - make a file resident and keep it so, or fail with -ENOSPC and change nothing */
+/** gpumem_pin() - swap a file in and keep it resident, or fail with -ENOSPC and change nothing */
 int gpumem_pin(const char *path);
 int gpumem_unpin(const char *path);
 
-/** gpumem_prefetch() - make a file resident, for now */
+/** gpumem_prefetch() - swap a file in without pinning it */
 int gpumem_prefetch(const char *path);
 
 /** gpumem_evict() - swap a file out. Return: 0, -EBUSY if it is held, or -ENOSPC. */
 int gpumem_evict(const char *path);
 
-/** gpumem_share() - whether those who can only read a file may attach it, and so could write it */
+/** gpumem_share() - set whether users who can only read a file may attach it, and so write it */
 int gpumem_share(const char *path, int readers);
 
 /**
- * gpumem_wait() - wait until a path names a file of another generation
+ * gpumem_wait() - wait until a path names a file whose generation differs from @generation
  * @path: a file that need not exist yet
  * @generation: the one already seen, or 0 to wait for the file to exist
  * @timeout_ms: how long
@@ -258,20 +260,20 @@ int gpumem_wait(const char *path, uint64_t generation, int timeout_ms, uint64_t 
 int gpumem_attach(struct gpumem *mount, const char *path, unsigned int flags,
 		  struct gpumem_buffer **buffer);
 
-/** gpumem_attach_fd() - the same for an open file. @fd stays the caller's, and may be closed. */
+/** gpumem_attach_fd() - gpumem_attach() for an open file. The caller may close @fd afterwards. */
 int gpumem_attach_fd(struct gpumem *mount, int fd, unsigned int flags,
 		     struct gpumem_buffer **buffer);
 
-/** gpumem_attach_handle() - the same for one of the caller's own files or temporaries */
+/** gpumem_attach_handle() - gpumem_attach() for the handle of a file that the caller owns */
 int gpumem_attach_handle(struct gpumem *mount, uint64_t handle, unsigned int flags,
 			 struct gpumem_buffer **buffer);
 
 /**
- * gpumem_create() - make a file of zeros and map it writable. A failure leaves no file.
+ * gpumem_create() - create a zero-filled file and map it writable. A failure leaves no file.
  * @mount: the mount
- * @path: a name that is not taken, else -EEXIST
+ * @path: the new file; -EEXIST if it exists
  * @size: in bytes
- * @start: how far past an aligned address its first byte lies; less than the granularity
+ * @start: bytes of padding between an aligned address and its first byte; less than a granule
  * @mode: as for open(2)
  * @buffer: receives the buffer; or NULL to make the file only
  */
@@ -279,7 +281,7 @@ int gpumem_create(struct gpumem *mount, const char *path, uint64_t size, uint32_
 		  unsigned int mode, struct gpumem_buffer **buffer);
 
 /**
- * gpumem_alloc() - make a temporary of zeros and map it writable
+ * gpumem_alloc() - create a zero-filled temporary and map it writable
  *
  * It is freed with its buffer, or when the process ends, unless it has been published or renamed
  * out of its directory. @start is as for gpumem_create().
@@ -288,9 +290,9 @@ int gpumem_alloc(struct gpumem *mount, unsigned int device, uint64_t size, uint3
 		 struct gpumem_buffer **buffer);
 
 /**
- * gpumem_publish() - wait for queued work, then give a temporary a lasting name, atomically
+ * gpumem_publish() - wait for queued work, then give a temporary a permanent name, atomically
  * @buffer: from gpumem_alloc(); it stays attached
- * @path: on the same device, else -EXDEV. Those who use an older file there are undisturbed.
+ * @path: on the same device, else -EXDEV. Processes that use an older file there keep it.
  * @mode: the file's permissions; the umask does not apply
  * @flags: GPUMEM_NO_REPLACE to fail with -EEXIST if there is an older file
  */
@@ -301,14 +303,15 @@ int gpumem_publish(struct gpumem_buffer *buffer, const char *path, unsigned int 
  * gpumem_detach() - wait for the work queued on the GPU, then unmap and free @buffer (or NULL)
  *
  * Return: 0, -EIO if that work or the wait failed, or -EBUSY while a stream captures a graph. The
- * buffer is gone either way. After a failed wait, the next detach or flush that can wait unmaps it.
+ * caller must not use @buffer again in any case. If the wait failed, the memory stays mapped until
+ * a later gpumem_detach() or gpumem_flush() succeeds in waiting.
  */
 int gpumem_detach(struct gpumem_buffer *buffer);
 
 /** gpumem_buffer_pointer() - the CUdeviceptr of the first byte, or 0 for an empty file */
 uint64_t gpumem_buffer_pointer(const struct gpumem_buffer *buffer);
 
-/** gpumem_buffer_host() - the same address if the CPU can use it (the fast emulator), or NULL */
+/** gpumem_buffer_host() - the address as a host pointer (emulator in fast mode only), or NULL */
 void *gpumem_buffer_host(const struct gpumem_buffer *buffer);
 
 uint64_t gpumem_buffer_size(const struct gpumem_buffer *buffer);
@@ -318,7 +321,7 @@ unsigned int gpumem_buffer_device(const struct gpumem_buffer *buffer);
 int gpumem_buffer_ordinal(const struct gpumem_buffer *buffer);
 
 #define GPUMEM_BUFFER_WRITABLE 0x1u
-#define GPUMEM_BUFFER_HOST 0x2u /* its memory is the CPU's, even if it is empty */
+#define GPUMEM_BUFFER_HOST 0x2u /* the CPU can use the pointer; set for empty files too */
 #define GPUMEM_BUFFER_RELEASED 0x4u
 #define GPUMEM_BUFFER_TEMPORARY 0x8u /* from gpumem_alloc(), and not published */
 
@@ -338,14 +341,14 @@ int gpumem_buffer_path(const struct gpumem_buffer *buffer, char *path, size_t si
  */
 int gpumem_locate(uint64_t address, char *path, size_t size, uint64_t *offset);
 
-/** gpumem_grant() - let the peer GPU @ordinal use the pointer too, now and after a reacquire */
+/** gpumem_grant() - give the peer GPU @ordinal access, which lasts across release and acquire */
 int gpumem_grant(struct gpumem_buffer *buffer, int ordinal);
 
 /**
- * gpumem_release() - wait for queued work, then let buffers be swapped out but keep their addresses
+ * gpumem_release() - wait for queued work, then unmap buffers but keep their addresses reserved
  *
  * Using a released pointer is fatal to the CUDA context. Buffers already released are skipped. A
- * released file is not held, so deleting it frees it.
+ * released file is not held, so it can be swapped out, and deleting it frees it.
  *
  * Return: 0, or -ENOTCONN, with nothing released, if a buffer's daemon has gone.
  */
@@ -354,9 +357,9 @@ int gpumem_release(struct gpumem_buffer *const *buffers, size_t count);
 /**
  * gpumem_acquire() - map released buffers again, at the same addresses, all or none
  * @buffers: from one struct gpumem; those that are not released are skipped
- * @count: how many; at most 4096 may be released ones, else -E2BIG
+ * @count: the length of @buffers; -E2BIG if more than 4096 of them are released
  * @flags: GPUMEM_ACCEPT_WRITES to take a file that someone has written since its release
- * @timeout_ms: how long to wait for room
+ * @timeout_ms: how long to wait for free memory
  *
  * Return: 0; -ESTALE if a file is gone, has a new generation or was written; -ENOSPC or -EINTR.
  */
@@ -364,19 +367,20 @@ int gpumem_acquire(struct gpumem_buffer *const *buffers, size_t count, unsigned 
 		   int timeout_ms);
 
 /**
- * gpumem_free_async() - detach a buffer once a stream reaches this point
+ * gpumem_free_async() - detach a buffer once a stream has finished the work queued so far
  * @buffer: the buffer, which is no longer the caller's if the call succeeds
  * @stream: a CUstream or cudaStream_t of its GPU's primary context; NULL is the default stream
  *
- * A temporary from gpumem_alloc() is then finalized. The call waits only while the bytes already
- * waiting leave no room under the limit. A stream that captures a graph is -EBUSY.
+ * A temporary from gpumem_alloc() is then finalized. The call blocks only if the buffers waiting to
+ * be freed would exceed gpumem_set_free_limit(). It fails with -EBUSY if @stream is capturing a
+ * graph.
  */
 int gpumem_free_async(struct gpumem_buffer *buffer, void *stream);
 
-/** gpumem_set_free_limit() - how many bytes may wait for their streams; 1 GiB at first */
+/** gpumem_set_free_limit() - how many bytes gpumem_free_async() may have pending; default 1 GiB */
 void gpumem_set_free_limit(struct gpumem *mount, uint64_t bytes);
 
-/** gpumem_flush() - finish the frees in stream order, and any detach whose wait failed */
+/** gpumem_flush() - wait for pending gpumem_free_async() calls, and retry failed detaches */
 void gpumem_flush(struct gpumem *mount);
 
 /**
@@ -394,10 +398,11 @@ int gpumem_write(struct gpumem_buffer *buffer, uint64_t offset, const void *from
 int gpumem_copy(struct gpumem_buffer *buffer, uint64_t offset, uint64_t from, size_t size);
 
 /**
- * gpumem_stage_new() - make @size bytes of pinned host memory with a stream to @device
+ * gpumem_stage_new() - allocate @size bytes of page-locked host memory, with its own stream for
+ * uploads to @device
  *
- * To overlap reading with uploading, give each thread two: wait for one, fill it, upload it, and
- * turn to the other.
+ * To overlap reading with uploading, give each thread two stages and alternate between them: wait
+ * for one, fill it, and start its upload.
  */
 int gpumem_stage_new(struct gpumem *mount, unsigned int device, size_t size,
 		     struct gpumem_stage **stage);
@@ -409,7 +414,7 @@ void *gpumem_stage_data(const struct gpumem_stage *stage);
 int gpumem_stage_upload(struct gpumem_stage *stage, struct gpumem_buffer *buffer, uint64_t offset,
 			size_t size);
 
-/** gpumem_stage_wait() - sleep until its uploads are over. Return: 0, or -EIO if one failed. */
+/** gpumem_stage_wait() - wait for the stage's uploads. Return: 0, or -EIO if one failed. */
 int gpumem_stage_wait(struct gpumem_stage *stage);
 
 /** gpumem_stage_free() - wait for its uploads, then free @stage, which may be NULL */
@@ -423,7 +428,7 @@ void gpumem_stage_free(struct gpumem_stage *stage);
  * @generation of 0 matches any; otherwise a mismatch is -ESTALE and changes nothing.
  */
 
-/** gpumem_temp_new() - make a temporary of @count x @size zeros, or fail with -EOVERFLOW */
+/** gpumem_temp_new() - create a zero-filled temporary of @count * @size bytes (or -EOVERFLOW) */
 int gpumem_temp_new(struct gpumem *mount, unsigned int device, uint64_t count, uint64_t size,
 		    uint32_t start, uint64_t *handle);
 
@@ -435,7 +440,7 @@ int gpumem_temp_new(struct gpumem *mount, unsigned int device, uint64_t count, u
  */
 int gpumem_temp_dir(struct gpumem *mount, unsigned int device, char *path, size_t size);
 
-/** gpumem_temp_keep() - make that directory, and have those of every device outlive this client */
+/** gpumem_temp_keep() - keep this client's directories on all devices; creates @device's */
 int gpumem_temp_keep(struct gpumem *mount, unsigned int device);
 
 /** gpumem_temp_path() - the absolute path that a temporary was made under */
@@ -444,7 +449,7 @@ int gpumem_temp_path(struct gpumem *mount, uint64_t handle, char *path, size_t s
 /** gpumem_temp_free() - remove a temporary; its memory goes once nobody has it attached */
 int gpumem_temp_free(struct gpumem *mount, uint64_t handle);
 
-/** gpumem_temp_finalize() - let a sweep, or a shortage of memory, free a temporary */
+/** gpumem_temp_finalize() - allow gpumem_sweep(), or a memory shortage, to free a temporary */
 int gpumem_temp_finalize(struct gpumem *mount, uint64_t handle, uint64_t generation);
 
 /** gpumem_temp_is_finalized() - Return: 1 if it is finalized or gone, 0 if not. */
@@ -458,12 +463,12 @@ int gpumem_lookup(struct gpumem *mount, uint64_t handle, uint64_t generation,
 		  struct gpumem_stat *stat);
 
 /**
- * gpumem_set_pin() - make files resident and hold them so, all or none
+ * gpumem_set_pin() - swap files in and keep them resident, all of them or none
  * @mount: the mount
  * @handles: the files
  * @generations: NULL, or one for each
  * @count: how many, up to 16,384
- * @timeout_ms: how long to wait for room
+ * @timeout_ms: how long to wait for free memory
  * @set: receives the working set
  *
  * Return: 0, -ESTALE, -ENOENT, -ENOSPC or -EINTR.
@@ -471,14 +476,14 @@ int gpumem_lookup(struct gpumem *mount, uint64_t handle, uint64_t generation,
 int gpumem_set_pin(struct gpumem *mount, const uint64_t *handles, const uint64_t *generations,
 		   size_t count, int timeout_ms, struct gpumem_set **set);
 
-/** gpumem_set_unpin() - drop the holds and free @set, which may be NULL */
+/** gpumem_set_unpin() - end the working set and free @set, which may be NULL */
 void gpumem_set_unpin(struct gpumem_set *set);
 
 /**
  * DOC: The pool
  *
- * An allocator in the manner of cuMemAlloc(), one for the process, whose blocks are temporaries.
- * Each takes whole granules. `gpumem run` and the frameworks' hooks below stand on it.
+ * A process-wide allocator that works like cuMemAlloc(). Each block is a temporary, rounded up to
+ * whole granules. `gpumem run` and the PyTorch and CuPy hooks below are built on it.
  */
 
 #define GPUMEM_ANY_DEVICE (-1)
@@ -494,13 +499,14 @@ struct gpumem_block {
 
 /**
  * gpumem_pool_use() - choose where the pool's allocations come from, from now on
- * @mount: which the pool keeps alive by itself. Until one is chosen it opens the default mount.
- * @device: the one to use for its GPU, or GPUMEM_ANY_DEVICE; other GPUs use their first
- * @flags: GPUMEM_KEEP to leave what is not freed when the process ends
+ * @mount: the client to use; the pool takes its own reference. Without this call, the pool opens
+ *   the default mount.
+ * @device: the virtual device to use on its GPU, or GPUMEM_ANY_DEVICE; other GPUs use their first
+ * @flags: GPUMEM_KEEP to keep the blocks that are still allocated when the process ends
  */
 int gpumem_pool_use(struct gpumem *mount, int device, unsigned int flags);
 
-/** gpumem_pool_alloc() - @size > 0 bytes of zeros on the GPU @ordinal */
+/** gpumem_pool_alloc() - allocate @size > 0 zero-filled bytes on the GPU @ordinal */
 int gpumem_pool_alloc(int ordinal, uint64_t size, uint64_t *pointer);
 
 /**
@@ -510,7 +516,7 @@ int gpumem_pool_alloc(int ordinal, uint64_t size, uint64_t *pointer);
  */
 int gpumem_pool_free(uint64_t pointer);
 
-/** gpumem_pool_free_async() - free a block once @stream gets here, as gpumem_free_async() does */
+/** gpumem_pool_free_async() - free a block in stream order, as gpumem_free_async() does */
 int gpumem_pool_free_async(uint64_t pointer, void *stream);
 
 /** gpumem_pool_clear() - gpumem_pool_free() for each block of the CUcontext @context */
@@ -541,10 +547,10 @@ int gpumem_events_fd(const struct gpumem_events *events);
 /**
  * gpumem_events_next() - wait for an event
  * @events: the stream
- * @timeout_ms: how long; 0 takes only what is there
+ * @timeout_ms: how long to wait; 0 does not wait
  * @json: receives one JSON object with no newline, valid until the next call on @events
  *
- * Return: 0, -ETIMEDOUT, -EINTR, or -ENOTCONN for good once the daemon has gone.
+ * Return: 0, -ETIMEDOUT, -EINTR, or -ENOTCONN from the time that the daemon exits.
  */
 int gpumem_events_next(struct gpumem_events *events, int timeout_ms, const char **json);
 

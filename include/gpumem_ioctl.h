@@ -32,8 +32,8 @@
 
 #define GPUMEM_IOC_VERSION 1
 
-#define GPUMEM_IOC_MAX_TICKETS 1024 /* of one user, neither used nor expired */
-#define GPUMEM_IOC_MAX_HOLDS 262144 /* of one user: attachments, working sets and their members */
+#define GPUMEM_IOC_MAX_TICKETS 1024 /* per user: tickets not yet used or expired */
+#define GPUMEM_IOC_MAX_HOLDS 262144 /* per user: attachments, working sets and their members */
 #define GPUMEM_IOC_MAX_SET 16384 /* members of one working set */
 #define GPUMEM_IOC_SET_BATCH 1000 /* members in one call */
 #define GPUMEM_IOC_MAX_VICTIMS 512
@@ -43,7 +43,7 @@
 #define GPUMEM_IOC_HANDLE_DEVICE(handle) ((__u32)((__u64)(handle) >> 52))
 
 /* Flags. Each call names those that it takes. */
-#define GPUMEM_IOC_TIMEOUT (1u << 0) /* wait for room for timeout_ms, not for the mount's wait= */
+#define GPUMEM_IOC_TIMEOUT (1u << 0) /* wait for memory for timeout_ms, not the mount's wait= */
 #define GPUMEM_IOC_WRITABLE (1u << 1)
 #define GPUMEM_IOC_MORE (1u << 2)
 #define GPUMEM_IOC_KEEP (1u << 3)
@@ -52,18 +52,19 @@
 
 /* Features */
 #define GPUMEM_IOC_FEATURE_SWAP (1u << 0) /* swap= is not 0 */
-#define GPUMEM_IOC_FEATURE_CHARDEV (1u << 1) /* the character device is served */
+#define GPUMEM_IOC_FEATURE_CHARDEV (1u << 1) /* the character device exists */
 #define GPUMEM_IOC_FEATURE_DIRECT_MMAP \
 	(1u << 2) /* files bypass the page cache, yet can be mapped */
 #define GPUMEM_IOC_FEATURE_HOST_POINTERS (1u << 3) /* the CPU can use device pointers */
 
 /**
- * struct gpumem_ioc_info - the daemon. All but @flags is out, and all text ends with a NUL.
+ * struct gpumem_ioc_info - the daemon. Every field but @flags is an output, and all text ends with
+ * a NUL.
  * @instance: random, and different each time that a daemon starts
  * @pid: the daemon's, in its own PID namespace
  * @driver: "cuda" or "emu"
  * @chardev: the name under /dev, or ""
- * @socket: the attach socket, in the daemon's mount namespace, as are the next two
+ * @socket: the attach socket. This path and the next two are in the daemon's mount namespace.
  * @driver_path: the library that the daemon has loaded
  * @emu_settings: the emulator's environment, as lines of GPUMEM_EMU_NAME=value
  * @pid_namespace: the inode of the daemon's /proc/self/ns/pid, or 0. Every process ID that the
@@ -89,10 +90,10 @@ struct gpumem_ioc_info {
 };
 
 /**
- * struct gpumem_ioc_device - one devN. All but @flags and @device is out. The counters are those
- * of sys/devN/stats.
+ * struct gpumem_ioc_device - one devN. Every field but @flags and @device is an output. The
+ * counters are those of sys/devN/stats.
  * @uuid: as nvidia-smi prints it
- * @lost: 1 once the GPU has failed for good
+ * @lost: 1 after a fatal GPU error
  */
 struct gpumem_ioc_device {
 	__u32 flags;
@@ -118,7 +119,7 @@ struct gpumem_ioc_device {
 	__u64 reserved[16];
 };
 
-/** struct gpumem_ioc_scope - a whole device. @count: out; see each call. */
+/** struct gpumem_ioc_scope - a request about a whole device. @count: out; see each ioctl. */
 struct gpumem_ioc_scope {
 	__u32 flags;
 	__u32 device;
@@ -126,7 +127,7 @@ struct gpumem_ioc_scope {
 	__u64 reserved[2];
 };
 
-/** struct gpumem_ioc_victim - @bytes of a file are chosen to go. @unpinned: 1 if its pin too. */
+/** struct gpumem_ioc_victim - a file that loses @bytes to eviction. @unpinned: 1 if unpinned. */
 struct gpumem_ioc_victim {
 	__u64 handle;
 	__u64 bytes;
@@ -135,13 +136,14 @@ struct gpumem_ioc_victim {
 };
 
 /**
- * struct gpumem_ioc_room - a wish that the driver have @bytes free. What follows @hold_ms is out,
- * on failure too.
- * @hold_ms: for how long files are then kept out of that room
+ * struct gpumem_ioc_room - a request to evict until the driver has @bytes free.
+ * @hold_ms: how long to keep files from using that memory again. The fields after this one are
+ *   outputs, and are set on failure too.
  * @free_bytes: what the driver has free
- * @possible_bytes: after ENOSPC, the most that it could have
- * @evicted_bytes: of the @count @victims, and of any for which they have no place
- * @unpinned: how many files lose their pin
+ * @possible_bytes: after ENOSPC, the most that could be made free
+ * @evicted_bytes: the total evicted, from the @count @victims and from any files that did not fit
+ *   in that array
+ * @unpinned: how many files were unpinned
  */
 struct gpumem_ioc_room {
 	__u32 flags;
@@ -163,20 +165,21 @@ struct gpumem_ioc_room {
 #define GPUMEM_IOC_SWAPPED 2
 
 /* gpumem_ioc_stat.status */
-#define GPUMEM_IOC_STATUS_PIN (1u << 0) /* the file's own pin */
+#define GPUMEM_IOC_STATUS_PIN (1u << 0) /* the file is pinned */
 #define GPUMEM_IOC_STATUS_DELETED (1u << 1)
 #define GPUMEM_IOC_STATUS_TEMPORARY (1u << 2)
 #define GPUMEM_IOC_STATUS_FINALIZED (1u << 3)
 #define GPUMEM_IOC_STATUS_SHARED (1u << 4) /* readers may attach */
 
 /**
- * struct gpumem_ioc_stat - one file. All is out; @handle and @generation are read first.
+ * struct gpumem_ioc_stat - one file. Every field is an output; @handle and @generation are also
+ * inputs.
  * @size: as requested
  * @granted: @start and @size, rounded up to a block or a granule
  * @version: rises whenever the contents may have changed
  * @idle_ms: since it was last read, written or held
  * @start: where the first byte lies in the first extent
- * @pins: its own pin, attaches and places in working sets
+ * @pins: all holds: its pin, attachments and working sets
  * @writers: how many of the @attaches are writable
  */
 struct gpumem_ioc_stat {
@@ -199,7 +202,7 @@ struct gpumem_ioc_stat {
 	__u32 reserved[9];
 };
 
-/** struct gpumem_ioc_file - a request about one file. @value: 0, unless the call has a use. */
+/** struct gpumem_ioc_file - a request about one file. @value: 0, unless the ioctl uses it. */
 struct gpumem_ioc_file {
 	__u32 flags;
 	__u32 timeout_ms;
@@ -210,9 +213,9 @@ struct gpumem_ioc_file {
 };
 
 /**
- * struct gpumem_ioc_ticket - leave to attach a file, to be used once on the attach socket.
+ * struct gpumem_ioc_ticket - permission to attach a file, to be used once on the attach socket.
  * @handle: also out
- * @instance: out: of the daemon that will honour it
+ * @instance: out: identifies the daemon that issued the ticket
  * @secret: out
  */
 struct gpumem_ioc_ticket {
@@ -228,7 +231,7 @@ struct gpumem_ioc_ticket {
  * struct gpumem_ioc_alloc - a new temporary of @count times @size bytes, all zeros.
  * @mode: its permissions, up to 0777; 0 means 0600
  * @start: as for GPUMEM_IOC_SET_START
- * @handle: out, as are the next two. In 16 hex digits it is also the file's name.
+ * @handle: out, as are the two fields after it. In 16 hex digits it is also the file's name.
  */
 struct gpumem_ioc_alloc {
 	__u32 flags;
@@ -260,7 +263,7 @@ struct gpumem_ioc_member {
 /**
  * struct gpumem_ioc_set - a working set, or a part of one.
  * @set: 0 to begin one, or what the previous part returned; out: its number
- * @failed: out, on failure too: the place in the whole set of the member at fault, or ~0
+ * @failed: out, on failure too: the index, in the whole set, of the member that failed, or ~0
  */
 struct gpumem_ioc_set {
 	__u32 flags;
@@ -291,7 +294,7 @@ struct gpumem_ioc_unset {
 #define GPUMEM_IOC_DEVICE GPUMEM_IOC_(0x01, device)
 
 /**
- * GPUMEM_IOC_EVICT_DEVICE - control: swap out all that is not pinned and fits in staging.
+ * GPUMEM_IOC_EVICT_DEVICE - control: swap out every file that is not held, until staging is full.
  * @count is the bytes that files still have on the device. EPERM unless root or the mounting user.
  */
 #define GPUMEM_IOC_EVICT_DEVICE GPUMEM_IOC_(0x02, scope)
@@ -303,35 +306,43 @@ struct gpumem_ioc_unset {
 #define GPUMEM_IOC_COMPACT GPUMEM_IOC_(0x03, scope)
 
 /**
- * GPUMEM_IOC_MAKE_ROOM - control: reclaim from the device, then from the others on its GPU, until
- * the driver has enough free. DRY_RUN changes nothing. CLEAR_PINS unpins files if it must. A hold
- * ends early when the descriptor is closed, unless KEEP. EPERM unless root or the mounting user.
+ * GPUMEM_IOC_MAKE_ROOM - control: evict from the device, then from the other devices on its GPU,
+ * until the driver has enough memory free. Flags: DRY_RUN changes nothing. CLEAR_PINS unpins files
+ * if necessary. KEEP makes the reservation (@hold_ms) outlast the descriptor. EPERM unless the
+ * caller is root or the mounting user.
  */
 #define GPUMEM_IOC_MAKE_ROOM GPUMEM_IOC_(0x04, room)
 
-/** GPUMEM_IOC_END_HOLDS - control: end every such hold on the device's GPU. For the same users. */
+/**
+ * GPUMEM_IOC_END_HOLDS - control: end every reservation that GPUMEM_IOC_MAKE_ROOM has made on the
+ * device's GPU. EPERM unless the caller is root or the mounting user.
+ */
 #define GPUMEM_IOC_END_HOLDS GPUMEM_IOC_(0x05, scope)
 
-/* Files. Where a call needs write access, the owner has it whatever the mode; others get EACCES. */
+/*
+ * Files. Where an ioctl needs write access, the file's owner has it whatever the mode, and a caller
+ * without it gets EACCES. "Takes TIMEOUT" means that it accepts the flag GPUMEM_IOC_TIMEOUT.
+ */
 
-/** GPUMEM_IOC_STAT - file: look it up. */
+/** GPUMEM_IOC_STAT - file: describe the file. */
 #define GPUMEM_IOC_STAT GPUMEM_IOC_(0x10, stat)
 
-/** GPUMEM_IOC_PIN - file: make it resident and set its own pin. Needs write access. TIMEOUT. */
+/** GPUMEM_IOC_PIN - file: swap the file in and pin it. Needs write access. Takes TIMEOUT. */
 #define GPUMEM_IOC_PIN GPUMEM_IOC_(0x11, file)
 
-/** GPUMEM_IOC_UNPIN - file: clear its own pin. Needs write access. */
+/** GPUMEM_IOC_UNPIN - file: unpin the file. Needs write access. */
 #define GPUMEM_IOC_UNPIN GPUMEM_IOC_(0x12, file)
 
-/** GPUMEM_IOC_PREFETCH - file: make it resident for now. TIMEOUT. */
+/** GPUMEM_IOC_PREFETCH - file: swap the file in without pinning it. Takes TIMEOUT. */
 #define GPUMEM_IOC_PREFETCH GPUMEM_IOC_(0x13, file)
 
-/** GPUMEM_IOC_EVICT - file: swap it out. Needs write access. EBUSY if it is pinned or attached. */
+/** GPUMEM_IOC_EVICT - file: swap the file out. Needs write access. EBUSY if it is held. */
 #define GPUMEM_IOC_EVICT GPUMEM_IOC_(0x14, file)
 
 /**
- * GPUMEM_IOC_SET_START - file: put its first byte @value bytes into its first extent. Needs write
- * access. TIMEOUT. EINVAL from one granule on; EBUSY once a byte is stored.
+ * GPUMEM_IOC_SET_START - file: put @value bytes of padding before the file's first byte. Needs
+ * write access. Takes TIMEOUT. EINVAL if @value is a granule or more; EBUSY if the file has been
+ * written to.
  */
 #define GPUMEM_IOC_SET_START GPUMEM_IOC_(0x15, file)
 
@@ -345,14 +356,15 @@ struct gpumem_ioc_unset {
 #define GPUMEM_IOC_TICKET GPUMEM_IOC_(0x17, ticket)
 
 /*
- * Temporaries. They lie in devN/COMM-PID/, which belongs to the control descriptor. When that is
- * closed, the directory goes with all that was made in it. Whatever has been renamed out of it
- * stays, and so does everything if the directory itself has been renamed.
+ * Temporaries. They are in devN/COMM-PID/, a directory that belongs to the control descriptor.
+ * Closing the descriptor deletes the directory and everything that was created in it. Anything that
+ * has been moved out is kept, and everything is kept if the directory itself has been renamed.
  */
 
 /**
- * GPUMEM_IOC_ALLOC - control: make a temporary. TIMEOUT. EOVERFLOW if the product needs more than
- * 63 bits; EFBIG past the device's limit; EACCES if the user may not create files in devN.
+ * GPUMEM_IOC_ALLOC - control: make a temporary. Takes TIMEOUT. EOVERFLOW if @count * @size needs
+ * more than 63 bits; EFBIG past the device's limit; EACCES if the user may not create files in
+ * devN.
  */
 #define GPUMEM_IOC_ALLOC GPUMEM_IOC_(0x20, alloc)
 
@@ -367,14 +379,15 @@ struct gpumem_ioc_unset {
 #define GPUMEM_IOC_ALL_DEVICES 0xffffffffu
 
 /**
- * GPUMEM_IOC_DIRECTORY - control: name the directory, making it if need be. With KEEP, from now on
- * closing the descriptor leaves its directories as they are, on every device.
+ * GPUMEM_IOC_DIRECTORY - control: get the directory's name, creating it if necessary. With KEEP,
+ * from now on closing the descriptor leaves its directories as they are, on every device.
  */
 #define GPUMEM_IOC_DIRECTORY GPUMEM_IOC_(0x23, directory)
 
 /**
- * GPUMEM_IOC_FINALIZE - control: let a sweep, or a shortage, delete a temporary once nothing pins
- * it. One that is gone already is no error. EPERM if the file is not a temporary.
+ * GPUMEM_IOC_FINALIZE - control: allow GPUMEM_IOC_SWEEP, or a memory shortage, to delete a
+ * temporary once it is not held. It is not an error if the temporary is already gone. EPERM if the
+ * file is not a temporary.
  */
 #define GPUMEM_IOC_FINALIZE GPUMEM_IOC_(0x24, file)
 
@@ -385,7 +398,7 @@ struct gpumem_ioc_unset {
 #define GPUMEM_IOC_IS_FINALIZED GPUMEM_IOC_(0x25, file)
 
 /**
- * GPUMEM_IOC_SWEEP - control: delete what is finalized and not pinned, on a device or on
+ * GPUMEM_IOC_SWEEP - control: delete the finalized temporaries that are not held, on a device or on
  * GPUMEM_IOC_ALL_DEVICES. @count is how many files that was.
  */
 #define GPUMEM_IOC_SWEEP GPUMEM_IOC_(0x26, scope)
@@ -393,9 +406,10 @@ struct gpumem_ioc_unset {
 /* Working sets. They belong to the control descriptor, and end when it is closed. */
 
 /**
- * GPUMEM_IOC_PIN_SET - control: swap the members in and keep them resident, all or none. TIMEOUT.
- * With MORE they are only noted, and the first part without it pins them all. A failure ends the
- * set. E2BIG past GPUMEM_IOC_SET_BATCH or GPUMEM_IOC_MAX_SET; ENOENT unless @set awaits more.
+ * GPUMEM_IOC_PIN_SET - control: swap the members in and keep them resident, all or none. Takes
+ * TIMEOUT. A call with MORE only records its members; the next call without MORE acts on them all.
+ * A failure discards the set. E2BIG past GPUMEM_IOC_SET_BATCH or GPUMEM_IOC_MAX_SET. ENOENT if @set
+ * is not 0 and is not a set whose last part had MORE.
  */
 #define GPUMEM_IOC_PIN_SET GPUMEM_IOC_(0x30, set)
 

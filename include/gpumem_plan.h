@@ -43,7 +43,7 @@ void gpumem_plan_free(struct gpumem_plan *plan);
 const char *gpumem_plan_error(const struct gpumem_plan *plan);
 
 /**
- * gpumem_plan_error_buffer() - a buffer blamed by a failed solve or validation
+ * gpumem_plan_error_buffer() - a buffer that caused a solve or a validation to fail
  * @plan: the plan
  * @n: 0, or 1 for the second of two that overlap
  *
@@ -73,7 +73,7 @@ int gpumem_plan_add_buffer(struct gpumem_plan *plan, int64_t lower, int64_t uppe
  * gpumem_plan_align_buffer() - require a buffer's offset to be a multiple of @alignment
  * @plan: the plan
  * @buffer: the buffer
- * @alignment: any positive number; what was required before still holds
+ * @alignment: any positive number; earlier alignments of the buffer apply as well
  */
 int gpumem_plan_align_buffer(struct gpumem_plan *plan, int buffer, uint64_t alignment);
 
@@ -122,7 +122,7 @@ void gpumem_plan_set_capacity(struct gpumem_plan *plan, uint64_t bytes);
  * gpumem_plan_set_timeout() - limit the search
  * @plan: the plan
  * @seconds: from the start of the solve; 10 by default, and may be 0 or infinite. The three
- *	heuristics run whatever it is.
+ *   heuristics always run to completion.
  */
 int gpumem_plan_set_timeout(struct gpumem_plan *plan, double seconds);
 
@@ -145,7 +145,7 @@ void gpumem_plan_set_progress(struct gpumem_plan *plan,
 			      void *data);
 
 /**
- * enum gpumem_plan_outcome - how the plan that was found stands to the capacity
+ * enum gpumem_plan_outcome - whether the plan that was found fits the capacity
  * @GPUMEM_PLAN_FITS: it fits, or no capacity was set
  * @GPUMEM_PLAN_INFEASIBLE: it does not, and it is proven that none does
  * @GPUMEM_PLAN_TIMED_OUT: it does not, and time ran out
@@ -164,8 +164,8 @@ enum gpumem_plan_outcome {
  * gpumem_plan_solve() - choose every buffer's offset
  * @plan: the plan
  *
- * Return: an &enum gpumem_plan_outcome, with each of which there is a valid plan; or -EINVAL if
- * fixed offsets conflict; or -ENOMEM.
+ * Return: an &enum gpumem_plan_outcome, in which case the plan is valid even if it does not fit; or
+ * -EINVAL if fixed offsets conflict; or -ENOMEM.
  */
 int gpumem_plan_solve(struct gpumem_plan *plan);
 
@@ -183,7 +183,7 @@ uint64_t gpumem_plan_offset(const struct gpumem_plan *plan, int buffer);
 /** gpumem_plan_heap_size() - where the highest buffer ends, or 0 before a solve */
 uint64_t gpumem_plan_heap_size(const struct gpumem_plan *plan);
 
-/** gpumem_plan_lower_bound() - a size that no heap can be below, or 0 before a solve */
+/** gpumem_plan_lower_bound() - a lower bound on the size of any plan, or 0 before a solve */
 uint64_t gpumem_plan_lower_bound(const struct gpumem_plan *plan);
 
 /** gpumem_plan_is_optimal() - 1 if the last solve proved that no heap is smaller, else 0 */
@@ -249,7 +249,7 @@ void gpumem_plan_schedule_free(struct gpumem_plan_schedule *schedule);
 /**
  * gpumem_plan_schedule_add_value() - declare a value
  * @schedule: the schedule
- * @name: is copied
+ * @name: for messages; the function copies it
  * @size: in bytes
  * @alignment: at least 1
  * @flags: any of &enum gpumem_plan_value_flags

@@ -54,7 +54,7 @@ static int hold(struct gpumem_buffer *buffer)
 	return gm_error(gm_wire_call(buffer->session, &call), buffer->name);
 }
 
-/* The ticket is redeemed first: starting a GPU can take longer than a ticket lasts. */
+/* Redeem the ticket first, because starting a GPU can take so long that the ticket expires. */
 static int fill(struct gpumem_buffer *buffer, const struct gpumem_ioc_ticket *ticket)
 {
 	int err = redeem(buffer, ticket);
@@ -103,7 +103,7 @@ static struct gpumem_ioc_ticket blank_ticket(uint64_t handle, unsigned int flags
 	};
 }
 
-/* A ticket from another daemon than ours means a restart, or a file of another mount. */
+/* A ticket from a different daemon means that ours restarted, or the file is in another mount. */
 static int session_of(struct gpumem *mount, const char *name, uint64_t instance,
 		      struct gm_session **session)
 {
@@ -201,7 +201,7 @@ int gpumem_create(struct gpumem *mount, const char *path, uint64_t size, uint32_
 	int err, device = gpumem_device_of_path(mount, path);
 	struct gm_fd fd;
 
-	/* Where only a folder of the mount is bound, a path on a device does not look like one. */
+	/* If only a subfolder of the mount is bind-mounted, the path does not show the device. */
 	if (device < 0 && device != -ENODEV)
 		return device;
 	err = gm_fd_open(&fd, path, O_RDWR | O_CREAT | O_EXCL, mode);

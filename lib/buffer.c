@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * A buffer: what it tells, who may use it when, and its end. Copies share a buffer, and whatever
- * changes its mapping claims it alone.
+ * A buffer's properties, locking and destruction. Several copies may use a buffer at once, but a
+ * call that changes its mapping must first claim it exclusively.
  */
 #include <inttypes.h>
 #include <stdio.h>
@@ -197,7 +197,7 @@ int gpumem_grant(struct gpumem_buffer *buffer, int ordinal)
 	return err;
 }
 
-/* Nothing here can be helped if it fails: a dead daemon or GPU has let go already. */
+/* Errors are ignored: if the daemon or the GPU is dead, the memory is already released. */
 static void let_go(struct gpumem_buffer *buffer, unsigned long disposal)
 {
 	struct gm_call forget = { .request = { .op = GM_WIRE_FORGET, .id = buffer->id } };

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Copies that are over on return. The driver's "blocking" copies neither wait for non-blocking
- * streams nor always for themselves, so each comes between two waits.
+ * Synchronous copies. The driver's "blocking" copies do not wait for non-blocking streams, and some
+ * return before they finish, so we synchronize the context before and after each.
  */
 #include <stdlib.h>
 
@@ -11,7 +11,7 @@
 
 struct copy {
 	const char *name;
-	int (*run)(const struct copy *copy); /* in the context of @card */
+	int (*run)(const struct copy *copy); /* called with @card's context current */
 	const struct gm_card *card, *source;
 	CUdeviceptr address, from;
 	void *host;
@@ -109,7 +109,7 @@ static int from_device(struct gpumem *mount, struct copy copy)
 	CUcontext owner = NULL;
 	int reaches, err;
 
-	/* The driver need not notice, and the result would be undefined. */
+	/* The driver may not detect an overlap, and the result would be undefined. */
 	if (copy.from - copy.address < copy.size || copy.address - copy.from < copy.size)
 		return gm_error_say(
 			-EINVAL, copy.name,
@@ -130,7 +130,7 @@ static int from_device(struct gpumem *mount, struct copy copy)
 		      source.device);
 	if (err)
 		return err;
-	/* A mapping may have no grant for the peer. */
+	/* Memory that is not from cuMemAlloc() may not have been granted to the peer. */
 	if (!reaches || !owner)
 		return through_host(&copy);
 	copy.run = from_peer;

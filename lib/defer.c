@@ -1,11 +1,13 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Detaching: when the GPU has done with a buffer. Memory that is unmapped any sooner ends the
- * program's context, so a buffer whose wait fails is stranded until a later wait works.
+ * Detaching a buffer once the GPU has finished with it. Unmapping memory that is still in use is
+ * fatal to the program's context. So if the wait for the GPU fails, the buffer is "stranded": it
+ * stays mapped until a later wait succeeds.
  *
- * For a free in stream order, an event marks each buffer's place in its stream, and a thread that
- * lives only while something waits polls them all. To sleep on one event would let a slow stream
- * hold up the rest, and a host function is skipped after an error and may not call the driver.
+ * gpumem_free_async() records an event in the buffer's stream. One thread, which runs only while
+ * frees are pending, polls all of those events. Blocking on one event would let a slow stream delay
+ * the others. A host function would not do either: it is skipped after an error, and may not call
+ * the driver.
  */
 #include <pthread.h>
 #include <unistd.h>
@@ -16,7 +18,7 @@
 #define FIRST_PAUSE_US 50
 #define LAST_PAUSE_US 4000
 
-/* A forked child has neither the thread nor a driver that works, so it starts with none waiting. */
+/* A forked child has no polling thread and no working driver, so it drops the pending frees. */
 static void lock_list(struct gpumem *mount)
 {
 	gm_process_lock();
@@ -38,7 +40,7 @@ static CUresult wait_for_gpus(const struct gpumem_buffer *buffer)
 	return gm_mapping_wait(buffer, &synced);
 }
 
-/* After a sticky error the queued work is skipped, so that too is the end of a wait. */
+/* After a sticky error the driver skips all queued work, so there is nothing left to wait for. */
 static bool is_over(CUresult waited)
 {
 	return !waited || gm_driver_sticky(waited);
@@ -106,7 +108,10 @@ static void destroy_event(struct gpumem_buffer *buffer)
 	gm_card_leave(card);
 }
 
-/* With the lock, which it drops meanwhile: others only append. Return: whether it freed any. */
+/*
+ * Call with the lock held. It is dropped meanwhile, which is safe because other threads only append
+ * to the list. Return: whether any buffer was freed.
+ */
 static bool free_due(struct gpumem *mount)
 {
 	struct gpumem_buffer *buffer = TAILQ_FIRST(&mount->deferred.buffers), *next;
@@ -152,7 +157,7 @@ static void *work(void *data)
 		pause = pause < LAST_PAUSE_US / 2 ? pause * 2 : LAST_PAUSE_US;
 		gm_process_lock();
 	}
-	/* The reference goes before the news, so that gpumem_close() has the last one. */
+	/* Drop our reference before waking gpumem_close(), so that it holds the last one. */
 	last = mount->refs == 1;
 	mount->refs -= !last;
 	mount->deferred.running = false;
@@ -163,7 +168,7 @@ static void *work(void *data)
 	return NULL;
 }
 
-/* With the lock. */
+/* Call with the lock held. */
 static int start_thread(struct gpumem *mount)
 {
 	pthread_t thread;
@@ -196,7 +201,7 @@ static int enqueue(struct gpumem_buffer *buffer)
 	return err;
 }
 
-/* A graph would go on using the memory each time that it ran. */
+/* A captured graph would use the freed memory again each time that it ran. */
 static int refuse_capture(const struct gpumem_buffer *buffer, CUstream stream)
 {
 	CUstreamCaptureStatus status;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* A mount's devices: which is which, and what sys/ says of them. */
+/* Finding a mount's devices by path, UUID or ordinal, and reading their files in sys/. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>

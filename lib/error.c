@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* Each thread's last error, in words. */
+/* Each thread's last error message. */
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -82,7 +82,7 @@ int gm_error_making(int err, const char *path)
 
 	if (err == -ENOENT)
 		return gm_error_say(err, path, "its folder does not exist; make it first");
-	/* Depending on the folder and on a final slash, rename() has three words for this. */
+	/* rename() onto a folder gives EISDIR, ENOTEMPTY or ENOTDIR, depending on the path. */
 	if ((err == -ENOTEMPTY || err == -ENOTDIR) && !stat(path, &found) && S_ISDIR(found.st_mode))
 		return gm_error(-EISDIR, path);
 	return gm_error(err, path);

@@ -12,9 +12,9 @@
 struct gpumem_events {
 	struct gm_fd fd;
 	unsigned int epoch;
-	size_t next, end; /* what is read but not yet handed out */
+	size_t next, end; /* the part of @text that is read but not yet returned */
 	struct gm_name path;
-	char text[128 << 10]; /* more than an event with a path of all escapes */
+	char text[128 << 10]; /* fits the longest event, with its whole path escaped */
 };
 
 int gpumem_events_open(struct gpumem *mount, struct gpumem_events **result)
@@ -39,7 +39,7 @@ int gpumem_events_fd(const struct gpumem_events *events)
 	return events->fd.number;
 }
 
-/* Return: 0 once there is more text, or it is worth looking again. */
+/* Return: 0 if there is more text, or if the caller should try again. */
 static int refill(struct gpumem_events *events, uint64_t deadline)
 {
 	struct pollfd ready = { .fd = events->fd.number, .events = POLLIN };

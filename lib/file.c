@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* What can be done to a file through its path alone. */
+/* Operations on a file that need only its path, and no client. */
 #include <fcntl.h>
 #include <libgen.h>
 #include <poll.h>
@@ -11,7 +11,7 @@
 
 #include "lib/internal.h"
 
-/* Only a new name in the folder wakes a waiter. It finds other changes by looking this often. */
+/* inotify reports only new names in the folder. gpumem_wait() polls this often for the rest. */
 #define RECHECK_MS 50
 
 int gm_file_open(struct gm_fd *fd, const char *path, int flags)
@@ -25,7 +25,7 @@ int gm_file_open(struct gm_fd *fd, const char *path, int flags)
 	return gm_error(err, path);
 }
 
-/* Before the ioctl, whose number might mean anything to a device. */
+/* Check before sending an ioctl, because a device might give its number another meaning. */
 static int check_kind(int fd, const char *name)
 {
 	struct stat st;
@@ -40,7 +40,7 @@ static int check_kind(int fd, const char *name)
 	return 0;
 }
 
-/* The daemon goes by how a file was opened, since only the kernel knows who may write it. */
+/* Only the kernel knows who may write a file, so the daemon checks the descriptor's open mode. */
 static int ask_as_writer(int fd, unsigned long request, void *argument)
 {
 	struct gm_fd writable;
@@ -151,7 +151,7 @@ int gpumem_share(const char *path, int readers)
 	return ask(path, GPUMEM_IOC_SHARE, &(struct gpumem_ioc_file){ .value = !!readers });
 }
 
-/* If it cannot be watched, the wait is only less prompt. */
+/* Errors are ignored: without the watch, polling still finds the change. */
 static void watch_folder(struct gm_fd *watch, const char *path)
 {
 	char copy[PATH_MAX];
@@ -184,7 +184,7 @@ static int watch_and_wait(const char *path, uint64_t generation, uint64_t deadli
 	struct gm_fd watch = GM_FD_CLOSED;
 	int err;
 
-	/* The first look comes before any watch, which is slow to close, and the second after. */
+	/* Check once before adding a watch, which is slow to close, and again right after. */
 	for (int pause = 0;; pause = gm_deadline_left(deadline, RECHECK_MS)) {
 		err = gpumem_stat(path, stat);
 		if (err ? err != -ENOENT && err != -ENOTCONN : stat->generation != generation)
@@ -212,7 +212,7 @@ int gpumem_wait(const char *path, uint64_t generation, int timeout_ms, uint64_t 
 
 	if (err && err != -ENOTCONN)
 		return err;
-	/* A signal that came between two pauses would otherwise not end the wait. */
+	/* Block signals outside the poll, or one that arrived there would not end the wait. */
 	sigfillset(&all);
 	pthread_sigmask(SIG_BLOCK, &all, &usual);
 	err = watch_and_wait(path, generation, deadline, &usual, &stat);

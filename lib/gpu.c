@@ -89,7 +89,7 @@ static int initialize(struct gpumem *mount, const struct gm_driver *driver, int 
 	return err ?: GM_CUDA(driver, mount->root, cuDeviceGetCount, count);
 }
 
-/* It takes @driver. Return: 0, 1 if the mount has got a driver meanwhile, or an error. */
+/* Takes ownership of @driver. Return: 0, 1 if another thread installed one first, or an error. */
 static int install(struct gpumem *mount, struct gm_driver *driver)
 {
 	struct gm_cuda_state *cuda = NULL;
@@ -156,11 +156,11 @@ static int start(struct gpumem *mount, struct gm_cuda_state **cuda)
 }
 
 /*
- * Making a context takes a large part of a second, and a program may open a client for each file.
+ * Creating a context takes hundreds of milliseconds, and a program may open a client for each file.
  * So one reference to each primary context outlives the clients, and is never released: the driver
  * may have shut down by the time that a destructor runs.
  *
- * Return: whether the caller's reference has become that one.
+ * Return: whether the caller's reference is now that permanent one.
  */
 static bool keep_for_process(CUcontext context)
 {
@@ -303,8 +303,8 @@ static bool was_reset(const struct gm_card *card)
 }
 
 static __thread struct {
-	unsigned int depth; /* of gm_card_push() */
-	CUstreamCaptureMode mode; /* the program's own, if @relaxed */
+	unsigned int depth; /* of nested gm_card_push() calls */
+	CUstreamCaptureMode mode; /* the program's mode, to restore if @relaxed */
 	bool relaxed;
 } thread;
 

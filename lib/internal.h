@@ -3,11 +3,11 @@
  * What the client library's files share.
  *
  * There is one lock for the whole process. It guards only lists, counts and flags, and is never
- * held across a driver call or anything that waits, so that fork() can always take it. What is slow
- * to make is made without it, and the loser of a race throws its copy away.
+ * held across a driver call or anything that waits, so that fork() can always take it. A slow
+ * object is created without the lock; if two threads race to create it, the loser frees its copy.
  *
- * A function that fails has set the thread's error message, unless it is marked "silent". Undoing
- * a failure uses only silent ones, so that the first cause is the one reported.
+ * A function that fails has set the thread's error message, unless it is marked "silent". Cleanup
+ * after a failure calls only silent functions, so that the first cause is the one reported.
  */
 #ifndef GM_LIB_INTERNAL_H
 #define GM_LIB_INTERNAL_H
@@ -38,7 +38,7 @@ __attribute__((format(printf, 2, 3))) void gm_error_format(const char *name, con
 							   ...);
 void gm_error_describe(int err, const char *name);
 
-/** gm_error_say() - make the message "@name: ...". Return: @err, where an analyzer can see it. */
+/** gm_error_say() - set the message "@name: ...". Return: @err (a macro, for static analysis). */
 #define gm_error_say(err, name, ...)                \
 	({                                          \
 		int said = (err);                   \
@@ -46,7 +46,7 @@ void gm_error_describe(int err, const char *name);
 		said;                               \
 	})
 
-/** gm_error() - the same, with the usual cause and remedy of @err. A success passes through. */
+/** gm_error() - set the standard message for @err, unless it is a success. Return: @err. */
 static inline int gm_error(int err, const char *name)
 {
 	if (err < 0)
@@ -60,13 +60,13 @@ int gm_error_making(int err, const char *path);
 /** gm_error_flags() - refuse any of @flags that are not @known. */
 int gm_error_flags(unsigned int flags, unsigned int known, const char *name);
 
-/** gm_errno() - errno, negated, with the kernel's two words for a dead daemon made one. */
+/** gm_errno() - -errno, with ECONNABORTED (a dead FUSE daemon) turned into ENOTCONN. */
 int gm_errno(void);
 
 /** gm_text_copy() - hand @text to the caller, or fail with -ERANGE. */
 int gm_text_copy(char *to, size_t size, const char *text);
 
-/* What a message calls something that has no path. */
+/* A name to use in messages for an object that has no path. */
 struct gm_name {
 	char text[PATH_MAX + 128];
 };
@@ -79,7 +79,7 @@ struct gm_name gm_name_handle(const struct gpumem *mount, uint64_t handle);
 void gm_process_lock(void);
 void gm_process_unlock(void);
 
-/** gm_process_wait() - with the lock, sleep until any gm_process_wake(). */
+/** gm_process_wait() - drop the lock, sleep until gm_process_wake(), and take it again. */
 void gm_process_wait(void);
 void gm_process_wake(void);
 
@@ -98,7 +98,8 @@ struct gm_fd {
 #define GM_FD_CLOSED ((struct gm_fd){ .number = -1 })
 
 /**
- * gm_fd_adopt() - with the lock, which has been held since @number was made. Silent, as are all.
+ * gm_fd_adopt() - track the descriptor @number. The caller must have held the lock since creating
+ * it. All the gm_fd functions are silent.
  */
 int gm_fd_adopt(struct gm_fd *fd, int number);
 
@@ -112,7 +113,7 @@ int gm_fd_ioctl(int number, unsigned long request, void *argument);
 /** gm_deadline() - the monotonic millisecond at which a timeout ends. */
 uint64_t gm_deadline(int timeout_ms);
 
-/** gm_deadline_left() - the milliseconds until then, but at most @most. */
+/** gm_deadline_left() - the milliseconds until a deadline, but at most @most. */
 int gm_deadline_left(uint64_t deadline, int most);
 
 /* mount.c */
@@ -121,15 +122,16 @@ struct gpumem {
 	/* All but @root is under the lock. */
 	unsigned int refs;
 	bool primary;
-	LIST_ENTRY(gpumem) link; /* if it is */
+	LIST_ENTRY(gpumem) link; /* in the list of primary clients, if it is one */
 	struct gm_session *session; /* the latest, or NULL */
 	struct gm_cuda_state *cuda; /* set once */
 	struct {
 		TAILQ_HEAD(, gpumem_buffer) buffers;
-		SLIST_HEAD(, gpumem_buffer) stranded; /* detached, though the wait failed */
+		/* Still mapped, because detach could not wait. */
+		SLIST_HEAD(, gpumem_buffer) stranded;
 		uint64_t bytes, limit;
 		unsigned int epoch;
-		bool running; /* its thread, which has a reference */
+		bool running; /* the polling thread runs, and holds a reference */
 	} deferred;
 	char root[];
 };
@@ -146,9 +148,9 @@ bool gm_mount_is_trusted(dev_t device);
 /* session.c */
 
 /**
- * struct gm_session - what one client has with one run of the daemon. Holds and temporaries last
- * as long as its descriptors, which are set once, under the lock.
- * @device: st_dev of the mount that gave @info
+ * struct gm_session - one client's connection to one instance of the daemon. Its attachments,
+ * working sets and temporaries last as long as its descriptors, which are set once, under the lock.
+ * @device: st_dev of the mount that @info came from
  */
 struct gm_session {
 	struct gpumem_ioc_info info;
@@ -160,7 +162,7 @@ struct gm_session {
 	unsigned int refs;
 	LIST_HEAD(, gm_call) calls;
 	uint64_t last_tag;
-	bool reading; /* one of the callers reads the socket for all */
+	bool reading; /* some thread is reading replies for all callers */
 	bool broken;
 };
 
@@ -168,14 +170,14 @@ struct gm_session {
 int gm_session_get(struct gpumem *mount, bool verify, struct gm_session **session);
 void gm_session_put(struct gm_session *session);
 
-/** gm_session_keep() - make @fresh one of a session's descriptors, unless it has that already. */
+/** gm_session_keep() - move @fresh to the session's descriptor @kept, unless that is open. */
 void gm_session_keep(struct gm_fd *kept, struct gm_fd *fresh);
 bool gm_session_has(const struct gm_fd *kept);
 
 /** gm_session_ioctl() - on the control descriptor, which is open. Silent. */
 int gm_session_ioctl(struct gm_session *session, unsigned long request, void *argument);
 
-/** gm_session_explain() - gm_error() for what @request gave there. */
+/** gm_session_explain() - set the message for an @err from gm_session_ioctl() of @request. */
 int gm_session_explain(int err, unsigned long request, const char *name);
 
 /**
@@ -185,12 +187,12 @@ int gm_session_explain(int err, unsigned long request, const char *name);
 int gm_control(struct gpumem *mount, const char *name, unsigned long request, void *argument,
 	       struct gm_session **used);
 
-/** gm_timeout_is_own() - whether @timeout_ms replaces the mount's wait, and then by what. */
+/** gm_timeout_is_own() - whether @timeout_ms overrides the mount's wait=; if so, sets @own_ms. */
 bool gm_timeout_is_own(int timeout_ms, uint32_t *own_ms);
 
 /* wire.c */
 
-/** struct gm_call - a request on the socket. Its maker closes the @fd_count descriptors. */
+/** struct gm_call - a request on the socket. The caller closes the @fd_count descriptors. */
 struct gm_call {
 	struct gm_wire_request request;
 	const struct gm_wire_wish *wishes;
@@ -230,7 +232,7 @@ struct gm_cuda_state {
 
 void gm_cuda_end(struct gm_cuda_state *cuda);
 
-/** gm_card_of_device() - the GPU under @device, with the driver started but no context yet. */
+/** gm_card_of_device() - find @device's GPU. It initializes the driver, but makes no context. */
 int gm_card_of_device(struct gpumem *mount, const struct gm_session *session, unsigned int device,
 		      struct gm_card **card);
 int gm_card_of_ordinal(struct gpumem *mount, int ordinal, struct gm_card **card);
@@ -238,22 +240,22 @@ int gm_card_of_ordinal(struct gpumem *mount, int ordinal, struct gm_card **card)
 /** gm_card_find() - gm_card_of_device() for whichever daemon serves the mount now. */
 int gm_card_find(struct gpumem *mount, unsigned int device, struct gm_card **card);
 
-/** gm_card_retain() - give it its primary context, which then lasts as long as the process. */
+/** gm_card_retain() - retain the GPU's primary context until the process exits. */
 int gm_card_retain(struct gm_card *card, const char *name);
 
 /**
- * gm_card_push() - make that context current until gm_card_leave(). Silent.
+ * gm_card_push() - make the GPU's primary context current until gm_card_leave(). Silent.
  *
- * Meanwhile the thread's calls do not spoil the program's stream captures, unless they wait for
- * one.
+ * It also relaxes the thread's capture mode, so that our driver calls do not invalidate the
+ * program's graph captures unless they wait for a capturing stream.
  */
 CUresult gm_card_push(const struct gm_card *card);
 void gm_card_leave(const struct gm_card *card);
 
-/** gm_card_enter() - gm_card_push() for new work: it first starts a context that was reset. */
+/** gm_card_enter() - gm_card_push(), but first recreate the context if it has been reset. */
 int gm_card_enter(const struct gm_card *card, const char *name);
 
-/** gm_card_wait() - for all the work queued in that context. Silent. */
+/** gm_card_wait() - wait for all work queued in the GPU's primary context. Silent. */
 CUresult gm_card_wait(const struct gm_card *card);
 
 /** gm_cuda_check() - 0, or the errno and the message for the @code that @call gave. */
@@ -271,10 +273,10 @@ int gm_loader_open(const struct gpumem *mount, const struct gm_session *session,
 
 /* file.c */
 
-/** gm_file_open() - open what must be a file. */
+/** gm_file_open() - gm_fd_open() with a message, which for ENOENT suggests gpumem load. */
 int gm_file_open(struct gm_fd *fd, const char *path, int flags);
 
-/** gm_file_ioctl() - on a file, which is opened again for writing if the daemon wants that. */
+/** gm_file_ioctl() - ioctl on a file, reopening it for writing if the daemon requires that. */
 int gm_file_ioctl(int fd, const char *name, unsigned long request, void *argument);
 
 void gm_stat_convert(struct gpumem_stat *to, const struct gpumem_ioc_stat *from);
@@ -284,8 +286,9 @@ void gm_stat_convert(struct gpumem_stat *to, const struct gpumem_ioc_stat *from)
 /**
  * struct gpumem_buffer - an attachment and its mapping.
  * @id: the attachment's number on @session's connection
- * @base: the reservation, of @reserved bytes, of which the first @mapped are mapped
- * @name: the path that it began with, for messages
+ * @base: the start of the reserved addresses: @reserved bytes, of which the first @mapped are
+ *   mapped
+ * @name: its original path, for messages
  */
 struct gpumem_buffer {
 	struct gpumem *mount;
@@ -296,13 +299,13 @@ struct gpumem_buffer {
 	CUdeviceptr base;
 	uint64_t reserved;
 	atomic_uint flags;
-	/* These belong to whoever has claimed it. */
+	/* Only the thread that has claimed the buffer may use these. */
 	uint64_t mapped, version;
 	CUmemAccessDesc *grants;
 	size_t grant_count;
 	struct gpumem_buffer *next_claimed;
-	CUevent event; /* that a free in stream order waits for */
-	unsigned long disposal; /* for gm_attachment_end(), once it has been waited for */
+	CUevent event; /* what gpumem_free_async() waits for */
+	unsigned long disposal; /* passed to gm_attachment_end() after the wait */
 	/* These are under the lock. */
 	char *published;
 	unsigned int users;
@@ -317,7 +320,7 @@ struct gpumem_buffer {
 void gm_attachment_list(struct gpumem_buffer *buffer);
 
 /**
- * gm_attachment_claim() - wait to have buffers to oneself, all at once.
+ * gm_attachment_claim() - wait for exclusive use of all the buffers at once.
  * @first: receives a list through @next_claimed, in order, with no buffer twice
  */
 int gm_attachment_claim(struct gpumem_buffer *const *buffers, size_t count,
@@ -332,8 +335,8 @@ int gm_attachment_use(struct gpumem_buffer *buffer, uint64_t offset, size_t size
 void gm_attachment_unuse(struct gpumem_buffer *buffer);
 
 /**
- * gm_attachment_end() - unmap and free a buffer that the GPU has done with. Silent.
- * @disposal: the ioctl for it if it is a temporary
+ * gm_attachment_end() - unmap and free a buffer that the GPU has finished with. Silent.
+ * @disposal: the ioctl that releases or finalizes it, if it is a temporary
  */
 void gm_attachment_end(struct gpumem_buffer *buffer, unsigned long disposal);
 
@@ -344,7 +347,7 @@ int gm_free_async(struct gpumem_buffer *buffer, CUstream stream, unsigned long d
 
 /* attach.c */
 
-/** gm_attach_own() - attach by handle, under @name. */
+/** gm_attach_own() - attach a file by its handle, and use @name as the buffer's path. */
 int gm_attach_own(struct gpumem *mount, const char *name, uint64_t handle, unsigned int flags,
 		  struct gpumem_buffer **buffer);
 
@@ -360,14 +363,14 @@ CUresult gm_mapping_clear(struct gpumem_buffer *buffer);
 int gm_mapping_add_grant(struct gpumem_buffer *buffer, int ordinal);
 
 /**
- * gm_mapping_wait() - for the work queued on each GPU that can use it. Silent.
- * @synced: the last GPU waited for, at first NULL, so that a run of buffers waits for it once
+ * gm_mapping_wait() - wait for the work queued on each GPU that can use the buffer. Silent.
+ * @synced: the last GPU waited for, initially NULL; it saves waiting again for the next buffer
  *
  * Return: a sticky error only if no work is left, since a failed context skips what it has queued.
  */
 CUresult gm_mapping_wait(const struct gpumem_buffer *buffer, const struct gm_card **synced);
 
-/** gm_mapping_sync() - the same, with an errno and a message. */
+/** gm_mapping_sync() - gm_mapping_wait(), but it returns an errno and sets the message. */
 int gm_mapping_sync(const struct gpumem_buffer *buffer, const struct gm_card **synced);
 
 #pragma GCC visibility pop

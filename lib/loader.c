@@ -3,7 +3,7 @@
  * Choosing the driver's library.
  *
  * Loading a library runs its code, and anyone can serve a FUSE mount that says what it likes. So a
- * path from the daemon is used only when the kernel vouches for the mount's owner.
+ * path from the daemon is used only if the kernel says that root or the caller made the mount.
  */
 #include <dlfcn.h>
 #include <stdio.h>
@@ -28,7 +28,7 @@ static const char *setting(const char *name)
 	return value && *value ? value : NULL;
 }
 
-/* Two copies would be two machines, so a program that has one already must go on with that. */
+/* Each copy of the emulator has its own GPUs, so reuse the one that the program has loaded. */
 static const char *emulator_in_use(void)
 {
 	void *library = dlopen(GM_DRIVER_NAME, RTLD_NOW | RTLD_NOLOAD), *marker;
@@ -118,7 +118,7 @@ int gpumem_driver_path(struct gpumem *mount, char *path, size_t size)
 	return result;
 }
 
-/* Only numbers pass, so no mount can put a path, or another variable, in a program's way. */
+/* Accept only numeric GPUMEM_EMU_ settings, so that a mount cannot inject a path or a variable. */
 static bool is_setting(const char *line)
 {
 	const char *value = line + strspn(line, "ABCDEFGHIJKLMNOPQRSTUVWXYZ_");

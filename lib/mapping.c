@@ -7,7 +7,7 @@
 
 #include "lib/internal.h"
 
-/* The first reply describes the file. Later ones must fit the address that it got. */
+/* Reserve addresses from the first EXPORT reply. After a reacquire, the file must fit them. */
 static int reserve(struct gpumem_buffer *buffer, const struct gm_wire_reply *file)
 {
 	int err = 0;
@@ -51,7 +51,7 @@ static int map_extent(struct gpumem_buffer *buffer, int fd, uint64_t size)
 	return err;
 }
 
-/* Map what @call asks for, and advance it past that. */
+/* Export and map the extents that @call asks for, and advance @call to the next batch. */
 static int map_batch(struct gpumem_buffer *buffer, struct gm_call *call)
 {
 	const struct gm_wire_reply *reply = &call->reply;
@@ -129,7 +129,7 @@ CUresult gm_mapping_clear(struct gpumem_buffer *buffer)
 
 	if (!buffer->mapped)
 		return CUDA_SUCCESS;
-	/* It needs no context, so it is tried even without. */
+	/* Unmapping needs no context, so try it even if the push fails. */
 	pushed = !gm_card_push(buffer->card);
 	code = buffer->card->driver->cuMemUnmap(buffer->base, buffer->mapped);
 	if (pushed)

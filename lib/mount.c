@@ -27,7 +27,7 @@ int gm_mount_resolve(const char *path, char real[PATH_MAX])
 	return gm_path_resolve(path, real) ? 0 : gm_errno();
 }
 
-/* Cut @path back to where its filesystem is mounted. */
+/* Shorten @path to the mount point of its file system. */
 static int climb(char *path)
 {
 	struct stat inside, above;
@@ -72,7 +72,7 @@ static int find_root(const char *path, char root[PATH_MAX])
 	return climb(root) ?: answers_as_ours(root);
 }
 
-/* Whether @path is spelled as one under @root, where nothing is mounted. */
+/* Whether @path is textually under @root, although nothing is mounted there. */
 static bool awaits_mount(const char *path, const char *root)
 {
 	size_t length = strlen(root);

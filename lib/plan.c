@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* The public face of plan: it owns the data and checks the caller's numbers. */
+/* The public API of the planner. It owns a plan's data and validates the caller's arguments. */
 #include "lib/plan.h"
 
 #include <errno.h>

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* What the public faces of a plan and of a schedule share. */
+/* What plan.c and plan_schedule.c share. */
 #ifndef GM_LIB_PLAN_H
 #define GM_LIB_PLAN_H
 

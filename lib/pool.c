@@ -20,7 +20,7 @@ struct lot {
 
 /** struct source - where allocations come from. */
 struct source {
-	struct gpumem *mount; /* referenced */
+	struct gpumem *mount; /* holds a reference */
 	int device, ordinal; /* the device to use for the GPU @ordinal, or both -1 */
 	unsigned int flags;
 };
@@ -30,13 +30,13 @@ static struct {
 	struct source source;
 	void *by_address;
 	LIST_HEAD(, lot) lots;
-	/* Threads that walk the list without the lock. Nothing may leave it meanwhile. */
+	/* Threads that are walking the list without the lock. No block may be removed meanwhile. */
 	unsigned int granting;
-	unsigned int epoch; /* in which they were counted */
+	unsigned int epoch; /* gm_process_epoch() when @granting was counted */
 	uint64_t peers[PEERS_MOST]; /* for each GPU, a bit for each that may use its memory */
 } pool;
 
-/* Blocks that overlap are equal, so that a block of one byte finds the one that holds it. */
+/* Overlapping blocks compare equal, so looking up one byte finds the block that contains it. */
 static int compare(const void *left, const void *right)
 {
 	const struct gpumem_block *a = left, *b = right;
@@ -62,7 +62,7 @@ static int refuse(int err, uint64_t address, const char *why)
 	return gm_error_say(err, name, "%s", why);
 }
 
-/* With @replace false, a source that is there already stays. */
+/* Unless @replace is set, an existing source is kept. */
 static void set_source(struct source source, bool replace)
 {
 	struct gpumem *unused = source.mount;
@@ -147,7 +147,7 @@ static void describe(struct lot *lot)
 	lot->block.context = current;
 }
 
-/* List it and read its peers in one step, so that a grant that comes meanwhile cannot miss it. */
+/* Add the block and read its peers under one lock, so that a concurrent grant cannot miss it. */
 static int enlist(struct lot *lot, uint64_t *peers)
 {
 	bool listed;
@@ -170,7 +170,7 @@ static void lock_lots(void)
 	pool.epoch = gm_process_epoch();
 }
 
-/* Take the lot that starts at @pointer off the lists. Silent. */
+/* Remove the block that starts at @pointer from the lists. Silent. */
 static int delist(uint64_t pointer, struct lot **lot)
 {
 	int err = 0;
@@ -239,7 +239,7 @@ int gpumem_pool_free(uint64_t pointer)
 	return err;
 }
 
-/* It leaves the lists first, since its address may be given out again at any time afterwards. */
+/* Remove the block from the lists first: once freed, its address may be reused at any time. */
 int gpumem_pool_free_async(uint64_t pointer, void *stream)
 {
 	struct lot *lot;
@@ -322,7 +322,7 @@ void *gpumem_torch_alloc(size_t size, int ordinal, void *stream)
 	uint64_t pointer = 0;
 
 	(void)stream;
-	/* A framework would take an interrupted wait for a full GPU. */
+	/* Retry, because a framework would treat an interrupted wait as out of memory. */
 	while (gpumem_pool_alloc(ordinal, size, &pointer) == -EINTR)
 		;
 	return (void *)(uintptr_t)pointer;

@@ -3,9 +3,9 @@
  * The library's one lock, and its descriptors across fork().
  *
  * The daemon learns of a client's death when its descriptors close, and the driver frees memory
- * when the last exported one does. A worker that inherited either would hold memory for as long as
- * it lived. So every descriptor is on a list, and a fork waits for any that is on its way on or
- * off.
+ * when the last exported one does. A child that inherited either would hold memory for as long as
+ * it lived. So every descriptor is on a list, and a fork waits for any that is being opened or
+ * closed.
  */
 #include <fcntl.h>
 #include <pthread.h>
@@ -46,7 +46,8 @@ static void in_child(void)
 	LIST_INIT(&descriptors);
 	epoch++;
 	forks_waiting = 0;
-	changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER; /* its waiters are not here */
+	/* The threads that waited on it do not exist in the child. */
+	changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
 	pthread_mutex_unlock(&lock);
 }
 
@@ -108,7 +109,7 @@ void gm_fd_move(struct gm_fd *to, struct gm_fd *from)
 	from->number = -1;
 }
 
-/* Opening and closing wait for the daemon, so they keep out forks alone, and not other threads. */
+/* open() and close() wait for the daemon, so they block only fork(), and not other threads. */
 static void begin_transit(void)
 {
 	gm_process_lock();
@@ -165,7 +166,7 @@ uint64_t gm_deadline(int timeout_ms)
 {
 	if (timeout_ms < 0)
 		return UINT64_MAX;
-	/* Part of the present millisecond has gone, and a wait must not be short. */
+	/* Round up: part of the current millisecond has passed, and a wait must not end early. */
 	return timeout_ms ? now_ms() + timeout_ms + 1 : 0;
 }
 

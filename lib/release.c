@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* Giving memory up while keeping its address, and getting it back. */
+/* Unmapping buffers so that they can be swapped out, and mapping them at the same address. */
 #include <stdlib.h>
 
 #include "lib/internal.h"
@@ -9,7 +9,7 @@ static bool is_released(const struct gpumem_buffer *buffer)
 	return buffer->flags & GPUMEM_BUFFER_RELEASED;
 }
 
-/* Silent. The version that it leaves is what the next acquire expects. */
+/* Send RELEASE, and record the version that the next acquire will expect. Silent. */
 static int drop_hold(struct gpumem_buffer *buffer)
 {
 	struct gm_call call = { .request = { .op = GM_WIRE_RELEASE, .id = buffer->id } };
@@ -135,7 +135,7 @@ static int map_all(struct gpumem_buffer **wanted, size_t count)
 	return err;
 }
 
-/* Return: how many of the claimed buffers are released, and are now in @wanted; or an error. */
+/* Collect the claimed buffers that are released in @wanted. Return: how many, or an error. */
 static int gather(struct gpumem_buffer *first, struct gpumem_buffer **wanted)
 {
 	struct gpumem_buffer *buffer;

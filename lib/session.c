@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * A client's dealings with one run of the daemon. When another daemon takes the mount over, new
- * calls get a new session, and what was made in the old one keeps that until it is freed.
+ * A session is a client's connection to one instance of the daemon. When another daemon takes the
+ * mount over, new calls get a new session, and objects made in the old session keep it until they
+ * are freed.
  *
  * The control descriptor makes the mount busy, so it is opened only for the calls that need it. A
  * client that merely attaches files does not stand in the way of umount.
@@ -78,7 +79,10 @@ static bool is_usable(const struct gm_session *session)
 	return session && session->epoch == gm_process_epoch() && !session->broken;
 }
 
-/* It takes @fresh. Return: a reference to that, or to the session already with the same daemon. */
+/*
+ * Takes ownership of @fresh. Return: a reference to it, or to the current session if that is with
+ * the same daemon.
+ */
 static struct gm_session *install(struct gpumem *mount, struct gm_session *fresh)
 {
 	struct gm_session *spare = fresh, *session;
@@ -117,7 +121,7 @@ int gm_session_get(struct gpumem *mount, bool verify, struct gm_session **sessio
 	err = describe(fresh, mount->root);
 	if (err) {
 		gm_session_put(fresh);
-		/* It was a mount once, and now it is the bare folder, or nothing. */
+		/* The mount is gone, and the path is now an ordinary folder or does not exist. */
 		return gm_error(err == -ENOTTY || err == -ENOENT ? -ENOTCONN : err, mount->root);
 	}
 	*session = install(mount, fresh);
@@ -171,7 +175,7 @@ int gm_session_ioctl(struct gm_session *session, unsigned long request, void *ar
 {
 	int err = gm_fd_ioctl(session->control.number, request, argument);
 
-	/* The descriptor is read-only only where the mount is. */
+	/* EBADF means a read-only descriptor, which we have only on a read-only mount. */
 	return err == -EBADF ? -EROFS : err;
 }
 

@@ -11,7 +11,7 @@ struct gpumem_stage {
 	void *data;
 	size_t size;
 	CUstream stream;
-	CUevent event; /* a wait for a stream would spin */
+	CUevent event; /* waited for instead of the stream, which would spin */
 	struct gm_name name;
 };
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* Temporaries: allocations that go with their client, unless it publishes them. */
+/* Temporaries: files that are deleted with their client, unless it publishes them. */
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>

@@ -2,9 +2,10 @@
 /*
  * The client's end of the attach socket.
  *
- * Threads share one connection, and one may wait long for room that another is about to release.
+ * Threads share one connection, and one may be waiting for memory that another is about to release.
  * So callers take turns to read: whoever reads hands each reply to its caller, and passes the job
- * on when its own has come. A lone caller pays for no thread and no switch.
+ * on when its own has come. This needs no extra thread, and a single caller needs no context
+ * switch.
  */
 #include <poll.h>
 #include <semaphore.h>
@@ -18,7 +19,10 @@
 
 #define GREETING_MS 10000
 
-/* A semaphore, since a signal does not end a wait on a condition. The rest is under the lock. */
+/*
+ * It sleeps on a semaphore, because a signal does not interrupt a condition variable. The other
+ * fields are under the lock.
+ */
 struct gm_waiter {
 	sem_t wake;
 	bool asleep, done;
@@ -91,7 +95,7 @@ bool gm_wire_is_up(const struct gm_session *session)
 	return poll(&state, 1, 0) <= 0;
 }
 
-/* With the lock. Every caller fails, and the daemon, if it is there, drops our holds. */
+/* Call with the lock held. Fails every waiting call; the daemon then drops our attachments. */
 static void hang_up(struct gm_session *session)
 {
 	struct gm_call *call;
@@ -116,7 +120,7 @@ static int send_request(int fd, const struct gm_wire_request *request,
 	return errno == EPIPE || errno == ECONNRESET ? -ENOTCONN : -errno;
 }
 
-/* @call, which may be NULL, takes as many as it asked for. */
+/* Give @call, which may be NULL, as many of the received descriptors as it asked for. */
 static void take_descriptors(struct msghdr *message, struct gm_call *call)
 {
 	unsigned int room = call && call->fds ? call->request.count : 0;
@@ -146,7 +150,7 @@ static struct gm_call *caller_of(struct gm_session *session, const struct gm_wir
 	return NULL;
 }
 
-/* With the lock, so that no fork comes between a descriptor's arrival and its being listed. */
+/* Call with the lock held, so that no fork comes between receiving a descriptor and listing it. */
 static void receive(struct gm_session *session)
 {
 	_Alignas(struct cmsghdr) char control[CMSG_SPACE(GM_WIRE_MAX_FDS * sizeof(int))];
@@ -176,7 +180,7 @@ static void receive(struct gm_session *session)
 	sem_post(&call->waiter->wake);
 }
 
-/* These two drop the lock while they wait. Return: whether a signal ended the wait. */
+/* This and the next function drop the lock while they wait. Return: whether a signal came. */
 static bool read_for_all(struct gm_session *session)
 {
 	struct pollfd ready = { .fd = session->socket.number, .events = POLLIN };
@@ -193,7 +197,7 @@ static bool read_for_all(struct gm_session *session)
 
 static bool sleep_until_woken(struct gm_waiter *waiter)
 {
-	/* Only a wait with a deadline ends for a handler that has SA_RESTART, as poll() does. */
+	/* With SA_RESTART, a signal interrupts the wait only if it has a deadline. */
 	const struct timespec distant = { .tv_sec = time(NULL) + 86400 };
 	bool interrupted;
 

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Each chunk is in two treaps, one by offset and one by size. A node knows the most room below
- * it after alignment, so a search passes over the slivers that padding leaves.
+ * Each chunk is in two treaps, one ordered by offset and one by size. Each node records the largest
+ * aligned space in its subtree, so a search can skip the slivers that padding leaves.
  */
 #include "plan/chunks.h"
 
@@ -17,7 +17,7 @@ enum tree {
 
 struct gm_plan_chunk {
 	struct gm_plan_range range;
-	uint64_t room; /* from the first multiple of the unit to the end */
+	uint64_t room; /* its usable size, from its first aligned offset to its end */
 	uint64_t most_room; /* in its subtree by size */
 	uint32_t child[2][2]; /* by tree, then lower and higher */
 	uint32_t priority;

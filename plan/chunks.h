@@ -9,7 +9,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Starts zeroed, but for @unit. */
+/* To initialize, zero it and set @unit. */
 struct gm_plan_chunks {
 	uint64_t unit; /* divides every alignment that will be asked for */
 	struct gm_plan_chunk *nodes; /* index 0 stands for no node */

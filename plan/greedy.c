@@ -2,11 +2,11 @@
 /*
  * Greedy placement in a given order.
  *
- * Listing a buffer's placed neighbours would cost as much as there are overlapping pairs, which
- * is hundreds of millions in a large model. Instead the ranks are cut into blocks, and each block
- * keeps the union of the bytes used in it. Neighbours mostly touch, so the unions are short. A
- * buffer starts with every offset open, and each block that it crosses closes some; only in its
- * first and last block are pieces looked at one by one.
+ * Listing a buffer's placed neighbours would cost as much as there are overlapping pairs, which is
+ * hundreds of millions in a large model. Instead time (the ranks of timeline.h) is cut into blocks,
+ * and each block keeps the union of the bytes used in it. Neighbours mostly touch, so the unions
+ * are short. A buffer starts with every offset open, and each block that it crosses closes some;
+ * only in its first and last block are pieces looked at one by one.
  */
 #include <errno.h>
 #include <stdlib.h>
@@ -43,7 +43,7 @@ struct greedy {
 	unsigned int shift; /* from a rank to its block */
 	struct block *blocks;
 	struct edge *edges; /* a block's start at its first rank */
-	struct ranges open, spare; /* the offsets that the buffer in hand may still take */
+	struct ranges open, spare; /* the offsets that the current buffer may still take */
 	struct ranges used; /* scratch for avoid_edges() */
 };
 
@@ -95,7 +95,7 @@ static int unite(struct ranges *ranges, struct gm_plan_range new)
 	return 0;
 }
 
-/* Closes the offsets of its buffer at which @piece would meet any of @used. */
+/* Remove from the open offsets those at which @piece would overlap any of @used. */
 static int avoid(struct greedy *greedy, const struct gm_plan_piece *piece,
 		 const struct ranges *used)
 {
@@ -129,7 +129,7 @@ static int avoid(struct greedy *greedy, const struct gm_plan_piece *piece,
 	return 0;
 }
 
-/* The same for the first or last block of @piece, where not all that is there overlaps it. */
+/* avoid() for the first or last block of @piece, where only some pieces overlap it in time. */
 static int avoid_edges(struct greedy *greedy, const struct gm_plan_piece *piece, uint32_t index)
 {
 	const struct edge *edges = &greedy->edges[index << greedy->shift];
@@ -192,7 +192,7 @@ static int occupy(struct greedy *greedy, const struct gm_plan_piece *piece, uint
 	return 0;
 }
 
-/* The last open range has no end, so it is chosen only when no hole will do. */
+/* The last open range is the top of the heap, so it is chosen only when no hole fits. */
 static uint64_t choose(const struct ranges *open, uint64_t alignment, enum gm_plan_fit fit)
 {
 	uint64_t best = 0, best_size = UINT64_MAX;
@@ -250,8 +250,9 @@ static uint64_t measure(const struct gm_plan_timeline *timeline, uint32_t buffer
 }
 
 /*
- * The order jumps about in time, so a long problem misses the cache at every link from a buffer
- * to its block. This asks for each link of a later buffer one stage before the next needs it.
+ * The placement order jumps about in time, so in a long problem each pointer from a buffer to its
+ * block is a cache miss. Prefetch each of those pointers for a later buffer, one step ahead of its
+ * use.
  */
 static inline __attribute__((always_inline)) void prefetch(const struct greedy *greedy,
 							   const struct gm_plan_keyed *queue)
@@ -301,7 +302,7 @@ static int place_all(struct greedy *greedy, enum gm_plan_order order, enum gm_pl
 	return ret;
 }
 
-/* Blocks of a few times the root of the mean lifetime balance crossing them against scanning. */
+/* Large blocks are quick to cross and slow to scan. A few times sqrt(mean lifetime) is best. */
 static unsigned int block_shift(const struct gm_plan_timeline *timeline)
 {
 	unsigned int shift = MIN_BLOCK_SHIFT;

@@ -12,26 +12,26 @@
 
 #include "plan/util.h"
 
-#define FOR_LENGTH 2.0F /* for each doubling */
+#define FOR_LENGTH 2.0F /* for each doubling of the item's length or size */
 #define FOR_SIZE 0.6F
 #define FOR_EDGE 2.0F /* for each side of the valley that the item touches */
 #define FOR_FLUSH 8.0F /* for each wall, or fixed item above, that it ends level with */
 #define FOR_LUCK 1.0F
 
-#define FOR_BLAME 3.0F /* for being stranded in every dead end of an attempt */
-#define BLAME_KEPT 0.9F /* from one attempt to the next */
+#define FOR_BLAME 3.0F /* for an item that was stranded in every dead end of an attempt */
+#define BLAME_KEPT 0.9F /* the share of blame that carries over to the next attempt */
 #define TROUBLE_KEPT 0.9F
 
-#define FOR_HABIT 1000.0F /* for being where it was on the deepest descent */
-#define FOLLOW_HABIT 0.6F /* the share of attempts that do */
+#define FOR_HABIT 1000.0F /* for the same level as in the attempt that got furthest */
+#define FOLLOW_HABIT 0.6F /* the share of attempts that use FOR_HABIT */
 #define DEPTH_KEPT 0.97F
 
-#define COUNT_CHOICES 0.7F /* the share of attempts that do */
+#define COUNT_CHOICES 0.7F /* the share of attempts that prefer sections with few candidates */
 #define PER_SLACK 30.0F
 #define PER_LEVEL 5.0F
 
 struct gm_plan_record {
-	uint64_t habit; /* its level on the deepest descent, or GM_PLAN_NONE */
+	uint64_t habit; /* its level in the attempt that got furthest, or GM_PLAN_NONE */
 	float merit, blame;
 	uint32_t stranded; /* in how many of this attempt's dead ends */
 };
@@ -99,7 +99,7 @@ void gm_plan_guide_restart(struct gm_plan_guide *guide)
 	skyline->work += 4 * (uint64_t)skyline->item_count;
 }
 
-/* A restart would otherwise throw away the parts of the heap that were going well. */
+/* Remember each item's level, so that a restart can rebuild the parts that were going well. */
 static void form_habits(struct gm_plan_guide *guide)
 {
 	struct gm_plan_skyline *skyline = guide->skyline;
@@ -114,7 +114,7 @@ static void form_habits(struct gm_plan_guide *guide)
 	skyline->work += skyline->item_count;
 }
 
-/* An item that reaches a wall of the dead end was stranded: it had to go in before the wall did. */
+/* Blame the items that reach a wall of the dead end ("stranded"): they were placed too late. */
 void gm_plan_guide_learn(struct gm_plan_guide *guide, struct gm_plan_span reason)
 {
 	struct gm_plan_skyline *skyline = guide->skyline;

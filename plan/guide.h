@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The exact search's guesswork: where to decide next, and which item to try first. It learns from
+ * The exact search's heuristics: where to decide next, and which item to try first. It learns from
  * dead ends and varies from one attempt to the next. It affects only speed, never the answer.
  */
 #ifndef GM_PLAN_GUIDE_H
@@ -34,11 +34,11 @@ void gm_plan_guide_restart(struct gm_plan_guide *guide);
 /** gm_plan_guide_learn() - note a dead end that the state of @reason proves */
 void gm_plan_guide_learn(struct gm_plan_guide *guide, struct gm_plan_span reason);
 
-/** gm_plan_guide_ease() - 0 or more; the search decides where this is least */
+/** gm_plan_guide_ease() - a section's score, 0 or more. The search branches at the lowest. */
 float gm_plan_guide_ease(const struct gm_plan_guide *guide, const struct gm_plan_valley *valley,
 			 uint32_t section);
 
-/** gm_plan_guide_merit() - the candidate with the most of this is tried first */
+/** gm_plan_guide_merit() - a candidate's score. The search tries the highest first. */
 float gm_plan_guide_merit(const struct gm_plan_guide *guide, const struct gm_plan_valley *valley,
 			  uint32_t index);
 

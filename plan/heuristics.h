@@ -6,7 +6,7 @@
 #include "plan/timeline.h"
 #include "plan/util.h"
 
-/* Asked now and then by work that may take long, which gives up with -ECANCELED on true. */
+/* A callback that long-running work polls. If it returns true, the work fails with -ECANCELED. */
 struct gm_plan_stop {
 	bool (*requested)(void *data);
 	void *data;

@@ -36,7 +36,8 @@ enum tactic {
 struct account {
 	uint64_t work;
 	uint64_t failures;
-	unsigned int halvings; /* of the way from the best plan to the goal */
+	/* Each one halves how far below the best plan, towards the goal, the tactic aims. */
+	unsigned int halvings;
 };
 
 struct worker {
@@ -49,7 +50,7 @@ struct worker {
 	int result;
 };
 
-/* 1 1 2 1 1 2 4 ...: within a logarithm of the best restart policy, whatever that is. */
+/* The Luby sequence, 1 1 2 1 1 2 4 ...: restart lengths within a log factor of the optimum. */
 static uint64_t luby(uint64_t n)
 {
 	while (n & (n + 1))
@@ -148,7 +149,7 @@ static void *work(void *data)
 	struct account *accounts = worker->accounts;
 	uint64_t pieces = timeline->piece_count;
 
-	/* One descent takes about this long, so on a long problem repair has a head start. */
+	/* Charge the other tactics one descent now, so that a long problem starts with repair. */
 	for (enum tactic tactic = 0; tactic < REPAIR; tactic++)
 		accounts[tactic].work = pieces * pieces / 16;
 	if (pieces < MIN_PIECES_TO_REPAIR)
@@ -168,7 +169,7 @@ static void *work(void *data)
 	return NULL;
 }
 
-/* Helpers are a bonus: the solve goes on without those that cannot start or run out of memory. */
+/* Extra threads are optional: the solve continues if one cannot start or runs out of memory. */
 static int run_workers(struct gm_plan_solver *solver)
 {
 	unsigned int threads = solver->options->threads, started;

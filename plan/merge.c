@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
  * Two buffers with the same lifetime make a rectangle when stacked, and so do two of the same size
- * of which one starts as the other ends. Merging them, over and over, leaves the load as it was
- * and may shrink a regular problem to almost nothing. It may also rule out every good plan, so
- * each call passes over a different sample of the merges.
+ * of which one starts as the other ends. Merging them, over and over, does not change how many
+ * bytes are live at any time, and may shrink a regular problem to almost nothing. It may also rule
+ * out every good plan, so each call skips a different sample of the merges.
  *
  * Mixed alignments stand in the way of merging and slow the search down, so half of the calls
- * give every buffer the largest.
+ * give every buffer the largest alignment.
  */
 #include "plan/merge.h"
 
@@ -19,7 +19,7 @@
 #define MIN_SHARE 8 /* one buffer in this many must merge */
 #define SLOTS_PER_BUFFER 4
 
-/* Where a merged buffer went. */
+/* Where a merged buffer is within the buffer that absorbed it, its host. */
 struct member {
 	uint32_t host;
 	uint64_t offset; /* within the host */
@@ -29,8 +29,8 @@ struct merger {
 	const struct gm_plan_timeline *timeline;
 	struct gm_plan_problem problem; /* a copy, in which a merged buffer is left empty */
 	struct member *members;
-	uint32_t *merged, merged_count; /* in the order that they went */
-	uint32_t *slots; /* a hash table that forgets on collision; a later round makes up for it */
+	uint32_t *merged, merged_count; /* in the order that they were merged */
+	uint32_t *slots; /* a hash table; a collision overwrites, and a later round retries */
 	uint64_t unit; /* the alignment of the buffers that may merge */
 	uint64_t salt;
 	uint64_t reluctance; /* one in this many merges is refused */
@@ -134,7 +134,7 @@ static int merge_and_search(struct merger *merger, struct gm_plan_attempt *attem
 		if (merger->merged_count == before)
 			break;
 	}
-	/* That would be the whole search again, without its learning: stand aside for a while. */
+	/* Too few merges: this would only repeat the main search, so let other tactics run. */
 	if (!realigned && merger->merged_count < count / MIN_SHARE) {
 		attempt->work += IDLE_WORK * (uint64_t)count;
 		return GM_PLAN_UNDECIDED;

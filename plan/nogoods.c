@@ -25,7 +25,7 @@ struct gm_plan_clue {
 	struct gm_plan_span spans[SPANS]; /* the latest first */
 };
 
-/* Most searches are short, so the tables start small. Doubling copies each entry to both homes. */
+/* The tables start small, as most searches are short. Doubling copies each entry to both halves. */
 static void grow(struct gm_plan_nogoods *nogoods)
 {
 	struct gm_plan_nogoods old = *nogoods, new = { .size = 2 * old.size ?: FIRST_SIZE };

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * A cache of dead ends. Each is the state of one span of sections, known by a 64-bit hash, and
- * holds whatever the rest of the skyline looks like and at any capacity no larger.
+ * stays a dead end whatever the rest of the skyline is, and at any smaller capacity.
  */
 #ifndef GM_PLAN_NOGOODS_H
 #define GM_PLAN_NOGOODS_H

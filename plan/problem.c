@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* Builds a problem, refusing whatever the solvers must not meet. */
+/* Builds a problem, and refuses input that the solvers cannot handle. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdarg.h>

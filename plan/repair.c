@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * A window of ranks becomes a small problem of its own for the exact search. The buffers that lie
- * wholly in it may move; those that reach in from outside are fixed where they are. If the search
- * fails, the window widens.
+ * A window of time (in the ranks of timeline.h) becomes a small problem of its own for the exact
+ * search. The buffers that lie wholly in it may move; those that reach in from outside are fixed
+ * where they are. If the search fails, the window widens.
  */
 #include "plan/repair.h"
 
@@ -42,7 +42,10 @@ static int add_piece(const struct repair *repair, struct window *window,
 	struct gm_plan_buffer buffer = *whole;
 
 	if (!movable(whole) || piece->begin < window->begin || piece->end > window->end) {
-		/* What is above the capacity is in nobody's way, and will have its own turn. */
+		/*
+		 * A piece above the capacity blocks nothing here, and is repaired in its own
+		 * window.
+		 */
 		if (offset + piece->from >= capacity)
 			return 0;
 		buffer = (struct gm_plan_buffer){

@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Lowers a plan that is too long to search whole, one stretch of time after another. */
+/*
+ * Lowers the heap of a problem that is too long to search whole, one period of time after another.
+ */
 #ifndef GM_PLAN_REPAIR_H
 #define GM_PLAN_REPAIR_H
 

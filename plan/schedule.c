@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
  * Liveness takes three passes. The first measures the program with its bodies expanded, to refuse
- * recursion and blow-ups before any work is done. The second runs it, one tick for each operation
- * and one more after an operation's bodies, and notes when each instance is last read. Only then
- * is it known which operands die where, so the third pass grants reuse and makes the buffers.
+ * recursion and oversized programs before any work is done. The second runs it, one tick for each
+ * operation and one more after an operation's bodies, and notes when each instance is last read.
+ * Only then is it known which operands die where, so the third pass grants reuse and makes the
+ * buffers.
  */
 #include "plan/schedule.h"
 
@@ -125,7 +126,7 @@ static int measure(struct run *run, uint32_t index, uint32_t depth)
 	return ret;
 }
 
-/* A loop comes round again, so what it takes from outside must last until it ends. */
+/* A loop repeats, so a value that it reads from outside must stay live until the loop ends. */
 static void keep_alive(struct run *run, uint32_t index, int64_t until)
 {
 	struct gm_plan_instance *storage = &run->instances[run->lives[index].storage];
@@ -213,7 +214,7 @@ static int define_value(struct run *run, const struct gm_plan_operation *operati
 
 static int run_body(struct run *run, uint32_t index);
 
-/* What a body defines is its own, and out of sight once it ends. */
+/* Values that a body defines are local, and go out of scope when it ends. */
 static int run_inner_body(struct run *run, const struct gm_plan_operand *operand, struct span span)
 {
 	uint32_t first = run->count, loop_count = run->loop_count;
@@ -286,7 +287,7 @@ static const struct gm_plan_value *value_of(const struct run *run, uint32_t inst
 	return &run->schedule->values[run->instances[instance].value];
 }
 
-/* The first operand on offer that dies where @index is defined and is large enough. */
+/* The first reusable operand that dies where @index is defined and is large enough. */
 static uint32_t find_donor(const struct run *run, uint32_t index)
 {
 	const struct life *life = &run->lives[index];

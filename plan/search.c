@@ -20,7 +20,7 @@
 #include "plan/guide.h"
 #include "plan/nogoods.h"
 
-#define STOP_INTERVAL 200000 /* of work: about a millisecond */
+#define STOP_INTERVAL 200000 /* in units of work; about a millisecond */
 #define SETUP_WORK 100 /* for each buffer of a new search */
 #define BRIEF_ATTEMPTS 4
 #define NO_SECTION UINT32_MAX
@@ -30,13 +30,14 @@
 #define LEAVE_EMPTY UINT32_MAX
 #define RAISE (UINT32_MAX - 1)
 
-/* Ease that is less than any from the guide. */
+/* Scores lower than any that gm_plan_guide_ease() returns. */
 #define EASE_HOPELESS (-2.0F)
 #define EASE_RAISE (-1.0F)
 
 /*
- * Gaps link distant pieces of one buffer, which then need not rest on anything in their own
- * valley. Only the first of these is quick, and only it is needed where nothing is linked.
+ * Gaps split a buffer into pieces that must share one offset ("linked" items), so such a piece need
+ * not rest on anything in its own valley. These modes handle that ever more completely. Only LOCAL
+ * is quick, and it is complete if no items are linked.
  */
 enum mode {
 	LOCAL, /* any valley next; may miss plans if items are linked */
@@ -130,7 +131,7 @@ static void rate_valley(struct gm_plan_search *search)
 			search->ease[at] = gm_plan_guide_ease(&search->guide, valley, at);
 }
 
-/* A change also alters the valleys to which it is a wall. */
+/* A change also affects the neighbouring valleys, because it is their wall. */
 static void refresh_ease(struct gm_plan_search *search)
 {
 	struct gm_plan_span stale = search->stale;
@@ -148,7 +149,7 @@ static void refresh_ease(struct gm_plan_search *search)
 	search->stale = NO_SPAN;
 }
 
-/* Raising comes last at its level, since it depends on all that is placed there. */
+/* At each level, raise a valley last: how far depends on everything placed at that level. */
 static uint32_t lowest_section(const struct gm_plan_search *search)
 {
 	uint64_t lowest = GM_PLAN_NONE;
@@ -194,7 +195,7 @@ static int push_choice(struct gm_plan_search *search, uint32_t move, float merit
 	return 0;
 }
 
-/* An item that spans the whole of what is connected can be moved to the bottom of any plan. */
+/* An item that spans its whole group of connected sections can go at the bottom of any plan. */
 static bool goes_first(const struct gm_plan_search *search, const struct gm_plan_item *item)
 {
 	const struct gm_plan_skyline *skyline = &search->skyline;
@@ -285,7 +286,7 @@ static uint32_t take_choice(struct gm_plan_search *search, struct step *step)
 	choices[best] = choices[step->next];
 	choices[step->next++] = taken;
 
-	/* Its twins would fare no better. */
+	/* Drop the identical items too, because they would fail in the same way. */
 	for (uint32_t i = step->end; taken.move < RAISE && i-- > step->next;)
 		if (choices[i].move < RAISE &&
 		    items[choices[i].move].hash == items[taken.move].hash)

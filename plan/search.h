@@ -16,7 +16,7 @@ enum gm_plan_verdict {
 /* One try, from an empty heap. */
 struct gm_plan_attempt {
 	uint64_t capacity; /* at least the timeline's lower bound */
-	uint64_t fallback; /* the most that a stand-in may raise it to, to meet its own bound */
+	uint64_t fallback; /* how far a derived problem may raise it to reach its own lower bound */
 	uint64_t patience; /* how many dead ends to meet before giving up; at least 1 */
 	const struct gm_plan_stop *stop;
 	uint64_t *offsets; /* receives the plan, if one is found */

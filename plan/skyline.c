@@ -4,7 +4,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-/* How far a check looks to either side. Stopping short only loses pruning. */
+/* How many sections a check looks at on each side. A lower value only prunes less. */
 #define MAX_BASIN 256
 
 static struct gm_plan_item make_item(const struct gm_plan_timeline *timeline, uint32_t index)
@@ -256,7 +256,7 @@ void gm_plan_skyline_set_floor(struct gm_plan_skyline *skyline, struct gm_plan_s
 		skyline->sections[i].floor = floor;
 }
 
-/* The sections beside a raised span, numbered outwards from it. */
+/* A dip in the skyline beside a raised span. Its sections are numbered outwards from the span. */
 struct basin {
 	uint32_t origin;
 	int step;
@@ -264,7 +264,7 @@ struct basin {
 	uint64_t *inside; /* the change, from each section to the next, in load that stays within */
 };
 
-/* Takes in one more section, and the items that now lie wholly within. */
+/* Extend the basin by one section, and add the items that now lie wholly within it. */
 static void widen(struct gm_plan_skyline *skyline, struct basin *basin)
 {
 	uint32_t section = basin->origin + basin->step * basin->width++;
@@ -301,7 +301,7 @@ static bool fits_above(struct gm_plan_skyline *skyline, const struct basin *basi
 	return true;
 }
 
-/* Walks away from a wall of @height at @from. Each new high point on the way closes a basin. */
+/* Scan outwards from a wall of @height at @from, checking a basin at each new high point. */
 static bool check_side(struct gm_plan_skyline *skyline, uint32_t from, int step, uint64_t height,
 		       struct gm_plan_span *reason)
 {

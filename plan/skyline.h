@@ -3,8 +3,9 @@
  * The state of the exact search: a heap that is filled from the bottom up.
  *
  * Time is cut into sections, one for each maximal set of pieces that are live together. Each
- * section has a floor, below which everything is decided, and a load that is still to go above it.
- * Every move changes one range of sections and can be undone.
+ * section has a floor, below which everything is decided, and a load: the bytes still to be placed
+ * above it. An item's level is the offset at which it is placed. Every move changes one range of
+ * sections and can be undone.
  */
 #ifndef GM_PLAN_SKYLINE_H
 #define GM_PLAN_SKYLINE_H
@@ -52,10 +53,10 @@ struct gm_plan_skyline {
 	struct gm_plan_keyed *fixed; /* the items of fixed buffers, by level */
 	uint32_t *linked; /* the items that are linked */
 	uint32_t fixed_count, linked_count;
-	bool raised; /* some linked item starts above its buffer */
-	bool plain; /* every item is */
+	bool raised; /* some linked item does not start at its buffer's first byte */
+	bool plain; /* every item is plain */
 
-	uint64_t *offsets; /* by buffer, or GM_PLAN_NONE while that is open */
+	uint64_t *offsets; /* by buffer, or GM_PLAN_NONE while undecided */
 	uint64_t *scratch; /* by section */
 	uint64_t work; /* a measure of time spent that is the same on every run */
 };

@@ -39,7 +39,7 @@ void gm_plan_solver_copy(struct gm_plan_solver *solver, uint64_t *offsets)
 	pthread_mutex_unlock(&solver->lock);
 }
 
-/* Offsets are multiples of the grain, so a heap can end only so far past one as a buffer does. */
+/* Offsets are multiples of the grain, so only some heap sizes are possible: skip to the next. */
 void gm_plan_solver_rule_out(struct gm_plan_solver *solver, uint64_t capacity)
 {
 	const struct gm_plan_problem *problem = solver->timeline.problem;
@@ -114,7 +114,7 @@ static int greedy_by_size(struct gm_plan_solver *solver, uint64_t *scratch)
 		gm_plan_solver_offer(solver, scratch);
 	if (ret != -ECANCELED)
 		return ret;
-	/* Half a plan is no plan, and a sweep is always quick. */
+	/* If stopped before any plan was complete, get one from a sweep, which is quick. */
 	return solver->heap_size == GM_PLAN_NONE ? lazy_best_fit(solver, scratch) : 0;
 }
 

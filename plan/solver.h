@@ -15,7 +15,7 @@ struct gm_plan_solver {
 	double next_report; /* the caller's thread only */
 
 	pthread_mutex_t lock;
-	uint64_t *offsets; /* lock */
+	uint64_t *offsets; /* guarded by the lock */
 	_Atomic uint64_t heap_size; /* of @offsets, or GM_PLAN_NONE; written under lock */
 	_Atomic uint64_t proven; /* no heap is smaller; written under lock */
 };
@@ -33,12 +33,12 @@ void gm_plan_solver_rule_out(struct gm_plan_solver *solver, uint64_t capacity);
  * gm_plan_solver_done() - report progress, and say whether to stop
  * @solver: a struct gm_plan_solver; untyped to suit struct gm_plan_stop
  *
- * Return: true once the question is settled, time is up or the solve is cancelled.
+ * Return: true once the best plan fits or is proven optimal, time is up or the solve is cancelled.
  */
 bool gm_plan_solver_done(void *solver);
 
 /**
- * gm_plan_improve() - better the plan in @solver until gm_plan_solver_done()
+ * gm_plan_improve() - improve the plan in @solver until gm_plan_solver_done()
  * @solver: has a plan already
  * @scratch: has room for one
  *

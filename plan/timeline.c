@@ -96,7 +96,7 @@ static uint64_t find_grain(const struct gm_plan_timeline *timeline)
 		if (buffers[piece->buffer].fixed != GM_PLAN_NONE)
 			grain = gcd64(grain, buffers[piece->buffer].fixed);
 	}
-	/* An alignment that divides the grain never moves anything; any other makes it finer. */
+	/* An alignment that divides the grain adds no padding; any other shrinks the grain. */
 	do {
 		before = grain;
 		for (uint32_t i = 0; i < timeline->piece_count && grain != 1; i++) {

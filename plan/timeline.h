@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * A problem as the solvers see it. Gaps cut each buffer into rectangular pieces, and times give
- * way to ranks: each beginning and end of a piece has its own, ends first where times are equal.
- * Two pieces overlap in ranks exactly when they do in time.
+ * A problem as the solvers see it. Gaps cut each buffer into rectangular pieces, and times are
+ * replaced by ranks: the positions of all the pieces' beginnings and ends in time order, with ends
+ * first where times are equal. Two pieces overlap in ranks exactly when they do in time.
  */
 #ifndef GM_PLAN_TIMELINE_H
 #define GM_PLAN_TIMELINE_H
@@ -21,8 +21,8 @@ struct gm_plan_timeline {
 	uint32_t piece_count;
 	uint32_t *first_piece; /* of each buffer, and one more entry that ends the last */
 	uint32_t *piece_at; /* the piece that begins or ends at each rank */
-	uint64_t unit; /* every piece starts at a multiple, so its end may be rounded up to one */
-	uint64_t grain; /* a plan with nothing left to push down has only multiples as offsets */
+	uint64_t unit; /* every piece starts at a multiple of this, so sizes can round up to it */
+	uint64_t grain; /* in a plan where nothing can move down, every offset is a multiple */
 	uint64_t lower_bound;
 };
 

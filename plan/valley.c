@@ -77,7 +77,7 @@ static uint64_t list_candidates(struct gm_plan_valley *valley, struct gm_plan_sk
 
 /*
  * The floor must be covered from wall to wall, by candidates side by side and by sections that
- * can afford to stay empty. Finds which points such a cover can reach from either wall.
+ * can afford to stay empty. This finds the points that such a cover can reach from either wall.
  */
 static void trace_covers(struct gm_plan_valley *valley, const struct gm_plan_item *items)
 {

@@ -9,9 +9,9 @@
 
 #include "plan/skyline.h"
 
-/* What a survey finds for one section. */
+/* What gm_plan_valley_survey() finds for one section. */
 struct gm_plan_cell {
-	uint32_t candidates; /* how many cover it */
+	uint32_t candidates; /* how many candidates cover it */
 	bool may_stay_empty;
 	uint32_t next_closed;
 	bool from_left, from_right; /* the floor can be covered up to its start, and from it on */
@@ -19,9 +19,9 @@ struct gm_plan_cell {
 
 struct gm_plan_valley {
 	struct gm_plan_span span;
-	struct gm_plan_span walled; /* with its walls: all that a survey reads */
+	struct gm_plan_span walled; /* including its walls: all that the survey reads */
 	uint64_t floor;
-	uint64_t wall; /* the lower of the two, or GM_PLAN_NONE */
+	uint64_t wall; /* the height of the lower wall, or GM_PLAN_NONE */
 
 	/* From the survey. The arrays are the caller's, long enough for every item and section. */
 	bool hopeless;

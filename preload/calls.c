@@ -1,17 +1,17 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * cuMemAlloc() on libgpumem's pool, and the calls that must agree with it.
- * Whatever is not about the pool's memory goes to the driver, which also gets to report misuse.
+ * cuMemAlloc() implemented on libgpumem's pool, and the queries that must agree with it. A call
+ * that is not about the pool's memory goes to the driver, which also reports any misuse.
  */
 #include <errno.h>
 #include <sys/param.h>
 
 #include "preload/preload.h"
 
-/* The mount's limits. Going to the driver instead would be a way around them. */
+/* Errors that mean a limit of the mount. Falling back to the driver would bypass the limit. */
 static const int limits[] = { -ENOSPC, -EDQUOT, -EFBIG, -EOVERFLOW, -ENOMEM };
 
-/* Return: whether @err is one of those, having said why if it is the first of its kind. */
+/* Return: whether @err is in limits[]. The first error of each kind is explained on stderr. */
 static bool report_limit(int err)
 {
 	static atomic_flag said[sizeof(limits) / sizeof(*limits)];
@@ -62,7 +62,7 @@ CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *size, CUdeviceptr ad
 	return CUDA_SUCCESS;
 }
 
-/* The driver knows the pool's memory only as mappings: rounded up, and of no context. */
+/* To the driver, a pool block is just a mapping, with a rounded size and no context. */
 static bool answer(const struct gpumem_block *block, CUpointer_attribute attribute, void *value)
 {
 	if (!value)
@@ -108,7 +108,7 @@ static int64_t figure(const struct gpumem_device *device, const char *key)
 	return (int64_t)value;
 }
 
-/* What a large allocation could get: programs size their caches by it. */
+/* The most that one allocation could get. Programs size their caches from cuMemGetInfo(). */
 static size_t obtainable(const struct gpumem_device *device, size_t driver_free)
 {
 	int64_t untaken = MIN(figure(device, "limit_bytes") - figure(device, "device_bytes"),
@@ -157,8 +157,9 @@ static CUresult grant_pool_of(CUcontext peer)
 }
 
 /*
- * That call opens all of the peer's cuMemAlloc() memory, but a mapping needs a grant of its own.
- * Programs take "already enabled" for success, though an earlier call's grants may have failed.
+ * The driver's call covers all of the peer's cuMemAlloc() memory, but each pool block needs its own
+ * grant. Grant on "already enabled" too: programs treat that as success, and the grants of the
+ * earlier call may have failed.
  */
 CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned int flags)
 {

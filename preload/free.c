@@ -2,9 +2,9 @@
 /*
  * The calls that free the pool's memory.
  *
- * A free has to wait for the whole context, and that would spoil any graph being captured, even in
- * a mode that allows the driver's own cuMemFree(). The driver cannot be asked whether there is one,
- * so captures are counted here, and a free is put off until the last has ended.
+ * A free has to wait for the whole context, and that would invalidate any graph capture, even in a
+ * mode that allows the driver's own cuMemFree(). The driver cannot be asked whether any stream is
+ * capturing, so captures are counted here, and a free is put off until the last has ended.
  */
 #include <errno.h>
 #include <pthread.h>
@@ -18,8 +18,9 @@ struct postponed {
 	SLIST_ENTRY(postponed) link;
 };
 
-static pthread_rwlock_t freeing = PTHREAD_RWLOCK_INITIALIZER; /* shared while a free waits */
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* taken second; guards the next two */
+static pthread_rwlock_t freeing = PTHREAD_RWLOCK_INITIALIZER; /* read-locked while a free waits */
+/* Taken after freeing; guards the two variables below. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static unsigned int captures;
 static SLIST_HEAD(, postponed) postponed;
 static _Atomic uint64_t async_frees, async_flushed;
@@ -46,7 +47,7 @@ static CUresult free_now(CUdeviceptr address)
 	return queued ? queued : CUDA_ERROR_UNKNOWN;
 }
 
-/* With the lock. */
+/* Call with the lock held. */
 static bool is_postponed(CUdeviceptr address)
 {
 	const struct postponed *entry;
@@ -57,7 +58,7 @@ static bool is_postponed(CUdeviceptr address)
 	return false;
 }
 
-/* With the lock. */
+/* Call with the lock held. */
 static CUresult postpone(CUdeviceptr address)
 {
 	struct postponed *entry = malloc(sizeof(*entry));
@@ -107,7 +108,7 @@ CUresult cuMemFree_v2(CUdeviceptr address)
 						CUDA_ERROR_INVALID_VALUE;
 }
 
-/* In stream order */
+/* Freeing in stream order */
 
 /* Return: the primary context of a GPU if it is active, or NULL. */
 static CUcontext primary_context(CUdevice device)
@@ -133,7 +134,7 @@ static CUresult free_in_order(const struct gpumem_block *block, CUdeviceptr addr
 		code = GM_REAL(cuStreamGetCtx, stream, &context);
 	if (code)
 		return code;
-	/* A capture can free only what its graph allocates. */
+	/* During a capture, only memory that the graph itself allocated may be freed. */
 	if (status != CU_STREAM_CAPTURE_STATUS_NONE || !is_live_start(block, address))
 		return CUDA_ERROR_INVALID_VALUE;
 	if (context == primary_context(block->ordinal) &&
@@ -144,7 +145,7 @@ static CUresult free_in_order(const struct gpumem_block *block, CUdeviceptr addr
 	return GM_REAL(cuStreamSynchronize, stream) ?: free_or_postpone(address);
 }
 
-/* It may be given memory from cuMemAlloc() too. */
+/* Programs may pass this memory from cuMemAlloc(), and so one of the pool's blocks. */
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream)
 {
 	struct gpumem_block block;
@@ -181,7 +182,7 @@ bool gm_free_flush(void)
 
 /* Captures */
 
-/* With @regardless, even during a capture. */
+/* Do the frees that were put off. With @regardless, do them even if a capture is under way. */
 static void free_postponed(bool regardless)
 {
 	pthread_rwlock_rdlock(&freeing);
@@ -204,7 +205,7 @@ static void count_capture(void)
 	pthread_mutex_lock(&lock);
 	captures++;
 	pthread_mutex_unlock(&lock);
-	/* Let the frees that have begun to wait finish. */
+	/* Wait for frees that are already synchronizing the context. */
 	pthread_rwlock_wrlock(&freeing);
 	pthread_rwlock_unlock(&freeing);
 }
@@ -262,7 +263,7 @@ static bool is_capturing(CUstream stream)
 	       status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-/* Some of its errors end the capture and some do not, so the stream is asked. */
+/* Only some of this call's errors end the capture, so ask the stream whether it has ended. */
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph)
 {
 	bool was = is_capturing(stream);
@@ -280,7 +281,7 @@ CUresult cuStreamEndCapture_ptsz(CUstream stream, CUgraph *graph)
 
 /* Resets */
 
-/* A reset destroys the events of frees in stream order, and the driver's own allocations. */
+/* A reset destroys the events that pending frees wait on, and all cuMemAlloc() memory. */
 static void before_reset(CUdevice device)
 {
 	CUcontext context = primary_context(device);

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
  * The ways to find a driver function other than linking to it: dlsym(), and cuGetProcAddress(),
- * which is how the CUDA runtime does it. Both ask the real thing first, so that what does not exist
- * is still not found.
+ * which is how the CUDA runtime does it. Both wrappers call the real function first, so that a
+ * symbol that the driver lacks is still not found.
  */
 #include <dlfcn.h>
 #include <string.h>
@@ -10,8 +10,8 @@
 #include "preload/preload.h"
 
 /*
- * RTLD_NEXT, and the scope of RTLD_DEFAULT, depend on who calls dlsym(), which the real one tells
- * by its return address. So ours must jump there, not call, whatever CFLAGS say.
+ * RTLD_NEXT and RTLD_DEFAULT depend on who calls dlsym(), and the real dlsym() finds that out from
+ * its return address. Our wrapper must therefore end in a tail call, whatever CFLAGS say.
  */
 #ifdef __clang__
 #define OPTIMIZED
@@ -35,7 +35,9 @@ static const struct hook {
 
 typedef void *(*dlsym_function)(void *library, const char *name);
 
-/* Other libraries' constructors may get here before ours would have run. */
+/*
+ * Looked up on first use, because other libraries' constructors may call dlsym() before ours run.
+ */
 static dlsym_function next_dlsym(void)
 {
 	static const char *const versions[] = { "GLIBC_2.34", "GLIBC_2.17", "GLIBC_2.2.5" };
@@ -59,7 +61,7 @@ static void *hook_named(const char *name)
 	return NULL;
 }
 
-/* Whoever asks for the next definition is interposing too, and must not be sent back up to us. */
+/* A caller that passes RTLD_NEXT is another interposer, and must not get our wrapper back. */
 GM_EXPORT OPTIMIZED void *dlsym(void *restrict library, const char *restrict name)
 {
 	void *hook = library == RTLD_NEXT ? NULL : hook_named(name);

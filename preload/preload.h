@@ -16,8 +16,8 @@
 #define GM_PER_THREAD CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM
 
 /*
- * X(exact name, plain name, the first CUDA version in which the plain name means it, and the flags
- * with which it does). The first that fits is taken.
+ * X(exact name, name without a suffix, first CUDA version in which cuGetProcAddress() resolves that
+ * name to this function, flags that it needs to do so). The first matching entry is used.
  */
 #define GM_HOOKS(X) \
 	X(cuGetProcAddress_v2, cuGetProcAddress, 12000, 0) \
@@ -44,7 +44,7 @@
 #define GM_REAL_FUNCTIONS(X) \
 	GM_CUDA_FUNCTIONS(X) GM_CUDA_LOOKUP_FUNCTIONS(X) GM_CUDA_PROGRAM_FUNCTIONS(X)
 
-/* Only those of GM_HOOKS are defined. */
+/* Every driver function is declared, but only those in GM_HOOKS are defined. */
 #define GM_DECLARE(name, parameters) GM_EXPORT CUresult name parameters;
 GM_REAL_FUNCTIONS(GM_DECLARE)
 #undef GM_DECLARE
@@ -66,7 +66,7 @@ struct gm_real {
 /* free.c */
 
 /**
- * gm_free_flush() - wait for the frees in stream order.
+ * gm_free_flush() - wait for pending cuMemFreeAsync() calls.
  *
  * Return: whether there may have been any.
  */
@@ -78,7 +78,7 @@ void *gm_real_dlsym(void *library, const char *name);
 /* session.c */
 const struct gm_real *gm_real(void);
 
-/** gm_session_mount() - the mount, with the pool set to it; or NULL, having said why. */
+/** gm_session_mount() - the mount that the pool uses, or NULL after printing a warning. */
 struct gpumem *gm_session_mount(void);
 uint64_t gm_session_min_size(void);
 void gm_warn_once(atomic_flag *said, const char *cause, const char *effect);

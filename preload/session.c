@@ -18,7 +18,7 @@ static struct gpumem *mount;
 
 static void find_driver(void)
 {
-	/* By its soname, which finds the copy that the program has loaded from wherever. */
+	/* Opening it by soname finds the copy that the program has loaded, from any path. */
 	real.library = dlopen(GM_DRIVER_NAME, RTLD_NOW | RTLD_LOCAL);
 	if (!real.library)
 		return;
@@ -42,7 +42,7 @@ void gm_warn_once(atomic_flag *said, const char *cause, const char *effect)
 	if (atomic_flag_test_and_set(said))
 		return;
 	snprintf(text, sizeof(text), "%s", cause);
-	/* It may hold a path. */
+	/* The text may contain a path, and so control characters. */
 	for (char *c = text; *c; c++)
 		if (!isascii(*c) || iscntrl(*c))
 			*c = '?';
@@ -75,7 +75,7 @@ struct gpumem *gm_session_mount(void)
 
 static uint64_t min_size = GM_RUN_MIN_SIZE_DEFAULT;
 
-/* Before the program has threads that might change the environment. */
+/* Read at load time, before the program has threads that might change the environment. */
 __attribute__((constructor)) static void read_min_size(void)
 {
 	const char *text = getenv(GM_RUN_MIN_SIZE);

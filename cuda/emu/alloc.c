@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* cuMemAlloc(), as a reservation with one mapping, and what can be asked about a pointer. */
+/* cuMemAlloc(), implemented as a reservation with one mapping, and the pointer queries. */
 #include "cuda/emu/emu.h"
 
 static CUresult map_allocation(struct emu_memory *memory, size_t requested, CUdeviceptr *address)
@@ -14,7 +14,7 @@ static CUresult map_allocation(struct emu_memory *memory, size_t requested, CUde
 	err = emu_mapping_create(allocation, allocation->span.start, memory, &mapping);
 	if (err)
 		goto unreserve;
-	/* The driver copies such memory between any two devices, through the host if it must. */
+	/* Grant every device: the driver can copy this memory between any two, via the host. */
 	err = emu_mapping_grant(mapping, UINT64_MAX, UINT64_MAX);
 	if (err)
 		goto unmap;
@@ -68,7 +68,7 @@ static CUresult drain_and_free(CUdeviceptr address)
 	if (!address)
 		return CUDA_SUCCESS;
 	if (mapping && mapping->reservation->owner) {
-		/* Unlike cuMemUnmap(), this waits. */
+		/* Unlike cuMemUnmap(), cuMemFree() waits for queued work. */
 		emu_queue_drain(mapping->reservation->owner);
 		mapping = emu_mapping_find(address);
 	}
@@ -86,7 +86,7 @@ CUresult cuMemFree_v2(CUdeviceptr address)
 	return emu_context_current(&device) ?: drain_and_free(address);
 }
 
-/* There is no stream-ordered allocator, so it keeps the order by waiting. */
+/* The emulator has no stream-ordered allocator, so it waits for the stream and then frees. */
 static CUresult free_in_order(CUdeviceptr address, CUstream handle)
 {
 	struct emu_stream *stream;
@@ -113,7 +113,7 @@ CUresult cuMemFreeAsync_ptsz(CUdeviceptr address, CUstream stream)
 }
 
 struct pointer {
-	CUmemorytype type; /* 0 if the driver does not know it */
+	CUmemorytype type; /* 0 for an unknown pointer */
 	struct emu_device *context;
 	int ordinal;
 	struct emu_span range, mapped;
@@ -160,7 +160,7 @@ CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *size, CUdeviceptr ad
 	return CUDA_SUCCESS;
 }
 
-/* The three attributes that are booleans take one byte, which suits a zeroed int as well. */
+/* Boolean attributes are written as one byte, which also works for a zeroed int. */
 static CUresult describe(const struct pointer *pointer, uint64_t address,
 			 CUpointer_attribute attribute, void *value)
 {
@@ -212,7 +212,7 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
 	return describe(&pointer, address, attribute, value);
 }
 
-/* Unlike the call above, this one describes an unknown pointer too, with empty values. */
+/* Unlike cuPointerGetAttribute(), this succeeds for an unknown pointer, and gives empty values. */
 CUresult cuPointerGetAttributes(unsigned int count, CUpointer_attribute *attributes, void **values,
 				CUdeviceptr address)
 {
@@ -221,7 +221,7 @@ CUresult cuPointerGetAttributes(unsigned int count, CUpointer_attribute *attribu
 	CUresult err = attributes && values ? CUDA_SUCCESS : emu_invalid("a list is NULL");
 	struct emu_device *device;
 
-	/* Its documented errors include the lack of a context. */
+	/* NVIDIA documents that this call can fail for lack of a context. */
 	if (!err && emu.strict)
 		err = emu_context_current(&device);
 	for (unsigned int i = 0; !err && i < count; i++)

@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Stream capture, for the sake of what it forbids. Captured work is dropped, and the graph is NULL.
- * A library shares its process with captures that it knows nothing of, and one forbidden call from
- * any thread spoils them.
+ * Stream capture, emulated only for the calls that it forbids. Captured work is dropped, and the
+ * graph is NULL. This matters because a library does not know of its program's captures, and one
+ * forbidden call from any thread invalidates ("spoils") them.
  */
 #include "cuda/emu/emu.h"
 
 static __thread CUstreamCaptureMode thread_mode;
 
-/* NVIDIA does not list the "potentially unsafe" calls. These are all that may wait for the GPU. */
+/* NVIDIA does not list its "potentially unsafe" calls, so take all that may wait for the GPU. */
 static bool is_unsafe(enum gm_emu_call call)
 {
 	switch (call) {
@@ -57,7 +57,7 @@ static bool is_same(const struct emu_stream *stream, const void *other)
 	return stream == other;
 }
 
-/* Return: whether any stream that captures @matches. With @spoil, those are spoiled. */
+/* Return: whether any capturing stream @matches. With @spoil, invalidate those captures. */
 static bool find(bool (*matches)(const struct emu_stream *stream, const void *key), const void *key,
 		 bool spoil)
 {
@@ -213,7 +213,7 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status)
 		return err;
 	if (!status)
 		return emu_invalid("a result pointer is NULL");
-	/* Asking spoils nothing. */
+	/* This query does not invalidate a capture. */
 	if (emu_stream_is_legacy(stream) && find(blocks, found->device, false))
 		return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
 	*status = found->capture.status;

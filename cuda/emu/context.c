@@ -63,7 +63,7 @@ static CUresult open_context(struct emu_device *device)
 	return CUDA_SUCCESS;
 }
 
-/* Everything made in the context goes with it. Handles and their mappings belong to the process. */
+/* Destroys all that was made in the context. Handles and mappings are the process's, and stay. */
 static void close_context(struct emu_device *device)
 {
 	struct emu_stream *stream, *next;
@@ -133,7 +133,7 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device)
 	return CUDA_SUCCESS;
 }
 
-/* Those who retain the context still do. It works again once anyone retains it anew. */
+/* A reset keeps the retain count. The context works again after the next retain. */
 static CUresult reset(CUdevice device)
 {
 	struct emu_device *found;
@@ -220,7 +220,7 @@ CUresult cuCtxPopCurrent_v2(CUcontext *context)
 	return CUDA_SUCCESS;
 }
 
-/* It has no effect on mapped memory, whose peers each need a grant. */
+/* This does not cover memory from cuMemMap(), which needs cuMemSetAccess() for each peer. */
 CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned int flags)
 {
 	EMU_ENTER(cuCtxEnablePeerAccess);
@@ -247,7 +247,7 @@ CUresult cuCtxGetDevice(CUdevice *device)
 {
 	EMU_ENTER(cuCtxGetDevice);
 	struct emu_device *found;
-	/* Programs ask this to learn whether they have a context, which breaks no rule. */
+	/* Programs use this call to test for a context, so having none is not a violation. */
 	CUresult err = top() ? emu_context_current(&found) : CUDA_ERROR_INVALID_CONTEXT;
 
 	if (err)

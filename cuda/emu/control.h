@@ -1,9 +1,10 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The emulator's counters and knobs. With GPUMEM_EMU_CONTROL=FILE they live in that file, so a
- * test that maps it can watch and steer the emulator in its own process or in another. Processes
- * that share a file add to the same counters. Every field is atomic: read and assign them freely,
- * before or after cuInit(). All zeros means no interference.
+ * The emulator's counters, and the settings ("knobs") with which tests inject faults and delays.
+ * With GPUMEM_EMU_CONTROL=FILE they live in that file, so a test that maps it can watch and steer
+ * the emulator in its own process or in another. Processes that share a file add to the same
+ * counters. Every field is atomic: read and assign them freely, before or after cuInit(). A file of
+ * zeros injects nothing.
  */
 #ifndef GM_CUDA_EMU_CONTROL_H
 #define GM_CUDA_EMU_CONTROL_H
@@ -25,7 +26,7 @@ typedef _Atomic uint64_t gm_emu_word;
 /* clang-format off */
 enum gm_emu_call {
 	GM_EMU_ANY, /* every driver call but those that only look up a name or the version */
-	GM_EMU_COPY, /* copies and fills that were accepted; these fail later, not in the call */
+	GM_EMU_COPY, /* copies and fills; they fail when they run, not when submitted */
 #define GM_EMU_CALL(name, parameters) GM_EMU_##name,
 	GM_CUDA_FUNCTIONS(GM_EMU_CALL)
 	GM_CUDA_PROGRAM_FUNCTIONS(GM_EMU_CALL)
@@ -38,37 +39,39 @@ enum gm_emu_direction {
 	GM_EMU_UPLOAD,
 	GM_EMU_DOWNLOAD,
 	GM_EMU_LOCAL, /* within one device */
-	GM_EMU_PEER, /* between two; it belongs to the device of the stream */
+	GM_EMU_PEER, /* between two devices; counted for the stream's device */
 	GM_EMU_FILL,
 	GM_EMU_DIRECTIONS
 };
 
 struct gm_emu_calls {
-	gm_emu_word count; /* failed ones too */
+	gm_emu_word count; /* including calls that failed */
 	gm_emu_word fail_first, fail_last, fail_code; /* see gm_emu_fail() */
 	gm_emu_word latency_ns; /* knob: added to each call; unused for GM_EMU_COPY */
 };
 
 struct gm_emu_device {
 	/* Counters */
-	gm_emu_word copied[GM_EMU_DIRECTIONS]; /* bytes, once they have really moved */
+	gm_emu_word copied[GM_EMU_DIRECTIONS]; /* bytes, counted when the copy runs */
 	gm_emu_word bytes, peak_bytes; /* device memory; imports do not count */
 	gm_emu_word contexts;
 
 	/* Knobs */
 	gm_emu_word bandwidth[GM_EMU_DIRECTIONS]; /* bytes a second; 0 is unlimited */
-	gm_emu_word sticky; /* a code; a process that has seen it keeps it for good */
+	gm_emu_word sticky; /* a fatal error to inject; it is permanent once seen */
 	gm_emu_word foreign_bytes; /* taken by another program */
-	gm_emu_word hidden_bytes; /* the same, but cuMemGetInfo() and NVML call it free */
-	gm_emu_word foreign_pid; /* that program, for NVML; it also owns an exclusive device */
+	gm_emu_word hidden_bytes; /* like foreign_bytes, but reported as free */
+	gm_emu_word foreign_pid; /* that program's PID in NVML; it locks an exclusive device */
 };
 
 struct gm_emu_control {
 	gm_emu_word injected; /* failures that gm_emu_fail() has caused */
 	gm_emu_word violations; /* calls and copies refused for breaking a rule */
-	gm_emu_word handles, reservations, mappings, registrations, streams, events; /* live */
+	/* That exist now. */
+	gm_emu_word handles, reservations, mappings, registrations, streams, events;
 	struct gm_emu_calls calls[GM_EMU_CALL_KINDS];
-	struct gm_emu_device devices[GM_EMU_MAX_DEVICES]; /* whatever CUDA_VISIBLE_DEVICES says */
+	/* By index, ignoring CUDA_VISIBLE_DEVICES. */
+	struct gm_emu_device devices[GM_EMU_MAX_DEVICES];
 };
 
 /** gm_emu_control_open() - map @path, creating it if need be. Return: NULL and errno on failure. */
@@ -99,7 +102,7 @@ static inline void gm_emu_control_close(struct gm_emu_control *control)
  * @control: the mapped file
  * @call: which calls to count
  * @nth: 1 is the next
- * @times: up to GM_EMU_FOREVER; 0 cancels an earlier order
+ * @times: up to GM_EMU_FOREVER; 0 cancels the failures set earlier
  * @code: what they return
  *
  * A call that fails has no effect. A GM_EMU_COPY is accepted but not done. If @code is a sticky

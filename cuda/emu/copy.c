@@ -41,7 +41,7 @@ static CUresult check_host_side(const struct emu_device *device, uint64_t addres
 	return CUDA_SUCCESS;
 }
 
-/* It also learns whether the host side is pinned, and whether two devices are involved. */
+/* Validate a copy, and record whether its host side is registered and whether it spans devices. */
 static CUresult check(struct emu_device *device, struct emu_copy *copy)
 {
 	struct emu_device *target = NULL, *source = NULL;
@@ -65,7 +65,7 @@ static CUresult check(struct emu_device *device, struct emu_copy *copy)
 	return CUDA_SUCCESS;
 }
 
-/* Take a pageable source now, as the driver does, so that the upload itself can be late. */
+/* Copy a pageable source aside now, as the driver does, so that the upload can run later. */
 static CUresult stage(struct emu_copy *copy)
 {
 	copy->staged = malloc(copy->size);

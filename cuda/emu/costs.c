@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Making calls take a GPU's time. Each piece of work adds its cost to the time at which the call
- * may return, and the call sleeps until then once it has dropped the lock. That time counts from
- * the start of the call, so the emulator's own work is part of the cost and not added to it.
+ * Delaying calls by their modelled cost on a GPU. Each piece of work adds its cost to the time at
+ * which the call may return, and the call sleeps until then once it has dropped the lock. That time
+ * counts from the start of the call, so the emulator's own work is part of the cost and not added
+ * to it.
  *
  * The host cannot copy as fast as a GPU's link, so everything is slowed by the factor that lets it
  * keep up.
@@ -19,7 +20,7 @@
 #define TRIALS 3
 
 static __thread uint64_t began, due;
-static uint64_t handles_free; /* threads do not speed up handle calls: they take turns */
+static uint64_t handles_free; /* when the next handle call may start; they never overlap */
 
 void emu_cost_begin(void)
 {
@@ -70,7 +71,7 @@ double emu_cost_bandwidth(enum gm_emu_direction direction)
 	return link_rate(emu.costs[cost]) / (double)emu.slowdown;
 }
 
-/* The slowest copy is the first into new memory. Return: nanoseconds, or UINT64_MAX. */
+/* Time a copy into untouched memory, the slowest case. Return: nanoseconds, or UINT64_MAX. */
 static uint64_t time_first_upload(char *host)
 {
 	struct emu_memory *memory = calloc(1, sizeof(*memory) + TRIAL_SIZE / EMU_HUGE_PAGE);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* Devices: what they say about themselves, how full they are, and whether they still work. */
+/* Devices: their attributes, their memory usage, and their fatal errors. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,7 +24,7 @@ CUresult emu_device_lost(struct emu_device *device)
 
 CUresult emu_device_check(struct emu_device *device)
 {
-	/* Whoever hears of the loss may free its buffers at once. */
+	/* Wait for running copies, because a caller that sees the error may free its buffers. */
 	while (emu_device_lost(device) && device->copying)
 		pthread_cond_wait(&emu.quiet, &emu.lock);
 	return device->sticky;
@@ -35,7 +35,7 @@ bool emu_device_reaches(const struct emu_device *device, const struct emu_device
 	return device == other || (device->peer_group && device->peer_group == other->peer_group);
 }
 
-/* The same in every process, and distinct from the first byte on so that prefixes work. */
+/* A UUID is the same in every process. Its first byte differs by device, so short prefixes work. */
 static CUuuid uuid_of(const struct emu_device *device)
 {
 	CUuuid uuid;
@@ -80,7 +80,7 @@ uint64_t emu_device_free(struct emu_device *device)
 	emu_memory_reap();
 	own = emu_device_room(device);
 	shared = emu_guest_room(device);
-	/* The page cache looks like use, though it gives way to any allocation. */
+	/* The page cache is reported as used, although allocations can take it. */
 	return less(MIN(own, shared), device->integrated ? device->page_cache : 0);
 }
 
@@ -105,7 +105,7 @@ void emu_device_refund(struct emu_charge *charge)
 	charge->device->control->bytes -= charge->bytes;
 }
 
-/* The start of every question about a device. */
+/* The checks that every device query begins with. */
 static CUresult ask(const void *answer, CUdevice ordinal, struct emu_device **device)
 {
 	return answer ? emu_device_find(ordinal, device) : emu_invalid("a result pointer is NULL");
@@ -156,7 +156,7 @@ CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device)
 	return err;
 }
 
-/* Of a MIG instance, the older call gives the UUID of the whole GPU. */
+/* For a MIG instance, this older call returns the UUID of the whole GPU. */
 CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device)
 {
 	EMU_ENTER(cuDeviceGetUuid);
@@ -177,7 +177,7 @@ CUresult cuDeviceGetPCIBusId(char *id, int size, CUdevice device)
 	struct emu_device *found;
 	CUresult err = ask(size > 0 ? id : NULL, device, &found);
 
-	/* In upper case, as the driver has it and sysfs does not. */
+	/* The driver uses upper case here, unlike sysfs. */
 	if (!err)
 		snprintf(id, size, "%04X:%02X:00.0", (unsigned int)found->pci_domain,
 			 (unsigned int)found->pci_bus);
@@ -225,7 +225,7 @@ static CUresult describe(const struct emu_device *device, CUdevice_attribute att
 			return CUDA_SUCCESS;
 		}
 	}
-	/* Asking is how a program learns what a driver knows, so it breaks no rule. */
+	/* Programs probe for attributes, so an unknown one is not a violation. */
 	return CUDA_ERROR_INVALID_VALUE;
 }
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* The library as a whole: starting, what every call goes through, forks, and the report at exit. */
+/* Initialization, the entry and exit code of every call, forks, and the leak report at exit. */
 #include <signal.h>
 #include <stdio.h>
 #include <time.h>
@@ -32,7 +32,7 @@ int emu_thread_start(void *(*body)(void *data), void *data)
 	pthread_t thread;
 	int err;
 
-	/* The program's signals are for its own threads. */
+	/* Block all signals in our threads, so that they go to the program's threads. */
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &before);
 	err = pthread_create(&thread, NULL, body, data);
@@ -124,7 +124,7 @@ void emu_leave(const CUresult *entered)
 	pay();
 }
 
-/* The child has none of our threads, and the lock may be held for ever. */
+/* A forked child has none of our threads, and may have inherited the lock while it was held. */
 static void mark_forked(void)
 {
 	emu.forked = true;
@@ -171,7 +171,7 @@ static __attribute__((destructor)) void report_leaks(void)
 	if (!emu.started || emu.forked || !emu.strict)
 		return;
 	emu_lock();
-	/* Nothing can be given back to a lost device. */
+	/* A program cannot free anything on a lost device, so do not report leaks there. */
 	for (int i = 0; i < emu.device_count; i++)
 		lost |= emu.devices[i].sticky != CUDA_SUCCESS;
 	if (!lost && (emu.handles || emu.mappings || emu.registrations))

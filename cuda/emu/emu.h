@@ -4,7 +4,11 @@
  *
  * One lock, emu.lock, guards every record. Each entry point takes it through EMU_ENTER(), and the
  * functions here expect it held unless they say otherwise. It is dropped for all that is slow:
- * moving bytes, freeing pages, sleeping and calling back. "May unlock" marks who does so.
+ * moving bytes, freeing pages, sleeping and calling back. The comment of a function that can drop
+ * it says "may unlock".
+ *
+ * The daemon is the "host" of its mount's emulated GPUs, and its clients are "guests"; see
+ * machine.h.
  */
 #ifndef GM_CUDA_EMU_EMU_H
 #define GM_CUDA_EMU_EMU_H
@@ -41,7 +45,7 @@ const char *gpumem_emu_complaint(void);
 #define EMU_MAX_SLOWDOWN 10000
 #define EMU_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
-/* The address space is the process's own, in both modes. */
+/* In both modes, a device address is an address in the process's own address space. */
 static inline char *emu_pointer(uint64_t address)
 {
 	return (char *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr) */
@@ -52,12 +56,12 @@ static inline uint64_t emu_round_up(uint64_t value, uint64_t unit)
 	return (value + unit - 1) / unit * unit;
 }
 
-/* Each is kept in thousandths of the unit that it has in a file of costs. */
+/* Each cost is stored in thousandths of the unit that a costs file uses for it. */
 enum emu_cost {
 	EMU_COST_INIT,
 	EMU_COST_CONTEXT,
 	EMU_COST_CONTEXT_RELEASE,
-	EMU_COST_CREATE, /* from here to the import, each is for one handle */
+	EMU_COST_CREATE, /* CREATE to IMPORT are costs per handle */
 	EMU_COST_MAP,
 	EMU_COST_SET_ACCESS,
 	EMU_COST_UNMAP,
@@ -72,32 +76,32 @@ enum emu_cost {
 	EMU_COSTS
 };
 
-/** struct emu_charge - a part of a device's memory that this process has taken. */
+/** struct emu_charge - an amount of a device's memory that counts against this process. */
 struct emu_charge {
 	struct emu_device *device;
 	uint64_t bytes;
 	bool context;
-	const int *fd; /* of the memory, if it can be exported */
+	const int *fd; /* the memory's memfd, if it can be exported */
 
 	/* For guest.c */
 	void *token;
-	uint64_t filed_with; /* the machine that watches the memory's own file */
+	uint64_t filed_with; /* the machine whose host watches that memfd */
 	LIST_ENTRY(emu_charge) link;
 };
 
 /** struct emu_device - a GPU and its primary context. A CUcontext points to one. */
 struct emu_device {
 	/* Fixed once the settings are read */
-	int index; /* in the machine */
+	int index; /* among all emulated devices */
 	int ordinal; /* in this process, or -1 if hidden */
 	int64_t memory, context_memory, sms, compute_mode, vmm, exports, rdma, peer_group;
 	int64_t numa_node, pci_domain, pci_bus, mig, integrated, page_cache;
 	struct gm_emu_device *control;
 
-	uint64_t used; /* by this process */
+	uint64_t used; /* bytes that this process has allocated */
 	CUresult sticky;
-	unsigned int copying; /* threads that move bytes right now */
-	uint64_t link_free[GM_EMU_DIRECTIONS]; /* when each engine ends what it was given */
+	unsigned int copying; /* threads that are copying right now */
+	uint64_t link_free[GM_EMU_DIRECTIONS]; /* when the work booked in each direction ends */
 
 	unsigned int retains;
 	bool active; /* retained, and not reset since */
@@ -112,11 +116,11 @@ struct emu_device {
 
 struct emu {
 	pthread_mutex_t lock;
-	pthread_cond_t quiet; /* a piece of a copy has ended, or a context has closed */
+	pthread_cond_t quiet; /* signalled when part of a copy ends or a context closes */
 	uint64_t clock; /* orders submissions, mappings and registrations */
 	LIST_HEAD(, emu_stream) streams;
 	unsigned int handles, mappings, registrations; /* for the report at exit */
-	unsigned int captures; /* streams that capture */
+	unsigned int captures; /* how many streams are capturing */
 	atomic_bool started, forked;
 	bool hosting; /* other processes share this one's devices */
 	_Atomic int64_t costs[EMU_COSTS], slowdown; /* all 0 unless costs are modelled */
@@ -145,14 +149,14 @@ CUresult emu_enter(enum gm_emu_call call);
 void emu_leave(const CUresult *entered);
 void emu_lock(void);
 void emu_unlock(void);
-/** emu_count() - count one @call. Return: the failure that a test has ordered for it, if any. */
+/** emu_count() - count one @call. Return: the error that a test has injected for it, if any. */
 CUresult emu_count(enum gm_emu_call call);
 /** emu_violation() - count a broken @rule, and in strict mode print it. Needs no lock. */
 void emu_violation(CUresult code, const char *rule);
 /** emu_thread_start() - a detached thread that takes no signals. Return: 0 or an errno. */
 int emu_thread_start(void *(*body)(void *data), void *data);
 uint64_t emu_now(void);
-/** emu_sleep_until() - call it without the lock. */
+/** emu_sleep_until() - sleep until @deadline. Call it without the lock. */
 void emu_sleep_until(uint64_t deadline);
 
 static inline CUresult emu_refuse(CUresult code, const char *rule)
@@ -172,15 +176,17 @@ bool emu_error_is_sticky(CUresult code);
 
 /* settings.c */
 
-/** emu_settings_read() - once, without the lock. It prints errors, and can be tried again. */
+/**
+ * emu_settings_read() - read the environment, once. Call it without the lock. It prints any error,
+ * and can be called again after a failure.
+ */
 bool emu_settings_read(void);
-/** emu_complain() - print what is wrong with a setting, and keep it. Return: false. */
+/** emu_complain() - print and save a message about a bad setting. Return: false. */
 __attribute__((format(printf, 1, 2))) bool emu_complain(const char *format, ...);
 
 /* tariff.c */
 
-/** emu_tariff_read() - the costs of "h100", or those in the file @source. It complains of errors.
- */
+/** emu_tariff_read() - load the costs "h100", or the file @source. Errors go to emu_complain(). */
 bool emu_tariff_read(const char *source, int64_t costs[EMU_COSTS]);
 
 /* costs.c */
@@ -193,26 +199,31 @@ void emu_cost_add_bytes(enum emu_cost cost, size_t bytes);
 uint64_t emu_cost_due(void);
 /** emu_cost_bandwidth() - the modelled link's bytes a second, or 0 for no limit. */
 double emu_cost_bandwidth(enum gm_emu_direction direction);
-/** emu_cost_measure_slowdown() - Return: 0 if the host has no memory for the trial. */
+/** emu_cost_measure_slowdown() - time a copy to choose the factor. Return: 0 if out of memory. */
 int64_t emu_cost_measure_slowdown(const int64_t costs[EMU_COSTS]);
 
-/* ledger.c: in a process that hosts no others, the ledger is empty. */
+/* ledger.c: what guests have allocated. The ledger is empty in a process that is not a host. */
 
-/** emu_ledger_total() - what the guests hold of @device. */
+/** emu_ledger_total() - the bytes of @device that guests have allocated. */
 uint64_t emu_ledger_total(const struct emu_device *device);
-/** emu_ledger_processes() - those with a context: this one and its guests. Return: how many. */
+/**
+ * emu_ledger_processes() - list this process and its guests, if they have a context on the device.
+ * Return: how many.
+ */
 unsigned int emu_ledger_processes(const struct emu_device *device,
 				  nvmlProcessInfo_t list[EMU_MAX_PROCESSES]);
 
 static inline nvmlProcessInfo_t emu_process(uint64_t pid, uint64_t bytes)
 {
-	/* All ones says that the GPU is not partitioned. */
+	/* An instance ID of all ones means that the GPU is not partitioned with MIG. */
 	return (nvmlProcessInfo_t){ (unsigned int)pid, bytes, UINT32_MAX, UINT32_MAX };
 }
 
-/* guest.c: these wait for the host with the lock held. Without a host, nothing is refused. */
+/*
+ * guest.c: these keep the lock while they wait for the host. With no host, every charge succeeds.
+ */
 
-/** emu_guest_join() - move what this process holds to the machine @number; 0 is none. */
+/** emu_guest_join() - move this process's charges to the machine @number, or with 0 to none. */
 void emu_guest_join(uint64_t number);
 bool emu_guest_charge(struct emu_charge *charge);
 void emu_guest_refund(struct emu_charge *charge);
@@ -224,7 +235,7 @@ uint64_t emu_guest_room(const struct emu_device *device);
 unsigned int emu_guest_processes(const struct emu_device *device,
 				 nvmlProcessInfo_t list[EMU_MAX_PROCESSES]);
 
-/* lookup.c: a stale or made-up id finds nothing, and neither does one of another kind. */
+/* lookup.c: looking up an id that is stale, invalid or of another kind finds nothing. */
 
 enum emu_id_kind {
 	EMU_ID_MEMORY = 1,
@@ -237,7 +248,7 @@ uint64_t emu_id_add(enum emu_id_kind kind, void *object);
 void *emu_id_find(enum emu_id_kind kind, uint64_t id);
 void emu_id_remove(uint64_t id);
 
-/** struct emu_span - the first member of whatever is found by address. */
+/** struct emu_span - an address range: the first member of any record that is found by address. */
 struct emu_span {
 	uint64_t start, size;
 };
@@ -258,17 +269,20 @@ static inline bool emu_span_holds(const struct emu_span *span, uint64_t start, u
 CUresult emu_device_find(CUdevice ordinal, struct emu_device **device);
 /** emu_device_lost() - its sticky error, if any. */
 CUresult emu_device_lost(struct emu_device *device);
-/** emu_device_check() - the same, once no copy touches memory. May unlock if it fails. */
+/**
+ * emu_device_check() - emu_device_lost(), but if the device is lost it first waits for running
+ * copies, and may unlock.
+ */
 CUresult emu_device_check(struct emu_device *device);
 bool emu_device_reaches(const struct emu_device *device, const struct emu_device *other);
 void emu_device_uuid(const struct emu_device *device, char text[EMU_UUID_TEXT]);
-/** emu_device_free() - what the driver would report. May unlock. */
+/** emu_device_free() - the free memory that the driver reports. May unlock. */
 uint64_t emu_device_free(struct emu_device *device);
-/** emu_device_room() - what seems free by this process's own accounts, its guests' included. */
+/** emu_device_room() - the free memory to report, counting only this process and its guests. */
 uint64_t emu_device_room(const struct emu_device *device);
-/** emu_device_fits() - whether @bytes are really free, by the same accounts. */
+/** emu_device_fits() - whether @bytes can be allocated. Unlike the above, counts hidden_bytes. */
 bool emu_device_fits(const struct emu_device *device, uint64_t bytes);
-/** emu_device_charge() - take the memory, if the device has it. @charge must stay in place. */
+/** emu_device_charge() - count the memory as used, if it fits. @charge must not move afterwards. */
 bool emu_device_charge(struct emu_charge *charge);
 void emu_device_refund(struct emu_charge *charge);
 
@@ -276,7 +290,7 @@ void emu_device_refund(struct emu_charge *charge);
 
 /** emu_context_find() - the device of a live and healthy @context. */
 CUresult emu_context_find(CUcontext context, struct emu_device **device);
-/** emu_context_current() - the same for the calling thread's context. */
+/** emu_context_current() - emu_context_find() for the calling thread's current context. */
 CUresult emu_context_current(struct emu_device **device);
 
 /* memory.c */
@@ -289,9 +303,9 @@ struct emu_memory {
 	unsigned int refs;
 	bool exportable, exported, imported;
 	bool refuses_access; /* made with an RDMA flag that the device only claims to support */
-	struct emu_charge charge; /* its device is NULL if this process does not pay */
-	char *view; /* strict mode: the only place where the CPU can reach it */
-	SLIST_ENTRY(emu_memory) link; /* while only other processes hold it */
+	struct emu_charge charge; /* its device is NULL if this process is not charged */
+	char *view; /* strict mode: the emulator's private mapping, for copies */
+	SLIST_ENTRY(emu_memory) link; /* listed while only other processes use it */
 	pthread_mutex_t warming; /* taken without emu.lock */
 	atomic_uchar heat[]; /* for each huge page; see pages.c */
 };
@@ -302,16 +316,16 @@ int emu_memory_file(off_t size);
 CUresult emu_memory_create(struct emu_device *device, size_t size, bool exportable,
 			   struct emu_memory **memory);
 CUresult emu_memory_find(CUmemGenericAllocationHandle handle, struct emu_memory **memory);
-/** emu_memory_release() - drop the first reference, after which it cannot be mapped. May unlock. */
+/** emu_memory_release() - drop the handle's reference; it cannot be mapped again. May unlock. */
 void emu_memory_release(struct emu_memory *memory);
 /** emu_memory_put() - may unlock. */
 void emu_memory_put(struct emu_memory *memory);
-/** emu_memory_reap() - free what importers have let go of since. May unlock. */
+/** emu_memory_reap() - free exported memory that no importer uses any longer. May unlock. */
 void emu_memory_reap(void);
 
 /* pages.c: call these without the lock. */
 
-/** struct emu_place - where the CPU finds a byte. @memory is NULL on the host. */
+/** struct emu_place - the CPU address of a byte. @memory is NULL for host memory. */
 struct emu_place {
 	struct emu_memory *memory;
 	char *base;
@@ -339,7 +353,7 @@ struct emu_mapping {
 	struct emu_memory *memory;
 	uint64_t born; /* by emu.clock */
 	uint64_t readers, writers; /* a bit for each device's index */
-	unsigned int users; /* threads that move its bytes right now */
+	unsigned int users; /* threads that are copying it right now */
 };
 
 /** emu_reservation_create() - may unlock, and so may emu_reservation_destroy(). */
@@ -364,9 +378,9 @@ void emu_alloc_free(struct emu_reservation *allocation);
 
 struct emu_registration {
 	struct emu_span span;
-	struct emu_device *owner; /* it ends with this context, portable or not */
+	struct emu_device *owner; /* the context that it ends with, even if it is portable */
 	uint64_t born; /* by emu.clock */
-	unsigned int users; /* threads that move its bytes right now */
+	unsigned int users; /* threads that are copying it right now */
 	bool portable, allocated;
 	LIST_ENTRY(emu_registration) link;
 };
@@ -382,11 +396,11 @@ const char *emu_pinnable_check(uint64_t start, size_t size);
 
 /* queue.c */
 
-/** struct emu_point - a position in a stream. It holds a reference; all zeros is long past. */
+/** struct emu_point - a position in a stream, which it references. All zeros: already passed. */
 struct emu_point {
 	struct emu_stream *stream;
 	uint64_t position;
-	uint64_t deadline; /* when the link will have carried all that came before, or 0 */
+	uint64_t deadline; /* when the link finishes all earlier work, or 0 */
 };
 
 struct emu_copy {
@@ -410,7 +424,7 @@ struct emu_work {
 	struct emu_point after;
 	CUhostFn function;
 	void *data;
-	uint64_t deadline; /* of a call: not before this */
+	uint64_t deadline; /* for a host function: the earliest time to run it */
 	STAILQ_ENTRY(emu_work) link;
 };
 
@@ -422,9 +436,9 @@ struct emu_stream {
 	bool running; /* some thread runs the head of the queue */
 	bool has_worker, closed;
 	bool polled; /* strict mode: a query has been told "not ready" */
-	CUresult error; /* of a failed copy, until something reports it */
+	CUresult error; /* from a failed copy, until it is reported */
 	uint64_t submitted, completed;
-	uint64_t due; /* the worker goes this far unasked */
+	uint64_t due; /* the worker runs up to this position without being asked */
 	uint64_t deadline;
 	struct {
 		CUstreamCaptureStatus status;
@@ -441,40 +455,40 @@ struct emu_stream *emu_queue_create(struct emu_device *device, bool blocking);
 void emu_queue_close(struct emu_stream *stream);
 /** emu_queue_add() - queue a copy of @work. May unlock, to do a small copy at once. */
 CUresult emu_queue_add(struct emu_stream *stream, const struct emu_work *work);
-/** emu_queue_drain() - wait for all that the device's streams hold now. May unlock. */
+/** emu_queue_drain() - wait for all work now queued on the device's streams. May unlock. */
 void emu_queue_drain(struct emu_device *device);
 
-/** emu_point_get() - the end of what @stream holds now. */
+/** emu_point_get() - the position after the last work now queued on @stream. */
 struct emu_point emu_point_get(struct emu_stream *stream);
 struct emu_point emu_point_copy(const struct emu_point *point);
 void emu_point_put(struct emu_point *point);
-/** emu_point_wait() - may unlock, so @point must be the caller's own. */
+/** emu_point_wait() - wait for @point. May unlock, so no other thread may share @point. */
 void emu_point_wait(const struct emu_point *point);
-/** emu_point_poll() - whether it has passed. May unlock, as above; @first is the first time. */
+/** emu_point_poll() - whether @point has passed. May unlock. @first: this is the first poll. */
 bool emu_point_poll(const struct emu_point *point, bool first);
 
 /* stream.c */
 
-/** emu_stream_find() - it needs a current context, which also gives the default stream. */
+/** emu_stream_find() - look up a stream. It needs a current context, for the default stream too. */
 CUresult emu_stream_find(CUstream handle, struct emu_stream **stream);
-/** emu_stream_use() - the same, to queue work or wait for it, which a capture may forbid. */
+/** emu_stream_use() - emu_stream_find() for queuing or waiting, which a capture may forbid. */
 CUresult emu_stream_use(CUstream handle, struct emu_stream **stream);
 bool emu_stream_is_legacy(CUstream handle);
-/** emu_stream_of_thread() - what a call that ends in _ptsz takes @handle for. */
+/** emu_stream_of_thread() - the stream that @handle means in a _ptsz (per-thread stream) call. */
 CUstream emu_stream_of_thread(CUstream handle);
-/** emu_stream_join() - order what comes next as the legacy stream demands. */
+/** emu_stream_join() - add the implicit waits between the legacy stream and blocking streams. */
 CUresult emu_stream_join(struct emu_stream *stream);
 CUresult emu_stream_follow(struct emu_stream *stream, const struct emu_point *point);
-/** emu_stream_wait() - for @end, which it puts. Return: any error due. May unlock. */
+/** emu_stream_wait() - wait for @end and drop it. Return: any pending error. May unlock. */
 CUresult emu_stream_wait(struct emu_point *end);
 
-/* capture.c: each refusal spoils the captures that caused it. */
+/* capture.c: when one of these refuses a call, it also invalidates the captures responsible. */
 
-/** emu_capture_admit() - refuse @call if it is unsafe, and a capture binds this thread. */
+/** emu_capture_admit() - refuse @call if it may wait and a capture's mode forbids that here. */
 CUresult emu_capture_admit(enum gm_emu_call call);
 /** emu_capture_check_device() - refuse to wait for a device while one of its streams captures. */
 CUresult emu_capture_check_device(const struct emu_device *device);
-/** emu_capture_check_stream() - the same for one stream, and with @code for one of its events. */
+/** emu_capture_check_stream() - refuse, with @code, to wait for a capturing stream or its event. */
 CUresult emu_capture_check_stream(struct emu_stream *stream, CUresult code);
 /** emu_capture_check_legacy() - refuse the legacy stream while a blocking stream captures. */
 CUresult emu_capture_check_legacy(const struct emu_device *device);
@@ -499,7 +513,7 @@ void emu_event_destroy(struct emu_event *event);
 
 /** emu_engine_run() - do a copy whose turn has come. May unlock. */
 void emu_engine_run(struct emu_device *device, const struct emu_work *work);
-/** emu_engine_book() - give a copy its time on the link, and move the stream's deadline. */
+/** emu_engine_book() - reserve time on the link for a copy, and extend the stream's deadline. */
 void emu_engine_book(struct emu_stream *stream, const struct emu_copy *copy);
 /** emu_engine_conflict() - whether the order of two copies decides their outcome. */
 bool emu_engine_conflict(const struct emu_copy *a, const struct emu_copy *b);

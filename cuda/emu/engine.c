@@ -3,15 +3,16 @@
  * The copy engines. Addresses are looked up when a copy runs, not when it is queued, so memory
  * that went away in between is a fault even if something else is there now.
  *
- * A slow link never sleeps. Each direction is booked ahead, first come first served, and a copy
- * counts as finished once its bytes have moved and its booking has ended. A late thread therefore
- * costs the link nothing, as long as work is queued.
+ * A slowed link is not modelled by sleeping during the copy. Each copy books a time slot in its
+ * direction, first come first served, and counts as finished once its bytes have moved and its slot
+ * has ended. A thread that is scheduled late therefore does not slow the link, as long as work is
+ * queued.
  */
 #include <sys/param.h>
 
 #include "cuda/emu/emu.h"
 
-/* One side of a piece of a copy. */
+/* The source or the destination of one part of a copy. */
 struct side {
 	struct emu_place place;
 	unsigned int *users; /* of the mapping or registration, if any */
@@ -31,7 +32,7 @@ static bool find_host(struct side *side, const struct emu_work *work, uint64_t a
 	return true;
 }
 
-/* It cuts @size down to what the mapping holds. */
+/* Also reduces @size so that the range ends within the mapping. */
 static bool find_device(struct side *side, const struct emu_work *work, uint64_t address,
 			const struct emu_device *device, bool write, size_t *size)
 {

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* Events. Recording one queues nothing: it notes how much its stream held at the time. */
+/* Events. Recording one queues no work; it only notes the stream's current position. */
 #include <stdlib.h>
 
 #include "cuda/emu/emu.h"

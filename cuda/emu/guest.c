@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * A guest's side of machine.h. The process still keeps its own accounts, so where the host cannot
- * be reached, or has ended, it goes on by those alone.
+ * A guest's side of the protocol in machine.h. A guest also counts its own memory, and uses only
+ * that count if the host cannot be reached or has exited.
  *
- * A charge lasts as long as a memfd. For memory that can be exported that is the memory's own file,
- * which follows it into other processes. All else gets an empty file, a token, which one mapping
- * keeps. So does memory that the host, being another user's, has no right to read.
+ * The host keeps each charge for as long as a memfd exists. For memory that can be exported, that
+ * is the memfd of the memory itself, so the charge follows it into other processes. Any other
+ * charge uses a "token": an empty memfd that one mapping keeps alive. Exportable memory uses a
+ * token too if the host belongs to another user, who must not be able to read it.
  */
 #include <poll.h>
 #include <string.h>
@@ -17,7 +18,7 @@
 #define ABSENCE_NS ((uint64_t)10 * EMU_NS_PER_SECOND)
 
 static uint64_t machine;
-static uint64_t absent_until; /* a host that is stopped must not slow every call */
+static uint64_t absent_until; /* after a timeout, do not ask the host before this time */
 static LIST_HEAD(, emu_charge) charges;
 
 static int call_host(void)
@@ -67,7 +68,7 @@ static bool await_answer(int host)
 	return false;
 }
 
-/* It closes @host. */
+/* Send one question and wait for the answer. Closes @host. */
 static enum emu_verdict ask(int host, struct emu_question question, int fd,
 			    struct emu_answer *answer)
 {
@@ -118,7 +119,7 @@ static bool is_trusted(int host)
 	       (!peer.uid || peer.uid == geteuid());
 }
 
-/* Return: its descriptor, or -1. */
+/* Return: the token's descriptor, or -1. */
 static int make_token(struct emu_charge *charge)
 {
 	int fd = emu_memory_file(0);

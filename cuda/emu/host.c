@@ -54,7 +54,7 @@ void emu_host_forget(struct emu_registration *registration)
 	free(registration);
 }
 
-/* Pinning faults the pages in. Where it has a cost, later copies must not pay for that again. */
+/* Real pinning faults the pages in. If costs are modelled, do so too, or later copies would pay. */
 static CUresult pin(struct emu_device *device, void *host, size_t size, bool portable,
 		    bool allocated)
 {

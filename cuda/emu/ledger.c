@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * The host's accounts of what its guests hold. Nobody reports a refund. Each charge is an inotify
- * watch on a memfd, which does not keep the file, and the kernel ends the watch when the last
- * descriptor or mapping of the file is gone, in whatever process and however that ended.
+ * The host's record of what its guests have allocated.
+ *
+ * Guests never report a free. Each charge is an inotify watch on a memfd. The watch does not keep
+ * the file alive, and the kernel ends it when the file's last descriptor or mapping is gone, in any
+ * process and even after a crash.
  */
 #include <stdlib.h>
 #include <sys/inotify.h>
@@ -10,7 +12,7 @@
 
 #include "cuda/emu/machine.h"
 
-/* Each entry ends with one event, and the kernel's queue holds this many by default. */
+/* Each entry produces one inotify event, and the kernel queues this many by default. */
 #define MAX_ENTRIES 16384
 
 struct entry {
@@ -59,7 +61,7 @@ uint64_t emu_ledger_total(const struct emu_device *device)
 	return totals[device->index];
 }
 
-/* Return: a new watch, or -1. Only a memfd has these seals, so no other file system is entered. */
+/* Return: a new watch, or -1. The seals prove it is a memfd, so no other file system is touched. */
 static int watch_file(int fd)
 {
 	int seals = fcntl(fd, F_GET_SEALS), watch;
@@ -68,7 +70,7 @@ static int watch_file(int fd)
 	if (seals < 0 || (seals & EMU_SEALS) != EMU_SEALS || entry_count == MAX_ENTRIES)
 		return -1;
 	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
-	/* A watch must ask for some event, and a memfd is never moved. */
+	/* A watch must ask for some event. Ask for a move, which never happens to a memfd. */
 	watch = inotify_add_watch(watcher, path, IN_MOVE_SELF);
 	return watch < 0 || emu_span_find(&by_watch, watch, 1) ? -1 : watch;
 }

@@ -1,10 +1,11 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * How processes share the GPUs' capacity. One process, the host, keeps the accounts. Each of the
- * others, its guests, connects for every question and gets one answer.
+ * How processes share the GPUs' capacity. One process, the host, counts the memory that all of them
+ * use. Each of the others, its guests, connects for every question and gets one answer.
  *
- * A machine is a random number. Its low half names an abstract socket, which needs no file and ends
- * with the host. Anyone can list that name, so a question must also carry the high half.
+ * A set of shared GPUs, a "machine", is identified by a random number. Its low half names an
+ * abstract socket, which needs no file and ends with the host. Anyone can list that name, so a
+ * question must also carry the high half.
  */
 #ifndef GM_CUDA_EMU_MACHINE_H
 #define GM_CUDA_EMU_MACHINE_H
@@ -31,7 +32,7 @@ struct emu_question {
 };
 
 enum emu_verdict {
-	EMU_UNCOUNTED, /* the guest is on its own */
+	EMU_UNCOUNTED, /* the host does not count this; the guest decides by itself */
 	EMU_COUNTED,
 	EMU_REFUSED,
 };

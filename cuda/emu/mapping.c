@@ -45,7 +45,7 @@ void emu_reservation_destroy(struct emu_reservation *reservation)
 	free(reservation);
 }
 
-/* Put a file there, or with @fd -1 nothing, without ever leaving a gap for others to take. */
+/* Map @fd over the span, or with -1 make it inaccessible, in one mmap() so no other can take it. */
 static bool overlay(const struct emu_span *span, int fd)
 {
 	int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED;
@@ -87,7 +87,7 @@ free_mapping:
 
 void emu_mapping_destroy(struct emu_mapping *mapping)
 {
-	/* Queued copies are not waited for: they fault when their turn comes. */
+	/* Do not wait for queued copies. Any that use this mapping fail when they run. */
 	emu_span_remove(&mappings, &mapping->span);
 	while (mapping->users)
 		pthread_cond_wait(&emu.quiet, &emu.lock);
@@ -152,7 +152,7 @@ CUresult cuMemAddressReserve(CUdeviceptr *address, size_t size, size_t alignment
 	return CUDA_SUCCESS;
 }
 
-/* The one from cuMemAddressReserve() that holds the whole range. */
+/* The reservation from cuMemAddressReserve() that contains the whole range. */
 static struct emu_reservation *reservation_around(uint64_t address, size_t size)
 {
 	struct emu_reservation *found = emu_span_find(&reservations, address, 1);
@@ -202,7 +202,7 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
 	return emu_mapping_create(reservation, address, memory, &mapping);
 }
 
-/* Whether whole mappings of one reservation, on working devices, make up the range. */
+/* Check that the range is exactly covered by whole mappings of one reservation, on live devices. */
 static CUresult check_tiling(uint64_t address, size_t size)
 {
 	if (!reservation_around(address, size))
@@ -222,7 +222,7 @@ static CUresult check_tiling(uint64_t address, size_t size)
 	return CUDA_SUCCESS;
 }
 
-/* The mapping at @address, which then moves past it; NULL at @end. */
+/* Return the mapping at @address and advance @address past it, or return NULL at @end. */
 static struct emu_mapping *next_tile(CUdeviceptr *address, uint64_t end)
 {
 	struct emu_mapping *mapping = *address < end ? emu_mapping_find(*address) : NULL;

@@ -6,7 +6,7 @@
  *
  * Each export opens the file anew and takes a shared lock, which the kernel keeps for as long as
  * any descriptor or mapping made from that export exists, anywhere. The creator's device stays
- * charged until it can take the lock alone. A guest (machine.h) leaves that to its host.
+ * charged until it can take an exclusive lock. A guest (machine.h) leaves that to its host.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -55,7 +55,7 @@ static char *map_view(int fd, size_t size)
 	return view;
 }
 
-/* It takes @fd, even when it fails. */
+/* Takes ownership of @fd, even on failure. */
 static struct emu_memory *wrap(struct emu_device *device, size_t size, int fd)
 {
 	struct emu_memory *memory;
@@ -268,7 +268,7 @@ static int reopen(int fd)
 	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
 	copy = open(path, O_RDWR | (emu.strict ? 0 : O_CLOEXEC));
 	if (copy < 0)
-		/* With no /proc, sharing still works, but the device is refunded too early. */
+		/* Without /proc, sharing works, but the memory counts as free too early. */
 		return fcntl(fd, emu.strict ? F_DUPFD : F_DUPFD_CLOEXEC, 0);
 	flock(copy, LOCK_SH | LOCK_NB);
 	return copy;
@@ -289,7 +289,7 @@ CUresult cuMemExportToShareableHandle(void *fd, CUmemGenericAllocationHandle han
 	memory->exported = true;
 	memory->refs++;
 	emu_unlock();
-	/* An importer cannot tell which pages are still owed their garbage. */
+	/* Fill untouched pages with garbage now, because an importer cannot tell which they are. */
 	if (emu.strict)
 		emu_pages_warm(&(struct emu_place){ memory, memory->view, 0 }, memory->size);
 	copy = reopen(memory->fd);

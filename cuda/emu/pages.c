@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Touching device memory. Nothing is committed until it is used, and page faults on a memfd are
- * slow, so each 2 MiB has a heat: one large access, or several small ones, turn it into a huge
- * page. In strict mode the first access does, and fills it with garbage.
+ * Reading and writing device memory. A page takes host memory only once it is used, but page faults
+ * on a memfd are slow. So each 2 MiB has a "heat" that counts its use: one large access, or several
+ * small ones, turn it into a huge page. In strict mode the first access does that, and also fills
+ * it with garbage.
  */
 #include <string.h>
 #include <sys/param.h>
@@ -83,7 +84,7 @@ static void make_huge(const struct emu_place *place)
 	char *start = place->base + offset;
 
 	begin_dma();
-	/* The kernel collapses only a range that has a page, and a read keeps what is there. */
+	/* MADV_COLLAPSE needs one page to be present. Fault it in by reading, to keep its data. */
 	(void)*(volatile char *)start;
 	if (madvise(start, size, MADV_COLLAPSE))
 		madvise(start, size, MADV_POPULATE_WRITE);
@@ -140,7 +141,7 @@ static void set_bytes(char *start, unsigned char value, size_t size)
 	end_dma();
 }
 
-/* Zero part of a cold huge page without committing it, if that can be done. */
+/* Zero part of a 2 MiB range that is not yet a huge page, without allocating it if possible. */
 static bool zero_cold(const struct emu_place *place, size_t size)
 {
 	char *start = place->base + place->offset;

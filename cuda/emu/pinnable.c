@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* Whether the kernel would let a driver pin a range for good, going by what /proc says of it. */
+/* Whether the kernel would let a driver page-lock a range long term, judging by /proc. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

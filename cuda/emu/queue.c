@@ -1,11 +1,14 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * When queued work runs, and on which thread. Any thread that needs a stream to advance runs its
- * head, except that host functions are left to the stream's worker, which starts on first need.
+ * When queued work runs, and on which thread.
  *
- * In fast mode a small copy on an idle stream is done by its submitter, and the rest falls due at
- * once. In strict mode only host functions fall due, since a program may wait for one without
- * asking the driver. All else stays queued until someone waits or polls twice.
+ * Any thread that needs a stream to advance runs the work at the head of its queue. The exception
+ * is host functions, which only the stream's worker thread runs; it starts when first needed.
+ *
+ * In fast mode, the submitter itself does a small copy on an idle stream, and the worker starts all
+ * other work at once. In strict mode the worker starts only for a host function, because a program
+ * may wait for one without calling the driver. Other work stays queued until a thread waits for it
+ * or polls it twice.
  */
 #include <stdlib.h>
 #include <sys/param.h>
@@ -34,7 +37,7 @@ struct emu_stream *emu_queue_create(struct emu_device *device, bool blocking)
 	return stream;
 }
 
-/* A stream that nobody holds stays for as long as it has work. */
+/* A stream with no references is freed only once its queue is empty. */
 static void put(struct emu_stream *stream)
 {
 	if (--stream->refs || !STAILQ_EMPTY(&stream->queue))
@@ -102,8 +105,8 @@ static uint64_t find_rival(const struct emu_stream *stream, const struct emu_wor
 }
 
 /*
- * Let younger copies of other streams go first, where that changes the outcome. One that an event
- * orders after @work gets nowhere, because the stream of @work is marked as running.
+ * Expose races: run later copies on other streams first, where that changes the result. A copy that
+ * an event orders after @work cannot run, because @work's stream is marked as running.
  */
 static void yield_to_rivals(const struct emu_work *work)
 {
@@ -151,7 +154,7 @@ static void run_head(struct emu_stream *stream)
 	free(work);
 }
 
-/* The caller holds a reference. Return: false if @block is false and it would have had to. */
+/* The caller holds a reference. Return: false if it would have to wait and @block is false. */
 static bool advance(struct emu_stream *stream, uint64_t position, bool block)
 {
 	while (stream->completed < position) {

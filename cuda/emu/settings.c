@@ -14,7 +14,7 @@
 struct setting {
 	const char *name;
 	int64_t preset, min, max;
-	size_t field; /* for those that each device has */
+	size_t field; /* its offset in struct emu_device, for a per-device setting */
 };
 
 enum {
@@ -52,7 +52,7 @@ static const struct setting device_settings[] = {
 	{ "GPUMEM_EMU_PCI_BUS", -1, 0, 0xff, FIELD(pci_bus) },
 };
 
-/* A host passes these on, and they can change after the start. */
+/* A host passes these settings to its guests, so they can change after cuInit(). */
 static const struct setting machine = { "GPUMEM_EMU_MACHINE", 0, 0, INT64_MAX, 0 };
 static const struct setting slowdown = { "GPUMEM_EMU_SLOWDOWN", 0, 1, EMU_MAX_SLOWDOWN, 0 };
 static const struct setting cost_list = { "GPUMEM_EMU_COST_LIST", -1, 0, EMU_MAX_COST, 0 };
@@ -168,7 +168,7 @@ static bool read_shared(void)
 
 void gpumem_emu_preset(const char *settings)
 {
-	/* A forked child may find the lock held for ever. */
+	/* A forked child may have inherited the lock while it was held. */
 	if (emu.forked)
 		return;
 	emu_lock();
@@ -234,7 +234,7 @@ static void show_listed(const char *list)
 
 static void place_devices(void)
 {
-	/* The variable is about real GPUs, so it does not take a newcomer's emulated ones away. */
+	/* Fast mode ignores the variable: a user who set it for real GPUs would see no device. */
 	const char *list = emu.strict ? getenv("CUDA_VISIBLE_DEVICES") : NULL;
 
 	for (int i = 0; i < emu.device_count; i++) {

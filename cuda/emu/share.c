@@ -21,7 +21,8 @@ static void reply(int guest)
 		.msg_iov = &(struct iovec){ &question, sizeof(question) },
 		.msg_iovlen = 1,
 		.msg_control = control,
-		.msg_controllen = CMSG_LEN(sizeof(int)), /* the padding would let in a second */
+		/* CMSG_SPACE() would admit a second descriptor. */
+		.msg_controllen = CMSG_LEN(sizeof(int)),
 	};
 	ssize_t size = recvmsg(guest, &message, MSG_CMSG_CLOEXEC);
 	const struct cmsghdr *header = size < 0 ? NULL : CMSG_FIRSTHDR(&message);
@@ -37,7 +38,7 @@ static void reply(int guest)
 		emu_ledger_answer(&question, peer.pid, fd, &answer);
 		emu_unlock();
 	}
-	/* Before the answer, so that the guest's reference is the last. */
+	/* Close before answering, so that the guest's descriptor is the file's last reference. */
 	if (fd >= 0)
 		close(fd);
 	send(guest, &answer, emu_answer_size(&answer), MSG_NOSIGNAL);

@@ -118,9 +118,7 @@ CUresult cuStreamDestroy_v2(CUstream stream)
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *context)
 {
 	EMU_ENTER(cuStreamGetCtx);
-	/*
-	 * This is how a library finds a context, so it needs none unless the stream is a default.
-	 */
+	/* Libraries use this to find a context, so only a default stream needs a current one. */
 	struct emu_stream *found = emu_id_find(EMU_ID_STREAM, (uintptr_t)stream);
 	CUresult err = found ? CUDA_SUCCESS : emu_stream_find(stream, &found);
 

@@ -20,7 +20,8 @@ static const struct symbol {
 /* clang-format on */
 
 /*
- * The versions in which a plain name means one of ours; @until is the first in which it does not.
+ * The CUDA versions in which a name without a suffix means one of our functions; @until is the
+ * first version in which it no longer does.
  */
 static const struct era {
 	const char *name;
@@ -53,7 +54,7 @@ static struct era era_of(const char *name)
 	return (struct era){ .since = strstr(name, "_v2") ? V2_SINCE : 0 };
 }
 
-/* The last that fits is taken, and variants for per-thread streams are listed after the rest. */
+/* The last matching entry wins, so the per-thread-stream variants are listed last. */
 static CUdriverProcAddressQueryResult resolve(const char *plain, int version, bool per_thread,
 					      void **function)
 {

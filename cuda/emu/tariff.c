@@ -91,7 +91,7 @@ static bool parse_line(char *line, const char *where, int64_t costs[EMU_COSTS], 
 	return true;
 }
 
-/* @text ends with a NUL after @size bytes, and is cut to pieces. */
+/* @text has @size bytes and then a NUL. The parser overwrites it. */
 static bool parse(char *text, size_t size, const char *source, int64_t costs[EMU_COSTS])
 {
 	bool seen[EMU_COSTS] = { 0 };
@@ -107,17 +107,17 @@ static bool parse(char *text, size_t size, const char *source, int64_t costs[EMU
 		const char *cr = strchr(line, '\r');
 
 		snprintf(where, sizeof(where), "%.256s, line %d", source, number);
-		/* Otherwise a comment would swallow all the lines after it. */
+		/* Refuse bare CR line endings: one comment would hide all later lines. */
 		if (cr && cr[strspn(cr, BLANKS)])
 			return emu_complain("%s: lines must end with LF or CRLF, not CR", where);
 		if (!parse_line(strsep(&line, "#"), where, costs, seen))
 			return false;
 	}
-	/* A probe that failed leaves such a file. */
+	/* Refuse a file with no costs, which is what a failed probe leaves. */
 	return memchr(seen, true, sizeof(seen)) || emu_complain("%.256s: it has no costs", source);
 }
 
-/* Return: the size of what @text now holds, which is too much if above MAX_FILE; or -errno. */
+/* Read @source into @text. Return: its size, which is above MAX_FILE if too large; or -errno. */
 static ssize_t load(const char *source, char *text)
 {
 	FILE *file;

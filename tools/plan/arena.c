@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* Allocates the arena. On gpumemfs, giving a file a size is all that it takes. */
+/* Allocates the arena. On gpumemfs, setting a file's size allocates its memory. */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>

@@ -48,7 +48,7 @@ struct reader {
 	bool stop;
 
 	unsigned int line; /* where the parser is */
-	unsigned int record_line; /* where the record in hand began */
+	unsigned int record_line; /* where the current record began */
 	struct obstack scratch;
 	char **cells;
 	int cell_count;
@@ -173,7 +173,7 @@ static void try_header(struct reader *reader)
 		*reader = found;
 }
 
-/* The separator is whichever makes a header of one of the first lines. */
+/* Choose the separator by trying each until one of the first lines parses as a header. */
 static void find_header(struct reader *reader, const char *text)
 {
 	const char *source = reader->table->source;
@@ -343,7 +343,7 @@ static void read_gaps(const struct reader *reader, int buffer)
 	}
 }
 
-/* The cells go out as they came, but for the offset, and numbers in plain digits. */
+/* Copy the cells to the output, leaving out the offset and writing numbers as plain digits. */
 static const char *echo_cells(const struct reader *reader, bool is_header, const int64_t *numbers)
 {
 	struct obstack *strings = &reader->table->strings;
@@ -420,7 +420,7 @@ static void take_row(struct reader *reader)
 		add_buffer(reader);
 }
 
-/* A flat table: a chained one spends more on cache misses than the heuristics on planning. */
+/* Find duplicate ids. Open addressing, as a chained table would take longer than the planning. */
 static void check_ids(const struct plan_table *table)
 {
 	size_t size = 2 * table->count + 1;
@@ -443,7 +443,7 @@ static void check_ids(const struct plan_table *table)
 	free(slots);
 }
 
-/* A spreadsheet's last row of totals would pass for one huge buffer. */
+/* A spreadsheet's final row of totals would otherwise be read as one huge buffer. */
 static void check_for_totals(const struct plan_table *table)
 {
 	const struct plan_row *last = &table->rows[table->count - 1];

@@ -15,7 +15,7 @@ struct value {
 	uint64_t size, alignment;
 	const char *alias;
 	unsigned int flags;
-	unsigned int copies; /* rows that it has so far */
+	unsigned int copies; /* how many output rows it has so far */
 };
 
 struct reader {
@@ -234,7 +234,7 @@ static void add_operands(const struct reader *reader, int body, const json_t *op
 		add_operand(reader, body, role, name);
 }
 
-/* "reuse" is true for all that the operation reads, or names some of it. */
+/* "reuse" is either true, for every buffer that the operation reads, or a list of some of them. */
 static void add_reads(const struct reader *reader, int body, const json_t *operation)
 {
 	const json_t *reuse = get(operation, "reuse");

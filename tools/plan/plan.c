@@ -12,7 +12,7 @@
 #include "tools/cmd/commands.h"
 #include "tools/plan/plan.h"
 
-/* Checking and writing a plan take about as long as reading it; this leaves room to spare. */
+/* Time to save for checking and writing a plan, as a generous multiple of the time to read it. */
 #define TIME_KEPT_PER_READ 3
 
 static const char help[] =
@@ -249,7 +249,7 @@ static void on_signal(int number)
 	gpumem_plan_cancel(interruptible);
 }
 
-/* A second signal must not lose the plan, since timeout(1) for one always sends two. */
+/* Keep catching signals after the first: timeout(1) sends two, and the plan must be written. */
 static void catch_signals(struct gpumem_plan *plan)
 {
 	struct sigaction action = { .sa_handler = on_signal, .sa_flags = SA_RESTART };
@@ -300,7 +300,7 @@ static void validate(const struct plan_table *table, uint64_t capacity)
 	gpumem_plan_set_capacity(table->plan, capacity);
 	ret = gpumem_plan_validate(table->plan, offsets);
 	free(offsets);
-	/* The quickest solve is the way to the lower bound. */
+	/* The lower bound is computed by a solve, so run the quickest algorithm. */
 	gpumem_plan_set_algorithm(table->plan, "lazy-best-fit");
 	if (ret || gpumem_plan_solve(table->plan) < 0)
 		die_blaming(table, "invalid plan");
@@ -360,7 +360,7 @@ int gm_command_plan(int argc, char **argv)
 		plan_check_arena(request.arena);
 	obstack_init(&table.strings);
 	text = plan_load(&table, request.input);
-	/* The clock starts here: waiting on a slow pipe says nothing of the input's size. */
+	/* Start the clock after the input has arrived, so that a slow pipe does not count. */
 	request.start = gm_now();
 	plan_read(&table, text, &request.selection);
 	free(text);

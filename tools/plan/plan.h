@@ -30,7 +30,7 @@ struct plan_table {
 	const char *source; /* the input's name, for messages */
 	struct gpumem_plan *plan;
 	const char *header; /* in the form of a row's cells */
-	bool has_offsets; /* the input has that column */
+	bool has_offsets; /* the input has an offset column */
 	struct plan_row *rows;
 	size_t count;
 	struct obstack strings;
@@ -59,7 +59,7 @@ void plan_add_row(struct plan_table *table, const struct plan_row *row);
  */
 void plan_add_cell(struct obstack *strings, const char *text);
 
-/** plan_add_number() - the same for @number */
+/** plan_add_number() - plan_add_cell() for @number */
 void plan_add_number(struct obstack *strings, int64_t number);
 
 /** plan_finish_cells() - end the string growing in @strings, and return it */

@@ -76,7 +76,7 @@ static struct text from_utf16(const char *source, struct text wide)
 	return text;
 }
 
-/* A CSV file's title may start with a bracket, so its name has the last word. */
+/* A CSV file's title may start with a bracket, so the file's name overrides its contents. */
 static bool is_json(const char *source, const char *text)
 {
 	const char *extension = strrchr(source, '.');

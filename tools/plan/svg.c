@@ -41,7 +41,7 @@ static bool draw_box(const struct canvas *canvas, int64_t lower, int64_t upper, 
 
 	if (lower == upper || bottom == top)
 		return false;
-	/* An outline would swallow a thin box. */
+	/* A thin box gets no outline, which would hide it. */
 	fprintf(canvas->out, "<rect x=\"%.3f\" y=\"%.3f\" width=\"%.3f\" height=\"%.3f\"%s/>", x, y,
 		width, height, width < 2 || height < 2 ? "" : " stroke=\"#333\"");
 	if (!label || height < LINE_HEIGHT || width < (double)(strlen(label) * CHARACTER_WIDTH + 4))
