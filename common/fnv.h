@@ -5,13 +5,17 @@
 
 #include <stdint.h>
 
-static inline uint64_t gm_fnv(const char *text)
+/** gm_fnv_append() - the hash of a text whose hash is @sum, followed by @text. */
+static inline uint64_t gm_fnv_append(uint64_t sum, const char *text)
 {
-	uint64_t sum = 0xcbf29ce484222325;
-
 	while (*text)
 		sum = (sum ^ (unsigned char)*text++) * 0x100000001b3;
 	return sum;
+}
+
+static inline uint64_t gm_fnv(const char *text)
+{
+	return gm_fnv_append(0xcbf29ce484222325, text);
 }
 
 #endif

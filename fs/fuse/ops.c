@@ -9,9 +9,16 @@
  * its own cache. */
 #define CACHE_SECONDS 86400.0
 
+/* A change that comes through one version of a directory leaves the other's cache as it is. */
+static bool may_cache(const struct gm_node *node)
+{
+	return !gm_temp_may_vanish(node) && !gm_dir_has_versions(node) &&
+	       !(node->names && gm_dir_has_versions(node->names->parent));
+}
+
 void gm_ops_describe(const struct gm_node *node, struct fuse_entry_param *entry)
 {
-	double seconds = gm_temp_may_vanish(node) ? 0 : CACHE_SECONDS;
+	double seconds = may_cache(node) ? CACHE_SECONDS : 0;
 
 	entry->ino = gm_node_id(node);
 	entry->generation = node->ino;

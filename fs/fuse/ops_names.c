@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "fs/fuse/ops.h"
+#include "fs/tree/merge.h"
 #include "fs/tree/temp.h"
 
 /* Send an entry whose node has gained a reference for the kernel, unless there was an error. */
@@ -24,6 +25,18 @@ static void reply_entry(fuse_req_t req, int err, const struct fuse_entry_param *
 	gm_tree_unlock(tree);
 }
 
+/* Through a directory that has been replaced, the new version's loaded files are out of reach. */
+static int find(struct gm_node *dir, const char *name, struct gm_entry **entry)
+{
+	struct gm_node *current = gm_dir_current(dir);
+	int err = gm_dir_find(current, name, entry);
+
+	if (!err && current != dir && !S_ISDIR((*entry)->node->type) &&
+	    (*entry)->cookie < current->dir->versions->first_unloaded)
+		return -ESTALE;
+	return err;
+}
+
 static void op_lookup(fuse_req_t req, fuse_ino_t parent, const char *name)
 {
 	struct gm_tree *tree = gm_req_tree(req);
@@ -32,7 +45,7 @@ static void op_lookup(fuse_req_t req, fuse_ino_t parent, const char *name)
 	int err;
 
 	gm_tree_lock(tree);
-	err = gm_dir_find(gm_req_node(req, parent), name, &entry);
+	err = find(gm_req_node(req, parent), name, &entry);
 	if (!err) {
 		entry->node->refs++;
 		/* Not a temporary: the kernel might never forget it, and its data would stay. */
@@ -98,7 +111,9 @@ static void op_link(fuse_req_t req, fuse_ino_t id, fuse_ino_t parent, const char
 	int err;
 
 	gm_tree_lock(tree);
-	err = dir->fixed ? -EPERM : gm_temp_link(tree, dir, name, node, fuse_req_ctx(req)->uid);
+	err = dir->fixed ?
+		      -EPERM :
+		      gm_temp_link(tree, gm_dir_current(dir), name, node, fuse_req_ctx(req)->uid);
 	if (!err) {
 		node->refs++;
 		gm_ops_describe(node, &entry);
@@ -116,7 +131,7 @@ static void op_unlink(fuse_req_t req, fuse_ino_t parent, const char *name)
 	int err;
 
 	gm_tree_lock(tree);
-	err = dir->fixed ? -EPERM : gm_dir_find(dir, name, &entry);
+	err = dir->fixed ? -EPERM : find(dir, name, &entry);
 	if (!err)
 		err = gm_dir_unlink(tree, entry);
 	gm_tree_unlock(tree);
@@ -127,13 +142,18 @@ static void op_rename(fuse_req_t req, fuse_ino_t parent, const char *name, fuse_
 		      const char *new_name, unsigned int flags)
 {
 	struct gm_node *from = gm_req_node(req, parent), *to = gm_req_node(req, new_parent);
+	const struct gm_caller caller = gm_req_caller(req);
 	struct gm_tree *tree = gm_req_tree(req);
 	struct gm_entry *entry;
 	int err;
 
 	gm_tree_lock(tree);
-	err = from->fixed || to->fixed ? -EPERM : gm_dir_find(from, name, &entry);
-	if (!err)
+	err = from->fixed || to->fixed ? -EPERM : find(from, name, &entry);
+	to = gm_dir_current(to);
+	if (!err && flags == RENAME_EXCHANGE && S_ISDIR(entry->node->type) &&
+	    entry->node->dir->merge && gm_temp_root(entry->node))
+		err = gm_merge(tree, &caller, entry, to, new_name);
+	else if (!err)
 		err = gm_temp_rename(tree, entry, to, new_name, flags);
 	gm_tree_unlock(tree);
 	gm_reply_status(req, err);
@@ -202,7 +222,7 @@ static void read_dir(fuse_req_t req, fuse_ino_t id, size_t size, off_t cookie, b
 	listing.used = listing.count = 0;
 
 	gm_tree_lock(&fs->tree);
-	list_from(&listing, dir, (uint64_t)cookie);
+	list_from(&listing, gm_dir_current(dir), (uint64_t)cookie);
 	if (!cookie && !fs->options->noatime)
 		gm_node_touch(dir, GM_ACCESSED);
 	gm_tree_unlock(&fs->tree);

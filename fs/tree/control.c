@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "common/size.h"
+#include "fs/tree/temp.h"
 
 #define HANDLE_DIGITS 16
 
@@ -22,6 +23,7 @@ enum control {
 	PINS,
 	SHARE,
 	START,
+	MERGE,
 	CONTROLS
 };
 
@@ -36,6 +38,7 @@ static const struct {
 	[PINS] = { .name = "pins" },
 	[SHARE] = { "share", .on_directories = true },
 	[START] = { .name = "start" },
+	[MERGE] = { "merge", .on_directories = true },
 };
 
 const char *gm_state_name(enum gm_state state)
@@ -155,6 +158,21 @@ static int set_share(struct gm_fs *fs, struct gm_node *node, uid_t caller, const
 	return gm_control_share(fs, node, caller, readers);
 }
 
+static int set_merge(struct gm_fs *fs, struct gm_node *node, const char *text)
+{
+	bool keep = !strcmp(text, "keep");
+	int err = -EINVAL;
+
+	gm_tree_lock(&fs->tree);
+	if ((keep || !strcmp(text, "delete")) && S_ISDIR(node->type) && !node->temp_root &&
+	    gm_temp_root(node)) {
+		node->dir->merge = keep ? GM_MERGE_KEEP : GM_MERGE_DELETE;
+		err = 0;
+	}
+	gm_tree_unlock(&fs->tree);
+	return err;
+}
+
 static bool is_handle(const char *text)
 {
 	return strspn(text, "0123456789abcdefABCDEF") == HANDLE_DIGITS && !text[HANDLE_DIGITS];
@@ -176,6 +194,8 @@ static int apply(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, uid_t
 		return is_handle(text) ? 0 : -EINVAL;
 	case SHARE:
 		return set_share(fs, node, caller, text);
+	case MERGE:
+		return set_merge(fs, node, text);
 	default:
 		return -EINVAL;
 	}

@@ -162,12 +162,23 @@ static void free_alloc(struct gm_tree *tree, struct gm_node *node)
 	gm_alloc_put(alloc);
 }
 
+static void leave_versions(struct gm_node *dir)
+{
+	struct gm_versions *versions = dir->dir->versions;
+
+	if (versions && versions->current == dir)
+		versions->current = NULL;
+	if (versions && !--versions->count)
+		free(versions);
+}
+
 /* The node has no entry, or only an orphan's last one. */
 static void node_free(struct gm_tree *tree, struct gm_node *node)
 {
 	if (gm_node_is_file(node) && !node->freed) {
 		free_alloc(tree, node);
 	} else if (S_ISDIR(node->type)) {
+		leave_versions(node);
 		free(node->dir);
 	} else if (S_ISLNK(node->type)) {
 		refund(tree, node->symlink->payer, strlen(node->symlink->target));
@@ -224,7 +235,7 @@ int gm_node_create(struct gm_op *op, struct gm_tree *tree, struct gm_node *paren
 	int err;
 
 	gm_tree_lock(tree);
-	err = node_new(tree, parent, spec, &node);
+	err = node_new(tree, gm_dir_current(parent), spec, &node);
 	if (err)
 		goto unlock;
 
@@ -234,7 +245,7 @@ int gm_node_create(struct gm_op *op, struct gm_tree *tree, struct gm_node *paren
 		gm_tree_lock(tree);
 	}
 	if (!err)
-		err = link_new(tree, parent, name, node);
+		err = link_new(tree, gm_dir_current(parent), name, node);
 	if (err) {
 		node_free(tree, node);
 		goto unlock;
@@ -652,6 +663,57 @@ int gm_dir_unlink(struct gm_tree *tree, struct gm_entry *entry)
 		return -ENOTEMPTY;
 	entry_delete(tree, entry);
 	return 0;
+}
+
+void gm_dir_transfer(struct gm_tree *tree, struct gm_entry *entry, struct gm_node *dir)
+{
+	struct gm_node *node;
+
+	gm_assert_held(&tree->lock);
+	entry_hide(entry);
+	gm_mutex_lock(&tree->paths);
+	node = entry_unbind(entry);
+	entry->parent = dir;
+	entry_bind(entry, node);
+	gm_mutex_unlock(&tree->paths);
+	entry->cookie = GM_FIRST_COOKIE + dir->dir->last_cookie++;
+	entry_show(entry);
+}
+
+int gm_dir_prepare_succession(struct gm_node *old)
+{
+	if (old->dir->versions)
+		return 0;
+	old->dir->versions = malloc(sizeof(*old->dir->versions));
+	if (!old->dir->versions)
+		return -ENOMEM;
+	*old->dir->versions = (struct gm_versions){ .current = old, .count = 1 };
+	return 0;
+}
+
+void gm_dir_succeed(struct gm_node *dir, struct gm_node *old)
+{
+	struct gm_versions *versions = old->dir->versions;
+
+	leave_versions(dir);
+	dir->dir->versions = versions;
+	versions->count++;
+	versions->current = dir;
+	versions->first_unloaded = GM_FIRST_COOKIE + dir->dir->last_cookie;
+	dir->uid = old->uid;
+	dir->gid = old->gid;
+	dir->permissions = old->permissions;
+}
+
+struct gm_node *gm_dir_current(struct gm_node *dir)
+{
+	struct gm_node *current = gm_dir_has_versions(dir) ? dir->dir->versions->current : NULL;
+
+	/* The kernel has checked the caller's rights on @dir, so those must be the same. */
+	if (current && current->uid == dir->uid && current->gid == dir->gid &&
+	    current->permissions == dir->permissions)
+		return current;
+	return dir;
 }
 
 static int exchange(struct gm_tree *tree, struct gm_entry *a, struct gm_entry *b)

@@ -104,12 +104,32 @@ struct gm_entry {
 };
 #pragma pack(pop)
 
+/* What exchanging a temporary directory for another does; see merge.h. */
+enum gm_merge_mode {
+	GM_MERGE_NONE,
+	GM_MERGE_KEEP,
+	GM_MERGE_DELETE,
+};
+
+/**
+ * struct gm_versions - shared by the directories that have replaced one another in merges.
+ * @current: the newest, or NULL once that has been freed
+ * @first_unloaded: in @current, the lowest cookie of an entry that did not come with the load
+ * @count: how many of them have not been freed
+ */
+struct gm_versions {
+	struct gm_node *current;
+	uint64_t first_unloaded, count;
+};
+
 struct gm_dir {
 	RB_HEAD(gm_names, gm_entry) names;
 	RB_HEAD(gm_cookies, gm_entry) cookies;
 	uint64_t last_cookie;
 	uint32_t count;
 	uint32_t height; /* at least the number of levels of directories below */
+	struct gm_versions *versions; /* NULL if it has had no part in a merge */
+	enum gm_merge_mode merge;
 };
 
 struct gm_tree {
@@ -249,6 +269,24 @@ int gm_dir_link(struct gm_tree *tree, struct gm_node *dir, const char *name, str
 
 /** gm_dir_unlink() - remove a name. Return: 0, or -ENOTEMPTY. */
 int gm_dir_unlink(struct gm_tree *tree, struct gm_entry *entry);
+
+/** gm_dir_transfer() - move an entry to @dir, which is as deep as its own and lacks the name. */
+void gm_dir_transfer(struct gm_tree *tree, struct gm_entry *entry, struct gm_node *dir);
+
+/** gm_dir_prepare_succession() - allocate what gm_dir_succeed() needs. Return: 0 or -ENOMEM. */
+int gm_dir_prepare_succession(struct gm_node *old);
+
+/** gm_dir_succeed() - make @dir the current version of @old, with its owner and mode. */
+void gm_dir_succeed(struct gm_node *dir, struct gm_node *old);
+
+/** gm_dir_current() - the directory that has replaced @dir in a merge, or else @dir itself. */
+struct gm_node *gm_dir_current(struct gm_node *dir);
+
+/** gm_dir_has_versions() - whether the kernel may reach the same entries through another node. */
+static inline bool gm_dir_has_versions(const struct gm_node *node)
+{
+	return S_ISDIR(node->type) && node->dir->versions && node->dir->versions->count > 1;
+}
 
 /** gm_dir_rename() - as renameat2(), with RENAME_NOREPLACE or RENAME_EXCHANGE. */
 int gm_dir_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *dir,
