@@ -50,6 +50,9 @@ extern "C" {
 #define GPUMEM_ACCEPT_WRITES 0x2u
 #define GPUMEM_NO_REPLACE 0x4u
 #define GPUMEM_KEEP 0x8u
+#define GPUMEM_REPLACE_DELETE 0x100u
+#define GPUMEM_REPLACE_PIN 0x200u
+#define GPUMEM_REPLACE_SHARE 0x400u
 
 struct gpumem;
 struct gpumem_buffer;
@@ -439,6 +442,22 @@ int gpumem_temp_new(struct gpumem *mount, unsigned int device, uint64_t count, u
  * Whatever is made in it is a temporary too, so a folder can be filled there and then renamed out.
  */
 int gpumem_temp_dir(struct gpumem *mount, unsigned int device, char *path, size_t size);
+
+/**
+ * gpumem_replace() - put a finished file or folder in the place of an older one, atomically
+ * @staged: the new version, made in gpumem_temp_dir()
+ * @path: on the same device. It need not exist.
+ * @flags: GPUMEM_REPLACE_PIN or GPUMEM_REPLACE_SHARE to leave the new files' own pin or sharing as
+ *	it is; GPUMEM_REPLACE_DELETE to keep nothing of the old folder that @staged lacks
+ *
+ * Each new file gets the pin, sharing, priority and mode of the one that it replaces, and its owner
+ * if the caller may set that. Files of the old folder that "gpumem load" did not write move to the
+ * new one. A symbolic link in @staged keeps an old file; see user.gpumem.merge in gpumemfs(8).
+ *
+ * Return: 0; -EAGAIN if another program changed @path in a way that needs a new look; -ENOSPC if a
+ * pin cannot be carried over. After an error, @staged exists if and only if @path is as it was.
+ */
+int gpumem_replace(const char *staged, const char *path, unsigned int flags);
 
 /** gpumem_temp_keep() - keep this client's directories on all devices; creates @device's */
 int gpumem_temp_keep(struct gpumem *mount, unsigned int device);
