@@ -22,8 +22,9 @@ class Files(Case):
     def test_a_tree(self) -> None:
         self.mount()
         paths = [self.make("d/a", 2 * MIB), self.make("d/e/b")]
+        paths.append(self.make("linked"))
         outside = self.make("outside")
-        (self.dev / "d/link").symlink_to(outside)
+        (self.dev / "d/link").symlink_to(paths[-1])
         os.mkfifo(self.dev / "d/fifo")
         self.assertIn("add -r", self.err("pin", "dev0/d"))
         for command, name, value in (
@@ -33,9 +34,9 @@ class Files(Case):
             ("prefetch", "state", "resident"),
         ):
             before = self.attr(outside, name)
-            self.assertEqual(2, self.out(command, "-rv", "dev0/d").count("\n"))
+            self.assertEqual(3, self.out(command, "-rv", "dev0/d").count("\n"))
             self.assertEqual(
-                [value, value, before], [self.attr(p, name) for p in [*paths, outside]]
+                [value, value, value, before], [self.attr(p, name) for p in [*paths, outside]]
             )
 
     def test_one_failure_does_not_stop_the_rest(self) -> None:

@@ -2,6 +2,8 @@
 /* gpumem pin, unpin, prefetch and evict. */
 #include <errno.h>
 #include <fts.h>
+#include <search.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 #include <sys/stat.h>
@@ -15,8 +17,8 @@
 
 #define HOLD_MOST_SECONDS (365 * 86400.0)
 
-#define FILE_OPTIONS_HELP                                             \
-	"  -r, --recursive       take every file under a directory\n" \
+#define FILE_OPTIONS_HELP                                                              \
+	"  -r, --recursive       take every file under a directory, following links\n" \
 	"  -v, --verbose         name each file\n"
 
 static const char pin_help[] = "Usage: gpumem pin [OPTION]... PATH...\n"
@@ -67,6 +69,7 @@ struct job {
 struct paths {
 	char **list;
 	size_t count;
+	void *seen; /* inode numbers, for tsearch() */
 };
 
 static void say(const char *verb, const char *path)
@@ -129,11 +132,44 @@ static bool treat_file(const struct job *job, const char *path, bool found)
 	return good;
 }
 
-static bool find_files(char *top, struct paths *paths)
+static int by_inode(const void *a, const void *b)
+{
+	ino_t left = *(const ino_t *)a, right = *(const ino_t *)b;
+
+	return (left > right) - (left < right);
+}
+
+/* Several links may lead to one file or folder, or back to a folder that contains them. */
+static bool is_first_visit(struct paths *paths, ino_t inode)
+{
+	ino_t *key = gm_need(malloc(sizeof(*key)));
+	ino_t **found;
+
+	*key = inode;
+	found = gm_need(tsearch(key, &paths->seen, by_inode));
+	if (*found == key)
+		return true;
+	free(key);
+	return false;
+}
+
+/* A snapshot in a Hugging Face cache is a folder of links. */
+static bool follow(FTS *walk, FTSENT *link)
+{
+	struct stat target;
+
+	if (stat(link->fts_path, &target))
+		return gm_warn("%s: skipped, as this link cannot be followed: %m", link->fts_path);
+	if (target.st_dev != link->fts_statp->st_dev)
+		return gm_warn("%s: skipped, as this link leads out of the mount", link->fts_path);
+	return !fts_set(walk, link, FTS_FOLLOW);
+}
+
+static bool find_files(char *top, bool follow_links, struct paths *paths)
 {
 	FTS *walk = fts_open((char *[]){ top, NULL }, FTS_PHYSICAL | FTS_XDEV | FTS_NOCHDIR, NULL);
-	const FTSENT *entry;
 	bool good = true;
+	FTSENT *entry;
 
 	if (!walk)
 		return gm_target_fail(top);
@@ -141,7 +177,12 @@ static bool find_files(char *top, struct paths *paths)
 		int info = entry->fts_info;
 
 		errno = entry->fts_errno;
-		if (info == FTS_F) {
+		if ((info == FTS_F || info == FTS_D) &&
+		    !is_first_visit(paths, entry->fts_statp->st_ino)) {
+			fts_set(walk, entry, FTS_SKIP);
+		} else if (info == FTS_SL && follow_links) {
+			good &= follow(walk, entry);
+		} else if (info == FTS_F) {
 			paths->list = gm_grow(paths->list, paths->count, sizeof(*paths->list));
 			paths->list[paths->count++] = gm_need(strdup(entry->fts_path));
 		} else if ((info == FTS_DNR || info == FTS_NS || info == FTS_ERR) &&
@@ -162,7 +203,8 @@ static bool treat_tree(const struct job *job, const struct gm_target *target)
 		char *top = gm_format("%s/dev%u%s%s", gpumem_root(target->mount), i,
 				      *target->within ? "/" : "", target->within);
 
-		good &= find_files(top, &paths);
+		/* A whole device means the files that lie on it, wherever its links lead. */
+		good &= find_files(top, *target->within, &paths);
 		free(top);
 	}
 	for (size_t i = 0; i < paths.count; i++) {
@@ -171,6 +213,7 @@ static bool treat_tree(const struct job *job, const struct gm_target *target)
 		free(paths.list[i]);
 	}
 	free(paths.list);
+	tdestroy(paths.seen, free);
 	return good;
 }
 
