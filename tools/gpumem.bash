@@ -20,6 +20,8 @@ _gpumem() {
 		_gpumem_offer 's/^  ([a-z]+) .*/\1/p' --help
 	elif [[ $current == -* ]]; then
 		_gpumem_offer 's/^ +(-., )?(--[-a-z]+).*/\2/p' "$command" --help
+	elif [[ $command == load && $previous == --dtype ]]; then
+		mapfile -t COMPREPLY < <(compgen -W 'bfloat16 float16 float32' -- "$current")
 	elif [[ $command != plan && $previous =~ ^(-[a-zJ]*[os]|--output|--sort)$ ]]; then
 		prefix=${current%"${current##*[,+]}"}
 		current=${current#"$prefix"}

@@ -1,10 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
 /* gpumem load: finding what there is to read, before anything is changed. */
 #include <errno.h>
+#include <fnmatch.h>
 #include <fts.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/xattr.h>
 
 #include "tools/load/load.h"
 #include "tools/ui/text.h"
@@ -56,6 +58,10 @@ bool gm_load_resolve(const char *given, char source[PATH_MAX], char name[NAME_MA
 	char snapshots[PATH_MAX];
 	struct stat found;
 
+	if (gm_load_is_hub_name(given)) {
+		snprintf(source, PATH_MAX, "%.*s", (int)strcspn(given, "@"), given);
+		return name_of(source + strlen("hf:"), name);
+	}
 	if (stat(given, &found))
 		return gm_load_fail(given, "%m");
 	if (!gm_load_join(source, given, ""))
@@ -79,19 +85,73 @@ static void add(struct gm_load_list *list, const FTSENT *entry, size_t top_lengt
 							    .stat = *entry->fts_statp };
 }
 
-static bool visit(struct gm_load_list *list, FTS *walk, FTSENT *entry, size_t top_length)
+/* A pattern that matches a folder matches all that is in it. */
+static bool matches(const struct gm_load_patterns *patterns, const char *path)
 {
+	bool found = false;
+
+	for (size_t i = 0; !found && i < patterns->count; i++) {
+		const char *pattern = patterns->list[i];
+		char *below = gm_format("%s*", pattern);
+
+		found = !fnmatch(pattern[strlen(pattern) - 1] == '/' ? below : pattern, path,
+				 FNM_LEADING_DIR);
+		free(below);
+	}
+	return found;
+}
+
+/* @path is relative to the source folder. */
+static bool is_left_out(const struct gm_load *load, const FTSENT *entry, const char *path)
+{
+	/* Git LFS keeps a second copy of the weights in .git. The rest are huggingface_hub's. */
+	static char *folders[] = { ".git", ".cache/huggingface", ".huggingface" };
+	const struct gm_load_patterns clutter = { folders, sizeof(folders) / sizeof(*folders) };
+
+	if (matches(&load->exclude, path))
+		return true;
+	if (entry->fts_info == FTS_D)
+		return matches(&clutter, path);
+	if (!fnmatch("*.incomplete", path, 0))
+		return true;
+	return load->include.count && !matches(&load->include, path);
+}
+
+/* The Python package keeps aligned and converted copies beside a model on the mount. */
+static bool is_derived(const FTSENT *entry)
+{
+	return getxattr(entry->fts_path, "user.gpumem-derived", NULL, 0) >= 0;
+}
+
+/* A folder's fts_number says that something in it was left out. If all was, so is the folder. */
+static void end_folder(struct gm_load_list *list, const FTSENT *entry)
+{
+	char *last = list->items[list->count - 1].source;
+
+	if (!entry->fts_level || !entry->fts_number || strcmp(last, entry->fts_path) != 0)
+		return;
+	free(last);
+	list->count--;
+	entry->fts_parent->fts_number = true;
+}
+
+static bool visit(const struct gm_load *load, struct gm_load_list *list, FTS *walk, FTSENT *entry,
+		  size_t top_length)
+{
+	if (entry->fts_info == FTS_DP) {
+		if (list->count)
+			end_folder(list, entry);
+		return true;
+	}
+	if (entry->fts_level &&
+	    (is_left_out(load, entry, entry->fts_path + top_length + 1) || is_derived(entry))) {
+		entry->fts_parent->fts_number = true;
+		return !fts_set(walk, entry, FTS_SKIP);
+	}
 	switch (entry->fts_info) {
 	case FTS_D:
-		/* A clone made with Git LFS has a second copy of the weights there. */
-		if (entry->fts_level == 1 && !strcmp(entry->fts_name, ".git"))
-			return !fts_set(walk, entry, FTS_SKIP);
-		add(list, entry, top_length);
-		return true;
 	case FTS_F:
 		add(list, entry, top_length);
-		return true;
-	case FTS_DP:
 		return true;
 	case FTS_SLNONE:
 		return gm_load_fail(entry->fts_path, "is a link to nothing; download it again");
@@ -104,14 +164,21 @@ static bool visit(struct gm_load_list *list, FTS *walk, FTSENT *entry, size_t to
 	}
 }
 
-static int by_name(const FTSENT **a, const FTSENT **b)
+static int by_name(const void *a, const void *b)
 {
-	return strcmp((*a)->fts_name, (*b)->fts_name);
+	return strcmp(((const struct gm_load_item *)a)->name,
+		      ((const struct gm_load_item *)b)->name);
 }
 
-bool gm_load_list(const char *source, struct gm_load_list *list)
+static void sort(struct gm_load_list *list)
 {
-	FTS *walk = fts_open((char *[]){ (char *)source, NULL }, FTS_LOGICAL, by_name);
+	if (list->count)
+		qsort(list->items, list->count, sizeof(*list->items), by_name);
+}
+
+bool gm_load_list(const struct gm_load *load, const char *source, struct gm_load_list *list)
+{
+	FTS *walk = fts_open((char *[]){ (char *)source, NULL }, FTS_LOGICAL, NULL);
 	bool ok = true;
 	FTSENT *entry;
 
@@ -119,11 +186,32 @@ bool gm_load_list(const char *source, struct gm_load_list *list)
 	if (!walk)
 		return gm_load_fail(source, "%m");
 	while (ok && (entry = fts_read(walk)))
-		ok = !gm_load_signal && visit(list, walk, entry, strlen(source));
+		ok = !gm_load_signal && visit(load, list, walk, entry, strlen(source));
 	if (ok && errno)
 		ok = gm_load_fail(source, "%m");
 	fts_close(walk);
+	sort(list);
 	return ok;
+}
+
+void gm_load_list_target(const char *target, struct gm_load_list *list)
+{
+	FTS *walk = gm_need(
+		fts_open((char *[]){ (char *)target, NULL }, FTS_PHYSICAL | FTS_NOCHDIR, NULL));
+
+	*list = (struct gm_load_list){ 0 };
+	for (FTSENT *entry; (entry = fts_read(walk));)
+		if (entry->fts_info == FTS_F || entry->fts_info == FTS_D)
+			add(list, entry, strlen(target));
+	fts_close(walk);
+	sort(list);
+}
+
+const struct gm_load_item *gm_load_find(const struct gm_load_list *list, const char *name)
+{
+	const struct gm_load_item key = { .name = name };
+
+	return list->count ? bsearch(&key, list->items, list->count, sizeof(key), by_name) : NULL;
 }
 
 void gm_load_list_free(struct gm_load_list *list)

@@ -19,13 +19,20 @@
 
 static const char help[] =
 	"Usage: gpumem load [OPTION]... SOURCE... DEST\n"
+	"       gpumem load [OPTION]... hf:OWNER/NAME [DEST]\n"
 	"Copy files and folders into GPU memory, faster than cp. Each gets its name only once\n"
 	"it is whole. Links are followed, and what has not changed since the last load is skipped.\n"
+	"hf:OWNER/NAME is a model on the Hugging Face Hub; DEST defaults to dev0/models/OWNER/NAME.\n"
 	"\n"
 	"      --pin        pin what is loaded, or fail if it does not fit\n"
 	"      --share      let anyone who can read the files attach them\n"
 	"      --force      load even what seems unchanged\n"
 	"      --delete     remove from a folder all that its source lacks, whoever put it there\n"
+	"      --include PATTERN\n"
+	"                   of a folder, load only the files that match a PATTERN\n"
+	"      --exclude PATTERN\n"
+	"                   leave out the files that match, even if they are included\n"
+	"      --dtype TYPE convert floating-point weights, to float16 or bfloat16 for example\n"
 	"  -T, --no-target-directory\n"
 	"                   DEST is the name of the copy, even if it is a folder already\n"
 	"  -j, --jobs N     read with up to N threads, from 1 to 32 (default 8)\n"
@@ -34,7 +41,10 @@ static const char help[] =
 	"Examples:\n"
 	"  gpumem load --pin ~/models/gpt2 /gpumem/dev0/\n"
 	"  gpumem load ~/.cache/huggingface/hub/models--openai-community--gpt2 /gpumem/dev0/\n"
-	"  gpumem load -T checkpoints/step-9000 /gpumem/dev0/policy\n";
+	"  gpumem load -T checkpoints/step-9000 /gpumem/dev0/policy\n"
+	"  gpumem load --dtype bfloat16 hf:openai-community/gpt2\n"
+	"\n"
+	"hf: and --dtype need the Python package gpumem, in $PYTHON or else python3.\n";
 
 atomic_int gm_load_signal;
 atomic_bool gm_load_failed;
@@ -96,9 +106,11 @@ void gm_load_progress(struct gm_load *load)
 	free(line);
 }
 
-static void summarize(const struct gm_load *load, const struct gm_load_list *list)
+static void summarize(const struct gm_load *load, const struct gm_load_list *list,
+		      const char *given)
 {
 	size_t loaded = 0, unchanged = 0;
+	char real[PATH_MAX];
 
 	for (size_t i = 0; i < list->count; i++) {
 		if (S_ISREG(list->items[i].stat.st_mode))
@@ -108,7 +120,12 @@ static void summarize(const struct gm_load *load, const struct gm_load_list *lis
 	printf(": %zu loaded", loaded);
 	if (loaded)
 		printf(" (%s at %s/s)", gm_size_format(load->done_bytes).text, rate(load).text);
-	printf(", %zu unchanged\n", unchanged);
+	printf(", %zu unchanged", unchanged);
+	if (loaded && *load->origin && !(realpath(given, real) && !strcmp(real, load->origin))) {
+		fputs("; it replaces a copy of ", stdout);
+		gm_text_put(load->origin, stdout);
+	}
+	putchar('\n');
 	fflush(stdout);
 }
 
@@ -117,6 +134,26 @@ static bool is_directory(const char *path)
 	struct stat found;
 
 	return !stat(path, &found) && S_ISDIR(found.st_mode);
+}
+
+static bool check_selection(const struct gm_load *load, const struct gm_load_list *list)
+{
+	const struct gm_load_item *top = &list->items[0];
+
+	if (!load->include.count && !load->exclude.count)
+		return true;
+	if (!S_ISDIR(top->stat.st_mode))
+		return gm_load_fail(top->source,
+				    "is a file; --include and --exclude need a folder");
+	for (size_t i = 0; i < list->count; i++)
+		if (S_ISREG(list->items[i].stat.st_mode))
+			return true;
+	return gm_load_fail(top->source, "--include and --exclude leave none of its files");
+}
+
+static bool needs_python(const struct gm_load *load, const char *given)
+{
+	return load->dtype || gm_load_is_hub_name(given);
 }
 
 static bool load_source(struct gm_load *load, const char *given, const char *source,
@@ -129,19 +166,36 @@ static bool load_source(struct gm_load *load, const char *given, const char *sou
 
 	if (!gm_load_check(device, target))
 		return false;
+	if (needs_python(load, given))
+		return gm_load_with_python(load, gm_load_is_hub_name(given) ? given : source,
+					   target);
 	load->device = (unsigned int)device;
 	/* It is the folder that gets replaced, not a link to it or its "." entry. */
 	load->target = is_directory(target) && realpath(target, real) ? real : target;
 	load->total_bytes = 0;
 	load->done_bytes = 0;
 	load->began = load->drawn = gm_now();
-	ok = gm_load_list(source, &list) && gm_load_tree(load, &list, given);
+	*load->origin = '\0';
+	if (load->target == real)
+		gm_load_origin(real, load->origin);
+	ok = gm_load_list(load, source, &list) && check_selection(load, &list) &&
+	     gm_load_tree(load, &list, given);
 	gm_text_status(NULL);
 	if (ok && !load->quiet)
-		summarize(load, &list);
+		summarize(load, &list, given);
 	gm_load_list_free(&list);
 	load->target = NULL;
 	return ok;
+}
+
+static bool is_device(const struct gm_load *load, const char *folder)
+{
+	char *parent = gm_format("%s/..", folder);
+	bool found = gpumem_device_of_path(load->mount, folder) >= 0 &&
+		     gpumem_device_of_path(load->mount, parent) < 0;
+
+	free(parent);
+	return found;
 }
 
 static bool load_into(struct gm_load *load, char **sources, int count, const char *folder)
@@ -155,6 +209,12 @@ static bool load_into(struct gm_load *load, char **sources, int count, const cha
 		int twin = 0;
 
 		gm_load_failed = false;
+		/* On a device, the Python package names the copy: models/OWNER/NAME. */
+		if (gm_load_is_hub_name(sources[i]) && is_device(load, folder)) {
+			*name = '\0';
+			loaded += gm_load_with_python(load, sources[i], folder);
+			continue;
+		}
 		if (!gm_load_resolve(sources[i], source, name) ||
 		    !gm_load_join(prefix, folder, "/") || !gm_load_join(target, prefix, name))
 			continue;
@@ -171,7 +231,7 @@ static bool load_into(struct gm_load *load, char **sources, int count, const cha
 }
 
 /* Names copies as cp does, except that reloading a folder updates it where cp would nest it. */
-static bool load_all(struct gm_load *load, char **sources, int count, char *dest, bool exact)
+static bool load_all(struct gm_load *load, char **sources, int count, char *dest)
 {
 	char source[PATH_MAX], name[NAME_MAX + 1];
 	bool slash = false;
@@ -180,9 +240,10 @@ static bool load_all(struct gm_load *load, char **sources, int count, char *dest
 		dest[end - 1] = '\0';
 		slash = true;
 	}
-	if (!exact && is_directory(dest) && (count > 1 || !gm_load_came_from(dest, sources[0])))
+	if (!load->exact && is_directory(dest) &&
+	    (count > 1 || !gm_load_came_from(dest, sources[0])))
 		return load_into(load, sources, count, dest);
-	if (count > 1 || (slash && !is_directory(sources[0])))
+	if (count > 1 || (slash && !is_directory(sources[0]) && !gm_load_is_hub_name(sources[0])))
 		return gm_load_fail(dest, "is not a folder; make it first");
 	return gm_load_resolve(sources[0], source, name) &&
 	       load_source(load, sources[0], source, dest);
@@ -207,8 +268,15 @@ static void catch_signals(void)
 	}
 }
 
-/* Return: whether DEST is the exact name of the copy. */
-static bool parse(int argc, char **argv, struct gm_load *load)
+static void add_pattern(struct gm_load_patterns *patterns, char *pattern)
+{
+	if (!*pattern)
+		gm_usage_error("--include and --exclude take a pattern, such as '*.json'");
+	patterns->list = gm_grow(patterns->list, patterns->count, sizeof(*patterns->list));
+	patterns->list[patterns->count++] = pattern;
+}
+
+static void parse(int argc, char **argv, struct gm_load *load)
 {
 	static const struct option options[] = {
 		{ "pin", no_argument, NULL, 'p' },
@@ -218,13 +286,15 @@ static bool parse(int argc, char **argv, struct gm_load *load)
 		{ "no-target-directory", no_argument, NULL, 'T' },
 		{ "jobs", required_argument, NULL, 'j' },
 		{ "quiet", no_argument, NULL, 'q' },
+		{ "include", required_argument, NULL, 'i' },
+		{ "exclude", required_argument, NULL, 'x' },
+		{ "dtype", required_argument, NULL, 't' },
 		GM_LAST_OPTIONS,
 	};
 	static const struct gm_syntax syntax = { .letters = "Tj:q",
 						 .options = options,
 						 .help = help };
-	uint64_t jobs = DEFAULT_JOBS;
-	bool exact = false;
+	uint64_t jobs = 0;
 	int option;
 
 	while ((option = gm_next_option(argc, argv, &syntax))) {
@@ -233,36 +303,58 @@ static bool parse(int argc, char **argv, struct gm_load *load)
 		load->force |= option == 'f';
 		load->delete |= option == 'd';
 		load->quiet |= option == 'q';
-		exact |= option == 'T';
+		load->exact |= option == 'T';
+		if (option == 't')
+			load->dtype = optarg;
+		if (option == 'i' || option == 'x')
+			add_pattern(option == 'i' ? &load->include : &load->exclude, optarg);
 		if (option == 'j' &&
 		    (gm_count_parse(optarg, &jobs) || !jobs || jobs > GM_LOAD_MAX_JOBS))
 			gm_usage_error("--jobs takes a number from 1 to %d", GM_LOAD_MAX_JOBS);
 	}
-	load->jobs = (unsigned int)jobs;
-	if (argc - optind < 2)
+	load->jobs = jobs ? (unsigned int)jobs : DEFAULT_JOBS;
+	if (argc == optind ||
+	    (argc - optind == 1 && (load->exact || !gm_load_is_hub_name(argv[optind]))))
 		gm_usage_error("load needs a source and a destination");
-	if (exact && argc - optind > 2)
+	if (load->exact && argc - optind > 2)
 		gm_usage_error("-T takes one source");
-	return exact;
+	if (argc - optind > 1 && gm_load_is_hub_name(argv[argc - 1]))
+		gm_usage_error(
+			"the last of several arguments is the destination, which cannot be hf:");
+	for (int i = optind; jobs && i < argc; i++)
+		if (needs_python(load, argv[i]))
+			gm_usage_error("--jobs does not apply to hf: or --dtype");
+}
+
+static bool load_arguments(struct gm_load *load, char **arguments, int count)
+{
+	char *dest;
+	bool ok;
+
+	if (count == 1)
+		return gm_load_with_python(load, arguments[0], NULL);
+	dest = gm_target_expand(arguments[count - 1]);
+	ok = gm_load_check(gpumem_open(dest, &load->mount), dest);
+	if (ok) {
+		ok = load_all(load, arguments, count - 1, dest);
+		gm_load_upload_end(load);
+		gpumem_close(load->mount);
+	}
+	free(dest);
+	return ok;
 }
 
 int gm_command_load(int argc, char **argv)
 {
 	struct gm_load load = { .umask = umask(0) };
-	bool exact, ok;
-	char *dest;
+	bool ok;
 
 	umask(load.umask);
-	exact = parse(argc, argv, &load);
-	dest = gm_target_expand(argv[argc - 1]);
-	ok = gm_load_check(gpumem_open(dest, &load.mount), dest);
-	if (ok) {
-		catch_signals();
-		ok = load_all(&load, argv + optind, argc - optind - 1, dest, exact);
-		gm_load_upload_end(&load);
-		gpumem_close(load.mount);
-	}
-	free(dest);
+	parse(argc, argv, &load);
+	catch_signals();
+	ok = load_arguments(&load, argv + optind, argc - optind);
+	free(load.include.list);
+	free(load.exclude.list);
 	if (gm_load_signal)
 		raise(gm_load_signal);
 	return gm_exit_status(ok);

@@ -1,92 +1,85 @@
 // SPDX-License-Identifier: Apache-2.0
 /* gpumem load: the stamp, an extended attribute that records where a copy came from. */
-#include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/xattr.h>
 
 #include "common/fnv.h"
 #include "tools/load/load.h"
 
 /*
- * On a folder, the real path that it came from. On a file, "SIZE MTIME" as we left it, a hash of
- * its name within what was loaded, and the inode and ctime of its source. Size and mtime alone
- * would confuse two checkpoints of one model from a store that resets times. The name tells our
- * file from one that was moved or copied here with its attributes, or that came with another
- * folder.
+ * After the fields of common/stamp.h come the source's inode and ctime. Size and mtime alone would
+ * confuse two checkpoints of one model from a store that resets times. A source that was open for
+ * writing can change without a trace, so its copy gets a stamp that no later load will match.
  */
-#define STAMP "user.gpumem-load"
-#define STAMP_SIZE 160
-
-static int stamp_contents(char stamp[STAMP_SIZE], const struct stat *stat, const char *name)
+void gm_load_stamp_text(char stamp[GM_STAMP_SIZE], const struct gm_load_item *item)
 {
-	return snprintf(stamp, STAMP_SIZE, "%jd %jd.%09ld %016" PRIx64, (intmax_t)stat->st_size,
-			(intmax_t)stat->st_mtim.tv_sec, stat->st_mtim.tv_nsec, gm_fnv(name));
-}
+	size_t used = gm_stamp_begin(stamp, &item->stat, gm_fnv(item->name));
 
-static size_t stamp_item(char stamp[STAMP_SIZE], const struct gm_load_item *item)
-{
-	int used = stamp_contents(stamp, &item->stat, item->name);
-
-	snprintf(stamp + used, STAMP_SIZE - (size_t)used, " %ju %jd.%09ld",
+	snprintf(stamp + used, GM_STAMP_SIZE - used, " %ju %jd.%09ld%s",
 		 (uintmax_t)item->stat.st_ino, (intmax_t)item->stat.st_ctim.tv_sec,
-		 item->stat.st_ctim.tv_nsec);
-	return strlen(stamp);
+		 item->stat.st_ctim.tv_nsec, item->has_writer ? " open" : "");
 }
 
-/* Whether we made this file and nobody has written it since. If so, @stamp is its stamp. */
-static bool is_untouched(const char *path, const struct stat *stat, const char *name,
-			 char stamp[STAMP_SIZE])
+/* Whether a load wrote this file and nobody has since. If so, @stamp is its stamp. */
+static bool read_stamp(const struct gm_load_item *old, char stamp[GM_STAMP_SIZE])
 {
-	ssize_t size = S_ISREG(stat->st_mode) ? getxattr(path, STAMP, stamp, STAMP_SIZE - 1) : -1;
-	char expected[STAMP_SIZE];
+	ssize_t size = S_ISREG(old->stat.st_mode) ?
+			       getxattr(old->source, GM_STAMP, stamp, GM_STAMP_SIZE - 1) :
+			       -1;
 
 	if (size < 0)
 		return false;
 	stamp[size] = '\0';
-	return !strncmp(stamp, expected, (size_t)stamp_contents(expected, stat, name));
+	return gm_stamp_holds(stamp, (size_t)size, &old->stat, gm_fnv(old->name));
 }
 
-bool gm_load_is_leftover(const char *path, const struct stat *stat, const char *name)
+bool gm_load_is_loaded(const struct gm_load_item *old)
 {
-	char stamp[STAMP_SIZE];
+	char stamp[GM_STAMP_SIZE];
 
-	return is_untouched(path, stat, name, stamp);
+	return read_stamp(old, stamp);
 }
 
-bool gm_load_is_unchanged(const struct gm_load_item *item, const char *path)
+bool gm_load_is_copy(const struct gm_load_item *old, const struct gm_load_item *item)
 {
-	char stamp[STAMP_SIZE], wanted[STAMP_SIZE];
-	struct stat old;
+	char stamp[GM_STAMP_SIZE], wanted[GM_STAMP_SIZE];
 
-	if (lstat(path, &old))
-		return false;
 	if (S_ISDIR(item->stat.st_mode))
-		return S_ISDIR(old.st_mode);
-	stamp_item(wanted, item);
-	return is_untouched(path, &old, item->name, stamp) && !strcmp(stamp, wanted);
+		return S_ISDIR(old->stat.st_mode);
+	gm_load_stamp_text(wanted, item);
+	return !item->has_writer && read_stamp(old, stamp) && !strcmp(stamp, wanted);
+}
+
+void gm_load_origin(const char *target, char origin[PATH_MAX])
+{
+	ssize_t size = getxattr(target, GM_STAMP, origin, PATH_MAX - 1);
+
+	origin[size > 0 ? size : 0] = '\0';
 }
 
 bool gm_load_came_from(const char *target, const char *given)
 {
-	char real[PATH_MAX], stamp[PATH_MAX] = "";
+	char real[PATH_MAX], origin[PATH_MAX];
+	size_t length = strcspn(given, "@");
 
-	return realpath(given, real) && getxattr(target, STAMP, stamp, sizeof(stamp) - 1) > 0 &&
-	       !strcmp(stamp, real);
+	gm_load_origin(target, origin);
+	if (gm_load_is_hub_name(given)) /* a revision may follow the name */
+		return !strncmp(origin, given, length) && strchr("@", origin[length]);
+	return realpath(given, real) && !strcmp(origin, real);
 }
 
 int gm_load_stamp_file(int fd, const struct gm_load_item *item)
 {
 	const struct timespec times[] = { { .tv_nsec = UTIME_OMIT }, item->stat.st_mtim };
-	char stamp[STAMP_SIZE];
+	char stamp[GM_STAMP_SIZE];
 
-	return fsetxattr(fd, STAMP, stamp, stamp_item(stamp, item), 0) ?: futimens(fd, times);
+	gm_load_stamp_text(stamp, item);
+	return fsetxattr(fd, GM_STAMP, stamp, strlen(stamp), 0) ?: futimens(fd, times);
 }
 
 int gm_load_stamp_folder(const char *path, const char *given)
 {
 	char real[PATH_MAX];
 
-	return realpath(given, real) ? setxattr(path, STAMP, real, strlen(real), 0) : 0;
+	return realpath(given, real) ? setxattr(path, GM_STAMP, real, strlen(real), 0) : 0;
 }

@@ -1,76 +1,80 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
  * gpumem load: building the new version in a temporary directory, and swapping it for the old one.
- * An unchanged file is hard-linked into the new folder, so it keeps its memory and its generation.
+ * An unchanged file is not copied again, so it keeps its memory and its generation.
  */
 #include <errno.h>
-#include <fcntl.h>
-#include <fts.h>
-#include <linux/limits.h>
-#include <stdio.h>
+#include <ftw.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/xattr.h>
 #include <unistd.h>
 
 #include "tools/load/load.h"
-
-/* Marks on a directory of the old folder. One with both is dropped if nothing is left in it. */
-enum {
-	EXTRA = 1, /* the source lacks it */
-	LOST_ENTRIES = 2,
-};
+#include "tools/ui/text.h"
 
 struct tree {
 	struct gm_load *load;
 	struct gm_load_list *list;
+	struct gm_load_list old; /* what the target holds */
 	char scratch[PATH_MAX]; /* a directory that is deleted when this process ends */
 	char top[PATH_MAX]; /* in @scratch: what becomes the target */
-	struct stat old; /* of the target; all zeros if there is none */
 	bool differs;
 };
 
-static bool compare(struct tree *tree)
+static bool check_target(const struct tree *tree)
+{
+	const struct stat *top = &tree->list->items[0].stat;
+	const char *target = tree->load->target;
+	struct stat old;
+
+	if (lstat(target, &old))
+		return errno == ENOENT || gm_load_fail(target, "%m");
+	if (old.st_dev == top->st_dev && old.st_ino == top->st_ino)
+		return gm_load_fail(target, "is its own source");
+	if (S_ISDIR(old.st_mode) != S_ISDIR(top->st_mode))
+		return gm_load_fail(target, "a file and a folder cannot replace each other; "
+					    "remove it, or choose another name");
+	return true;
+}
+
+static void compare(struct tree *tree)
 {
 	struct gm_load *load = tree->load;
-	const struct stat *top = &tree->list->items[0].stat;
-	char path[PATH_MAX];
-
-	if (lstat(load->target, &tree->old) && errno != ENOENT)
-		return gm_load_fail(load->target, "%m");
-	if (tree->old.st_dev == top->st_dev && tree->old.st_ino == top->st_ino)
-		return gm_load_fail(load->target, "is its own source");
-	if (tree->old.st_mode && S_ISDIR(tree->old.st_mode) != S_ISDIR(top->st_mode))
-		return gm_load_fail(load->target, "a file and a folder cannot replace each other; "
-						  "remove it, or choose another name");
 
 	for (size_t i = 0; i < tree->list->count; i++) {
 		struct gm_load_item *item = &tree->list->items[i];
+		const struct gm_load_item *old = gm_load_find(&tree->old, item->name);
 
-		if (!gm_load_join(path, load->target, item->name))
-			return false;
-		item->unchanged =
-			tree->old.st_mode && !load->force && gm_load_is_unchanged(item, path);
+		item->unchanged = old && !load->force && gm_load_is_copy(old, item);
 		tree->differs |= !item->unchanged;
 		if (!item->unchanged && S_ISREG(item->stat.st_mode))
 			load->total_bytes += (uint64_t)item->stat.st_size;
 	}
-	return true;
+	/* A file that came from the source before, such as an older version's shard, must go. */
+	tree->differs |= load->delete;
+	for (size_t i = 0; !tree->differs && i < tree->old.count; i++)
+		tree->differs = !gm_load_find(tree->list, tree->old.items[i].name) &&
+				gm_load_is_loaded(&tree->old.items[i]);
 }
 
-/* What is made in @to gets the pin, sharing and group that it would have got in @from. */
+/* What is made in @to gets the pin, sharing, priority and group that it would have got in @from. */
 static bool inherit(const char *from, const char *to)
 {
-	static const char *const names[] = { "user.gpumem.pin", "user.gpumem.share" };
+	static const char *const names[] = { "user.gpumem.pin", "user.gpumem.share",
+					     "user.gpumem.priority" };
 	struct stat found, own;
-	char value[16];
+	char value[16], present[sizeof(value)];
 
 	if (stat(from, &found) || !S_ISDIR(found.st_mode))
 		return true;
 	for (size_t i = 0; i < sizeof(names) / sizeof(*names); i++) {
 		ssize_t size = getxattr(from, names[i], value, sizeof(value));
 
-		if (size > 0 && setxattr(to, names[i], value, (size_t)size, 0))
+		/* Only an admin may set some values, even one that is there already. */
+		if (size <= 0 || (getxattr(to, names[i], present, sizeof(present)) == size &&
+				  !memcmp(value, present, (size_t)size)))
+			continue;
+		if (setxattr(to, names[i], value, (size_t)size, 0))
 			return gm_load_fail(from, "cannot pass on its %s: %m", names[i]);
 	}
 	/* Someone outside the group cannot do this, and keeps their own. */
@@ -89,13 +93,10 @@ static void cut_last_name(char *path)
 		memcpy(path, ".", sizeof("."));
 }
 
-/* The daemon creates our temporary directory when we allocate the first temporary file. */
 static bool make_scratch(struct tree *tree)
 {
 	struct gm_load *load = tree->load;
 	char parent[PATH_MAX];
-	uint64_t handle;
-	int err;
 
 	if (!gm_load_join(parent, load->target, ""))
 		return false;
@@ -106,57 +107,29 @@ static bool make_scratch(struct tree *tree)
 		return gm_load_fail(parent, "cannot load into it: %m%s",
 				    errno == ENOENT ? "; make the folder first" : "");
 
-	err = gpumem_temp_new(load->mount, load->device, 0, 0, 0, &handle);
-	if (!err)
-		err = gpumem_temp_path(load->mount, handle, tree->top, sizeof(tree->top));
-	if (!gm_load_check(err, load->target) || !gm_load_join(tree->scratch, tree->top, ".load"))
+	if (!gm_load_check(gpumem_temp_dir(load->mount, load->device, tree->top, sizeof(tree->top)),
+			   load->target) ||
+	    !gm_load_join(tree->scratch, tree->top, "/load-XXXXXX"))
 		return false;
-	if (mkdir(tree->scratch, 0700))
-		return gm_load_fail(tree->scratch, "%m");
-	return gm_load_check(gpumem_temp_free(load->mount, handle), load->target) &&
-	       gm_load_join(tree->top, tree->scratch, "/new") && inherit(parent, tree->scratch);
+	if (!mkdtemp(tree->scratch))
+		return gm_load_fail(tree->top, "%m");
+	return gm_load_join(tree->top, tree->scratch, "/new") && inherit(parent, tree->scratch);
 }
 
-static bool copy_attributes(const char *from, const char *to)
-{
-	static char names[XATTR_LIST_MAX], value[XATTR_SIZE_MAX];
-	ssize_t length = listxattr(from, names, sizeof(names));
-
-	for (const char *name = names; name - names < length; name += strlen(name) + 1) {
-		ssize_t size = getxattr(from, name, value, sizeof(value));
-
-		if (size < 0 ? errno != ENODATA : setxattr(to, name, value, (size_t)size, 0))
-			return gm_load_fail(from, "cannot pass on its %s: %m", name);
-	}
-	return true;
-}
-
-/* Only root can give a folder away, and only a member can give it to a group. */
-static bool copy_owner(const struct stat *from, const char *to)
-{
-	return !chown(to, from->st_uid, from->st_gid) || !chown(to, (uid_t)-1, from->st_gid) ||
-	       errno == EPERM || errno == EINVAL; /* not in our user namespace */
-}
-
-/* If @old exists, the new folder gets its attributes, owner and mode. */
 static bool make_folder(const char *path, const char *old, mode_t mode)
 {
-	struct stat found;
-
 	if (mkdir(path, (mode & ACCESSPERMS) | S_IRWXU))
 		return gm_load_fail(old, "%m");
-	if (lstat(old, &found) || !S_ISDIR(found.st_mode))
-		return true;
-	if (!copy_attributes(old, path) || !inherit(old, path))
-		return false;
-	if (!copy_owner(&found, path) || chmod(path, found.st_mode & ALLPERMS))
-		return gm_load_fail(old, "%m");
-	return true;
+	return inherit(old, path);
 }
 
-static bool keep(const char *old, const char *path)
+/* This link tells the daemon to keep the old file, provided that it still has this stamp. */
+static bool keep(const struct gm_load_item *item, const char *path)
 {
-	return !link(old, path) || gm_load_fail(old, "cannot carry it into the new folder: %m");
+	char stamp[GM_STAMP_SIZE];
+
+	gm_load_stamp_text(stamp, item);
+	return !symlink(stamp, path) || gm_load_fail(item->source, "cannot store it: %m");
 }
 
 static bool build(struct tree *tree)
@@ -173,70 +146,12 @@ static bool build(struct tree *tree)
 		if (S_ISDIR(item->stat.st_mode))
 			ok = make_folder(path, old, item->stat.st_mode);
 		else if (item->unchanged)
-			ok = keep(old, path);
+			ok = keep(item, path);
 	}
 	return ok && gm_load_files(tree->load, tree->list, tree->top);
 }
 
-/* Calls @visit for all under @top, without following links, until it fails. */
-static bool walk(struct tree *tree, const char *top, bool (*visit)(struct tree *, FTSENT *))
-{
-	FTS *fts = fts_open((char *[]){ (char *)top, NULL }, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
-	bool ok = true;
-	FTSENT *entry;
-
-	if (!fts)
-		return gm_load_fail(top, "%m");
-	while (ok && (entry = fts_read(fts)))
-		ok = visit(tree, entry);
-	fts_close(fts);
-	return ok;
-}
-
-/*
- * An entry of the old folder that the source lacks. One that came from the source before, such as
- * a shard of an older version, goes. Anything else is somebody's data, and stays unless --delete.
- */
-static bool settle_extra(struct tree *tree, FTSENT *entry)
-{
-	const char *old = entry->fts_path, *name = old + strlen(tree->load->target);
-	char path[PATH_MAX];
-	struct stat new;
-
-	if (entry->fts_info == FTS_DNR || entry->fts_info == FTS_NS || entry->fts_info == FTS_ERR)
-		return gm_load_fail(old, "%s", strerror(entry->fts_errno));
-	if (!gm_load_join(path, tree->top, name))
-		return false;
-	if (entry->fts_info == FTS_DP) {
-		if (entry->fts_number == (EXTRA | LOST_ENTRIES) && !rmdir(path))
-			entry->fts_parent->fts_number |= LOST_ENTRIES;
-		return true;
-	}
-	if (!lstat(path, &new))
-		return true;
-	if (tree->load->delete || gm_load_is_leftover(old, entry->fts_statp, name)) {
-		entry->fts_parent->fts_number |= LOST_ENTRIES;
-		tree->differs = true;
-		return true;
-	}
-	entry->fts_number = EXTRA;
-	return entry->fts_info == FTS_D ? make_folder(path, old, 0) : keep(old, path);
-}
-
-static bool remove_entry(struct tree *tree, FTSENT *entry)
-{
-	(void)tree;
-	if (entry->fts_info == FTS_D)
-		chmod(entry->fts_path, S_IRWXU);
-	else
-		remove(entry->fts_path); /* what we may not remove of the old folder stays here */
-	return true;
-}
-
-/*
- * Pinning may fail, so it comes before the swap. It may also take long, so it comes before the last
- * look at the old folder: a file that is made there after that goes with it.
- */
+/* --pin and --share apply to unchanged files too. Pinning may fail, so it precedes the swap. */
 static bool apply_options(const struct tree *tree)
 {
 	const struct gm_load *load = tree->load;
@@ -257,27 +172,45 @@ static bool apply_options(const struct tree *tree)
 
 static bool swap_in(struct tree *tree, const char *given)
 {
-	bool folder = S_ISDIR(tree->list->items[0].stat.st_mode);
-	unsigned int flags = folder && tree->old.st_mode ? RENAME_EXCHANGE : 0;
-	const char *target = tree->load->target;
+	const struct gm_load *load = tree->load;
+	unsigned int flags = (load->delete ? GPUMEM_REPLACE_DELETE : 0) |
+			     (load->pin ? GPUMEM_REPLACE_PIN : 0) |
+			     (load->share ? GPUMEM_REPLACE_SHARE : 0);
 
-	if (folder && gm_load_stamp_folder(tree->top, given))
-		return gm_load_fail(target, "cannot set its attributes: %m");
-	if (gm_load_signal)
+	if (S_ISDIR(tree->list->items[0].stat.st_mode) && gm_load_stamp_folder(tree->top, given))
+		return gm_load_fail(load->target, "cannot set its attributes: %m");
+	if (!gm_load_check_source(load, tree->list, tree->top) || gm_load_signal)
 		return false;
-	if (renameat2(AT_FDCWD, tree->top, AT_FDCWD, target, flags))
-		return gm_load_fail(target, "cannot put it in place: %m");
-	return true;
+	if (!gpumem_replace(tree->top, load->target, flags))
+		return true;
+	/* The library's message begins with the path at fault, which may lie within the target. */
+	gm_load_failed = true;
+	return gm_warn("%s", gpumem_error());
+}
+
+static int remove_entry(const char *path, const struct stat *stat, int type, struct FTW *place)
+{
+	(void)stat, (void)type, (void)place;
+	remove(path);
+	return 0;
 }
 
 bool gm_load_tree(struct gm_load *load, struct gm_load_list *list, const char *given)
 {
 	struct tree tree = { .load = load, .list = list };
-	bool ok = compare(&tree) && make_scratch(&tree) && build(&tree) && apply_options(&tree) &&
-		  (!S_ISDIR(tree.old.st_mode) || walk(&tree, load->target, settle_extra)) &&
-		  (!tree.differs || swap_in(&tree, given));
+	bool ok = check_target(&tree) && make_scratch(&tree);
 
+	if (ok) {
+		gm_load_watch(list);
+		gm_load_list_target(load->target, &tree.old);
+		compare(&tree);
+		ok = (!tree.differs ||
+		      (gm_load_check_model(load, given, list, &tree.old) && build(&tree))) &&
+		     apply_options(&tree) && (!tree.differs || swap_in(&tree, given));
+	}
+	/* The daemon would do this when we exit, but the next source may need the room. */
 	if (*tree.scratch)
-		walk(&tree, tree.scratch, remove_entry);
+		nftw(tree.scratch, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+	gm_load_list_free(&tree.old);
 	return ok;
 }

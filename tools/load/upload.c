@@ -34,11 +34,6 @@ static bool check(const struct transfer *transfer, int err)
 	return gm_load_check(err, transfer->item->source);
 }
 
-static bool has_changed(const struct transfer *transfer)
-{
-	return gm_load_fail(transfer->item->source, "changed while it was read; load it again");
-}
-
 static bool read_fully(struct transfer *transfer, char *data, size_t size, uint64_t offset)
 {
 	for (size_t done = 0; done < size;) {
@@ -49,7 +44,7 @@ static bool read_fully(struct transfer *transfer, char *data, size_t size, uint6
 		if (got < 0)
 			return gm_load_fail(transfer->item->source, "%m");
 		if (!got)
-			return has_changed(transfer);
+			return gm_load_changed(transfer->item->source);
 		done += (size_t)got;
 	}
 	return true;
@@ -86,16 +81,12 @@ static void send_chunks(void *context, unsigned int thread)
 			check(transfer, gpumem_stage_wait(stages[i]));
 }
 
-static bool upload_direct(struct transfer *transfer, const char *path)
+static bool upload_attached(struct transfer *transfer)
 {
 	unsigned int jobs =
 		(unsigned int)MIN(transfer->load->jobs, transfer->size / THREAD_SHARE + 1);
-	bool ok;
+	bool ok = gm_load_run_workers(jobs, send_chunks, transfer);
 
-	if (!check(transfer,
-		   gpumem_attach(transfer->load->mount, path, GPUMEM_WRITE, &transfer->buffer)))
-		return false;
-	ok = gm_load_run_workers(jobs, send_chunks, transfer);
 	return check(transfer, gpumem_detach(transfer->buffer)) && ok;
 }
 
@@ -137,23 +128,34 @@ static bool open_copy(struct transfer *transfer, const struct gm_load_copy *copy
 	return transfer->copy >= 0 || write_failed(transfer);
 }
 
-static bool upload_small(struct transfer *transfer, const struct gm_load_copy *copy)
+static bool upload_by_write(struct transfer *transfer, const struct gm_load_copy *copy, int flags)
 {
 	char *data = gm_need(malloc(MIN(FUSE_CHUNK, transfer->size + 1)));
-	bool ok = open_copy(transfer, copy, O_WRONLY | O_CREAT | O_EXCL) &&
+	bool ok = open_copy(transfer, copy, O_WRONLY | flags) &&
 		  write_through(transfer, data, copy->thread) && pin_if_asked(transfer, copy->path);
 
 	free(data);
 	return ok;
 }
 
+static bool create(struct transfer *transfer, const struct gm_load_copy *copy, uint32_t start)
+{
+	return check(transfer, gpumem_create(copy->load->mount, copy->path, transfer->size, start,
+					     copy->mode, NULL));
+}
+
 static bool upload_large(struct transfer *transfer, const struct gm_load_copy *copy, uint32_t start)
 {
-	int err = gpumem_create(copy->load->mount, copy->path, transfer->size, start, copy->mode,
-				NULL);
+	int err;
 
-	return check(transfer, err) && pin_if_asked(transfer, copy->path) &&
-	       upload_direct(transfer, copy->path) && open_copy(transfer, copy, O_RDONLY);
+	if (!create(transfer, copy, start) || !pin_if_asked(transfer, copy->path))
+		return false;
+	err = gpumem_attach(copy->load->mount, copy->path, GPUMEM_WRITE, &transfer->buffer);
+	/* The old version may be pinned on the device. A write() can go to host memory instead. */
+	if (err == -ENOSPC)
+		return upload_by_write(transfer, copy, 0);
+	return check(transfer, err) && upload_attached(transfer) &&
+	       open_copy(transfer, copy, O_RDONLY);
 }
 
 static bool is_lfs_pointer(const char *source, const char *head)
@@ -164,30 +166,27 @@ static bool is_lfs_pointer(const char *source, const char *head)
 	return suffix && !strcmp(suffix, ".safetensors") && !strcmp(head, LFS_POINTER);
 }
 
-static bool is_as_listed(struct transfer *transfer)
-{
-	const struct stat *listed = &transfer->item->stat;
-	struct stat now;
-
-	return (!fstat(transfer->fd, &now) && now.st_size == listed->st_size &&
-		!memcmp(&now.st_mtim, &listed->st_mtim, sizeof(now.st_mtim))) ||
-	       has_changed(transfer);
-}
-
 static bool upload(struct transfer *transfer, const struct gm_load_copy *copy)
 {
 	char head[sizeof(LFS_POINTER)] = "";
 	size_t size = MIN(sizeof(head) - 1, transfer->size);
+	uint32_t start, guess; /* ours, and the daemon's if the file is written with write() */
 
 	if (!read_fully(transfer, head, size, 0))
 		return false;
 	if (is_lfs_pointer(transfer->item->source, head))
 		return gm_load_fail(transfer->item->source,
 				    "is a Git LFS pointer, not the weights; run 'git lfs pull'");
+	guess = gm_safetensors_start(head, size);
+	start = gm_load_start_offset(transfer->fd, transfer->size);
+	if (!start && guess) /* the daemon takes 0 for no choice at all */
+		start = GM_DATA_ALIGN;
 	if (transfer->size < GM_LOAD_SMALL_FILE)
-		return upload_small(transfer, copy);
+		return start == guess ?
+			       upload_by_write(transfer, copy, O_CREAT | O_EXCL) :
+			       create(transfer, copy, start) && upload_by_write(transfer, copy, 0);
 	posix_fadvise(transfer->fd, 0, 0, POSIX_FADV_SEQUENTIAL);
-	return upload_large(transfer, copy, gm_safetensors_start(head, size));
+	return upload_large(transfer, copy, start);
 }
 
 int gm_load_upload(const struct gm_load_copy *copy)
@@ -206,7 +205,7 @@ int gm_load_upload(const struct gm_load_copy *copy)
 		gm_load_fail(item->source, "%m");
 		return -1;
 	}
-	ok = upload(&transfer, copy) && is_as_listed(&transfer);
+	ok = upload(&transfer, copy) && gm_load_check_file(item, transfer.fd);
 	close(transfer.fd);
 	if (!ok && transfer.copy >= 0)
 		close(transfer.copy);
