@@ -11,7 +11,7 @@
 /** struct sums - what a device's allocations add up to. */
 struct sums {
 	struct gm_tally tally;
-	uint64_t files, requested, finalized, listed, tails, extents;
+	uint64_t files, requested, finalized, listed, simulated, tails, extents;
 	int64_t extent_bytes, block_bytes, staging_bytes, clean_bytes;
 };
 
@@ -63,28 +63,75 @@ static const char *audit_alloc(const struct gm_alloc *alloc, struct sums *sums)
 	}
 	CHECK(offset >= gm_alloc_end(alloc));
 	CHECK(gm_account_is_settled(alloc));
+	CHECK(!alloc->count || alloc->pieces[0] == &alloc->first);
+	sums->simulated += alloc->first.simulated;
 	sums->files++;
 	sums->requested += alloc->size;
 	sums->finalized += alloc->finalized;
 	return NULL;
 }
 
+/* Each list is in order of age, and a walk in any order meets each of their pieces once. */
+static const char *audit_victims(struct gm_device *device, const struct sums *sums)
+{
+	const struct gm_piece *piece, *next;
+	uint64_t listed = 0;
+
+	for (unsigned int i = 0; i < GM_LRU_NONE; i++) {
+		TAILQ_FOREACH(piece, &device->lru[i], lru_link) {
+			next = TAILQ_NEXT(piece, lru_link);
+			CHECK(piece->lru == i);
+			CHECK(!next || (int64_t)(next->touched_at - piece->touched_at) > 0);
+			listed++;
+		}
+	}
+	CHECK(listed == sums->listed);
+	for (enum gm_order order = 0; order < GM_ORDERS; order++) {
+		struct gm_victims victims;
+
+		gm_victims_begin(&victims, device);
+		victims.order = order;
+		listed = 0;
+		for (piece = gm_victims_next(&victims); piece; piece = next, listed++) {
+			next = gm_victims_next(&victims);
+			CHECK(!next || !next->alloc->deleted || piece->alloc->deleted);
+			if (next && !piece->alloc->deleted && order == GM_ORDER_LRU)
+				CHECK(gm_victim_rank(piece, order) > gm_victim_rank(next, order));
+		}
+		CHECK(listed == sums->listed);
+	}
+	return NULL;
+}
+
+static const char *audit_samples(const struct gm_device *device, const struct sums *sums)
+{
+	const struct gm_policy_state *policy = &device->policy;
+
+	CHECK(policy->count == sums->simulated);
+	for (unsigned int i = 0; i < policy->count; i++) {
+		const struct gm_sample *sample = &policy->samples[i];
+
+		CHECK(sample->alloc->count && sample->alloc->first.simulated);
+		for (int simulation = 0; simulation <= GM_ORDERS; simulation++)
+			CHECK(sample->held[simulation] >= 0 &&
+			      sample->held[simulation] <= sample->weight);
+	}
+	return NULL;
+}
+
 static const char *audit_lists(struct gm_device *device, const struct sums *sums)
 {
-	uint64_t listed = 0, tails = 0, finalized = 0, uploads = 0;
+	uint64_t tails = 0, finalized = 0, uploads = 0;
 	const struct gm_alloc *alloc;
 	const struct gm_copy *copy;
 	struct gm_piece *piece;
 
-	for (piece = gm_victim_next(device, NULL); piece; piece = gm_victim_next(device, piece))
-		listed++;
 	TAILQ_FOREACH(piece, &device->tails, tail_link)
 		tails++;
 	TAILQ_FOREACH(alloc, &device->finalized, final_link)
 		finalized++;
 	TAILQ_FOREACH(copy, &device->copies, order)
 		uploads += !!copy->to;
-	CHECK(listed == sums->listed);
 	CHECK(tails == sums->tails);
 	CHECK(finalized == sums->finalized);
 	CHECK(uploads == device->uploads);
@@ -136,8 +183,8 @@ static const char *audit_device(struct gm_device *device, struct sums *sums)
 	CHECK(sums->staging_bytes == device->staging_bytes);
 	CHECK(!device->creating_bytes);
 	CHECK(!device->gate && !device->claims && !device->claimed && !device->scratch_bytes);
-	problem = audit_lists(device, sums);
-	return problem ? problem : audit_memory(device, sums);
+	problem = audit_lists(device, sums) ?: audit_victims(device, sums);
+	return problem ?: audit_samples(device, sums) ?: audit_memory(device, sums);
 }
 
 static const char *audit_core(struct gm_core *core)

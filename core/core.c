@@ -53,8 +53,8 @@ static void device_init(struct gm_core *core, unsigned int index,
 	device->ceiling = GM_BYTES_MAX;
 	device->reserve_cap = GM_BYTES_MAX;
 	gm_mutex_init(&device->driver_lock, GM_RANK_DRIVER);
-	TAILQ_INIT(&device->lru[GM_LRU_DELETED]);
-	TAILQ_INIT(&device->lru[GM_LRU_NAMED]);
+	for (int i = 0; i < GM_LRU_NONE; i++)
+		TAILQ_INIT(&device->lru[i]);
 	TAILQ_INIT(&device->tails);
 	TAILQ_INIT(&device->finalized);
 	TAILQ_INIT(&device->spare);

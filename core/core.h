@@ -101,6 +101,15 @@ struct gm_config {
 
 int gm_core_new(const struct gm_config *config, struct gm_core **core);
 
+/** enum gm_policy - how to choose what to swap out. A new core has the first. */
+enum gm_policy {
+	GM_POLICY_ADAPTIVE, /* LRU, until another order would have swapped in less */
+	GM_POLICY_LRU,
+};
+
+/** gm_core_set_policy() - change it at any time. The adaptive one keeps learning under either. */
+void gm_core_set_policy(struct gm_core *core, enum gm_policy policy);
+
 /** gm_core_stop() - fail every request that waits for room, now or later, with -ESHUTDOWN. */
 void gm_core_stop(struct gm_core *core);
 

@@ -215,9 +215,17 @@ int gm_warm_start(struct gm_core *core); /* with no lock */
 /* victim.c */
 void gm_victim_enlist(struct gm_piece *piece, enum gm_lru lru);
 enum gm_lru gm_piece_lru(const struct gm_piece *piece);
+void gm_victim_renew(struct gm_piece *piece);
 void gm_piece_touch(struct gm_piece *piece);
-struct gm_piece *gm_victim_next(struct gm_device *device, struct gm_piece *piece);
+int64_t gm_victim_rank(const struct gm_piece *piece, enum gm_order order);
+void gm_victims_begin(struct gm_victims *victims, struct gm_device *device);
+struct gm_piece *gm_victims_next(struct gm_victims *victims);
 struct gm_piece *gm_victim_pick(struct gm_device *device);
+
+/* policy.c */
+void gm_policy_use(struct gm_alloc *alloc, bool ahead);
+void gm_policy_grow(struct gm_alloc *alloc, uint32_t bytes);
+void gm_policy_forget(struct gm_alloc *alloc);
 
 /* piece.c */
 void gm_piece_count(const struct gm_piece *piece, struct gm_tally *tally, int sign);

@@ -68,6 +68,7 @@ void gm_piece_end(struct gm_piece *piece)
 {
 	struct gm_device *device = piece->alloc->device;
 	bool resident = gm_piece_resident(piece);
+	uint32_t was_granted = piece->granted;
 
 	gm_assert_locked(piece->alloc->device->core);
 	if (resident)
@@ -84,6 +85,8 @@ void gm_piece_end(struct gm_piece *piece)
 		gm_stage_set_clean(piece->stage, resident && !device->lost ? piece : NULL);
 	piece_list(piece, gm_piece_lru(piece), piece_tail(piece));
 	gm_piece_count(piece, &device->tally, 1);
+	if (piece->granted > was_granted)
+		gm_policy_grow(piece->alloc, piece->granted - was_granted);
 }
 
 void gm_pieces_begin(struct gm_alloc *alloc)
@@ -136,19 +139,23 @@ static int pieces_make_room(struct gm_alloc *alloc)
 int gm_piece_append(struct gm_alloc *alloc, struct gm_place *place, struct gm_stage *stage)
 {
 	const struct gm_piece *last = gm_piece_last(alloc);
-	struct gm_piece *piece = calloc(1, sizeof(*piece));
+	struct gm_piece *piece = NULL;
 
-	if (!piece || pieces_make_room(alloc)) {
-		free(piece);
+	if (!pieces_make_room(alloc))
+		piece = last ? malloc(sizeof(*piece)) : &alloc->first;
+	if (!piece) {
 		gm_place_free(alloc->device, place, 0);
 		gm_stage_free(stage);
 		return -ENOMEM;
 	}
-	piece->alloc = alloc;
-	piece->offset = last ? last->offset + last->size : 0;
-	piece->lru = GM_LRU_NONE;
-	piece->stage = stage;
-	piece->size = stage ? stage->size : 0;
+	*piece = (struct gm_piece){
+		.alloc = alloc,
+		.offset = last ? last->offset + last->size : 0,
+		.stage = stage,
+		.touched_at = alloc->device->policy.clock,
+		.size = stage ? stage->size : 0,
+		.lru = GM_LRU_NONE,
+	};
 	gm_piece_set_place(piece, place);
 	alloc->pieces[alloc->count++] = piece;
 	gm_piece_end(piece);
@@ -165,7 +172,10 @@ void gm_piece_drop_last(struct gm_alloc *alloc)
 	gm_writes_forget(piece);
 	gm_place_free(alloc->device, &piece->place, piece->last_use);
 	gm_stage_free(piece->stage);
-	free(piece);
+	if (alloc->count)
+		free(piece);
+	else
+		gm_policy_forget(alloc);
 	if (!alloc->count && alloc->pieces != &alloc->only) {
 		free(alloc->pieces);
 		alloc->pieces = &alloc->only;

@@ -32,6 +32,13 @@
 #define GM_READAHEADS 32
 #define GM_HANDLE_BITS 52
 
+/* A device's time passes as data is used on it. See policy.c. */
+#define GM_TIME_OF_LIMIT ((uint64_t)1 << 32) /* for as many bytes as the device's limit */
+#define GM_GAP_UNIT (GM_TIME_OF_LIMIT / 1024)
+#define GM_GAP_BITS 14
+#define GM_GAP_MOST ((1 << GM_GAP_BITS) - 1)
+#define GM_SAMPLES_MOST 512
+
 /** struct gm_extent - one driver handle: a piece's, a region's, or spare. */
 struct gm_extent {
 	struct gm_memory memory;
@@ -119,8 +126,16 @@ enum gm_motion {
 
 enum gm_lru {
 	GM_LRU_DELETED,
-	GM_LRU_NAMED,
-	GM_LRU_NONE,
+	GM_LRU_NAMED, /* the first of the lists of named files, one for each class of gap */
+	GM_LRU_NONE = GM_LRU_NAMED + 2 * GM_GAP_BITS,
+};
+
+/** enum gm_order - what to swap out first. Of two that do equally well, the earlier is followed. */
+enum gm_order {
+	GM_ORDER_LRU, /* the least recently used */
+	GM_ORDER_CYCLE, /* what is furthest from its expected use, be that ahead or overdue */
+	GM_ORDER_RARE, /* what is used least often and least recently */
+	GM_ORDERS,
 };
 
 /** struct gm_piece - the unit of swap. Change it between gm_piece_begin() and gm_piece_end(). */
@@ -130,6 +145,7 @@ struct gm_piece {
 	struct gm_place place;
 	struct gm_stage *stage;
 	uint64_t last_use; /* the last copy that touches the place */
+	uint64_t touched_at; /* in the device's time */
 	LIST_HEAD(, gm_copy) writes; /* unfinished or failed; they never overlap */
 	TAILQ_ENTRY(gm_piece) lru_link;
 	TAILQ_ENTRY(gm_piece) tail_link;
@@ -137,10 +153,18 @@ struct gm_piece {
 	uint32_t granted; /* what the file needs of @size; the rest is its spare tail */
 	uint32_t valid; /* bytes past this were never written, and read as zeros */
 	unsigned int motion : 2; /* while it moves it can be read, but not written or freed */
-	unsigned int lru : 2;
+	unsigned int lru : 5;
 	unsigned int has_tail : 1;
 	unsigned int small : 1; /* its place is, or will be, a block */
 	unsigned int zeroed : 1; /* the place really holds zeros past @valid */
+	unsigned int gap : GM_GAP_BITS; /* its file's mean time between uses; 0 before the first */
+
+	/* In a file's first piece only, the file's history */
+	unsigned int uses : 3; /* as far as they count in the mean */
+	unsigned int prefetched : 1; /* the latest use was a prefetch */
+	unsigned int followed : 1; /* a hold followed the prefetch before it */
+	unsigned int sampled : 1; /* the simulations see it, however small it is */
+	unsigned int simulated : 1; /* it has a gm_sample */
 };
 
 struct gm_alloc {
@@ -154,6 +178,7 @@ struct gm_alloc {
 	uint64_t touched;
 	struct gm_piece **pieces; /* by offset; &only, until there are two */
 	struct gm_piece *only;
+	struct gm_piece first; /* pieces[0], which saves a small file a malloc() */
 	uint32_t count;
 	uint32_t start;
 	uint32_t refs;
@@ -162,6 +187,7 @@ struct gm_alloc {
 	uint32_t errors; /* uploads that failed after their write had returned */
 	uid_t uid;
 	uint32_t charge; /* on the owner's account, in units of GM_RANGE_ALIGN */
+	uint16_t used_at; /* the device's time at its latest use, in GM_GAP_UNIT; it wraps */
 	bool gate;
 	bool pin : 1, deleted : 1, finalized : 1, discarded : 1;
 	bool loading : 1; /* being swapped in, so not to be swapped out */
@@ -188,6 +214,31 @@ struct gm_reserve {
 
 TAILQ_HEAD(gm_piece_list, gm_piece);
 
+/** struct gm_victims - a walk in the order of eviction: what is left of each list. */
+struct gm_victims {
+	enum gm_order order;
+	struct gm_piece *oldest[GM_LRU_NONE], *newest[GM_LRU_NONE];
+};
+
+/** struct gm_sample - a file as the simulations see it. */
+struct gm_sample {
+	struct gm_alloc *alloc; /* no reference; it has pieces */
+	int64_t weight; /* the bytes that it stands for */
+	int64_t held[GM_ORDERS +
+		     1]; /* of @weight: under each order, and when following the leader */
+};
+
+/** struct gm_policy_state - what a device has learnt about the orders. See policy.c. */
+struct gm_policy_state {
+	uint64_t clock, now; /* the device's time: at the latest touch, and at the latest use */
+	enum gm_order leader;
+	double costs[GM_ORDERS]; /* bytes lately swapped in, where another order swapped in fewer */
+	double debt; /* bytes that following the leader has cost beyond its allowance */
+	int64_t unsampled_bytes; /* by which files have grown since one was sampled */
+	unsigned int count;
+	struct gm_sample samples[GM_SAMPLES_MOST];
+};
+
 struct gm_device {
 	struct gm_core *core;
 	struct gm_gpu *gpu;
@@ -209,6 +260,7 @@ struct gm_device {
 
 	struct gm_tally tally;
 	struct gm_piece_list lru[GM_LRU_NONE], tails;
+	struct gm_policy_state policy;
 	TAILQ_HEAD(, gm_alloc) finalized;
 
 	int64_t bytes; /* in extents */
@@ -273,6 +325,7 @@ struct gm_core {
 	pthread_cond_t room; /* something was freed or unpinned */
 	pthread_cond_t tick; /* wakes the idle threads and the warm-staging thread */
 	bool stopping, ending;
+	enum gm_policy policy;
 
 	RB_HEAD(gm_alloc_tree, gm_alloc) allocs;
 	uint64_t generation;

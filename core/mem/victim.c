@@ -1,23 +1,60 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * The order in which pieces are swapped out: those of deleted files first, then the least recently
- * used. The ladder and its dry run both follow gm_victim_next(), so they agree.
+ * The order in which pieces are swapped out: those of deleted files first, the least recently used
+ * first, and then the others by rank. The ladder and its dry run both follow gm_victims_next(), so
+ * they agree.
+ *
+ * A rank follows from a piece's age and its file's gap, in one of three ways, between which
+ * policy.c chooses. Pieces with about the same gap share a list, in order of age. Under each of the
+ * three, the highest rank of such a list is at one of its ends. The next victim is therefore found
+ * among the ends of a fixed number of lists, and a change of order moves nothing.
  */
 #include "core/mem/mem.h"
+
+static void list_remove(struct gm_piece *piece)
+{
+	if (piece->lru != GM_LRU_NONE)
+		TAILQ_REMOVE(&piece->alloc->device->lru[piece->lru], piece, lru_link);
+}
+
+/* No two pieces get the same time, so the lists merge into the exact order of LRU. */
+static void list_append(struct gm_piece *piece, enum gm_lru lru)
+{
+	struct gm_device *device = piece->alloc->device;
+
+	piece->lru = lru;
+	piece->touched_at = ++device->policy.clock;
+	if (lru != GM_LRU_NONE)
+		TAILQ_INSERT_TAIL(&device->lru[lru], piece, lru_link);
+}
 
 /* Move the piece to the end of list @lru, unless it is on that list already. */
 void gm_victim_enlist(struct gm_piece *piece, enum gm_lru lru)
 {
-	struct gm_device *device = piece->alloc->device;
-
-	gm_assert_locked(device->core);
+	gm_assert_locked(piece->alloc->device->core);
 	if (lru == piece->lru)
 		return;
-	if (piece->lru != GM_LRU_NONE)
-		TAILQ_REMOVE(&device->lru[piece->lru], piece, lru_link);
-	if (lru != GM_LRU_NONE)
-		TAILQ_INSERT_TAIL(&device->lru[lru], piece, lru_link);
-	piece->lru = lru;
+	list_remove(piece);
+	if (lru == GM_LRU_NONE)
+		piece->lru = lru;
+	else
+		list_append(piece, lru);
+}
+
+/* The gap to expect, or 0 for a file that is yet to be used, or prefetched for a hold to come. */
+static unsigned int piece_gap(const struct gm_piece *piece)
+{
+	const struct gm_piece *first = &piece->alloc->first;
+
+	return first->prefetched && first->followed ? 0 : piece->gap;
+}
+
+/* Two lists for each doubling of the gap. */
+static unsigned int gap_class(unsigned int gap)
+{
+	unsigned int shift = gap < 4 ? 0 : 30 - (unsigned int)__builtin_clz(gap);
+
+	return 2 * shift + (gap >> shift);
 }
 
 enum gm_lru gm_piece_lru(const struct gm_piece *piece)
@@ -27,38 +64,96 @@ enum gm_lru gm_piece_lru(const struct gm_piece *piece)
 	if (!gm_piece_resident(piece) || piece->motion == GM_LEAVING || gm_alloc_pinned(alloc) ||
 	    alloc->loading)
 		return GM_LRU_NONE;
-	return alloc->deleted ? GM_LRU_DELETED : GM_LRU_NAMED;
+	return alloc->deleted ? GM_LRU_DELETED : GM_LRU_NAMED + gap_class(piece_gap(piece));
+}
+
+/* Make it the most recent piece. Its gap may have changed. */
+void gm_victim_renew(struct gm_piece *piece)
+{
+	gm_assert_locked(piece->alloc->device->core);
+	list_remove(piece);
+	list_append(piece, piece->lru == GM_LRU_NONE ? GM_LRU_NONE : gm_piece_lru(piece));
 }
 
 void gm_piece_touch(struct gm_piece *piece)
 {
-	enum gm_lru lru = piece->lru;
-
 	piece->alloc->touched = gm_now_ms();
-	gm_victim_enlist(piece, GM_LRU_NONE);
-	gm_victim_enlist(piece, lru);
+	gm_victim_renew(piece);
 }
 
-/* The candidate after @piece, or the first if that is NULL. */
-struct gm_piece *gm_victim_next(struct gm_device *device, struct gm_piece *piece)
+/*
+ * The highest rank leaves first. Ages are counted up to the device's latest use, so nothing that a
+ * request does while it makes room changes a rank. What was touched since has a negative age.
+ */
+int64_t gm_victim_rank(const struct gm_piece *piece, enum gm_order order)
 {
-	struct gm_piece *next =
-		piece ? TAILQ_NEXT(piece, lru_link) : TAILQ_FIRST(&device->lru[GM_LRU_DELETED]);
+	/* The clock wraps. Dropping the top bits keeps the sums below from overflowing. */
+	int64_t age = (int64_t)((piece->alloc->device->policy.now - piece->touched_at) << 2) / 4;
+	int64_t gap = (int64_t)(piece_gap(piece) * GM_GAP_UNIT);
 
+	if (order == GM_ORDER_LRU || !gap)
+		return age;
+	return order == GM_ORDER_CYCLE ? MAX(gap - age, age - gap) : age + gap;
+}
+
+void gm_victims_begin(struct gm_victims *victims, struct gm_device *device)
+{
 	gm_assert_locked(device->core);
-	if (next || (piece && piece->lru == GM_LRU_NAMED))
-		return next;
-	return TAILQ_FIRST(&device->lru[GM_LRU_NAMED]);
+	victims->order =
+		device->core->policy == GM_POLICY_LRU ? GM_ORDER_LRU : device->policy.leader;
+	for (int i = 0; i < GM_LRU_NONE; i++) {
+		victims->oldest[i] = TAILQ_FIRST(&device->lru[i]);
+		victims->newest[i] = TAILQ_LAST(&device->lru[i], gm_piece_list);
+	}
+}
+
+static struct gm_piece *victims_take(struct gm_victims *victims, struct gm_piece *piece)
+{
+	struct gm_piece **oldest = &victims->oldest[piece->lru];
+	struct gm_piece **newest = &victims->newest[piece->lru];
+
+	if (*oldest == *newest)
+		*oldest = *newest = NULL;
+	else if (piece == *oldest)
+		*oldest = TAILQ_NEXT(piece, lru_link);
+	else
+		*newest = TAILQ_PREV(piece, gm_piece_list, lru_link);
+	return piece;
+}
+
+/* The next piece in the order, or NULL. No piece may have changed since gm_victims_begin(). */
+struct gm_piece *gm_victims_next(struct gm_victims *victims)
+{
+	struct gm_piece *best = NULL;
+	int64_t highest = INT64_MIN;
+
+	if (victims->oldest[GM_LRU_DELETED])
+		return victims_take(victims, victims->oldest[GM_LRU_DELETED]);
+	for (int i = GM_LRU_NAMED; i < GM_LRU_NONE; i++) {
+		struct gm_piece *ends[] = { victims->oldest[i], victims->newest[i] };
+
+		for (int end = 0; end < 2 && ends[end]; end++) {
+			int64_t rank = gm_victim_rank(ends[end], victims->order);
+
+			if (rank > highest) {
+				highest = rank;
+				best = ends[end];
+			}
+		}
+	}
+	return best ? victims_take(victims, best) : NULL;
 }
 
 /* The first piece that can be swapped out now, or NULL. */
 struct gm_piece *gm_victim_pick(struct gm_device *device)
 {
 	int64_t room = gm_staging_room(device->core);
-	struct gm_piece *piece = room ? gm_victim_next(device, NULL) : NULL;
+	struct gm_victims victims;
+	struct gm_piece *piece;
 	unsigned int skips = 0;
 
-	for (; piece && skips < GM_SKIPS_MOST; piece = gm_victim_next(device, piece)) {
+	gm_victims_begin(&victims, device);
+	while (room && skips < GM_SKIPS_MOST && (piece = gm_victims_next(&victims))) {
 		if (gm_piece_stage_size(piece) > room)
 			skips++;
 		else if (piece->motion == GM_STILL)

@@ -48,7 +48,7 @@ void gm_dry_run_begin(struct gm_dry_run *dry_run, const struct gm_claim *claim)
 	dry_run->whole = gm_reclaim_whole(claim);
 	dry_run->holes = gm_reclaim_holes(claim);
 	dry_run->staging = gm_staging_room(claim->device->core);
-	dry_run->victim = gm_victim_next(claim->device, NULL);
+	gm_victims_begin(&dry_run->victims, claim->device);
 	dry_run->skips = 0;
 }
 
@@ -65,10 +65,10 @@ bool gm_dry_run_evict_piece(struct gm_dry_run *dry_run, const struct gm_piece *p
 
 static bool evict_next(struct gm_dry_run *dry_run)
 {
-	while (dry_run->victim && dry_run->staging && dry_run->skips < GM_SKIPS_MOST) {
-		struct gm_piece *piece = dry_run->victim;
+	const struct gm_piece *piece;
 
-		dry_run->victim = gm_victim_next(dry_run->device, piece);
+	while (dry_run->staging && dry_run->skips < GM_SKIPS_MOST &&
+	       (piece = gm_victims_next(&dry_run->victims))) {
 		if (gm_dry_run_evict_piece(dry_run, piece))
 			return true;
 		dry_run->skips++;

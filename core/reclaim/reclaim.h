@@ -36,7 +36,7 @@ struct gm_claim {
 struct gm_dry_run {
 	struct gm_device *device;
 	int64_t whole, holes, staging; /* room for extents, room in regions, and room on the host */
-	struct gm_piece *victim; /* the next */
+	struct gm_victims victims;
 	unsigned int skips; /* victims that were too large for @staging */
 };
 

@@ -118,12 +118,16 @@ int gm_set_load(struct gm_claim *claim, struct gm_alloc *const *set, size_t coun
 	if (!lacking && !survey.moving) {
 		for (size_t i = 0; i < count; i++)
 			gm_alloc_set_loading(set[i], true);
-		return 0;
+	} else {
+		/* Mark them only behind the gate, or two sets could each keep half of the device.
+		 */
+		gm_op_park(claim->op, device->core);
+		err = gm_claim_gate(claim, gm_round_up(lacking, device->granule));
+		err = gm_claim_close(claim, err ? err : swap_in(claim, set, count));
 	}
-	/* Mark them only behind the gate, or two sets could each keep half of the device. */
-	gm_op_park(claim->op, device->core);
-	err = gm_claim_gate(claim, gm_round_up(lacking, device->granule));
-	return gm_claim_close(claim, err ? err : swap_in(claim, set, count));
+	for (size_t i = 0; i < count && !err; i++)
+		gm_policy_use(set[i], !to_pin);
+	return err;
 }
 
 enum purpose {

@@ -97,9 +97,11 @@ static void take_spare(struct share *share)
 
 static void take_unpinned(struct plan *plan, struct gm_device *device)
 {
-	struct gm_piece *piece = NULL;
+	struct gm_victims victims;
+	struct gm_piece *piece;
 
-	while (!plan_suffices(plan) && (piece = gm_victim_next(device, piece)))
+	gm_victims_begin(&victims, device);
+	while (!plan_suffices(plan) && (piece = gm_victims_next(&victims)))
 		if (!piece->alloc->finalized)
 			take_piece(plan, piece);
 }

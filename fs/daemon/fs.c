@@ -106,6 +106,8 @@ static int start_core(struct gm_fs *fs)
 		devices[i] = fs->devices[i].config;
 	err = gm_core_new(&config, &fs->core);
 	free(devices);
+	if (!err)
+		gm_core_set_policy(fs->core, fs->options->policy);
 	for (unsigned int i = 0; !err && i < fs->device_count; i++)
 		fs->devices[i].core = gm_core_device(fs->core, i);
 	return err;

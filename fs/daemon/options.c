@@ -86,6 +86,14 @@ static bool parse_share(const struct option *option, const char *text, void *fie
 	return *(bool *)field || !strcmp(text, "writers");
 }
 
+static bool parse_policy(const struct option *option, const char *text, void *field)
+{
+	bool lru = !strcmp(text, "lru");
+
+	*(enum gm_policy *)field = lru ? GM_POLICY_LRU : GM_POLICY_ADAPTIVE;
+	return lru || !strcmp(text, "adaptive");
+}
+
 static bool parse_chardev(const struct option *option, const char *text, void *field)
 {
 	static const char allowed[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
@@ -147,6 +155,8 @@ static const struct option table[] = {
 	  .help = "keep staging in files there, not in memory" },
 	{ "swap_warm", "SIZE", parse_size, FIELD(swap_warm), A_SIZE,
 	  .help = "staging to keep registered ahead of need (0)" },
+	{ "policy", "NAME", parse_policy, FIELD(policy), "adaptive or lru",
+	  .help = "what to swap out first: adaptive (the default) or lru" },
 	{ "linger", "SECONDS", parse_seconds, FIELD(linger_ms),
 	  "seconds, such as 30 or 0.5, up to a year",
 	  .help = "how long to keep the context of an empty GPU (60)" },

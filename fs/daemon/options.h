@@ -8,6 +8,8 @@
 #include <stdint.h>
 #include <stdio.h>
 
+#include "core/core.h"
+
 #define GM_MAX_FUSE_OPTIONS 64
 #define GM_MAX_FIELD 64 /* of one entry in devices= or split=, with its NUL */
 
@@ -20,6 +22,7 @@ struct gm_options {
 	/* Sizes stay text, since a percentage has no value until the hardware is known. */
 	const char *size, *user_size, *headroom, *split, *swap, *swap_warm;
 	uint64_t wait_ms, linger_ms, emu_memory;
+	enum gm_policy policy;
 	unsigned int min_sms; /* GM_AUTO_SMS if not given */
 	unsigned int copy_streams, threads, emu_devices, nr_inodes, max_open, max_read;
 	bool share_readers, sync_copies, emu_strict, noatime, allow_root;

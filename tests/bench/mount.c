@@ -127,7 +127,9 @@ unsigned int bench_mount_slowdown(const struct bench_mount *fs)
 
 void bench_mount_gpumemfs(struct bench_mount *fs, const char *options)
 {
+	static char said[LINE_SIZE];
 	char program[PATH_MAX], all_options[PATH_MAX], driver[LINE_SIZE], name[LINE_SIZE];
+	const char *gpu;
 
 	if (access("/dev/fuse", R_OK | W_OK)) {
 		puts("skipped: no /dev/fuse");
@@ -139,8 +141,11 @@ void bench_mount_gpumemfs(struct bench_mount *fs, const char *options)
 		 bench_setting("GPUMEM_TEST_DRIVER") ?: "emu", options);
 	make_top(fs, "gpumemfs", "/tmp", "/dev0");
 	start_daemon(fs, (const char *[]){ program, fs->top, "-f", "-o", all_options, NULL });
-	printf("driver: %s (%s)\n", read_value(fs->top, "sys/dev0/info", "driver", driver),
-	       read_value(fs->top, "sys/dev0/info", "name", name));
+	gpu = read_value(fs->top, "sys/dev0/info", "name", name);
+	if (strcmp(gpu, said) != 0)
+		printf("driver: %s (%s)\n", read_value(fs->top, "sys/dev0/info", "driver", driver),
+		       gpu);
+	snprintf(said, sizeof(said), "%s", gpu);
 }
 
 void bench_mount_tmpfs(struct bench_mount *fs, const char *size)

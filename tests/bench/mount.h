@@ -20,7 +20,7 @@ struct bench_mount {
 };
 
 /**
- * bench_mount_gpumemfs() - mount the daemon that was built, and say which driver it runs on.
+ * bench_mount_gpumemfs() - mount the daemon that was built, and name its driver if that is news.
  * @options: besides the driver, which is $GPUMEM_TEST_DRIVER or else the emulator.
  *
  * Where there is no FUSE, the benchmark ends as skipped.

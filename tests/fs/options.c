@@ -147,6 +147,7 @@ TEST_F(command, defaults)
 	EXPECT_EQ(0, self->options.wait_ms);
 	EXPECT_EQ(60000, self->options.linger_ms);
 	EXPECT_NULL(self->options.swap_warm);
+	EXPECT_EQ(GM_POLICY_ADAPTIVE, self->options.policy);
 	EXPECT_FALSE(self->options.foreground || self->options.share_readers);
 }
 
@@ -163,6 +164,14 @@ TEST_F(command, options_add_up_and_the_last_wins)
 	EXPECT_EQ(1024 * MIB, self->options.emu_memory);
 	EXPECT_TRUE(self->options.foreground && self->options.emu_strict &&
 		    self->options.share_readers);
+}
+
+TEST_F(command, policy)
+{
+	ASSERT_EQ(0, PARSE("/mnt", "-opolicy=lru"));
+	EXPECT_EQ(GM_POLICY_LRU, self->options.policy);
+	ASSERT_EQ(0, PARSE("/mnt", "-opolicy=lru,policy=adaptive"));
+	EXPECT_EQ(GM_POLICY_ADAPTIVE, self->options.policy);
 }
 
 TEST_F(command, as_mount_calls_it)
@@ -196,6 +205,7 @@ TEST_F(command, errors_name_the_option_and_what_it_takes)
 		{ "emu_memory=50%", "4G" },
 		{ "emu_memory=0", "4G" },
 		{ "driver=nvidia", "auto, cuda, emu" },
+		{ "policy=LRU", "adaptive or lru" },
 		{ "share=all", "writers or readers" },
 		{ "copy_streams=5", "1 to 4" },
 		{ "threads=0", "1 to 256" },
