@@ -32,6 +32,8 @@ static const char *audit_piece(const struct gm_piece *piece, struct sums *sums)
 	if (piece->stage) {
 		CHECK(!alloc->writers);
 		CHECK(piece->stage->size >= piece->valid);
+		CHECK(resident || piece->stage->size == piece->size);
+		CHECK(piece->stage->owned && piece->stage->range->owner == piece->stage);
 		CHECK(piece->stage->clean == (resident && !alloc->device->lost ? piece : NULL));
 		sums->staging_bytes += piece->stage->size;
 		sums->clean_bytes += piece->stage->clean ? piece->stage->size : 0;
@@ -187,6 +189,50 @@ static const char *audit_device(struct gm_device *device, struct sums *sums)
 	return problem ?: audit_samples(device, sums) ?: audit_memory(device, sums);
 }
 
+/* Add the sizes of the chunks in @list to *@mapped, and of their stages to *@staged. */
+static const char *audit_chunks(const struct gm_chunk_list *list, int64_t *mapped, int64_t *staged)
+{
+	const struct gm_chunk *chunk;
+
+	TAILQ_FOREACH(chunk, list, link) {
+		int64_t bytes = 0;
+
+		for (const struct gm_range *range = chunk->span.first; range; range = range->next) {
+			const struct gm_stage *stage = range->hole ? NULL : range->owner;
+
+			CHECK(!stage || (stage->size <= range->size && !stage->sealed));
+			bytes += stage && stage->owned ? stage->size : 0;
+		}
+		CHECK(bytes == chunk->staged && chunk->span.size == chunk->host.size);
+		*mapped += (int64_t)chunk->host.size;
+		*staged += bytes;
+	}
+	return NULL;
+}
+
+static const char *audit_staging(const struct gm_core *core)
+{
+	int64_t mapped = 0, staged = 0, overdraft = 0;
+	const char *problem = audit_chunks(&core->chunks, &mapped, &staged);
+
+	if (!problem)
+		problem = audit_chunks(&core->warm.chunks, &mapped, &staged);
+	for (unsigned int i = 0; i < core->config.device_count && !problem; i++) {
+		problem = audit_chunks(&core->devices[i].idle_chunks, &mapped, &staged);
+		overdraft += core->devices[i].overdraft;
+	}
+	if (problem)
+		return problem;
+	CHECK(mapped == core->mapped_bytes && staged == core->staging_bytes);
+	CHECK(!core->packing && !core->unlisted_chunks);
+	CHECK(staged <= gm_staging_limit(core) && overdraft <= core->overdraft);
+	CHECK(!core->overdraft || !gm_staging_room(core));
+	CHECK(mapped <= core->mapped_most + (int64_t)core->shared_chunk_size);
+	if (!core->stage_ranges || !core->warm.ranges)
+		return NULL;
+	return gm_ranges_audit(core->stage_ranges) ?: gm_ranges_audit(core->warm.ranges);
+}
+
 static const char *audit_core(struct gm_core *core)
 {
 	int64_t staging_bytes = 0, clean_bytes = 0;
@@ -201,9 +247,7 @@ static const char *audit_core(struct gm_core *core)
 		clean_bytes += sums.clean_bytes;
 	}
 	CHECK(staging_bytes == core->staging_bytes && clean_bytes == core->clean_bytes);
-	CHECK((uint64_t)staging_bytes <= core->config.swap_limit);
-	CHECK(staging_bytes <= core->mapped_bytes);
-	return core->warm.ranges ? gm_ranges_audit(core->warm.ranges) : NULL;
+	return audit_staging(core);
 }
 
 static bool background_busy(const struct gm_core *core)

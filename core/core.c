@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
 /* Making and ending a core. */
+#include <unistd.h>
+
 #include "core/reclaim/reclaim.h"
 
 static bool config_valid(const struct gm_config *config)
 {
 	if (!config->device_count || config->device_count > GM_MAX_DEVICES)
-		return false;
-	if (config->swap_warm && (config->swap_warm > config->swap_limit || config->swap_dir >= 0))
 		return false;
 	for (unsigned int i = 0; i < config->device_count; i++) {
 		uint64_t granule = config->devices[i].granularity;
@@ -21,13 +21,17 @@ static void core_init(struct gm_core *core, const struct gm_config *config)
 {
 	core->config = *config;
 	core->config.devices = NULL;
-	core->config.swap_limit = MIN(config->swap_limit, GM_BYTES_MAX);
+	core->config.swap_limit = core->config.swap_warm = 0;
+	core->page_size = (size_t)sysconf(_SC_PAGESIZE);
+	core->shared_chunk_size =
+		MIN(GM_REGION_MAX, MAX(4 * config->devices[0].granularity, 32 * core->page_size));
 	gm_mutex_init(&core->lock, GM_RANK_CORE);
 	gm_mutex_init(&core->buffer_lock, GM_RANK_BUFFERS);
 	pthread_cond_init(&core->changed, NULL);
 	pthread_cond_init(&core->room, NULL);
 	pthread_cond_init(&core->tick, NULL);
 	TAILQ_INIT(&core->clean);
+	TAILQ_INIT(&core->chunks);
 	TAILQ_INIT(&core->warm.chunks);
 	TAILQ_INIT(&core->idle_buffers);
 
@@ -66,8 +70,7 @@ static void device_init(struct gm_core *core, unsigned int index,
 static int device_start(struct gm_device *device)
 {
 	device->blocks = gm_ranges_new();
-	device->stage_ranges = gm_ranges_new();
-	return device->blocks && device->stage_ranges ? gm_idle_start(device) : -ENOMEM;
+	return device->blocks ? gm_idle_start(device) : -ENOMEM;
 }
 
 int gm_core_new(const struct gm_config *config, struct gm_core **result)
@@ -83,10 +86,15 @@ int gm_core_new(const struct gm_config *config, struct gm_core **result)
 	core_init(core, config);
 	for (unsigned int i = 0; i < config->device_count; i++)
 		device_init(core, i, &config->devices[i]);
+	core->stage_ranges = gm_ranges_new();
+	core->warm.ranges = gm_ranges_new();
+	if (!core->stage_ranges || !core->warm.ranges)
+		err = -ENOMEM;
 	for (unsigned int i = 0; i < config->device_count && !err; i++)
 		err = device_start(&core->devices[i]);
 	if (!err)
-		err = gm_warm_start(core);
+		err = gm_core_set_swap(&(struct gm_op){ 0 }, core, config->swap_limit,
+				       config->swap_warm);
 	if (err)
 		gm_core_free(core);
 	else
@@ -164,10 +172,9 @@ const char *gm_core_free(struct gm_core *core)
 	stop_threads(core);
 	miscount = gm_core_audit(core);
 	leak = core_empty(core);
-	for (unsigned int i = 0; i < core->config.device_count; i++) {
+	for (unsigned int i = 0; i < core->config.device_count; i++)
 		gm_ranges_free(core->devices[i].blocks);
-		gm_ranges_free(core->devices[i].stage_ranges);
-	}
+	gm_ranges_free(core->stage_ranges);
 	gm_ranges_free(core->warm.ranges);
 	pthread_cond_destroy(&core->changed);
 	pthread_cond_destroy(&core->room);

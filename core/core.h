@@ -33,12 +33,16 @@ struct gm_buffer;
  *	room, a swap or another request. A server starts another worker here. If it returns false
  *	the request will not wait for room.
  * @wait_ms: how long to wait for room, if @own_wait; otherwise the core's setting holds
+ * @swap_dir_full: set by the core. After -ENOSPC: it was swap_dir's disk that had no room.
  */
 struct gm_op {
 	bool (*park)(struct gm_op *op);
 	uint64_t wait_ms;
 	bool own_wait;
 	bool parked, cannot_wait, cancelled; /* set by the core */
+	bool swap_dir_full;
+	int64_t off_disk_most; /* the core's: staging that may be in memory while that disk is full
+				*/
 };
 
 /** gm_op_cancel() - from another thread: end the request with -EINTR at its next safe point. */
@@ -110,6 +114,16 @@ enum gm_policy {
 /** gm_core_set_policy() - change it at any time. The adaptive one keeps learning under either. */
 void gm_core_set_policy(struct gm_core *core, enum gm_policy policy);
 
+/**
+ * gm_core_set_swap() - change swap_limit and swap_warm.
+ *
+ * A lower limit drops clean copies and unmaps what it can before this returns. It may be below the
+ * data that is only in staging: that stays, and no more is staged until it is within the limit.
+ *
+ * Return: 0; or with no change -EINVAL if @warm exceeds @limit or there is a swap_dir, or -EAGAIN.
+ */
+int gm_core_set_swap(struct gm_op *op, struct gm_core *core, uint64_t limit, uint64_t warm);
+
 /** gm_core_stop() - fail every request that waits for room, now or later, with -ESHUTDOWN. */
 void gm_core_stop(struct gm_core *core);
 
@@ -145,12 +159,14 @@ struct gm_stats {
 	uint64_t swap_limit_bytes; /* of the whole core */
 	uint64_t swap_warm_bytes; /* the setting, for the whole core */
 	uint64_t warm_bytes; /* registered and unused staging, of the whole core */
+	uint64_t host_bytes; /* likewise: all that is mapped for staging, gaps included */
 	uint64_t files, extents, regions;
 	uint64_t swap_in_bytes, swap_out_bytes; /* really copied */
 	uint64_t compactions, compacted_bytes;
 	uint64_t alloc_failures, copy_failures;
 	uint64_t waiters; /* requests that wait for room */
 	bool lost;
+	bool swap_dir_full; /* its disk had no room the last time that staging grew */
 };
 
 void gm_device_stats(struct gm_device *device, struct gm_stats *stats);

@@ -47,8 +47,8 @@ static ssize_t fill_through_host(struct gm_op *op, struct gm_alloc *source, uint
 
 	size = MIN(size, GM_IO_MAX);
 	got = gm_fetch(op, source, offset, size, &buffer);
-	/* We hold no gate on the source. If it shrank, we read zeros that it never had. */
-	if (!got && offset + size > source->size)
+	/* We hold no gate on the source, so it may have shrunk or been discarded. */
+	if (got == -ENODATA)
 		got = gm_alloc_check(source, 0) ?: -ENODATA;
 	/* The target's gate keeps its piece from going away, but not from moving. */
 	while (!got) {

@@ -70,8 +70,9 @@ static ssize_t fetch_some(struct gm_op *op, struct gm_alloc *alloc, uint64_t pos
 	struct gm_stage *stage;
 	uint32_t from;
 
-	if (!piece) /* truncated meanwhile */
-		return (ssize_t)host_copy_unlocks(core, data, NULL, size);
+	/* The file may have grown again by the time that the caller looks, so tell it now. */
+	if (position + size > alloc->start + alloc->size)
+		return -ENODATA;
 	from = (uint32_t)(position - piece->offset);
 	size = MIN(size, piece->size - from);
 	gm_piece_touch(piece);
@@ -86,8 +87,11 @@ static ssize_t fetch_some(struct gm_op *op, struct gm_alloc *alloc, uint64_t pos
 
 		return MIN(step, 0);
 	}
-	stage->refs++;
-	host_copy_unlocks(core, data, stage->data + from, size);
+	if (stage->sealed) {
+		gm_op_sleep(op, core);
+		return 0;
+	}
+	host_copy_unlocks(core, data, gm_stage_get(stage) + from, size);
 	gm_stage_put(stage);
 	return (ssize_t)size;
 }
@@ -111,7 +115,7 @@ int gm_fetch_start(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset, si
 	return 0;
 }
 
-/* Read up to GM_IO_MAX bytes into a new buffer. */
+/* Read up to GM_IO_MAX bytes into a new buffer. Return -ENODATA if some were truncated away. */
 int gm_fetch(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset, size_t size,
 	     struct gm_buffer **buffer)
 {

@@ -21,7 +21,7 @@ static struct gm_piece *staged_piece(const struct gm_alloc *alloc, uint64_t offs
 {
 	struct gm_piece *piece = gm_piece_at(alloc, alloc->start + offset);
 
-	if (!piece || !piece->stage || !LIST_EMPTY(&piece->writes))
+	if (!piece || !piece->stage || piece->stage->sealed || !LIST_EMPTY(&piece->writes))
 		return NULL;
 	return alloc->start + offset + size <= piece->offset + piece->valid ? piece : NULL;
 }
@@ -34,8 +34,7 @@ static struct gm_stage *lend_stage(struct gm_alloc *alloc, uint64_t offset, stru
 	if (!piece)
 		return NULL;
 	gm_piece_touch(piece);
-	iov->iov_base = piece->stage->data + (alloc->start + offset - piece->offset);
-	piece->stage->refs++;
+	iov->iov_base = gm_stage_get(piece->stage) + (alloc->start + offset - piece->offset);
 	return piece->stage;
 }
 
@@ -98,8 +97,7 @@ ssize_t gm_alloc_read(struct gm_op *op, struct gm_alloc *alloc, struct gm_cursor
 		got = gm_alloc_check(alloc, 0);
 		if (!got && size)
 			got = view_fill(op, alloc, cursor, offset, size, view);
-		/* A read that met a truncation must not pass zeros off as the file's bytes. */
-	} while (got > 0 && offset + size > alloc->size);
+	} while (got == -ENODATA);
 	if (got < 0)
 		view_drop(view);
 	gm_unlock(core);

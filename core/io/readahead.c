@@ -22,7 +22,7 @@ bool gm_cursor_advance(struct gm_cursor *cursor, const struct gm_alloc *alloc, u
 	cursor->run = (uint32_t)MIN(cursor->run + size, RUN_BYTES);
 	cursor->next = offset + size;
 	cursor->version = alloc->version;
-	return sequential && !alloc->writers && !alloc->device->lost;
+	return sequential;
 }
 
 static struct gm_readahead *find_entry(const struct gm_alloc *alloc, uint64_t offset, size_t size)
@@ -78,10 +78,19 @@ static bool fetch_entry(struct gm_op *op, struct gm_alloc *alloc, uint64_t offse
 	return entry;
 }
 
+/*
+ * A GPU's writes do not change the version; only its attach and detach do. Each fetch drops the
+ * lock, so ask again before every entry.
+ */
+static bool may_fetch(const struct gm_alloc *alloc, uint64_t offset)
+{
+	return offset < alloc->size && !alloc->writers && !alloc->device->lost;
+}
+
 /* Start what a reader at @offset will want. An error is left for the read itself to meet. */
 void gm_readahead_start(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset)
 {
-	for (int i = 0; i <= AHEAD && offset < alloc->size; i++) {
+	for (int i = 0; i <= AHEAD && may_fetch(alloc, offset); i++) {
 		size_t size = MIN(GM_IO_MAX - offset % GM_IO_MAX, alloc->size - offset);
 		const struct gm_piece *piece = gm_piece_at(alloc, alloc->start + offset);
 

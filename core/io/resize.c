@@ -179,7 +179,10 @@ int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 		return -EBUSY;
 	if (alloc->device->lost)
 		return -EIO;
-	err = gm_account_charge(alloc, grant_for(alloc->device, alloc->start + size));
+	err = gm_exchange_admit(claim, grant_for(alloc->device, alloc->start + size) -
+					       grant_for(alloc->device, gm_alloc_end(alloc)));
+	if (!err)
+		err = gm_account_charge(alloc, grant_for(alloc->device, alloc->start + size));
 	if (!err)
 		err = ready_region(claim, alloc, alloc->start + size);
 	if (err) {
@@ -234,10 +237,7 @@ static void shrink(struct gm_op *op, struct gm_alloc *alloc)
 {
 	refit(alloc);
 	pthread_cond_broadcast(&alloc->device->core->room);
-	if (alloc->count && !gm_piece_resident(gm_piece_last(alloc)))
-		gm_stage_shrink(op, gm_piece_last(alloc));
-	else
-		return_to_region(op, alloc);
+	return_to_region(op, alloc);
 }
 
 /* Set the size, for which there is memory. */
@@ -265,12 +265,16 @@ static int leave_region(struct gm_claim *claim, struct gm_alloc *alloc)
 	take_over_region(alloc);
 	if (!in_block(alloc))
 		return 0;
+	gm_exchange_begin(claim, granule - alloc->pieces[0]->granted);
 	err = gm_claim_open(claim, granule, false);
 	if (!err)
 		err = gm_claim_extent(claim, granule, granule, &place);
 	if (!err)
 		err = install_place(claim, alloc, &place);
-	return gm_claim_close(claim, err);
+	err = gm_exchange_close(claim, err);
+	if (err && err != -ENOSPC && err != -EAGAIN)
+		gm_device_give_back(claim->op, claim->device, false);
+	return err;
 }
 
 /* Give a small allocation an extent of its own. */

@@ -74,7 +74,7 @@ int gm_alloc_isolate(struct gm_op *op, struct gm_alloc *alloc, uint64_t generati
 	return gm_alloc_request(op, alloc, try_isolate, &generation);
 }
 
-static ssize_t try_attach(struct gm_claim *claim, struct gm_alloc *alloc, const void *generation)
+static ssize_t attach(struct gm_claim *claim, struct gm_alloc *alloc, const void *generation)
 {
 	ssize_t err = try_isolate(claim, alloc, generation);
 	struct gm_piece *piece;
@@ -97,6 +97,15 @@ static ssize_t try_attach(struct gm_claim *claim, struct gm_alloc *alloc, const 
 	alloc->exported = true;
 	alloc->refs++;
 	return alloc->count;
+}
+
+static ssize_t try_attach(struct gm_claim *claim, struct gm_alloc *alloc, const void *generation)
+{
+	ssize_t result = attach(claim, alloc, generation);
+
+	if (result < 0)
+		gm_set_unload(claim->op, &alloc, 1);
+	return result;
 }
 
 int gm_alloc_attach(struct gm_op *op, struct gm_alloc *alloc, uint64_t generation)

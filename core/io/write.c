@@ -46,16 +46,19 @@ static int write_staged_unlocks(struct gm_piece *piece, uint32_t from, size_t si
 	struct gm_core *core = piece->alloc->device->core;
 	uint32_t gap = MIN(from, piece->valid);
 	struct gm_copy *copy = gm_copy_new_write(piece, gap, from + (uint32_t)size);
-	char *base = piece->stage->data;
+	struct gm_stage *stage = piece->stage;
+	char *base;
 
 	if (!copy)
 		return -ENOMEM;
-	while (piece->stage->refs > 1)
+	base = gm_stage_get(stage);
+	while (stage->users > 1)
 		gm_cond_wait(&core->changed, &core->lock);
 	gm_unlock(core);
 	memset(base + gap, 0, from - gap);
 	memcpy(base + from, data, size);
 	gm_lock(core);
+	gm_stage_put(stage);
 	gm_copy_end(copy, 0);
 	gm_copy_put(copy);
 	return 0;
@@ -84,6 +87,10 @@ ssize_t gm_write_piece(struct gm_op *op, struct gm_piece *piece, uint32_t from, 
 	int err;
 
 	if (!gm_piece_resident(piece)) {
+		if (piece->stage->sealed) {
+			gm_op_sleep(op, piece->alloc->device->core);
+			return 0;
+		}
 		err = write_staged_unlocks(piece, from, size, data);
 	} else {
 		err = gm_write_prepare(op, piece, from, from + (uint32_t)size);

@@ -179,20 +179,76 @@ static inline uint64_t gm_place_size(const struct gm_place *place)
 	return place->block ? place->block->size : place->extent->memory.size;
 }
 
-/* staging.c */
-int64_t gm_staging_room(const struct gm_core *core);
-int gm_stage_new(struct gm_op *op, struct gm_device *device, uint32_t size,
-		 struct gm_stage **stage);
-void gm_stage_shrink(struct gm_op *op, struct gm_piece *piece);
-void gm_stage_free(struct gm_stage *stage);
-void gm_stage_put(struct gm_stage *stage);
-int gm_chunk_create_unlocks(struct gm_core *core, size_t size, struct gm_chunk **chunk);
+/* chunk.c */
+int gm_chunk_create_unlocks(struct gm_core *core, size_t size, bool in_memory,
+			    struct gm_chunk **chunk);
 int gm_chunk_prepare(struct gm_op *op, struct gm_device *device, struct gm_chunk *chunk);
 void gm_chunk_destroy_unlocks(struct gm_core *core, struct gm_chunk *chunk);
+void gm_chunk_cut_unlocks(struct gm_core *core, struct gm_chunk *chunk);
+int gm_chunk_open(struct gm_core *core, struct gm_chunk *chunk);
+void gm_chunk_close(struct gm_core *core, struct gm_chunk *chunk);
+void gm_chunk_idle_if_empty(struct gm_core *core, struct gm_chunk *chunk);
+struct gm_chunk *gm_chunk_reuse(struct gm_device *device, size_t size);
+void gm_chunk_count(struct gm_chunk *chunk, int64_t bytes);
 int gm_chunks_step_unlocks(struct gm_device *device, uint64_t freed_by);
-void gm_piece_drop_clean(struct gm_piece *piece);
+int gm_chunks_drop_step_unlocks(struct gm_core *core);
 uint64_t gm_warm_unused(const struct gm_warm *warm, bool registered);
 int gm_warm_release_step_unlocks(struct gm_core *core, uint64_t keep, uint64_t freed_by);
+void gm_stage_set_range(struct gm_stage *stage, struct gm_range *range);
+void gm_stage_release_if_unused(struct gm_stage *stage);
+void gm_stage_put(struct gm_stage *stage);
+
+static inline struct gm_ranges *gm_chunk_ranges(struct gm_core *core, const struct gm_chunk *chunk)
+{
+	return chunk->device ? core->stage_ranges : core->warm.ranges;
+}
+
+static inline bool gm_chunk_off_disk(const struct gm_core *core, const struct gm_chunk *chunk)
+{
+	return core->config.swap_dir >= 0 && !chunk->host.file_backed;
+}
+
+static inline struct gm_chunk *gm_stage_chunk(const struct gm_stage *stage)
+{
+	return (struct gm_chunk *)stage->range->span;
+}
+
+static inline char *gm_stage_data(const struct gm_stage *stage)
+{
+	return gm_stage_chunk(stage)->host.base + stage->range->offset;
+}
+
+/* Keep the bytes of a stage that is not sealed where they are, until gm_stage_put(). */
+static inline char *gm_stage_get(struct gm_stage *stage)
+{
+	stage->users++;
+	return gm_stage_data(stage);
+}
+
+/* pack.c */
+int64_t gm_staging_bound(const struct gm_core *core, int64_t staged);
+int gm_pack_step(struct gm_op *op, struct gm_core *core);
+int gm_pack_for_step(struct gm_op *op, struct gm_core *core, size_t size);
+void gm_pack_to_bound(struct gm_op *op, struct gm_core *core);
+int gm_pack_idle_step(struct gm_op *op, struct gm_core *core, uint64_t freed_by);
+int gm_pack_to_disk_step(struct gm_op *op, struct gm_core *core);
+
+/* staging.c */
+int64_t gm_staging_room(const struct gm_core *core);
+void gm_staging_overdraw(struct gm_device *device, int64_t bytes);
+void gm_staging_repay(struct gm_device *device);
+void gm_staging_set_limit(struct gm_op *op, struct gm_core *core, uint64_t limit);
+int gm_stage_new(struct gm_op *op, struct gm_device *device, uint32_t size,
+		 struct gm_stage **stage);
+void gm_stage_shrink(struct gm_stage *stage, uint32_t size);
+void gm_stage_free(struct gm_stage *stage);
+void gm_piece_drop_clean(struct gm_piece *piece);
+
+/* The most that may be staged now. */
+static inline int64_t gm_staging_limit(const struct gm_core *core)
+{
+	return (int64_t)core->config.swap_limit + core->overdraft;
+}
 
 /* Mark @stage as a copy of the resident @piece, which may be dropped; with NULL, unmark it. */
 static inline void gm_stage_set_clean(struct gm_stage *stage, struct gm_piece *piece)
@@ -208,9 +264,6 @@ static inline void gm_stage_set_clean(struct gm_stage *stage, struct gm_piece *p
 	}
 	stage->clean = piece;
 }
-
-/* warm.c */
-int gm_warm_start(struct gm_core *core); /* with no lock */
 
 /* victim.c */
 void gm_victim_enlist(struct gm_piece *piece, enum gm_lru lru);
@@ -235,6 +288,7 @@ void gm_piece_end(struct gm_piece *piece);
 void gm_pieces_begin(struct gm_alloc *alloc);
 void gm_pieces_end(struct gm_alloc *alloc);
 int gm_piece_append(struct gm_alloc *alloc, struct gm_place *place, struct gm_stage *stage);
+int gm_piece_split(struct gm_piece *piece, struct gm_place *place);
 void gm_piece_drop_last(struct gm_alloc *alloc);
 void gm_piece_set_place(struct gm_piece *piece, const struct gm_place *place);
 struct gm_piece *gm_piece_at(const struct gm_alloc *alloc, uint64_t position);
@@ -302,6 +356,7 @@ void gm_moves_init(struct gm_moves *moves);
 int gm_move_start(struct gm_op *op, struct gm_moves *moves, struct gm_piece *piece,
 		  struct gm_place *place);
 int gm_move_now(struct gm_op *op, struct gm_piece *piece, struct gm_place *place);
+int gm_move_end_in(struct gm_op *op, struct gm_piece *piece, struct gm_place *place);
 bool gm_moves_full(const struct gm_moves *moves);
 int gm_moves_step(struct gm_op *op, struct gm_moves *moves, bool wait);
 int gm_moves_drain(struct gm_op *op, struct gm_moves *moves);

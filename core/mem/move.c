@@ -25,10 +25,31 @@ bool gm_moves_full(const struct gm_moves *moves)
 	       (moves->count >= AHEAD_PIECES && moves->bytes >= AHEAD_BYTES);
 }
 
+/* The stage that the move copies to or from, or NULL. */
+static struct gm_stage *move_stage(const struct gm_move *move)
+{
+	return move->piece->motion == GM_ARRIVING ? move->piece->stage : move->stage;
+}
+
+/* No swap may start in a chunk that is being packed. */
+static void await_packer(struct gm_op *op, const struct gm_stage *stage)
+{
+	struct gm_core *core = stage->device->core;
+
+	while (stage->sealed || gm_stage_chunk(stage) == core->packing)
+		gm_op_sleep(op, core);
+}
+
+static void use_stage(struct gm_copy *copy, struct gm_stage *stage, uint32_t from)
+{
+	copy->transfer.host = &gm_stage_chunk(stage)->host;
+	copy->transfer.data = gm_stage_data(stage) + from;
+	stage->swap = copy;
+}
+
 static void move_describe(const struct gm_move *move, struct gm_transfer *transfer)
 {
 	const struct gm_piece *piece = move->piece;
-	const struct gm_stage *stage = move->stage ? move->stage : piece->stage;
 
 	transfer->size = piece->valid;
 	if (piece->motion == GM_SHIFTING) {
@@ -41,8 +62,7 @@ static void move_describe(const struct gm_move *move, struct gm_transfer *transf
 	}
 	transfer->kind = move->stage ? GM_SWAP_OUT : GM_SWAP_IN;
 	transfer->address = gm_place_address(move->stage ? &piece->place : &move->place);
-	transfer->host = &stage->chunk->host;
-	transfer->data = stage->data;
+	use_stage(move->copy, move_stage(move), 0);
 }
 
 static int move_submit(struct gm_op *op, struct gm_move *move)
@@ -57,8 +77,10 @@ static int move_submit(struct gm_op *op, struct gm_move *move)
 	if (err || !piece->valid)
 		return err;
 	/* Park now, because with sync_copies the submission itself waits for the copy. */
-	if (piece->motion != GM_SHIFTING)
+	if (piece->motion != GM_SHIFTING) {
 		gm_op_park(op, piece->alloc->device->core);
+		await_packer(op, move_stage(move));
+	}
 	move->copy = gm_copy_new(piece);
 	if (!move->copy)
 		return -ENOMEM;
@@ -90,6 +112,8 @@ static int move_end(struct gm_move *move, int err)
 	struct gm_piece *piece = move->piece;
 	struct gm_alloc *alloc = piece->alloc;
 
+	if (move_stage(move))
+		move_stage(move)->swap = NULL;
 	gm_piece_begin(piece);
 	if (err) {
 		gm_place_free(alloc->device, &move->place, 0);
@@ -194,4 +218,47 @@ int gm_move_now(struct gm_op *op, struct gm_piece *piece, struct gm_place *place
 	gm_moves_init(&moves);
 	err = gm_move_start(op, &moves, piece, place);
 	return err ? err : gm_moves_drain(op, &moves);
+}
+
+static int upload_end(struct gm_op *op, struct gm_piece *piece, uint32_t from, uint64_t address)
+{
+	struct gm_copy *copy;
+	int err;
+
+	await_packer(op, piece->stage);
+	copy = gm_copy_new(piece);
+	if (!copy)
+		return -ENOMEM;
+	copy->transfer.kind = GM_SWAP_IN;
+	copy->transfer.address = address;
+	copy->transfer.size = piece->valid - from;
+	use_stage(copy, piece->stage, from);
+	err = gm_copy_submit_unlocks(copy) ?: gm_copy_wait(op, copy);
+	piece->stage->swap = NULL;
+	gm_copy_put(copy);
+	if (!err)
+		piece->alloc->device->totals.swap_in_bytes += piece->valid - from;
+	return err;
+}
+
+/*
+ * Swap in as much of a swapped piece's end as fills the extent @place, which it takes over even on
+ * failure. The caller has the allocation's gate, so nobody else can write or move the piece.
+ */
+int gm_move_end_in(struct gm_op *op, struct gm_piece *piece, struct gm_place *place)
+{
+	uint32_t size = (uint32_t)gm_place_size(place), from = piece->size - size;
+	int err;
+
+	if (!from)
+		return gm_move_now(op, piece, place);
+	err = piece->valid > from ? upload_end(op, piece, from, gm_place_address(place)) : 0;
+	if (err) {
+		gm_place_free(piece->alloc->device, place, 0);
+		return err;
+	}
+	err = gm_piece_split(piece, place);
+	if (!err)
+		gm_alloc_notify(piece->alloc, GM_EVENT_SWAP_IN, size);
+	return err;
 }

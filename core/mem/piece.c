@@ -77,12 +77,15 @@ void gm_piece_end(struct gm_piece *piece)
 	if (!resident)
 		piece->size = piece->granted;
 	/* A clean copy must cover whatever the piece may grow into without a write. */
-	if (resident && piece->stage && piece->stage->size != piece->size && !device->lost) {
-		gm_stage_free(piece->stage);
-		piece->stage = NULL;
-	}
+	if (resident && piece->stage && piece->stage->size != piece->size && !device->lost)
+		gm_piece_drop_clean(piece);
 	if (piece->stage)
 		gm_stage_set_clean(piece->stage, resident && !device->lost ? piece : NULL);
+	if (!resident)
+		gm_stage_shrink(piece->stage, piece->size);
+	else if (piece->stage)
+		gm_staging_repay(device);
+	piece->fetched &= piece->alloc->loading;
 	piece_list(piece, gm_piece_lru(piece), piece_tail(piece));
 	gm_piece_count(piece, &device->tally, 1);
 	if (piece->granted > was_granted)
@@ -158,6 +161,40 @@ int gm_piece_append(struct gm_alloc *alloc, struct gm_place *place, struct gm_st
 	};
 	gm_piece_set_place(piece, place);
 	alloc->pieces[alloc->count++] = piece;
+	gm_piece_end(piece);
+	return 0;
+}
+
+/*
+ * Make the end of a swapped piece, whose bytes are in the extent @place now, a piece of its own.
+ * The caller has the allocation's gate. It takes over @place, even when it fails.
+ */
+int gm_piece_split(struct gm_piece *piece, struct gm_place *place)
+{
+	uint32_t keep = piece->size - (uint32_t)gm_place_size(place), at;
+	struct gm_piece *end = calloc(1, sizeof(*end));
+	struct gm_alloc *alloc = piece->alloc;
+
+	if (!end || pieces_make_room(alloc)) {
+		free(end);
+		gm_place_free(alloc->device, place, 0);
+		return -ENOMEM;
+	}
+	for (at = alloc->count++; alloc->pieces[at - 1] != piece; at--)
+		alloc->pieces[at] = alloc->pieces[at - 1];
+	alloc->pieces[at] = end;
+	end->alloc = alloc;
+	end->offset = piece->offset + keep;
+	end->granted = piece->size - keep;
+	end->valid = MAX(piece->valid, keep) - keep;
+	end->gap = piece->gap;
+	end->lru = GM_LRU_NONE;
+	gm_piece_set_place(end, place);
+	gm_piece_end(end);
+
+	gm_piece_begin(piece);
+	piece->size = keep;
+	piece->valid = MIN(piece->valid, keep);
 	gm_piece_end(piece);
 	return 0;
 }

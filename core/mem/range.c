@@ -331,6 +331,37 @@ int gm_range_resize(struct gm_ranges *ranges, struct gm_range *block, uint64_t s
 	return size < block->size ? shrink(ranges, block, size) : 0;
 }
 
+void gm_range_slide(struct gm_ranges *ranges, struct gm_range *block)
+{
+	struct gm_range *hole = block->prev;
+
+	if (!hole || !hole->hole)
+		return;
+	block->offset = hole->offset;
+	hole->offset += block->size;
+	*(hole->prev ? &hole->prev->next : &block->span->first) = block;
+	block->prev = hole->prev;
+	hole->next = block->next;
+	*back_link(hole) = hole;
+	block->next = hole;
+	hole->prev = block;
+	if (hole->next && hole->next->hole)
+		absorb_next(ranges, hole);
+}
+
+void gm_span_cut(struct gm_ranges *ranges, struct gm_span *span, uint64_t size)
+{
+	struct gm_range *hole = span->last;
+
+	span->size = size;
+	hole->size = size - hole->offset;
+	if (hole->size)
+		return;
+	span->last = hole->prev;
+	span->last->next = NULL;
+	record_put(ranges, hole);
+}
+
 void gm_range_free(struct gm_ranges *ranges, struct gm_range *block)
 {
 	struct gm_range *prev = block->prev, *next = block->next;

@@ -81,6 +81,12 @@ int gm_range_alloc_last(struct gm_ranges *ranges, struct gm_span *span, uint64_t
  */
 int gm_range_resize(struct gm_ranges *ranges, struct gm_range *block, uint64_t size);
 
+/** gm_range_slide() - move a block of a closed span down over the hole before it, if any. */
+void gm_range_slide(struct gm_ranges *ranges, struct gm_range *block);
+
+/** gm_span_cut() - shorten a closed span to @size > 0. Only a hole may lie beyond that. */
+void gm_span_cut(struct gm_ranges *ranges, struct gm_span *span, uint64_t size);
+
 /** gm_range_free() - give a block back. It cannot fail. */
 void gm_range_free(struct gm_ranges *ranges, struct gm_range *block);
 

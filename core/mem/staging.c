@@ -2,204 +2,36 @@
 /*
  * Staging: host memory for swapped data. One piece's part of it is a stage.
  *
- * A stage is cut from warm staging (warm.c) if that has room. Otherwise an extent's stage gets a
- * mapping of its own, and blocks share mappings. swap_limit counts the stages' sizes, and clean
- * copies are dropped to stay within it. A mapping that becomes empty is kept for a moment, since
- * faulting in and registering a new one takes longer than the copy into it.
+ * A stage is cut from warm staging (warm.c) or from a gap in another chunk, if there is one.
+ * Otherwise a large stage gets a chunk of its own, and small ones share a new chunk. swap_limit
+ * counts the stages' sizes, and clean copies are dropped to stay within it. pack.c keeps the chunks
+ * from being much larger.
+ *
+ * An overdraft is data staged beyond the limit. A device runs one up to exchange pieces
+ * (reclaim/exchange.c), and lowering the limit can leave one that is no device's. Whatever staging
+ * comes free pays it back first, so there is no room for anything else while it lasts.
  */
-#include <fcntl.h>
-#include <linux/fs.h>
-#include <sys/ioctl.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include "core/mem/mem.h"
 
 /* What could be staged now, by dropping every clean copy. */
 int64_t gm_staging_room(const struct gm_core *core)
 {
-	return (int64_t)core->config.swap_limit - core->staging_bytes + core->clean_bytes;
+	return gm_staging_limit(core) - core->staging_bytes + core->clean_bytes;
 }
 
-/* On a copy-on-write filesystem, reserved blocks would not cover a second write to a page. */
-static void forbid_copy_on_write(int fd)
+static void staging_count(struct gm_device *device, int64_t bytes)
 {
-	int flags;
-
-	if (ioctl(fd, FS_IOC_GETFLAGS, &flags))
-		return;
-	flags |= FS_NOCOW_FL;
-	ioctl(fd, FS_IOC_SETFLAGS, &flags);
+	device->staging_bytes += bytes;
+	device->core->staging_bytes += bytes;
 }
 
-static int map_file(int directory, struct gm_host *host)
+static void stage_disown(struct gm_stage *stage)
 {
-	int fd = openat(directory, ".", O_TMPFILE | O_RDWR | O_CLOEXEC | O_EXCL, 0600);
-	int err;
-
-	if (fd < 0)
-		return -errno;
-	forbid_copy_on_write(fd);
-	/* With its blocks reserved, a full disk is an error here and not SIGBUS later. */
-	err = -posix_fallocate(fd, 0, (off_t)host->size);
-	if (!err) {
-		host->base = mmap(NULL, host->size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-		err = host->base == MAP_FAILED ? -errno : 0;
-	}
-	close(fd);
-	host->file_backed = true;
-	return err;
-}
-
-/* Private, since shared anonymous memory gets no huge pages by default. */
-static int map_memory(struct gm_host *host)
-{
-	host->base =
-		mmap(NULL, host->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	if (host->base == MAP_FAILED)
-		return -errno;
-	madvise(host->base, host->size, MADV_HUGEPAGE);
-	return 0;
-}
-
-static int chunk_map(const struct gm_config *config, struct gm_host *host)
-{
-	int err = config->swap_dir >= 0 ? map_file(config->swap_dir, host) : map_memory(host);
-
-	if (err == -ENOSPC || err == -EDQUOT || err == -EFBIG)
-		return -ENOSPC;
-	if (err)
-		return err == -ENOMEM ? err : -EIO;
-	madvise(host->base, host->size, MADV_DONTFORK);
-	madvise(host->base, host->size, MADV_DONTDUMP);
-	return 0;
-}
-
-int gm_chunk_create_unlocks(struct gm_core *core, size_t size, struct gm_chunk **result)
-{
-	struct gm_chunk *chunk = calloc(1, sizeof(*chunk));
-	int err;
-
-	if (!chunk)
-		return -ENOMEM;
-	chunk->host.size = size;
-	core->mapped_bytes += (int64_t)size;
-	gm_unlock(core);
-	err = chunk_map(&core->config, &chunk->host);
-	gm_lock(core);
-	if (err) {
-		core->mapped_bytes -= (int64_t)size;
-		free(chunk);
-		return err;
-	}
-	*result = chunk;
-	return 0;
-}
-
-/* Register it in the device's context. Return: 1, 0 if the driver would not, or an error. */
-int gm_chunk_prepare(struct gm_op *op, struct gm_device *device, struct gm_chunk *chunk)
-{
-	int err = gm_device_use(op, device);
-	bool registered;
-
-	if (err)
-		return err;
-	gm_unlock(device->core);
-	registered = gm_backend(device->core)->host_prepare(device->gpu, &chunk->host);
-	gm_lock(device->core);
-	gm_device_unuse(device);
-	return registered;
-}
-
-void gm_chunk_destroy_unlocks(struct gm_core *core, struct gm_chunk *chunk)
-{
-	gm_unlock(core);
-	gm_backend(core)->host_forget(core->devices[0].gpu, &chunk->host);
-	munmap(chunk->host.base, chunk->host.size);
-	gm_lock(core);
-	core->mapped_bytes -= (int64_t)chunk->host.size;
-	free(chunk);
-}
-
-static int chunk_new(struct gm_op *op, struct gm_device *device, size_t size,
-		     struct gm_chunk **chunk)
-{
-	int err;
-
-	gm_op_park(op, device->core);
-	err = gm_chunk_create_unlocks(device->core, size, chunk);
-	if (err)
-		return err;
-	(*chunk)->device = device;
-	(*chunk)->host.in_parts = true;
-	err = gm_chunk_prepare(op, device, *chunk);
-	if (err < 0)
-		gm_chunk_destroy_unlocks(device->core, *chunk);
-	return MIN(err, 0);
-}
-
-static void chunk_idle(struct gm_chunk *chunk)
-{
-	chunk->freed_at = gm_now_ms();
-	TAILQ_INSERT_TAIL(&chunk->device->idle_chunks, chunk, link);
-}
-
-/* A step that unmaps the oldest idle chunk, if it has been idle since @freed_by. */
-int gm_chunks_step_unlocks(struct gm_device *device, uint64_t freed_by)
-{
-	struct gm_chunk *chunk = TAILQ_FIRST(&device->idle_chunks);
-
-	if (!chunk || chunk->freed_at > freed_by)
-		return 0;
-	TAILQ_REMOVE(&device->idle_chunks, chunk, link);
-	gm_chunk_destroy_unlocks(device->core, chunk);
-	return 1;
-}
-
-/* The unused bytes of warm staging: in all its mappings, or only in the @registered ones. */
-uint64_t gm_warm_unused(const struct gm_warm *warm, bool registered)
-{
-	const struct gm_chunk *chunk;
-	uint64_t bytes = 0;
-
-	TAILQ_FOREACH(chunk, &warm->chunks, link)
-		if (chunk->registered || !registered)
-			bytes += chunk->span.size - chunk->span.used;
-	return bytes;
-}
-
-/* A step that unmaps the newest empty warm mapping, if @keep bytes would still be unused. */
-int gm_warm_release_step_unlocks(struct gm_core *core, uint64_t keep, uint64_t freed_by)
-{
-	struct gm_warm *warm = &core->warm;
-	uint64_t unused = gm_warm_unused(warm, false);
-	struct gm_chunk *chunk;
-
-	TAILQ_FOREACH(chunk, &warm->chunks, link)
-		if (!chunk->span.used && chunk != warm->registering &&
-		    chunk->freed_at <= freed_by && unused - chunk->span.size >= keep)
-			break;
-	if (!chunk)
-		return 0;
-	TAILQ_REMOVE(&warm->chunks, chunk, link);
-	gm_span_remove(warm->ranges, &chunk->span);
-	gm_chunk_destroy_unlocks(core, chunk);
-	return 1;
-}
-
-static bool unmap_any_idle_unlocks(struct gm_core *core)
-{
-	for (unsigned int i = 0; i < core->config.device_count; i++)
-		if (gm_chunks_step_unlocks(&core->devices[i], UINT64_MAX))
-			return true;
-	return gm_warm_release_step_unlocks(core, 0, UINT64_MAX);
-}
-
-/* Drop a resident piece's clean copy. No tally counts it, so this needs no gm_piece_begin(). */
-void gm_piece_drop_clean(struct gm_piece *piece)
-{
-	gm_stage_free(piece->stage);
-	piece->stage = NULL;
+	gm_stage_set_clean(stage, NULL);
+	staging_count(stage->device, -(int64_t)stage->size);
+	gm_chunk_count(gm_stage_chunk(stage), -(int64_t)stage->size);
+	stage->owned = false;
+	gm_stage_release_if_unused(stage);
 }
 
 /* Drop the newest clean copy: its piece is the least likely to be evicted soon. */
@@ -207,72 +39,188 @@ static bool drop_one_clean(struct gm_core *core)
 {
 	struct gm_stage *stage = TAILQ_LAST(&core->clean, gm_stage_list);
 
-	if (stage)
-		gm_piece_drop_clean(stage->clean);
-	return stage;
+	if (!stage)
+		return false;
+	stage->clean->stage = NULL;
+	stage_disown(stage);
+	return true;
 }
 
-static int chunk_get(struct gm_op *op, struct gm_device *device, size_t size,
-		     struct gm_chunk **chunk)
+static void drop_clean_to_limit(struct gm_core *core)
+{
+	while (core->staging_bytes > gm_staging_limit(core) && drop_one_clean(core))
+		;
+}
+
+static void raise_overdraft(struct gm_core *core, int64_t bytes)
+{
+	core->overdraft += bytes;
+	core->mapped_most = MAX(core->mapped_most, gm_staging_bound(core, gm_staging_limit(core)));
+}
+
+/* Raise the limit by @bytes, until staging next comes free. */
+void gm_staging_overdraw(struct gm_device *device, int64_t bytes)
+{
+	device->overdraft += bytes;
+	raise_overdraft(device->core, bytes);
+}
+
+static int64_t repay_device(struct gm_device *device, int64_t bytes)
+{
+	int64_t paid = MIN(device->overdraft, bytes);
+
+	device->overdraft -= paid;
+	return bytes - paid;
+}
+
+/* Staging may have come free on @device: pay back its overdraft first, and then any other. */
+void gm_staging_repay(struct gm_device *device)
 {
 	struct gm_core *core = device->core;
+	int64_t bytes = MIN(core->overdraft, gm_staging_room(core));
 
-	for (;;) {
-		int err;
-
-		TAILQ_FOREACH(*chunk, &device->idle_chunks, link) {
-			if ((*chunk)->host.size == size) {
-				TAILQ_REMOVE(&device->idle_chunks, *chunk, link);
-				return 0;
-			}
-		}
-		if ((uint64_t)core->mapped_bytes + size > core->config.swap_limit &&
-		    unmap_any_idle_unlocks(core))
-			continue;
-		err = chunk_new(op, device, size, chunk);
-		/* A full disk is as good a reason to drop clean copies as the limit. */
-		if (err != -ENOSPC || !(unmap_any_idle_unlocks(core) || drop_one_clean(core)))
-			return err;
-	}
-}
-
-static void shared_drop_if_empty(struct gm_chunk *chunk)
-{
-	if (chunk->span.used)
+	if (bytes <= 0)
 		return;
-	gm_span_remove(chunk->device->stage_ranges, &chunk->span);
-	chunk_idle(chunk);
+	core->overdraft -= bytes;
+	bytes = repay_device(device, bytes);
+	for (unsigned int i = 0; i < core->config.device_count && bytes; i++)
+		bytes = repay_device(&core->devices[i], bytes);
+	drop_clean_to_limit(core);
 }
 
-static int shared_alloc(struct gm_op *op, struct gm_device *device, struct gm_stage *stage)
+/* Data that is only in staging stays there, as an overdraft if the new limit is below it. */
+void gm_staging_set_limit(struct gm_op *op, struct gm_core *core, uint64_t limit)
 {
-	uint64_t size = MIN(GM_REGION_MAX, device->core->config.swap_limit);
-	struct gm_chunk *chunk;
-	int err = gm_range_alloc(device->stage_ranges, stage->size, &stage->range);
+	core->config.swap_limit = MIN(limit, GM_BYTES_MAX);
+	raise_overdraft(core, MAX(0, -gm_staging_room(core)));
+	gm_staging_repay(&core->devices[0]);
+	drop_clean_to_limit(core);
+	pthread_cond_broadcast(&core->room);
+	gm_pack_to_bound(op, core);
+}
 
-	if (err != -ENOSPC)
-		return err;
-	size = gm_round_up(MAX(size, stage->size), device->granule);
-	err = chunk_get(op, device, size, &chunk);
-	if (err == -ENOSPC && size > device->granule)
-		err = chunk_get(op, device, device->granule, &chunk);
-	if (err)
-		return err;
-	err = gm_span_add(device->stage_ranges, &chunk->span, chunk->host.size);
+/* Drop a resident piece's clean copy. No tally counts it, so this needs no gm_piece_begin(). */
+void gm_piece_drop_clean(struct gm_piece *piece)
+{
+	struct gm_stage *stage = piece->stage;
+
+	piece->stage = NULL;
+	gm_stage_free(stage);
+}
+
+/** struct search - the state of finding memory for one stage. */
+struct search {
+	struct gm_stage *stage;
+	size_t size; /* of the chunk that it would add */
+	bool in_memory; /* that chunk is to go there, because the disk is full */
+};
+
+/* Whether stages of this size share chunks. */
+static bool is_small(const struct gm_core *core, size_t size)
+{
+	return size < core->shared_chunk_size / 4;
+}
+
+static size_t chunk_size_for(const struct gm_core *core, size_t size)
+{
+	if (is_small(core, size))
+		size = MAX(size, MIN(core->shared_chunk_size, core->config.swap_limit));
+	return gm_round_up(size, core->page_size);
+}
+
+/* A step that deals with a full disk. Return -ENOSPC once nothing more can be done. */
+static int disk_full_step(struct gm_op *op, struct search *search)
+{
+	struct gm_core *core = search->stage->device->core;
+	size_t least = gm_round_up(search->stage->size, core->page_size);
+	int step = gm_chunks_drop_step_unlocks(core) || drop_one_clean(core);
+
+	if (!step &&
+	    core->mapped_bytes - core->staging_bytes >= (int64_t)core->shared_chunk_size / 4)
+		step = gm_pack_step(op, core);
+	if (step)
+		return step;
+	if (search->size > MAX(least, core->shared_chunk_size / 4)) {
+		search->size = MAX(least, core->shared_chunk_size / 4);
+		return 1;
+	}
+	search->in_memory = core->off_disk_bytes + (int64_t)search->size <= op->off_disk_most;
+	if (search->in_memory)
+		return 1;
+	op->swap_dir_full = core->disk_full = true;
+	return -ENOSPC;
+}
+
+/* A step that maps a chunk for the search, or brings that closer. */
+static int new_chunk_step(struct gm_op *op, struct search *search, struct gm_chunk **chunk)
+{
+	struct gm_device *device = search->stage->device;
+	struct gm_core *core = device->core;
+	int step = gm_op_park(op, core);
+
+	if (!step && core->mapped_bytes + (int64_t)search->size > gm_staging_limit(core))
+		step = gm_chunks_drop_step_unlocks(core);
+	if (!step)
+		step = gm_pack_for_step(op, core, search->size);
+	if (step)
+		return step;
+	step = gm_chunk_create_unlocks(core, search->size, search->in_memory, chunk);
+	if (step)
+		return step == -ENOSPC ? disk_full_step(op, search) : step;
+	core->disk_full = search->in_memory;
+	(*chunk)->device = device;
+	(*chunk)->host.in_parts = true;
+	step = gm_chunk_prepare(op, device, *chunk);
+	if (step >= 0)
+		return 1;
+	gm_chunk_destroy_unlocks(core, *chunk);
+	*chunk = NULL;
+	return step;
+}
+
+static int range_in_chunk_unlocks(struct gm_core *core, struct gm_chunk *chunk, size_t size,
+				  struct gm_range **range)
+{
+	int err = gm_chunk_open(core, chunk);
+
 	if (err) {
-		chunk_idle(chunk);
+		gm_chunk_destroy_unlocks(core, chunk);
 		return err;
 	}
-	err = gm_range_alloc_last(device->stage_ranges, &chunk->span, stage->size, &stage->range);
-	shared_drop_if_empty(chunk);
+	if (is_small(core, size))
+		core->filling = chunk;
+	err = gm_range_alloc_last(core->stage_ranges, &chunk->span, size, range);
+	gm_chunk_idle_if_empty(core, chunk);
 	return err;
 }
 
-static void staging_count(struct gm_device *device, int64_t bytes)
+static int find_range(struct gm_op *op, struct gm_stage *stage, struct gm_range **range)
 {
-	gm_assert_locked(device->core);
-	device->staging_bytes += bytes;
-	device->core->staging_bytes += bytes;
+	struct gm_core *core = stage->device->core;
+	struct search search = { stage, chunk_size_for(core, stage->size), false };
+	int step;
+
+	do {
+		struct gm_chunk *chunk;
+
+		/* What an exchange left in memory goes to the disk before any new data does. */
+		step = op->off_disk_most ? 0 : gm_pack_to_disk_step(op, core);
+		if (step == -ENOSPC)
+			step = disk_full_step(op, &search);
+		if (step)
+			continue;
+		step = gm_range_alloc(core->warm.ranges, stage->size, range);
+		if (step == -ENOSPC)
+			step = gm_range_alloc(core->stage_ranges, stage->size, range);
+		if (step != -ENOSPC)
+			break;
+		chunk = gm_chunk_reuse(stage->device, search.size);
+		if (!chunk)
+			step = new_chunk_step(op, &search, &chunk);
+		if (chunk)
+			return range_in_chunk_unlocks(core, chunk, stage->size, range);
+	} while (step > 0);
+	return step;
 }
 
 /* Return: 0, -ENOSPC if the limit or the disk is reached, -ENOMEM or -EIO. */
@@ -281,87 +229,54 @@ int gm_stage_new(struct gm_op *op, struct gm_device *device, uint32_t size,
 {
 	struct gm_core *core = device->core;
 	struct gm_stage *stage;
+	struct gm_range *range;
 	int err;
 
+	gm_assert_locked(core);
+	op->swap_dir_full = false;
 	if (size > gm_staging_room(core))
 		return -ENOSPC;
 	stage = calloc(1, sizeof(*stage));
 	if (!stage)
 		return -ENOMEM;
-	stage->device = device;
-	stage->size = size;
-	stage->refs = 1;
+	*stage = (struct gm_stage){ .device = device, .size = size, .owned = true };
 	staging_count(device, size);
-	while ((uint64_t)core->staging_bytes > core->config.swap_limit)
-		drop_one_clean(core);
+	drop_clean_to_limit(core);
 
-	err = gm_range_alloc(core->warm.ranges, size, &stage->range);
-	if (err == -ENOSPC && size < device->granule)
-		err = shared_alloc(op, device, stage);
-	else if (err == -ENOSPC)
-		err = chunk_get(op, device, size, &stage->chunk);
+	err = find_range(op, stage, &range);
 	if (err) {
 		staging_count(device, -(int64_t)size);
+		gm_staging_repay(device);
 		free(stage);
 		return err;
 	}
-	if (stage->range)
-		stage->chunk = (struct gm_chunk *)stage->range->span;
-	stage->data = stage->chunk->host.base + (stage->range ? stage->range->offset : 0);
+	gm_stage_set_range(stage, range);
 	*result = stage;
 	return 0;
 }
 
-/*
- * A swapped piece was truncated, under its allocation's gate. Count only the new size against the
- * limit, and move the stage to a smaller mapping if that frees at least half of the memory.
- */
-void gm_stage_shrink(struct gm_op *op, struct gm_piece *piece)
+/* Count no more than @size of the stage from now on. The packer gives the rest back. */
+void gm_stage_shrink(struct gm_stage *stage, uint32_t size)
 {
-	struct gm_device *device = piece->alloc->device;
-	struct gm_stage *old = piece->stage, *stage;
-	uint32_t valid = piece->valid;
+	int64_t change = (int64_t)size - stage->size;
 
-	if (old->size <= piece->size)
+	if (change >= 0)
 		return;
-	staging_count(device, (int64_t)piece->size - old->size);
-	old->size = piece->size;
-	if (old->size > (old->range ? old->range->size : old->chunk->host.size) / 2 ||
-	    gm_stage_new(op, device, old->size, &stage))
-		return;
-	gm_unlock(device->core);
-	memcpy(stage->data, old->data, valid);
-	gm_lock(device->core);
-	piece->stage = stage;
-	gm_stage_free(old);
+	stage->size = size;
+	staging_count(stage->device, change);
+	gm_chunk_count(gm_stage_chunk(stage), change);
+	gm_staging_repay(stage->device);
 }
 
-/* Drop the owner's reference. It stops counting at once, though a reader may keep it a moment. */
+/* No piece has it any more. It stops counting at once, though a reader may keep it a moment. */
 void gm_stage_free(struct gm_stage *stage)
 {
+	struct gm_device *device;
+
 	if (!stage)
 		return;
-	gm_stage_set_clean(stage, NULL);
-	staging_count(stage->device, -(int64_t)stage->size);
-	gm_stage_put(stage);
-}
-
-void gm_stage_put(struct gm_stage *stage)
-{
-	gm_assert_locked(stage->device->core);
-	/* A write may be waiting for the last reader. */
-	if (stage->refs == 2)
-		pthread_cond_broadcast(&stage->device->core->changed);
-	if (--stage->refs)
-		return;
-	if (!stage->chunk->device) {
-		stage->chunk->freed_at = gm_now_ms();
-		gm_range_free(stage->device->core->warm.ranges, stage->range);
-	} else if (stage->range) {
-		gm_range_free(stage->device->stage_ranges, stage->range);
-		shared_drop_if_empty(stage->chunk);
-	} else {
-		chunk_idle(stage->chunk);
-	}
-	free(stage);
+	device = stage->device;
+	gm_assert_locked(device->core);
+	stage_disown(stage);
+	gm_staging_repay(device);
 }

@@ -63,26 +63,30 @@ struct gm_place {
 	struct gm_range *block;
 };
 
-/** struct gm_chunk - a host mapping for staging: one extent's, shared by blocks, or warm. */
+/** struct gm_chunk - a host mapping that stages are cut from. See chunk.c. */
 struct gm_chunk {
-	struct gm_span span; /* first; used only if shared or warm */
+	struct gm_span span; /* first, so that a range leads to its chunk */
 	struct gm_host host;
-	struct gm_device *device; /* NULL if warm */
-	TAILQ_ENTRY(gm_chunk) link; /* while idle, or if warm */
-	uint64_t freed_at;
+	struct gm_device *device; /* that it was made for; NULL if warm */
+	TAILQ_ENTRY(gm_chunk) link;
+	int64_t staged; /* the sizes of the stages in it that a piece or a move owns */
+	uint64_t freed_at; /* when that last fell */
 	bool registered; /* if warm */
 };
 
-/** struct gm_stage - a piece's bytes on the host. Readers hold references of their own. */
+TAILQ_HEAD(gm_chunk_list, gm_chunk);
+
+/** struct gm_stage - a piece's bytes on the host. pack.c may move them while it has no user. */
 struct gm_stage {
 	struct gm_device *device;
-	struct gm_chunk *chunk;
-	struct gm_range *range; /* if the chunk is shared or warm */
-	char *data;
+	struct gm_range *range; /* at least @size */
+	struct gm_copy *swap; /* of the move into or out of it, or NULL; no reference */
 	struct gm_piece *clean; /* the piece, while this is a copy that may be dropped */
 	TAILQ_ENTRY(gm_stage) link; /* likewise */
 	uint32_t size;
-	uint32_t refs;
+	uint32_t users; /* reads and writes that have pointers into it */
+	bool owned; /* by a piece or a move */
+	bool sealed; /* the packer is moving it, so it takes no new user */
 };
 
 struct gm_buffer {
@@ -156,6 +160,7 @@ struct gm_piece {
 	unsigned int lru : 5;
 	unsigned int has_tail : 1;
 	unsigned int small : 1; /* its place is, or will be, a block */
+	unsigned int fetched : 1; /* the request that is loading its allocation brought it in */
 	unsigned int zeroed : 1; /* the place really holds zeros past @valid */
 	unsigned int gap : GM_GAP_BITS; /* its file's mean time between uses; 0 before the first */
 
@@ -277,9 +282,9 @@ struct gm_device {
 	uint64_t region_count, passes, block_freed_at;
 	int64_t stuck_bytes; /* holes that the last idle compaction could not free */
 
-	struct gm_ranges *stage_ranges;
-	TAILQ_HEAD(, gm_chunk) idle_chunks;
+	struct gm_chunk_list idle_chunks;
 	int64_t staging_bytes;
+	int64_t overdraft; /* its part of gm_core.overdraft */
 
 	TAILQ_HEAD(, gm_copy) copies;
 	uint64_t issued;
@@ -311,7 +316,7 @@ struct gm_readahead {
 /** struct gm_warm - staging that is registered ahead of need. See warm.c. */
 struct gm_warm {
 	struct gm_ranges *ranges;
-	TAILQ_HEAD(, gm_chunk) chunks; /* the newest first */
+	struct gm_chunk_list chunks; /* the newest first */
 	struct gm_chunk *registering;
 	struct gm_device *home; /* whose context holds the registrations, or NULL */
 	pthread_t thread;
@@ -319,7 +324,7 @@ struct gm_warm {
 };
 
 struct gm_core {
-	struct gm_config config; /* constant; without its devices */
+	struct gm_config config; /* without its devices; the setters of core.h change some of it */
 	struct gm_mutex lock;
 	pthread_cond_t changed; /* a gate, copy, move, claim or release ended */
 	pthread_cond_t room; /* something was freed or unpinned */
@@ -332,8 +337,20 @@ struct gm_core {
 	uint64_t random[32];
 	unsigned int random_left;
 
-	int64_t staging_bytes, clean_bytes, mapped_bytes;
+	int64_t staging_bytes, clean_bytes;
+	int64_t overdraft; /* staged beyond swap_limit; see staging.c */
 	TAILQ_HEAD(gm_stage_list, gm_stage) clean;
+	size_t page_size, shared_chunk_size; /* constant */
+	struct gm_ranges *stage_ranges;
+	struct gm_chunk_list chunks; /* neither idle nor warm */
+	unsigned int unlisted_chunks; /* being mapped or unmapped */
+	int64_t mapped_bytes;
+	int64_t mapped_most; /* the highest bound since packing last got within the bound */
+	int64_t off_disk_bytes; /* of @mapped_bytes: in memory, though there is a swap_dir */
+	bool disk_full; /* swap_dir had no room for the latest chunk */
+	struct gm_chunk *filling; /* the newest that small stages share, or NULL */
+	struct gm_chunk *packing; /* or NULL */
+	struct gm_stage *packing_stage; /* where the packer is in it; it is not freed meanwhile */
 	struct gm_warm warm;
 
 	struct gm_readahead readaheads[GM_READAHEADS];

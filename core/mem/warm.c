@@ -55,19 +55,18 @@ static uint64_t next_size(const struct gm_device *home)
 static int add_chunk_unlocks(struct gm_core *core, uint64_t size)
 {
 	struct gm_chunk *chunk;
-	int err = gm_chunk_create_unlocks(core, size, &chunk);
+	int err = gm_chunk_create_unlocks(core, size, false, &chunk);
 
 	if (err)
 		return err;
 	chunk->host.populate = true;
-	err = gm_span_add(core->warm.ranges, &chunk->span, size);
+	err = gm_chunk_open(core, chunk);
 	if (err) {
 		gm_chunk_destroy_unlocks(core, chunk);
 		return err;
 	}
 	/* Nothing may be copied into it before it has been placed on the GPU's node. */
 	gm_span_set_closed(core->warm.ranges, &chunk->span, true);
-	TAILQ_INSERT_HEAD(&core->warm.chunks, chunk, link);
 	return 1;
 }
 
@@ -93,10 +92,12 @@ static int warm_step_unlocks(struct gm_core *core)
 	struct gm_warm *warm = &core->warm;
 	struct gm_chunk *chunk;
 
-	if (swapping(core))
+	if (swapping(core) || core->packing)
 		return 0;
 	if (gm_warm_release_step_unlocks(core, over ? 0 : core->config.swap_warm, idle_by))
 		return 1;
+	if (!core->config.swap_warm)
+		return 0;
 	if (!warm->home)
 		warm->home = find_home(core);
 	if (!warm->home)
@@ -127,20 +128,37 @@ static void *warmer_main(void *argument)
 	return NULL;
 }
 
-int gm_warm_start(struct gm_core *core)
+/* Keep @bytes warm from now on. The thread starts when it is first needed. */
+static int set_warm(struct gm_core *core, uint64_t bytes)
 {
 	struct gm_warm *warm = &core->warm;
+
+	if (bytes && !warm->has_thread) {
+		int err = gm_thread_start(&warm->thread, warmer_main, core);
+
+		if (err)
+			return err;
+		warm->has_thread = true;
+	}
+	if (bytes && !core->config.swap_warm)
+		warm->home = find_home(core) ?: &core->devices[0];
+	else if (!bytes && warm->home)
+		gm_warm_leave(warm->home);
+	core->config.swap_warm = bytes;
+	pthread_cond_broadcast(&core->tick);
+	return 0;
+}
+
+int gm_core_set_swap(struct gm_op *op, struct gm_core *core, uint64_t limit, uint64_t warm)
+{
 	int err;
 
-	warm->ranges = gm_ranges_new();
-	if (!warm->ranges)
-		return -ENOMEM;
-	if (!core->config.swap_warm)
-		return 0;
+	if (warm && (warm > limit || core->config.swap_dir >= 0))
+		return -EINVAL;
 	gm_lock(core);
-	warm->home = &core->devices[0];
+	err = set_warm(core, warm);
+	if (!err)
+		gm_staging_set_limit(op, core, limit);
 	gm_unlock(core);
-	err = gm_thread_start(&warm->thread, warmer_main, core);
-	warm->has_thread = !err;
 	return err;
 }

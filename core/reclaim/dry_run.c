@@ -50,6 +50,8 @@ void gm_dry_run_begin(struct gm_dry_run *dry_run, const struct gm_claim *claim)
 	dry_run->staging = gm_staging_room(claim->device->core);
 	gm_victims_begin(&dry_run->victims, claim->device);
 	dry_run->skips = 0;
+	if (gm_exchange_possible(claim, dry_run->whole + dry_run->holes))
+		dry_run->staging = GM_BYTES_MAX;
 }
 
 /* Imagine @piece swapped out. Return false if staging would have no room for it. */

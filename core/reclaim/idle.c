@@ -83,6 +83,21 @@ static void idle_work_unlocks(struct gm_device *device, uint64_t idle_by, uint64
 	compact_idle(&op, device, idle_by);
 }
 
+/* Staging belongs to no one device, so the first one's thread packs it. */
+static void pack_idle_unlocks(struct gm_device *device, uint64_t idle_by)
+{
+	struct gm_core *core = device->core;
+	uint64_t until = gm_now_ms() + TICK_MS;
+	struct gm_op op = { 0 };
+
+	device->idle_busy = true;
+	if (core->mapped_most > gm_staging_bound(core, gm_staging_limit(core)))
+		gm_pack_to_bound(&op, core);
+	while (gm_now_ms() < until && gm_pack_idle_step(&op, core, idle_by) > 0)
+		;
+	gm_gate_leave(core, &device->idle_busy);
+}
+
 static void *idle_main(void *argument)
 {
 	struct gm_device *device = argument;
@@ -103,6 +118,8 @@ static void *idle_main(void *argument)
 			gm_gate_leave(core, &device->idle_busy);
 		}
 		if (!device->index) {
+			if (core->mapped_bytes)
+				pack_idle_unlocks(device, idle_by);
 			gm_unlock(core);
 			gm_buffers_release(core, idle_by);
 			gm_lock(core);

@@ -106,13 +106,16 @@ static int evict_step(struct gm_claim *claim)
 	struct gm_piece *victim = gm_victim_pick(claim->device);
 	int err;
 
-	if (!victim)
+	if (!victim || (claim->exchange.disk_full && !victim->stage))
 		return 0;
 	err = gm_move_start(claim->op, &claim->out, victim, NULL);
 	/* A full disk may have room again once our swap-ins have become clean copies. */
 	if (err == -ENOSPC && claim->in.count)
 		return gm_moves_step(claim->op, &claim->in, true);
-	return err ? err : 1;
+	if (err != -ENOSPC || !claim->exchange.allowed)
+		return err ? err : 1;
+	claim->exchange.disk_full = true;
+	return 1;
 }
 
 static int trim_step(struct gm_claim *claim)
@@ -173,6 +176,10 @@ static int free_step(struct gm_claim *claim, struct need need)
 		step = evict_step(claim);
 	if (!step && need.small)
 		step = compact_step(claim, (int64_t)need.size);
+	if (!step)
+		step = gm_exchange_step(claim, need.size,
+					(int64_t)need.size -
+						(need.small ? 0 : gm_reclaim_whole(claim)));
 	return step ? step : -ENOSPC;
 }
 

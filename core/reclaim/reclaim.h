@@ -5,6 +5,15 @@
 
 #include "core/mem/mem.h"
 
+/** struct gm_exchange - a claim's right to overdraw staging. See exchange.c. */
+struct gm_exchange {
+	bool allowed;
+	bool disk_full; /* so only gm_exchange_step() can copy anything out */
+	int64_t growth;
+	struct gm_alloc *victim; /* the last, with a reference; or NULL */
+	uint64_t offset; /* of its piece */
+};
+
 /** struct gm_claim - the room that is set aside for one request. See ladder.c. */
 struct gm_claim {
 	struct gm_op *op;
@@ -13,6 +22,7 @@ struct gm_claim {
 	uint64_t asked; /* what to report if there is no room */
 	bool open, gated; /* it counts in gm_device.claims; it holds gm_device.gate */
 	struct gm_moves out, in; /* its swap-outs and swap-ins that are under way */
+	struct gm_exchange exchange;
 
 	/* What the ladder has learnt in this attempt */
 	bool cannot_trim; /* the driver had no memory for the smaller copy */
@@ -49,6 +59,12 @@ bool gm_dry_run_evict_piece(struct gm_dry_run *dry_run, const struct gm_piece *p
 int64_t gm_dry_run_room(const struct gm_dry_run *dry_run);
 int64_t gm_dry_run_take_some(struct gm_dry_run *dry_run, int64_t bytes);
 bool gm_dry_run_take(struct gm_dry_run *dry_run, int64_t bytes, bool small);
+
+/* exchange.c */
+void gm_exchange_begin(struct gm_claim *claim, uint64_t growth);
+bool gm_exchange_possible(const struct gm_claim *claim, int64_t room);
+int gm_exchange_admit(struct gm_claim *claim, uint64_t bytes);
+int gm_exchange_step(struct gm_claim *claim, uint64_t size, int64_t missing);
 
 /* compact.c */
 int gm_piece_trim(struct gm_op *op, struct gm_piece *piece);
@@ -93,6 +109,11 @@ static inline int gm_claim_refuse(struct gm_claim *claim, uint64_t bytes)
 	claim->hopeless = true;
 	return -ENOSPC;
 }
+
+/* give_back.c */
+int gm_device_give_back(struct gm_op *op, struct gm_device *device, bool blocks);
+void gm_set_unload(struct gm_op *op, struct gm_alloc *const *set, size_t count);
+int gm_exchange_close(struct gm_claim *claim, int err);
 
 /* residency.c */
 int gm_set_load(struct gm_claim *claim, struct gm_alloc *const *set, size_t count, bool to_pin);

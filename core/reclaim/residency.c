@@ -54,6 +54,7 @@ static int load_piece(struct gm_claim *claim, struct gm_piece *piece, uint64_t *
 
 	if (claim->op->cancelled)
 		return -EINTR;
+	piece->fetched = true;
 	if (piece->small) {
 		gm_claim_set(claim, (int64_t)(*extent_bytes + claim->device->granule));
 		err = gm_claim_block(claim, piece->size, &place);
@@ -71,6 +72,7 @@ static int swap_in(struct gm_claim *claim, struct gm_alloc *const *set, size_t c
 	struct survey survey;
 	int err = 0;
 
+	gm_exchange_begin(claim, 0);
 	for (size_t i = 0; i < count; i++)
 		gm_alloc_set_loading(set[i], true);
 	/* Nothing new can be evicted from them now, but moves under way have to end. */
@@ -123,7 +125,7 @@ int gm_set_load(struct gm_claim *claim, struct gm_alloc *const *set, size_t coun
 		 */
 		gm_op_park(claim->op, device->core);
 		err = gm_claim_gate(claim, gm_round_up(lacking, device->granule));
-		err = gm_claim_close(claim, err ? err : swap_in(claim, set, count));
+		err = gm_exchange_close(claim, err ? err : swap_in(claim, set, count));
 	}
 	for (size_t i = 0; i < count && !err; i++)
 		gm_policy_use(set[i], !to_pin);
@@ -174,6 +176,8 @@ static ssize_t try_load(struct gm_claim *claim, struct gm_alloc *first, const vo
 		err = each_device(claim, load, set_admit);
 	if (!err)
 		err = each_device(claim, load, gm_set_load);
+	if (err)
+		gm_set_unload(claim->op, load->set, load->count);
 	for (size_t i = 0; i < load->given_count && !err; i++) {
 		struct gm_alloc *alloc = load->given[i];
 
@@ -347,6 +351,9 @@ int gm_alloc_evict(struct gm_op *op, struct gm_alloc *alloc)
 		gm_gate_leave(core, &alloc->gate);
 	}
 	pthread_cond_broadcast(&core->room);
+	if (!err)
+		err = gm_device_give_back(op, alloc->device,
+					  alloc->count && alloc->pieces[0]->small);
 	gm_unlock(core);
 	return err;
 }
@@ -377,6 +384,9 @@ int gm_device_evict(struct gm_op *op, struct gm_device *device)
 	if (!device->lost)
 		err = evict_each(op, next_victim,
 				 &(struct quota){ device, 2 * device->tally.used, NULL });
+	/* A full disk stops it part of the way, and what has left by then is to be free too. */
+	if (!err || err == -ENOSPC)
+		err = gm_device_give_back(op, device, true) ?: err;
 	gm_unlock(device->core);
 	return err;
 }

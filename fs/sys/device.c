@@ -108,6 +108,7 @@ static void show_stats(struct gm_fs *fs, const struct gm_file *file, FILE *out)
 	SHOW(waiters);
 	SHOW(swap_warm_bytes);
 	SHOW(warm_bytes);
+	SHOW(host_bytes);
 #undef SHOW
 }
 

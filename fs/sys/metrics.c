@@ -35,6 +35,7 @@ static const struct figure figures[] = {
 	GAUGE(swap_limit_bytes, "The staging limit, which all devices share."),
 	GAUGE(swap_warm_bytes, "Staging to keep registered ahead, which all devices share."),
 	GAUGE(warm_bytes, "Staging that is registered and unused, which all devices share."),
+	GAUGE(host_bytes, "Host memory or disk taken for staging, which all devices share."),
 	GAUGE(files, "Files, deleted ones that are still held included."),
 	GAUGE(extents, "Driver handles."),
 	GAUGE(regions, "Driver handles that small files share."),

@@ -177,7 +177,7 @@ class Objects(unittest.TestCase):
 
     def test_the_core_knows_no_path(self):
         # It makes a file with no name, in a directory that it was handed open.
-        self.assertEqual(["core/mem/staging.c: openat"], calls(TAKES_A_PATH, "core", "plan"))
+        self.assertEqual(["core/mem/chunk.c: openat"], calls(TAKES_A_PATH, "core", "plan"))
 
 
 class Core(unittest.TestCase):
