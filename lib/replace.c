@@ -5,6 +5,7 @@
  */
 #include <dirent.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <linux/limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,10 +14,11 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
+#include "common/stamp.h"
 #include "lib/internal.h"
 
 #define PRIORITY "user.gpumem.priority"
-#define MAX_DEPTH 128 /* the daemon's own limit */
+#define MAX_DEPTH 128 /* the daemon's own limit for a merge */
 
 /* A new file that has no room to be pinned until the old version has gone. */
 struct late_pin {
@@ -46,10 +48,10 @@ static int changed_meanwhile(const char *path)
 }
 
 /* Setting one of these may need rights that the caller lacks, so an equal value is left alone. */
-static int carry_setting(const struct replacement *job, const char *name)
+static int carry_setting(const struct replacement *job, const char *from, const char *name)
 {
 	char old[32], new[sizeof(old)];
-	ssize_t size = getxattr(job->old, name, old, sizeof(old));
+	ssize_t size = getxattr(from, name, old, sizeof(old));
 
 	if (size <= 0 ||
 	    (getxattr(job->new, name, new, sizeof(new)) == size && !memcmp(old, new, (size_t)size)))
@@ -87,10 +89,11 @@ static bool carry_owner(const char *path, const struct stat *old)
 	       errno == EPERM || errno == EINVAL; /* not in our user namespace */
 }
 
-static int carry_file(struct replacement *job, const struct stat *old)
+/* @from is the old file, and @old its status. */
+static int carry_file(struct replacement *job, const char *from, const struct stat *old)
 {
 	struct gpumem_stat settings;
-	int err = gpumem_stat(job->old, &settings);
+	int err = gpumem_stat(from, &settings);
 
 	/* A file that we may not read shows us only its mode and owner. */
 	if (err && err != -EACCES)
@@ -98,7 +101,7 @@ static int carry_file(struct replacement *job, const struct stat *old)
 	if (!err) {
 		if (chmod(job->new, S_IRUSR | S_IWUSR))
 			return cannot_carry(job, "mode");
-		err = carry_setting(job, PRIORITY);
+		err = carry_setting(job, from, PRIORITY);
 		if (!err && !(job->flags & GPUMEM_REPLACE_SHARE))
 			err = gpumem_share(job->new, (int)settings.shared);
 		if (!err && !(job->flags & GPUMEM_REPLACE_PIN))
@@ -115,6 +118,7 @@ static int carry_file(struct replacement *job, const struct stat *old)
 static int carry_folder(struct replacement *job)
 {
 	ssize_t length = listxattr(job->old, job->names, sizeof(job->names));
+	int err;
 
 	for (const char *name = job->names; name - job->names < length; name += strlen(name) + 1) {
 		ssize_t size = getxattr(job->old, name, job->value, sizeof(job->value));
@@ -124,9 +128,10 @@ static int carry_folder(struct replacement *job)
 				errno != ENODATA)
 			return cannot_carry(job, name);
 	}
-	return carry_setting(job, "user.gpumem.pin")	       ?:
-		       carry_setting(job, "user.gpumem.share") ?:
-								 carry_setting(job, PRIORITY);
+	err = carry_setting(job, job->old, "user.gpumem.pin");
+	if (!err)
+		err = carry_setting(job, job->old, "user.gpumem.share");
+	return err ?: carry_setting(job, job->old, PRIORITY);
 }
 
 static int append(char path[PATH_MAX], size_t length, const char *name)
@@ -136,13 +141,52 @@ static int append(char path[PATH_MAX], size_t length, const char *name)
 	return 0;
 }
 
+static int is_shard(const struct dirent *entry)
+{
+	return entry->d_type == DT_REG && !fnmatch("*.safetensors", entry->d_name, 0);
+}
+
+/* Return: the path of a loaded shard that the new folder lacks, which the caller frees; or NULL. */
+static char *find_dropped_shard(const struct replacement *job)
+{
+	struct dirent **entries;
+	int count = scandir(job->old, &entries, is_shard, alphasort);
+	char path[PATH_MAX + 1 + NAME_MAX], *found = NULL;
+	struct stat new;
+
+	for (int i = 0; i < count; i++) {
+		snprintf(path, sizeof(path), "%s/%s", job->new, entries[i]->d_name);
+		if (!found && lstat(path, &new)) {
+			snprintf(path, sizeof(path), "%s/%s", job->old, entries[i]->d_name);
+			if (getxattr(path, GM_STAMP, NULL, 0) > 0)
+				found = strdup(path);
+		}
+		free(entries[i]);
+	}
+	if (count >= 0)
+		free(entries);
+	return found;
+}
+
 static int visit(struct replacement *job, mode_t type, bool may_exist, unsigned int depth);
+
+/* When a model is cut into other shards, their names change. The new ones replace @dropped. */
+static int visit_entry(struct replacement *job, const struct dirent *entry, bool may_exist,
+		       const char *dropped, unsigned int depth)
+{
+	struct stat old;
+
+	if (dropped && is_shard(entry) && lstat(job->old, &old) && !lstat(dropped, &old))
+		return carry_file(job, dropped, &old);
+	return visit(job, DTTOIF(entry->d_type), may_exist, depth);
+}
 
 static int visit_entries(struct replacement *job, bool exists, unsigned int depth)
 {
 	size_t new_length = strlen(job->new), old_length = strlen(job->old);
 	struct dirent **entries;
 	int count, err = 0;
+	char *dropped;
 
 	if (depth > MAX_DEPTH)
 		return gm_error_say(-ENAMETOOLONG, job->old, "folders nest more than %d deep",
@@ -150,18 +194,21 @@ static int visit_entries(struct replacement *job, bool exists, unsigned int dept
 	count = scandir(job->new, &entries, NULL, NULL);
 	if (count < 0)
 		return gm_error(gm_errno(), job->new);
+	dropped = exists ? find_dropped_shard(job) : NULL;
 	for (int i = 0; i < count; i++) {
 		const char *name = entries[i]->d_name;
 
 		if (!err && strcmp(name, ".") != 0 && strcmp(name, "..") != 0) {
-			err = append(job->new, new_length, name) ?:
-								   append(job->old, old_length, name);
+			err = append(job->new, new_length, name);
 			if (!err)
-				err = visit(job, DTTOIF(entries[i]->d_type), exists, depth + 1);
+				err = append(job->old, old_length, name);
+			if (!err)
+				err = visit_entry(job, entries[i], exists, dropped, depth + 1);
 		}
 		free(entries[i]);
 	}
 	free(entries);
+	free(dropped);
 	return err;
 }
 
@@ -175,7 +222,7 @@ static int visit(struct replacement *job, mode_t type, bool may_exist, unsigned 
 	exists = may_exist && !lstat(job->old, &old) && (old.st_mode & S_IFMT) == type;
 	if (S_ISDIR(type))
 		return (exists ? carry_folder(job) : 0) ?: visit_entries(job, exists, depth);
-	return exists && S_ISREG(type) ? carry_file(job, &old) : 0;
+	return exists && S_ISREG(type) ? carry_file(job, job->old, &old) : 0;
 }
 
 static int explain(int err, const char *path, bool merging)

@@ -168,6 +168,23 @@ class OtherPrograms(Reload):
         self.assertEqual(other, read(self.target))
 
 
+class Names(Reload):
+    def test_reloading_uses_up_none(self):
+        self.load(files={"same": b"s", "sub/same": b"s", "sub/a": b"0"})
+        write(self.target, {"out/theirs": b""})
+        self.assert_nothing_hidden()
+        before = read(self.target)
+        for version in b"1", b"2", b"0":
+            self.load(files={"sub/a": version})
+            self.assertEqual({**before, "sub/a": version}, read(self.target))
+
+        def used():
+            status = os.statvfs(self.dev)
+            return status.f_files - status.f_ffree
+
+        self.assertTrue(eventually(lambda: used() == 7), used())
+
+
 class Users(Reload):
     options = "size=64M,allow_other"
 
@@ -351,6 +368,14 @@ class Models(Reload):
         write(self.source, {"config.json": b"mine"})
         self.assertRegex(self.out("load", "-T", self.source, self.dev / "net"), "copy of .*alpha")
 
+    def test_nor_one_that_arrives_during_the_load(self):
+        self.source = self.cache("beta")
+        write(self.source, {"snapshots/aaaa/large": bytes(9 * MIB)})
+        with self.paused() as process:
+            self.out("load", "-T", self.cache("alpha"), self.target)
+        self.assertIn("holds alpha/net", process.stderr.read())
+        self.assertEqual({"config.json": b"alpha"}, read(self.target))
+
     def test_stamps_of_the_first_release_are_understood(self):
         # As "gpumem load" of commit aa6847d wrote them, and as tar --xattrs restores them.
         folder, ctime = self.dev / "net", "1798216479.674835704"
@@ -392,6 +417,15 @@ class Settings(Reload):
         self.assertEqual(("0", "writers", 0o606), self.settings(self.target / "b"))
         self.load("--pin", "--share", files={"b": b"2"})
         self.assertEqual(("1", "readers", 0o606), self.settings(self.target / "b"))
+
+    def test_shards_with_new_names_keep_those_of_the_old(self):
+        self.load("--pin", "--share", files={"model.safetensors": safetensors(8)[0]})
+        (self.target / "model.safetensors").chmod(0o440)
+        shutil.rmtree(self.source)
+        self.load(files=sharded())
+        for name in SHARDS:
+            self.assertEqual(("1", "readers", 0o440), self.settings(self.target / name))
+        self.assertEqual("0", self.attr(self.target / "config.json", "pin"))
 
     def test_a_pin_is_kept_where_only_one_version_fits(self):
         self.load("--pin", files={"a": bytes(40 * MIB)})

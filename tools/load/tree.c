@@ -170,6 +170,22 @@ static bool apply_options(const struct tree *tree)
 	return true;
 }
 
+/* Another load may have put a model in the target while we copied. */
+static bool check_model_again(struct tree *tree, const char *given)
+{
+	struct gm_load *load = tree->load;
+	struct stat now;
+
+	if (lstat(load->target, &now) ||
+	    (tree->old.count && now.st_ino == tree->old.items[0].stat.st_ino))
+		return true;
+	gm_load_list_free(&tree->old);
+	gm_load_list_target(load->target, &tree->old);
+	if (S_ISDIR(now.st_mode))
+		gm_load_origin(load->target, load->origin);
+	return gm_load_check_model(load, given, tree->list, &tree->old);
+}
+
 static bool swap_in(struct tree *tree, const char *given)
 {
 	const struct gm_load *load = tree->load;
@@ -179,7 +195,8 @@ static bool swap_in(struct tree *tree, const char *given)
 
 	if (S_ISDIR(tree->list->items[0].stat.st_mode) && gm_load_stamp_folder(tree->top, given))
 		return gm_load_fail(load->target, "cannot set its attributes: %m");
-	if (!gm_load_check_source(load, tree->list, tree->top) || gm_load_signal)
+	if (!gm_load_check_source(load, tree->list, tree->top) || !check_model_again(tree, given) ||
+	    gm_load_signal)
 		return false;
 	if (!gpumem_replace(tree->top, load->target, flags))
 		return true;
