@@ -11,7 +11,8 @@
  *
  * Changing orders has a cost that those simulations do not show, because the device then holds what
  * the previous order kept. One more simulation therefore changes orders as the device does. Once it
- * has swapped in more than LRU's by over ALLOWANCE, the excess is held against the other orders.
+ * has swapped in more than LRU's by over ALLOWANCE, the other orders lose their lead, and must make
+ * up for that debt several times over to regain it.
  *
  * The simulations see every large file, and an even sample of the small ones, each of which stands
  * for the files that were passed over. Their cost therefore does not grow with the number of files.
@@ -179,6 +180,9 @@ static void judge(struct gm_device *device, const int64_t missed[FOLLOWER + 1], 
 	/* Past gains excuse a loss of one room at most. */
 	policy->debt += (double)missed[FOLLOWER] - (1 + ALLOWANCE) * (double)missed[GM_ORDER_LRU];
 	policy->debt = MAX(policy->debt, -room);
+	if (policy->debt > 0 && missed[FOLLOWER] > missed[GM_ORDER_LRU])
+		for (int i = 0; i < GM_ORDERS; i++)
+			policy->costs[i] = MAX(policy->costs[i], policy->costs[GM_ORDER_LRU]);
 
 	policy->leader = GM_ORDER_LRU;
 	best = policy->costs[GM_ORDER_LRU] - DEBT_WEIGHT * MAX(policy->debt, 0);
