@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <sys/param.h>
 
+#include "core/mem/mem.h"
 #include "tests/core/rig.h"
 
 #define GRANULE (64 * KIB)
@@ -199,6 +200,25 @@ static void do_device(struct actor *actor, struct slot *slot)
 		gm_device_set_limit(OP, device, choice == 4 ? pick(actor, LIMIT) : LIMIT);
 }
 
+/* Random requests are no evidence for any order, so each is put in the lead, and then LRU set. */
+static void next_policy(struct actor *actor, unsigned int turn)
+{
+	struct gm_core *core = actor->rig->core;
+	unsigned int order = turn % (GM_ORDERS + 1);
+
+	gm_core_set_policy(core, order == GM_ORDERS ? GM_POLICY_LRU : GM_POLICY_ADAPTIVE);
+	gm_lock(core);
+	for (unsigned int i = 0; i < actor->devices; i++) {
+		struct gm_policy_state *policy = &core->devices[i].policy;
+
+		policy->leader = order % GM_ORDERS;
+		policy->debt = 0;
+		for (unsigned int other = 0; other < GM_ORDERS; other++)
+			policy->costs[other] = other == policy->leader ? 0 : LIMIT;
+	}
+	gm_unlock(core);
+}
+
 static void check_slot(struct slot *slot)
 {
 	struct gm_alloc_stat stat = file_stat(slot->file);
@@ -255,6 +275,8 @@ static void *act(void *argument)
 	for (int step = 0; step < (actor->alone ? STEPS : STEPS / 4); step++) {
 		struct slot *slot = &actor->slots[pick(actor, actor->count)];
 
+		if (step % 20 == 0)
+			next_policy(actor, step / 200);
 		actions[pick(actor, sizeof(actions) / sizeof(actions[0]))](actor, slot);
 		check_slot(slot);
 		if (actor->alone)
