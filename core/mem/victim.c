@@ -93,7 +93,7 @@ int64_t gm_victim_rank(const struct gm_piece *piece, enum gm_order order)
 
 	if (order == GM_ORDER_LRU || !gap)
 		return age;
-	return order == GM_ORDER_CYCLE ? MAX(gap - age, age - gap) : age + gap;
+	return order == GM_ORDER_RARE ? age + gap : MAX(gap - age, age - gap);
 }
 
 void gm_victims_begin(struct gm_victims *victims, struct gm_device *device)
