@@ -25,6 +25,7 @@ enum gm_rank {
 	GM_RANK_CLIENT, /* gm_client.lock: a control descriptor's working sets and directories */
 	GM_RANK_CONNECTIONS, /* gm_connections.lock: the attach socket's clients and threads */
 	GM_RANK_REAPER, /* gm_reaper.working: one pass over the discarded temporaries */
+	GM_RANK_SIGNALS, /* gm_signals.lock: the interrupted requests that go on waiting */
 	GM_RANK_TREE, /* gm_tree.lock: every name, node and holder, and the list of open files */
 
 	/* core/. Its gates, which are flags under the core's lock, come before all of these. */
@@ -47,6 +48,7 @@ enum gm_rank {
 	GM_RANK_EVENTS, /* gm_events.lock: the ring of events, and its readers' positions */
 	GM_RANK_REPORTER, /* gm_reporter.lock: the failures that are still to be logged */
 	GM_RANK_WORKERS, /* gm_workers.lock: the lists of threads */
+	GM_RANK_CACHES, /* gm_caches.lock: what is known of the kernel's page cache */
 	GM_RANK_TICKETS, /* gm_tickets.lock: the tickets that have not been redeemed */
 	GM_RANK_QUOTAS, /* gm_quotas.lock: what each user has taken of the daemon */
 	GM_RANK_TASK, /* gm_task.lock: whether a background task is due */

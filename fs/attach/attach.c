@@ -69,9 +69,6 @@ static int find(const struct batch *batch, uint32_t i)
 	node = gm_node_find(tree, attachment->right.handle);
 	err = node ? gm_holder_add(tree, &attachment->holder, node, attachment->pid) : -ESTALE;
 	gm_tree_unlock(tree);
-	/* What has been stored through a CPU mapping must reach the device first. */
-	if (!err)
-		gm_fs_invalidate(batch->fs, node, true);
 	return err;
 }
 
@@ -80,6 +77,22 @@ static void lose(const struct batch *batch, uint32_t i)
 	gm_tree_lock(&batch->fs->tree);
 	gm_holder_remove(&batch->fs->tree, &batch->set[i]->holder);
 	gm_tree_unlock(&batch->fs->tree);
+}
+
+/* What has been stored through a CPU mapping must reach the device first. */
+static int flush_cache(const struct batch *batch, uint32_t i)
+{
+	const struct gm_attachment *attachment = batch->set[i];
+
+	return gm_cache_attach(&batch->fs->caches, attachment->holder.node,
+			       attachment->right.writable);
+}
+
+static void leave_cache(const struct batch *batch, uint32_t i)
+{
+	const struct gm_attachment *attachment = batch->set[i];
+
+	gm_cache_detach(&batch->fs->caches, attachment->holder.node, attachment->right.writable);
 }
 
 static int check(const struct batch *batch, uint32_t i)
@@ -181,14 +194,19 @@ int gm_attach_acquire(struct gm_op *op, struct gm_fs *fs, struct gm_attachment *
 
 	if (err)
 		return err;
-	err = attach_all(&batch);
+	err = each(&batch, flush_cache, leave_cache);
+	if (!err) {
+		err = attach_all(&batch);
+		if (err)
+			undo_each(&batch, leave_cache, count);
+	}
 	if (err) {
 		undo_each(&batch, lose, count);
 		return err;
 	}
 	for (uint32_t i = 0; i < count; i++) {
 		announce(fs, set[i], GM_ACT_ATTACH);
-		gm_fs_invalidate(fs, set[i]->holder.node, false);
+		gm_fs_invalidate(fs, set[i]->holder.node);
 	}
 	return 0;
 }
@@ -226,7 +244,8 @@ uint64_t gm_attach_release(struct gm_fs *fs, struct gm_attachment *attachment)
 
 	announce(fs, attachment, GM_ACT_DETACH);
 	version = gm_alloc_detach(node->alloc, attachment->right.writable);
-	gm_fs_invalidate(fs, node, attachment->right.writable);
+	gm_cache_detach(&fs->caches, node, attachment->right.writable);
+	gm_fs_invalidate(fs, node);
 	gm_tree_lock(&fs->tree);
 	gm_holder_remove(&fs->tree, &attachment->holder);
 	gm_tree_unlock(&fs->tree);

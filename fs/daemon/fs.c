@@ -152,6 +152,7 @@ int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *
 		.tickets = { .quotas = &fs->quotas, .lock = GM_MUTEX_INITIALIZER(GM_RANK_TICKETS) },
 	};
 	gm_quotas_init(&fs->quotas, options, fs->uid);
+	gm_caches_init(&fs->caches, &fs->quotas);
 	err = load_driver(fs);
 	if (!err)
 		err = gm_devices_choose(fs);

@@ -13,6 +13,7 @@
 #include "cuda/gpus.h"
 #include "fs/attach/ticket.h"
 #include "fs/daemon/options.h"
+#include "fs/fuse/cache.h"
 #include "fs/tree/node.h"
 
 #define GM_RETRY_SLOTS 256
@@ -52,12 +53,14 @@ struct gm_fs {
 	char socket[sizeof(((struct sockaddr_un *)0)->sun_path)];
 	struct gm_node *ctl;
 	struct fuse_session *session;
+	struct gm_guard *guard;
 	dev_t mount_device; /* tells our mount from a later one at the same path */
 	bool direct_io; /* the kernel can map files that bypass its cache */
 
 	struct gm_tree tree;
 	struct gm_quotas quotas;
 	struct gm_tickets tickets;
+	struct gm_caches caches;
 	LIST_HEAD(, gm_file) files; /* the open ones, under the tree's lock */
 	atomic_uint retrying[GM_RETRY_SLOTS]; /* threads that got ESTALE; see gm_reply_status() */
 };

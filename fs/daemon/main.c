@@ -75,6 +75,7 @@ static int open_endpoints(struct gm_fs *fs, struct endpoints *endpoints)
 static void close_endpoints(struct gm_fs *fs, const struct endpoints *endpoints)
 {
 	gm_core_stop(fs->core);
+	gm_caches_stop(&fs->caches);
 	gm_events_stop(fs->events);
 	gm_chardev_close(endpoints->chardev);
 	gm_socket_close(endpoints->socket);

@@ -6,6 +6,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/size.h"
 
@@ -49,6 +50,13 @@ static bool parse_count(const struct option *option, const char *text, void *fie
 		return false;
 	*(unsigned int *)field = (unsigned int)count;
 	return true;
+}
+
+/* With less, the kernel could not read a page of a mapping. */
+static bool parse_max_read(const struct option *option, const char *text, void *field)
+{
+	return parse_count(option, text, field) &&
+	       *(unsigned int *)field >= (unsigned int)getpagesize();
 }
 
 static bool is_size(const char *text)
@@ -188,7 +196,8 @@ static const struct option table[] = {
 	  .help = "model a GPU's costs: h100, or a file of them (none)" },
 	/* libfuse's options that the daemon must know of; they have no line in the help. */
 	{ "fsname", "NAME", parse_text, FIELD(source), .accepts = "a name" },
-	{ "max_read", "N", parse_count, FIELD(max_read), .min = 4096, .max = 1u << 30 },
+	{ "max_read", "N", parse_max_read, FIELD(max_read),
+	  "bytes, from one page (getconf PAGESIZE) to 1073741824", .max = 1u << 30 },
 	{ "allow_root", NULL, parse_flag, .field = FIELD(allow_root) },
 	{ 0 },
 };

@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -92,4 +93,43 @@ bool gm_process_in_group(pid_t thread, gid_t gid)
 	found = strstr(line, word);
 	free(line);
 	return found;
+}
+
+static uint64_t signal_bit(int number)
+{
+	return 1ull << (number - 1);
+}
+
+bool gm_process_is_signalled(pid_t thread)
+{
+	const uint64_t harmless = signal_bit(SIGSTOP) | signal_bit(SIGTSTP) | signal_bit(SIGTTIN) |
+				  signal_bit(SIGTTOU) | signal_bit(SIGCONT) | signal_bit(SIGCHLD) |
+				  signal_bit(SIGURG) | signal_bit(SIGWINCH);
+	static const char *const keys[] = { "SigPnd:", "ShdPnd:", "SigBlk:", "SigIgn:", "SigCgt:" };
+	enum {
+		OWN,
+		SHARED,
+		BLOCKED,
+		IGNORED,
+		CAUGHT,
+		SETS
+	};
+	FILE *status = open_proc(thread, "status");
+	uint64_t sets[SETS] = { 0 };
+	unsigned int found = 0;
+	char *line = NULL;
+	size_t size = 0;
+
+	if (!status)
+		return true;
+	while (found < SETS && getline(&line, &size, status) > 0) {
+		size_t length = strlen(keys[found]);
+
+		if (!strncmp(line, keys[found], length))
+			sets[found++] = strtoull(line + length, NULL, 16);
+	}
+	free(line);
+	fclose(status);
+	return found < SETS || (sets[OWN] | sets[SHARED]) & ~sets[BLOCKED] & ~sets[IGNORED] &
+				       (sets[CAUGHT] | ~harmless);
 }

@@ -19,4 +19,10 @@ void gm_process_name(pid_t pid, char name[GM_COMM_SIZE]);
 /** gm_process_in_group() - whether @gid is among the thread's supplementary groups. */
 bool gm_process_in_group(pid_t thread, gid_t gid);
 
+/**
+ * gm_process_is_signalled() - whether the thread has a signal to handle or to die of, as opposed to
+ * none or one that only stops it. True also if the thread cannot be seen.
+ */
+bool gm_process_is_signalled(pid_t thread);
+
 #endif

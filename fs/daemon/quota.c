@@ -12,6 +12,7 @@
 #define MAX_WAITS 256
 #define MAX_STREAMS 4096
 #define MAX_SNAPSHOT_PAGES 16384
+#define MAX_MAPPED_BYTES (64u << 20)
 #define SHARES 4 /* one user gets this fraction of a limit of the whole mount */
 #define USERS_AT_LIMIT 16 /* how many users can be at any other limit at once */
 
@@ -57,6 +58,7 @@ void gm_quotas_init(struct gm_quotas *quotas, const struct gm_options *options, 
 	limits[GM_QUOTA_WAITS] = per_user(MAX_WAITS);
 	limits[GM_QUOTA_STREAMS] = per_user(MAX_STREAMS);
 	limits[GM_QUOTA_SNAPSHOTS] = per_user(MAX_SNAPSHOT_PAGES);
+	limits[GM_QUOTA_MAPPED] = per_user(MAX_MAPPED_BYTES);
 	limits[GM_QUOTA_TICKETS] = per_user(GPUMEM_IOC_MAX_TICKETS);
 	limits[GM_QUOTA_HOLDS] = per_user(GPUMEM_IOC_MAX_HOLDS);
 }

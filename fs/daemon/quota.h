@@ -23,6 +23,7 @@ enum gm_quota {
 	GM_QUOTA_WAITS, /* requests that may keep a thread for as long as their caller likes */
 	GM_QUOTA_STREAMS, /* open files in sys/ that are read line by line, and so have a buffer */
 	GM_QUOTA_SNAPSHOTS, /* 4 KiB pages of snapshots of the other open files in sys/ */
+	GM_QUOTA_MAPPED, /* bytes kept of cached pages while a GPU may write their file */
 	GM_QUOTA_TICKETS,
 	GM_QUOTA_HOLDS, /* attachments, working sets and their members */
 	GM_QUOTAS

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Before 3.17, libfuse has no way to ask for two things that the kernel has long offered: shared
- * mappings of direct I/O files, and parallel direct writes. There we set the bits ourselves, as the
- * replies go out. This is the only file that knows the wire format.
+ * Before 3.17, libfuse cannot ask for three things that the kernel has long offered: shared
+ * mappings of direct I/O files, parallel direct writes and parallel lookups. There we set the bits
+ * ourselves, as the replies go out. This is the only file that knows the wire format.
  */
 #include "fs/fuse/compat.h"
 
@@ -20,13 +20,23 @@ size_t gm_compat_write_header(void)
 	return sizeof(struct fuse_in_header) + sizeof(struct fuse_write_in);
 }
 
+bool gm_compat_refuse(int device, const struct gm_request_head *request, int err)
+{
+	struct fuse_out_header refusal = { sizeof(refusal), err, request->number };
+
+	return request->number && write(device, &refusal, sizeof(refusal)) > 0;
+}
+
 enum gm_request_kind gm_compat_kind(const void *request)
 {
 	const struct fuse_in_header *header = request;
+	const struct fuse_write_in *write = (const void *)(header + 1);
 
 	switch (header->opcode) {
-	case FUSE_READ:
 	case FUSE_WRITE:
+		return write->write_flags & FUSE_WRITE_CACHE ? GM_REQUEST_WRITE_BACK :
+							       GM_REQUEST_DATA;
+	case FUSE_READ:
 		return GM_REQUEST_DATA;
 	case FUSE_RELEASE:
 	case FUSE_FORGET:
@@ -76,11 +86,10 @@ int gm_compat_mounted(struct fuse_session *session)
  */
 void gm_compat_process(struct fuse_session *session, void *request, size_t size)
 {
-	const struct fuse_in_header *header = request;
-	struct fuse_out_header refusal = { sizeof(refusal), -ENOSYS, header->unique };
+	const struct gm_request_head *head = request;
 
-	if (header->opcode == OPCODE_STATX &&
-	    write(fuse_session_fd(session), &refusal, sizeof(refusal)) > 0)
+	if (head->opcode == OPCODE_STATX &&
+	    gm_compat_refuse(fuse_session_fd(session), head, -ENOSYS))
 		return;
 	fuse_session_process_buf(session, &(struct fuse_buf){ .mem = request, .size = size });
 }
@@ -96,6 +105,11 @@ void gm_compat_want(struct fuse_conn_info *conn, unsigned int capability, bool w
 bool gm_compat_want_direct_mmap(struct fuse_conn_info *conn)
 {
 	return fuse_set_feature_flag(conn, FUSE_CAP_DIRECT_IO_ALLOW_MMAP);
+}
+
+void gm_compat_want_parallel_dirops(struct fuse_conn_info *conn)
+{
+	gm_compat_want(conn, FUSE_CAP_PARALLEL_DIROPS, true);
 }
 
 void gm_compat_parallel_writes(struct fuse_file_info *info)
@@ -118,6 +132,7 @@ enum {
 
 /* A request is handled and answered in the thread that read it. */
 static __thread bool direct_mmap_offered;
+static __thread uint32_t init_flags, init_flags2; /* to add to the reply */
 static __thread enum {
 	PATCH_NOTHING,
 	PATCH_INIT,
@@ -134,8 +149,8 @@ static void patch(const struct iovec *body)
 
 		end[-1].open_flags |= OPEN_PARALLEL_DIRECT_WRITES;
 	} else if (next_reply == PATCH_INIT && body->iov_len > OUT_FLAGS2 * sizeof(*words)) {
-		words[OUT_FLAGS] |= INIT_EXT;
-		words[OUT_FLAGS2] |= INIT2_DIRECT_IO_ALLOW_MMAP;
+		words[OUT_FLAGS] |= init_flags;
+		words[OUT_FLAGS2] |= init_flags2;
 	}
 }
 
@@ -180,9 +195,21 @@ void gm_compat_want(struct fuse_conn_info *conn, unsigned int capability, bool w
 
 bool gm_compat_want_direct_mmap(struct fuse_conn_info *conn)
 {
-	if (direct_mmap_offered)
+	if (direct_mmap_offered) {
 		next_reply = PATCH_INIT;
+		init_flags |= INIT_EXT;
+		init_flags2 |= INIT2_DIRECT_IO_ALLOW_MMAP;
+	}
 	return direct_mmap_offered;
+}
+
+/* libfuse accepts this capability, but leaves it out of its reply. */
+void gm_compat_want_parallel_dirops(struct fuse_conn_info *conn)
+{
+	if (conn->capable & FUSE_CAP_PARALLEL_DIROPS) {
+		next_reply = PATCH_INIT;
+		init_flags |= FUSE_PARALLEL_DIROPS;
+	}
 }
 
 void gm_compat_parallel_writes(struct fuse_file_info *info)

@@ -11,8 +11,19 @@
 /** gm_compat_write_header() - the bytes of a WRITE request that come before its data. */
 size_t gm_compat_write_header(void);
 
+/** struct gm_request_head - how every raw request begins. */
+struct gm_request_head {
+	uint32_t size, opcode;
+	uint64_t number;
+};
+
+/** gm_compat_refuse() - fail a raw request with a negative errno. Return: whether it was waiting.
+ */
+bool gm_compat_refuse(int device, const struct gm_request_head *request, int err);
+
 enum gm_request_kind {
 	GM_REQUEST_DATA, /* a read or a write */
+	GM_REQUEST_WRITE_BACK, /* a write of dirty pages */
 	GM_REQUEST_RELEASE, /* or a forget: quick, and no caller waits for it */
 	GM_REQUEST_BRIEF, /* it takes microseconds, unless it calls gm_worker_begin() */
 	GM_REQUEST_OTHER,
@@ -35,6 +46,9 @@ void gm_compat_no_io_uring(struct fuse_conn_info *conn);
 
 /** gm_compat_want_direct_mmap() - in init. Return: whether direct I/O allows MAP_SHARED. */
 bool gm_compat_want_direct_mmap(struct fuse_conn_info *conn);
+
+/** gm_compat_want_parallel_dirops() - in init: let lookups in one directory run together. */
+void gm_compat_want_parallel_dirops(struct fuse_conn_info *conn);
 
 /** gm_compat_parallel_writes() - just before replying to an open: let overwrites run together. */
 void gm_compat_parallel_writes(struct fuse_file_info *info);

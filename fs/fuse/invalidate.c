@@ -7,11 +7,11 @@
 
 #include "fs/fuse/compat.h"
 
-void gm_fs_invalidate(struct gm_fs *fs, const struct gm_node *node, bool pages)
+void gm_fs_invalidate(struct gm_fs *fs, const struct gm_node *node)
 {
 	gm_assert_not_held(&fs->tree.lock);
 	if (fs->session)
-		fuse_lowlevel_notify_inval_inode(fs->session, (uintptr_t)node, pages ? 0 : -1, 0);
+		fuse_lowlevel_notify_inval_inode(fs->session, (uintptr_t)node, -1, 0);
 }
 
 int gm_unlink_and_invalidate(struct gm_tree *tree, struct gm_entry *entry)

@@ -12,12 +12,8 @@
 
 #include "fs/daemon/fs.h"
 
-/**
- * gm_fs_invalidate() - have the kernel forget the attributes of a node other than the root.
- * @pages: write back and drop its cached pages too. That waits for FUSE's workers, and so would
- *	deadlock in one of them.
- */
-void gm_fs_invalidate(struct gm_fs *fs, const struct gm_node *node, bool pages);
+/** gm_fs_invalidate() - have the kernel forget the attributes of a node other than the root. */
+void gm_fs_invalidate(struct gm_fs *fs, const struct gm_node *node);
 
 /** gm_invalidator_start() - stop it with gm_task_stop(), while the workers still run. */
 int gm_invalidator_start(struct gm_fs *fs);

@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #include "fs/daemon/log.h"
+#include "fs/fuse/guard.h"
 #include "fs/fuse/ops.h"
 
 #define SUBTYPE "gpumemfs"
@@ -166,6 +167,7 @@ static void op_init(void *context, struct fuse_conn_info *conn)
 	/* Only the kernel knows the caller's capabilities, so it decides when set-ID bits go. */
 	gm_compat_want(conn, FUSE_CAP_HANDLE_KILLPRIV, false);
 	gm_compat_want(conn, FUSE_CAP_ATOMIC_O_TRUNC, false);
+	gm_compat_want_parallel_dirops(conn);
 	gm_compat_no_io_uring(conn);
 }
 
@@ -214,6 +216,16 @@ static dev_t device_at(const char *path)
 	return makedev(st.stx_dev_major, st.stx_dev_minor);
 }
 
+static int start_guard(struct gm_fs *fs)
+{
+	int err = gm_guard_start(fuse_session_fd(fs->session), &fs->guard);
+
+	if (!err)
+		return 0;
+	gm_unmount(fs);
+	return gm_fail(err, "cannot start the guard process: %s", strerror(-err));
+}
+
 int gm_mount(struct gm_fs *fs, const char *mountpoint)
 {
 	/* Loading a driver takes seconds, in which another daemon may have mounted. */
@@ -227,8 +239,9 @@ int gm_mount(struct gm_fs *fs, const char *mountpoint)
 		return gm_fail(-EINVAL, "cannot start a FUSE session");
 	if (!fuse_session_mount(fs->session, mountpoint)) {
 		fs->mount_device = device_at(mountpoint);
+		fs->caches.session = fs->session;
 		if (!gm_compat_mounted(fs->session))
-			return 0;
+			return start_guard(fs);
 	}
 	gm_unmount(fs);
 	return gm_fail(-EIO,
@@ -254,10 +267,13 @@ static void hang_up(struct fuse_session *session)
 
 void gm_unmount(struct gm_fs *fs)
 {
+	if (fs->guard)
+		gm_guard_stop(fs->guard);
+	fs->guard = NULL;
 	/* After umount -l, the path may be another daemon's, whose files would be lost. */
 	if (fs->mount_device && fs->mount_device != device_at(fs->mountpoint))
 		hang_up(fs->session);
 	fuse_session_unmount(fs->session);
 	fuse_session_destroy(fs->session);
-	fs->session = NULL;
+	fs->session = fs->caches.session = NULL;
 }

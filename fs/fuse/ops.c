@@ -3,6 +3,7 @@
 
 #include <errno.h>
 
+#include "fs/daemon/process.h"
 #include "fs/tree/temp.h"
 
 /* Apart from temporaries and attaches, every change comes through the kernel, which then updates
@@ -76,4 +77,23 @@ bool gm_req_is_retry(fuse_req_t req)
 
 	return atomic_compare_exchange_strong(&gm_req_fs(req)->retrying[key % GM_RETRY_SLOTS], &key,
 					      0);
+}
+
+bool gm_req_drop_setgid(fuse_req_t req, struct gm_node *node)
+{
+	struct gm_caller caller = gm_req_caller(req);
+	struct gm_tree *tree = gm_req_tree(req);
+	bool is_set;
+	gid_t gid;
+
+	gm_tree_lock(tree);
+	is_set = S_ISREG(node->type) && node->permissions & S_ISGID;
+	gid = node->gid;
+	gm_tree_unlock(tree);
+	if (!is_set || caller.gid == gid || gm_process_in_group(caller.thread, gid))
+		return false;
+	gm_tree_lock(tree);
+	node->permissions &= ~S_ISGID;
+	gm_tree_unlock(tree);
+	return true;
 }

@@ -67,6 +67,15 @@ int gm_ops_create(fuse_req_t req, fuse_ino_t parent, const char *name, struct gm
  */
 void gm_reply_status(fuse_req_t req, int err);
 
+/**
+ * gm_req_drop_setgid() - for an unprivileged change to a file: clear its set-group-ID bit unless
+ * the caller is in its group. FUSE in the kernel sees to that only if the group may execute the
+ * file.
+ *
+ * Return: whether the mode has changed.
+ */
+bool gm_req_drop_setgid(fuse_req_t req, struct gm_node *node);
+
 /** gm_req_is_retry() - whether the thread has had ESTALE since this was last asked. */
 bool gm_req_is_retry(fuse_req_t req);
 

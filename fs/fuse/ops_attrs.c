@@ -61,6 +61,14 @@ static int resize(fuse_req_t req, struct gm_node *node, uint64_t size)
 	return err;
 }
 
+/* Before other changes to the contents, the kernel sends a request that sets nothing. */
+static bool drops_setgid(fuse_req_t req, int what)
+{
+	return fuse_req_ctx(req)->uid &&
+	       (what & (FUSE_SET_ATTR_SIZE | FUSE_SET_ATTR_UID | FUSE_SET_ATTR_GID) ||
+		!(what & (FUSE_SET_ATTR_MODE | FUSE_SET_ATTR_ATIME | FUSE_SET_ATTR_MTIME)));
+}
+
 static void op_setattr(fuse_req_t req, fuse_ino_t id, struct stat *st, int what,
 		       struct fuse_file_info *info)
 {
@@ -72,6 +80,8 @@ static void op_setattr(fuse_req_t req, fuse_ino_t id, struct stat *st, int what,
 	else if (what & FUSE_SET_ATTR_SIZE)
 		err = resize(req, node, (uint64_t)st->st_size);
 	if (!err) {
+		if (drops_setgid(req, what) && gm_req_drop_setgid(req, node))
+			st->st_mode &= ~S_ISGID;
 		gm_tree_lock(gm_req_tree(req));
 		err = change(node, st, what);
 		gm_tree_unlock(gm_req_tree(req));

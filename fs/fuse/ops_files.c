@@ -103,26 +103,57 @@ static void read_sys(fuse_req_t req, struct gm_file *file, uint64_t offset, size
 	free(data);
 }
 
-static void op_read(fuse_req_t req, fuse_ino_t id, size_t size, off_t offset,
-		    struct fuse_file_info *info)
+/* A read or write of the caller's own memory names a lock owner, and one of the cache does not. */
+static bool uses_cache(const struct fuse_file_info *info)
 {
-	struct gm_file *file = gm_req_file(info);
-	struct gm_view view;
-	ssize_t got;
+	return !info->lock_owner;
+}
 
-	if (file->sys) {
-		read_sys(req, file, (uint64_t)offset, size);
-		return;
-	}
-	got = gm_file_read(gm_worker_begin(req), gm_req_fs(req), file, (uint64_t)offset,
-			   MIN(size, GM_IO_MAX), &view);
+static void enter(struct gm_cache_io *io, const struct gm_file *file, enum gm_cache_io_kind kind,
+		  off_t offset, uint64_t size)
+{
+	*io = (struct gm_cache_io){ file->cache, kind, file->uid, (uint64_t)offset,
+				    .to = (uint64_t)offset + size };
+	gm_cache_enter(io);
+}
+
+/* @fill: NULL, unless the bytes are for the page cache. */
+static void read_file(fuse_req_t req, struct gm_file *file, uint64_t offset, size_t size,
+		      struct gm_cache_io *fill)
+{
+	struct gm_op *op = gm_worker_begin(req);
+	ssize_t got = fill ? gm_cache_prepare_fill(fill) : 0;
+	struct gm_view view;
+
+	if (!got)
+		got = gm_file_read(op, gm_req_fs(req), file, offset, size, &view);
 	gm_worker_end();
 	if (got < 0) {
 		gm_reply_status(req, (int)got);
 		return;
 	}
+	if (fill)
+		gm_cache_filled(fill, view.iov, view.count);
 	fuse_reply_iov(req, view.iov, view.count);
 	gm_view_release(&view);
+}
+
+static void op_read(fuse_req_t req, fuse_ino_t id, size_t size, off_t offset,
+		    struct fuse_file_info *info)
+{
+	struct gm_file *file = gm_req_file(info);
+	struct gm_cache_io fill;
+
+	size = MIN(size, GM_IO_MAX);
+	if (file->sys) {
+		read_sys(req, file, (uint64_t)offset, size);
+	} else if (uses_cache(info)) {
+		enter(&fill, file, GM_CACHE_FILL, offset, size);
+		read_file(req, file, (uint64_t)offset, size, &fill);
+		gm_cache_leave(&fill);
+	} else {
+		read_file(req, file, (uint64_t)offset, size, NULL);
+	}
 }
 
 static void reply_count(fuse_req_t req, ssize_t count)
@@ -134,15 +165,62 @@ static void reply_count(fuse_req_t req, ssize_t count)
 }
 
 /* For a direct write, the kernel leaves it to us to clear the set-ID bits. */
-static void drop_setid(struct gm_fs *fs, struct gm_node *node)
+static void drop_setid(fuse_req_t req, struct gm_node *node)
 {
+	struct gm_fs *fs = gm_req_fs(req);
 	bool changed;
 
 	gm_tree_lock(&fs->tree);
 	changed = gm_node_drop_setid(node);
 	gm_tree_unlock(&fs->tree);
-	if (changed)
-		gm_fs_invalidate(fs, node, false);
+	if (gm_req_drop_setgid(req, node) || changed)
+		gm_fs_invalidate(fs, node);
+}
+
+/* Begin a request that changes a range of @file. */
+static struct gm_op *begin_change(fuse_req_t req, struct gm_cache_io *io,
+				  const struct gm_file *file, enum gm_cache_io_kind kind,
+				  off_t offset, uint64_t size)
+{
+	struct gm_op *op;
+
+	enter(io, file, kind, offset, size);
+	op = gm_worker_begin(req);
+	gm_cache_wait(io);
+	return op;
+}
+
+/* @count: the bytes changed, or an error. Return: the same, or another error. */
+static ssize_t end_change(struct gm_cache_io *io, const char *data, ssize_t count)
+{
+	gm_worker_end();
+	return gm_cache_written(io, data, (uint64_t)MAX(count, 0)) ?: count;
+}
+
+static void write_back(fuse_req_t req, struct gm_file *file, const char *data, size_t size,
+		       off_t offset)
+{
+	struct gm_cache_io io;
+	struct gm_op *op = begin_change(req, &io, file, GM_CACHE_WRITE_BACK, offset, size);
+	ssize_t count = 0;
+
+	for (size_t at = 0, run; count >= 0 && (run = gm_cache_next_dirty(&io, data, &at));
+	     at += run)
+		count = gm_file_write_back(op, gm_req_fs(req), file, (uint64_t)offset + at,
+					   data + at, run, gm_worker_buffer());
+	gm_worker_end();
+	if (count >= 0)
+		gm_cache_written_back(&io, data);
+	reply_count(req, count < 0 ? count : (ssize_t)size);
+	gm_cache_leave(&io);
+}
+
+static void write_sys(fuse_req_t req, struct gm_file *file, const char *data, size_t size)
+{
+	ssize_t count = gm_sys_write(gm_worker_begin(req), gm_req_fs(req), file, data, size);
+
+	gm_worker_end();
+	reply_count(req, count);
 }
 
 /* For O_APPEND the kernel has locked the inode and chosen the offset. */
@@ -150,22 +228,26 @@ static void op_write(fuse_req_t req, fuse_ino_t id, const char *data, size_t siz
 		     struct fuse_file_info *info)
 {
 	struct gm_file *file = gm_req_file(info);
-	struct gm_op *op = gm_worker_begin(req);
 	struct gm_fs *fs = gm_req_fs(req);
+	struct gm_cache_io io;
+	struct gm_op *op;
 	ssize_t count;
 
+	if (file->sys) {
+		write_sys(req, file, data, size);
+		return;
+	}
+	if (info->writepage) {
+		write_back(req, file, data, size, offset);
+		return;
+	}
 	if (gm_compat_write_drops_setid(data))
-		drop_setid(fs, file->node);
-	if (file->sys)
-		count = gm_sys_write(op, fs, file, data, size);
-	else if (info->writepage)
-		count = gm_file_write_back(op, fs, file, (uint64_t)offset, data, size,
-					   gm_worker_buffer());
-	else
-		count = gm_file_write(op, fs, file, (uint64_t)offset, data, size,
-				      gm_worker_buffer());
-	gm_worker_end();
-	reply_count(req, count);
+		drop_setid(req, file->node);
+	op = begin_change(req, &io, file,
+			  uses_cache(info) ? GM_CACHE_WRITE_THROUGH : GM_CACHE_WRITE, offset, size);
+	count = gm_file_write(op, fs, file, (uint64_t)offset, data, size, gm_worker_buffer());
+	reply_count(req, end_change(&io, data, count));
+	gm_cache_leave(&io);
 }
 
 static void op_fsync(fuse_req_t req, fuse_ino_t id, int data_only, struct fuse_file_info *info)
@@ -174,7 +256,7 @@ static void op_fsync(fuse_req_t req, fuse_ino_t id, int data_only, struct fuse_f
 	int err = 0;
 
 	if (!file->sys) {
-		err = gm_alloc_sync(gm_worker_begin(req), file->node->alloc, &file->cursor);
+		err = gm_file_sync(gm_worker_begin(req), file);
 		gm_worker_end();
 	}
 	gm_reply_status(req, err);
@@ -192,31 +274,56 @@ static void op_fallocate(fuse_req_t req, fuse_ino_t id, int mode, off_t offset, 
 			 struct fuse_file_info *info)
 {
 	struct gm_file *file = gm_req_file(info);
-	int err = -EOPNOTSUPP;
+	bool zeroes = mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE);
+	struct gm_cache_io io;
+	struct gm_op *op;
+	ssize_t count;
 
-	if (!file->sys) {
-		err = gm_file_allocate(gm_worker_begin(req), gm_req_fs(req), file, mode,
-				       (uint64_t)offset, (uint64_t)length);
-		gm_worker_end();
+	if (file->sys) {
+		gm_reply_status(req, -EOPNOTSUPP);
+		return;
 	}
-	gm_reply_status(req, err);
+	op = begin_change(req, &io, file, GM_CACHE_WRITE, offset, zeroes ? (uint64_t)length : 0);
+	count = gm_file_allocate(op, gm_req_fs(req), file, mode, (uint64_t)offset,
+				 (uint64_t)length);
+	count = end_change(&io, NULL, count ?: (ssize_t)(io.to - io.from));
+	gm_reply_status(req, (int)MIN(count, 0));
+	gm_cache_leave(&io);
 }
 
+/* After EOPNOTSUPP the kernel makes the copy itself, by reading and writing. */
 static void op_copy_file_range(fuse_req_t req, fuse_ino_t source_id, off_t source_offset,
 			       struct fuse_file_info *source_info, fuse_ino_t target_id,
 			       off_t target_offset, struct fuse_file_info *target_info, size_t size,
 			       int flags)
 {
 	struct gm_file *source = gm_req_file(source_info), *target = gm_req_file(target_info);
-	ssize_t count = -EOPNOTSUPP; /* the kernel then falls back to reads and writes */
+	uint64_t offset = (uint64_t)target_offset;
+	uint64_t old_size = target->sys ? 0 : gm_alloc_size(target->node->alloc);
+	struct gm_cache_io io;
+	struct gm_op *op;
+	ssize_t count;
 
-	if (!source->sys && !target->sys) {
-		count = gm_file_copy(gm_worker_begin(req), gm_req_fs(req), target,
-				     (uint64_t)target_offset, source, (uint64_t)source_offset,
-				     size);
-		gm_worker_end();
+	if (source->sys || target->sys ||
+	    !gm_cache_can_copy(target->cache, offset, size, old_size)) {
+		gm_reply_status(req, -EOPNOTSUPP);
+		return;
 	}
+	op = begin_change(req, &io, target, GM_CACHE_WRITE, target_offset, size);
+	count = gm_file_copy(op, gm_req_fs(req), target, offset, source, (uint64_t)source_offset,
+			     size);
+	count = end_change(&io, NULL, count);
+	if (count > 0 && !gm_cache_can_copy(target->cache, offset, (uint64_t)count, old_size))
+		count = -EOPNOTSUPP;
 	reply_count(req, count);
+	gm_cache_leave(&io);
+}
+
+static void op_retrieve_reply(fuse_req_t req, void *cookie, fuse_ino_t id, off_t offset,
+			      struct fuse_bufvec *pages)
+{
+	gm_caches_retrieved(&gm_req_fs(req)->caches, cookie, pages->buf->mem, pages->buf->size);
+	fuse_reply_none(req);
 }
 
 /* These may visit thousands of files without sleeping in the core, which would park them. */
@@ -281,6 +388,7 @@ void gm_ops_init_files(struct fuse_lowlevel_ops *ops)
 	ops->fsync = op_fsync;
 	ops->fallocate = op_fallocate;
 	ops->copy_file_range = op_copy_file_range;
+	ops->retrieve_reply = op_retrieve_reply;
 	ops->ioctl = op_ioctl;
 	ops->poll = op_poll;
 }

@@ -2,17 +2,22 @@
 #include "fs/fuse/workers.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <sys/param.h>
 #include <sys/queue.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "common/thread.h"
+#include "fs/fuse/guard.h"
 #include "fs/fuse/poller.h"
+#include "fs/fuse/signals.h"
 
 #define PAYLOAD_OFFSET 4096u /* of a write's data in its buffer */
 #define LARGE_REQUEST (256u << 10)
@@ -33,6 +38,8 @@ struct worker {
 	fuse_req_t req;
 	struct gm_op op;
 	bool interruptible;
+	struct gm_interrupted interrupted;
+	struct gm_request_head *slot; /* the guard's, if the session has one */
 	LIST_ENTRY(worker) all, spare;
 };
 
@@ -40,7 +47,9 @@ struct gm_workers {
 	struct fuse_session *session;
 	struct gm_core *core;
 	struct gm_quotas *quotas;
+	struct gm_guard *guard;
 	struct gm_poller poller;
+	struct gm_signals signals;
 	int ended;
 	atomic_int error;
 	atomic_bool stopping;
@@ -94,18 +103,40 @@ static void unlock_receiving(void)
 	self->receiving = false;
 }
 
+static void await_receivers(struct gm_workers *workers)
+{
+	gm_rwlock_write(&workers->receiving);
+	gm_rwlock_unlock(&workers->receiving);
+}
+
+static ssize_t receive(int device, char *request, size_t room)
+{
+	const size_t head = sizeof(*self->slot);
+	const struct iovec parts[] = {
+		{ self->slot ?: (void *)request, head },
+		{ request + head, room - head },
+	};
+	ssize_t size = readv(device, parts, 2);
+
+	if (size > 0 && self->slot)
+		memcpy(request, self->slot, head);
+	return size < 0 ? -errno : size;
+}
+
 /*
  * close() does not wait for its release request, so a following unlink could overtake the release
  * on another worker, and the file's memory would not yet be free for the next file. So a release is
  * handled while @receiving is still held for reading, and other requests first take it for writing,
  * which waits for every such release. Reads and writes skip that: they would wait for each other's
  * data to be copied in.
+ * A write-back keeps the lock until gm_worker_begin(), by when cache.c knows of it.
  *
  * Return: the size of the request, or a negative errno.
  */
 static ssize_t receive_and_handle(struct gm_workers *workers, char *request, size_t room)
 {
 	enum gm_request_kind kind;
+	bool is_ordered;
 	ssize_t size;
 
 	/* Re-arming before the read wakes a worker needlessly, but lets large writes overlap. */
@@ -113,11 +144,10 @@ static ssize_t receive_and_handle(struct gm_workers *workers, char *request, siz
 		stop_leading();
 	gm_rwlock_read(&workers->receiving);
 	self->receiving = true;
-	size = read(workers->poller.device, request, room);
-	if (size < 0)
-		size = -errno;
+	size = receive(workers->poller.device, request, room);
 	kind = size > 0 ? gm_compat_kind(request) : GM_REQUEST_DATA;
-	if (kind == GM_REQUEST_RELEASE)
+	is_ordered = kind == GM_REQUEST_RELEASE || kind == GM_REQUEST_WRITE_BACK;
+	if (is_ordered)
 		gm_compat_process(workers->session, request, (size_t)size);
 	unlock_receiving();
 	/*
@@ -128,11 +158,9 @@ static ssize_t receive_and_handle(struct gm_workers *workers, char *request, siz
 	if (kind != GM_REQUEST_RELEASE && !(kind == GM_REQUEST_BRIEF && self->spun))
 		stop_leading();
 
-	if (kind == GM_REQUEST_BRIEF || kind == GM_REQUEST_OTHER) {
-		gm_rwlock_write(&workers->receiving);
-		gm_rwlock_unlock(&workers->receiving);
-	}
-	if (size > 0 && kind != GM_REQUEST_RELEASE)
+	if (kind == GM_REQUEST_BRIEF || kind == GM_REQUEST_OTHER)
+		await_receivers(workers);
+	if (size > 0 && !is_ordered)
 		gm_compat_process(workers->session, request, (size_t)size);
 	if (!self->active)
 		gm_quota_give(workers->quotas, self->parked_for, GM_QUOTA_PARKED, 1);
@@ -209,9 +237,13 @@ static void *work(void *context)
 
 	self = context;
 	workers = self->workers;
+	if (workers->guard)
+		self->slot = gm_guard_take_slot(workers->guard);
 	while (!workers->stopping && (self->active || wait_as_spare(workers)))
 		serve_one(workers);
 	drop_buffer();
+	if (self->slot)
+		gm_guard_give_slot(workers->guard, self->slot);
 	return NULL;
 }
 
@@ -261,7 +293,7 @@ static void interrupt(fuse_req_t req, void *context)
 {
 	struct worker *worker = context;
 
-	gm_op_cancel(worker->workers->core, &worker->op);
+	gm_signals_watch(&worker->workers->signals, &worker->interrupted);
 }
 
 int gm_worker_park(uid_t uid)
@@ -289,8 +321,18 @@ int gm_worker_park(uid_t uid)
 static bool park(struct gm_op *op)
 {
 	self->interruptible = true;
+	self->interrupted =
+		(struct gm_interrupted){ .op = op, .thread = fuse_req_ctx(self->req)->pid };
 	fuse_req_interrupt_func(self->req, interrupt, self);
 	return !gm_worker_park(fuse_req_ctx(self->req)->uid);
+}
+
+bool gm_worker_is_caught_up(void)
+{
+	if (!self || poll(&(struct pollfd){ self->workers->poller.device, POLLIN, 0 }, 1, 0))
+		return false;
+	await_receivers(self->workers);
+	return true;
 }
 
 struct gm_buffer *gm_worker_buffer(void)
@@ -307,6 +349,7 @@ struct gm_op *gm_worker_begin_brief(fuse_req_t req)
 
 struct gm_op *gm_worker_begin(fuse_req_t req)
 {
+	unlock_receiving();
 	stop_leading();
 	return gm_worker_begin_brief(req);
 }
@@ -316,6 +359,7 @@ void gm_worker_end(void)
 	/* This waits for an interrupt() that is running, so none can hit the next request. */
 	if (self->interruptible)
 		fuse_req_interrupt_func(self->req, NULL, NULL);
+	gm_signals_unwatch(&self->workers->signals, &self->interrupted);
 	self->interruptible = false;
 }
 
@@ -338,6 +382,8 @@ int gm_workers_start(struct fuse_session *session, struct gm_fs *fs, struct gm_w
 	workers->session = session;
 	workers->core = fs->core;
 	workers->quotas = &fs->quotas;
+	workers->guard = session == fs->session ? fs->guard : NULL;
+	gm_signals_init(&workers->signals, fs->core);
 	workers->wanted = fs->options->threads ?: default_count();
 	gm_rwlock_init(&workers->receiving, GM_RANK_RECEIVING);
 	gm_mutex_init(&workers->lock, GM_RANK_WORKERS);
@@ -386,6 +432,7 @@ int gm_workers_stop(struct gm_workers *workers)
 	}
 	join(workers->retired);
 
+	gm_signals_stop(&workers->signals);
 	gm_poller_destroy(&workers->poller);
 	close(workers->ended);
 	err = workers->error;

@@ -40,6 +40,12 @@ struct gm_buffer *gm_worker_buffer(void);
  */
 int gm_worker_park(uid_t uid);
 
+/**
+ * gm_worker_is_caught_up() - whether every write-back that the kernel has queued so far has reached
+ * gm_worker_begin(). False if that cannot be told at once, or if the caller is not a worker.
+ */
+bool gm_worker_is_caught_up(void);
+
 /** gm_worker_begin() - an op for the request's core calls, which parks and can be interrupted. */
 struct gm_op *gm_worker_begin(fuse_req_t req);
 

@@ -100,7 +100,7 @@ int gm_ioctl_share(struct gm_ioctl_call *call)
 		return -EINVAL;
 	err = gm_control_share(call->fs, call->node, call->caller.uid, call->request->value);
 	if (!err)
-		gm_fs_invalidate(call->fs, call->node, false);
+		gm_fs_invalidate(call->fs, call->node);
 	return err;
 }
 

@@ -54,14 +54,22 @@ int gm_file_open(struct gm_fs *fs, struct gm_node *node, const struct gm_caller 
 		return err;
 	}
 
-	if (gm_node_is_file(node))
+	if (gm_node_is_file(node)) {
 		gm_cursor_init(&file->cursor, node->alloc);
+		file->cache = gm_cache_open(&fs->caches, node, flags);
+		if (!file->cache) {
+			gm_file_close(fs, file);
+			return -ENOMEM;
+		}
+	}
 	*out = file;
 	return 0;
 }
 
 void gm_file_close(struct gm_fs *fs, struct gm_file *file)
 {
+	if (file->cache)
+		gm_cache_close(file->cache, file->flags);
 	gm_tree_lock(&fs->tree);
 	delist(fs, file);
 	gm_tree_unlock(&fs->tree);
@@ -112,6 +120,8 @@ ssize_t gm_file_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, 
 	if (start)
 		gm_alloc_suggest_start(op, file->node->alloc, start);
 	written = gm_alloc_write(op, file->node->alloc, cursor, offset, data, size, buffer);
+	if (written == -EIO)
+		file->failed = true;
 	if (written > 0)
 		touch(fs, file->node, GM_MODIFIED);
 	return written;
@@ -127,6 +137,15 @@ ssize_t gm_file_write_back(struct gm_op *op, struct gm_fs *fs, struct gm_file *f
 	if (written > 0)
 		touch(fs, file->node, GM_MODIFIED);
 	return written >= 0 && (size_t)written < size ? -EIO : written;
+}
+
+int gm_file_sync(struct gm_op *op, struct gm_file *file)
+{
+	int err = gm_alloc_sync(op, file->node->alloc, &file->cursor);
+
+	if (err && err != -EIO)
+		return err;
+	return atomic_exchange(&file->failed, false) ? -EIO : err;
 }
 
 static int write_zeros(struct gm_op *op, struct gm_file *file, uint64_t offset, uint64_t end)
@@ -163,7 +182,7 @@ int gm_file_allocate(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, i
 	if (!err)
 		touch(fs, file->node, GM_MODIFIED);
 	else /* The size may have changed, and the kernel has cached the old one. */
-		gm_fs_invalidate(fs, file->node, false);
+		gm_fs_invalidate(fs, file->node);
 	return err;
 }
 
@@ -200,6 +219,8 @@ int gm_file_truncate(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, u
 		return err;
 
 	err = gm_alloc_resize(op, node->alloc, size, false);
+	if (!err)
+		gm_cache_truncated(&fs->caches, node, size);
 
 	gm_tree_lock(&fs->tree);
 	if (!err)

@@ -14,7 +14,9 @@ struct gm_file {
 	uid_t uid; /* who opened it */
 	int flags; /* as given to open() */
 	atomic_bool wrote; /* if so, close() must wait for uploads */
+	atomic_bool failed; /* a write has had -EIO, and no fsync or close since */
 	struct gm_cursor cursor; /* of a user's file */
+	struct gm_cache *cache; /* likewise */
 	_Atomic uint64_t unfinished; /* the offset at which a split write() may continue */
 	struct gm_sys_handle *sys; /* of one in sys/; NULL otherwise */
 	struct gm_holder holder;
@@ -49,6 +51,14 @@ ssize_t gm_file_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, 
 ssize_t gm_file_write_back(struct gm_op *op, struct gm_fs *fs, struct gm_file *file,
 			   uint64_t offset, const char *data, size_t size,
 			   struct gm_buffer *buffer);
+
+/**
+ * gm_file_sync() - wait for the uploads.
+ *
+ * Return: 0, or -EIO once after a failed upload. That holds even if a write has had the error: the
+ * kernel splits writev() and sendfile(), and hides an error in a later part behind a short count.
+ */
+int gm_file_sync(struct gm_op *op, struct gm_file *file);
 
 /** gm_file_allocate() - as fallocate(). There are no holes, so punching one writes zeros. */
 int gm_file_allocate(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, int mode,

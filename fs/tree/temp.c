@@ -161,7 +161,7 @@ int gm_temp_make_root(struct gm_fs *fs, unsigned int device, const struct gm_cal
 	gm_tree_lock(&fs->tree);
 	gm_node_close(&fs->tree, *root);
 	gm_tree_unlock(&fs->tree);
-	gm_fs_invalidate(fs, top, false);
+	gm_fs_invalidate(fs, top);
 	return 0;
 }
 
@@ -235,5 +235,5 @@ void gm_temp_put_root(struct gm_fs *fs, struct gm_node *root, bool keep)
 	root->temporary = root->temp_root = false;
 	gm_node_put(&fs->tree, root, 1);
 	gm_tree_unlock(&fs->tree);
-	gm_fs_invalidate(fs, top, false);
+	gm_fs_invalidate(fs, top);
 }

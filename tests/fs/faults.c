@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 /* A driver that fails: for one copy, or for good. */
+#include <sys/sendfile.h>
+#include <sys/uio.h>
+
 #include "tests/fs/mount.h"
 
 /* Not one of the sticky codes. */
@@ -53,6 +56,7 @@ MOUNT_TEST(failed_upload_reaches_a_later_write, "size=8M")
 	EXPECT_TRUE(EVENTUALLY((err = pattern_write(fd, MIB(2), 100, 3))));
 	EXPECT_EQ(EIO, err);
 	EXPECT_EQ(0, pattern_write(fd, MIB(2), 100, 3));
+	EXPECT_ERRNO(EIO, fsync(fd));
 	EXPECT_OK(close(fd));
 }
 
@@ -77,6 +81,37 @@ MOUNT_TEST(failed_upload_is_not_lost_in_a_long_write, "size=16M")
 	gm_emu_fail(mount_emulator(mount), GM_EMU_COPY, 1, PASSING);
 	EXPECT_EQ(sizeof(data), write(fd, data, sizeof(data)));
 	EXPECT_ERRNO(EIO, close(fd));
+}
+
+/* As shutil.copyfile() does: go on after a short count, and close. */
+MOUNT_TEST(failed_upload_is_not_lost_in_sendfile, "size=16M")
+{
+	const char *path = th_format("%s/source", th_scratch());
+	int source, fd = file_open("dev0/a", O_WRONLY | O_CREAT);
+
+	ASSERT_EQ(0, file_make(path, MIB(8), 1));
+	source = file_open(path, O_RDONLY);
+	gm_emu_fail(mount_emulator(mount), GM_EMU_COPY, 1, PASSING);
+	while (sendfile(fd, source, NULL, MIB(8)) > 0)
+		;
+	EXPECT_ERRNO(EIO, close(fd));
+}
+
+MOUNT_TEST(failed_upload_is_not_lost_in_writev, "size=16M")
+{
+	static char data[64];
+	static struct iovec parts[1024];
+	int fd = file_open("dev0/a", O_WRONLY | O_CREAT);
+
+	for (size_t i = 0; i < ARRAY_SIZE(parts); i++)
+		parts[i] = (struct iovec){ data, sizeof(data) };
+	ASSERT_OK(ftruncate(fd, MIB(2)));
+	gm_emu_fail(mount_emulator(mount), GM_EMU_COPY, 1, PASSING);
+	for (int i = 0; i < 8; i++)
+		if (pwritev(fd, parts, ARRAY_SIZE(parts), 0) < 0)
+			break;
+	EXPECT_ERRNO(EIO, fsync(fd));
+	EXPECT_OK(close(fd));
 }
 
 MOUNT_TEST(failed_upload_troubles_no_other_file, "size=8M")

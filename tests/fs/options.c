@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "fs/daemon/options.h"
 #include "common/size.h"
@@ -225,6 +226,24 @@ TEST_F(command, errors_name_the_option_and_what_it_takes)
 		EXPECT_SUBSTR(bad[i][0], self->options.error);
 		EXPECT_SUBSTR(bad[i][1], self->options.error);
 	}
+}
+
+/* In place of the C library's, to play a machine with large pages. */
+static int page_size = 4096;
+
+int getpagesize(void)
+{
+	return page_size;
+}
+
+TEST_F(command, max_read_is_at_least_a_page)
+{
+	EXPECT_EQ(-EINVAL, PARSE("/mnt", "-o", "max_read=4095"));
+	EXPECT_EQ(0, PARSE("/mnt", "-o", "max_read=4096"));
+	page_size = 65536;
+	EXPECT_EQ(-EINVAL, PARSE("/mnt", "-o", "max_read=65535"));
+	EXPECT_SUBSTR("one page", self->options.error);
+	EXPECT_EQ(0, PARSE("/mnt", "-o", "max_read=65536"));
 }
 
 TEST_F(command, bad_usage)

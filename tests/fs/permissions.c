@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* Modes, owners and times. */
+#include <grp.h>
 #include <stdio.h>
 
 #include "tests/fs/mount.h"
@@ -141,6 +142,32 @@ MOUNT_TEST(changes_drop_set_id_bits, "size=8M")
 	EXPECT_EQ(06777, fresh_mode("dev0/a"));
 	ASSERT_OK(chown("dev0/a", OWNER, OWNER));
 	EXPECT_EQ(0777, fresh_mode("dev0/a"));
+}
+
+static int change_as_member(int way)
+{
+	ASSERT_OK(setgroups(1, &(gid_t){ OWNER }));
+	ASSERT_OK(setgid(OTHER));
+	ASSERT_OK(setuid(OTHER));
+	return change(way);
+}
+
+MOUNT_TEST(only_members_keep_set_gid_without_execute, "size=8M")
+{
+	need_root();
+	umask(0);
+	ASSERT_EQ(0, file_make("dev0/a", 100, 1));
+	ASSERT_EQ(0, file_make("dev0/b", 100, 2));
+	ASSERT_OK(chown("dev0/a", 0, OWNER));
+	for (int way = 0; way < 5; way++) {
+		ASSERT_OK(chmod("dev0/a", 02666));
+		ASSERT_EQ(0, change(way));
+		ASSERT_EQ(0, AS_USER(OWNER, change(way)));
+		ASSERT_EQ(0, child_result(IN_CHILD(change_as_member(way))));
+		EXPECT_EQ(02666, fresh_mode("dev0/a")) TH_LOG("for way %d", way);
+		ASSERT_EQ(0, AS_USER(OTHER, change(way)));
+		EXPECT_EQ(0666, file_stat("dev0/a").st_mode & 07777) TH_LOG("for way %d", way);
+	}
 }
 
 MOUNT_TEST(times_are_exact, "size=8M")

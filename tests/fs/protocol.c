@@ -14,7 +14,8 @@
 #define INIT_EXT (1u << 30)
 #define INIT2_DIRECT_IO_ALLOW_MMAP (1u << 4)
 #define INIT2_OVER_IO_URING (1u << 9)
-#define INIT_FLAGS2 8 /* the word of the reply */
+#define INIT_FLAGS 3 /* the word of the reply */
+#define INIT_FLAGS2 8
 
 static struct {
 	int fd;
@@ -112,7 +113,9 @@ static int ask(uint32_t opcode, uint64_t node, const void *head, size_t head_siz
 
 static int introduce(uint32_t flags2)
 {
-	const uint32_t words[16] = { 7, 42, KIB(128), INIT_EXT | FUSE_DO_READDIRPLUS, flags2 };
+	const uint32_t words[16] = { 7, 42, KIB(128),
+				     INIT_EXT | FUSE_DO_READDIRPLUS | FUSE_PARALLEL_DIROPS,
+				     flags2 };
 
 	/* ThreadSanitizer does not see that a socket orders one worker after another. */
 	start_daemon(1);
@@ -154,7 +157,9 @@ static int write_at(struct file file, uint64_t offset, const char *text, uint32_
 
 static const char *read_start(struct file file)
 {
-	const struct fuse_read_in how = { .fh = file.fh, .size = 4 };
+	const struct fuse_read_in how = {
+		.fh = file.fh, .size = 4, .read_flags = FUSE_READ_LOCKOWNER, .lock_owner = 1
+	};
 
 	ASSERT_EQ(0, ask(FUSE_READ, file.node, &how, sizeof(how), NULL, 0));
 	return th_format("%.4s", (const char *)kernel.reply.words);
@@ -172,6 +177,13 @@ TEST(shared_mappings_are_asked_for_only_if_offered)
 	EXPECT_EQ(0, kernel.reply.words[INIT_FLAGS2]);
 	create();
 	EXPECT_FALSE(kernel.reply.created.open.open_flags & FOPEN_DIRECT_IO);
+	stop_daemon();
+}
+
+TEST(lookups_in_one_directory_may_run_together)
+{
+	ASSERT_EQ(0, introduce(0));
+	EXPECT_TRUE(kernel.reply.words[INIT_FLAGS] & FUSE_PARALLEL_DIROPS);
 	stop_daemon();
 }
 

@@ -113,6 +113,60 @@ MOUNT_TEST(signals_interrupt_every_kind, "size=8M,wait=3600,threads=1")
 	EXPECT_STREQ("0", attr_get("dev0/out", "pin"));
 }
 
+/* The kernel interrupts the request, though the program will see no signal. */
+static void stop_and_continue(pid_t waiter, int stop)
+{
+	ASSERT_OK(kill(waiter, stop));
+	usleep(150000);
+	ASSERT_OK(kill(waiter, SIGCONT));
+	usleep(150000);
+	ASSERT_EQ(1, mount_stat(0, "waiters"));
+}
+
+MOUNT_TEST(stop_and_continue_do_not_interrupt, "size=8M,wait=3600")
+{
+	pid_t waiter;
+
+	hoard();
+	waiter = IN_CHILD(ERRNO_OF(write(file_open("dev0/a", O_WRONLY | O_CREAT), "x", 1)));
+	await_waiters(1);
+	stop_and_continue(waiter, SIGSTOP);
+	stop_and_continue(waiter, SIGTSTP);
+	ASSERT_OK(unlink("dev0/hoard"));
+	EXPECT_EQ(0, child_result(waiter));
+	EXPECT_STREQ("x", text_read("dev0/a"));
+}
+
+/* The kernel sends no second interrupt. */
+MOUNT_TEST(signals_interrupt_after_a_stop, "size=8M,wait=3600")
+{
+	const int signals[] = { SIGUSR1, SIGTERM, SIGKILL };
+
+	ASSERT_EQ(0, file_make("dev0/empty", 0, 2));
+	hoard();
+	for (size_t i = 0; i < ARRAY_SIZE(signals); i++) {
+		pid_t waiter = IN_CHILD(need_room(0));
+
+		await_waiters(1);
+		stop_and_continue(waiter, SIGSTOP);
+		ASSERT_OK(kill(waiter, signals[i]));
+		EXPECT_EQ(i ? 128 + signals[i] : EINTR, child_result(waiter));
+	}
+}
+
+MOUNT_TEST(a_stop_signal_with_a_handler_interrupts, "size=8M,wait=3600")
+{
+	pid_t waiter;
+
+	ASSERT_EQ(0, file_make("dev0/empty", 0, 2));
+	hoard();
+	sigaction(SIGTSTP, &(struct sigaction){ .sa_handler = on_signal }, NULL);
+	waiter = IN_CHILD(need_room(0));
+	await_waiters(1);
+	ASSERT_OK(kill(waiter, SIGTSTP));
+	EXPECT_EQ(EINTR, child_result(waiter));
+}
+
 MOUNT_TEST(many_waiters_block_nobody, "size=8M,swap=0,wait=3600,threads=2")
 {
 	pid_t waiters[64];

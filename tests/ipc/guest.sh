@@ -4,7 +4,8 @@
 # mappings that go through the page cache. $GPUMEM_TEST_KERNEL is an unpacked kernel package.
 set -eu -o pipefail
 
-suites=(tests/ipc/chardev tests/ipc/ioctls tests/ipc/temporaries tests/ipc/attach tests/fs/mmap)
+suites=(tests/ipc/chardev tests/ipc/ioctls tests/ipc/temporaries tests/ipc/attach tests/fs/mmap
+	tests/ipc/coherence tests/ipc/killed)
 kernel=${GPUMEM_TEST_KERNEL-}
 
 skip_all() {
