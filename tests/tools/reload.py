@@ -83,7 +83,7 @@ class Reload(Case):
         """A load that is stopped while it uploads the file "large"."""
         if tap.ON_GPU:
             self.skipTest("only for the emulator")
-        slow = {**os.environ, "GPUMEM_EMU_BANDWIDTH": "40000000"}
+        slow = {**os.environ, "GPUMEM_EMU_BANDWIDTH": "20000000"}
         del slow["GPUMEM_EMU_CONTROL"]
         process = self.start("-j1", *options, env=slow)
         self.assertTrue(eventually(lambda: list(self.dev.glob("gpumem-*/*/new/large"))))
