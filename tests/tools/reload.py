@@ -368,7 +368,13 @@ class Models(Reload):
         write(self.source, {"config.json": b"mine"})
         self.assertRegex(self.out("load", "-T", self.source, self.dev / "net"), "copy of .*alpha")
 
-    def test_nor_one_that_arrives_during_the_load(self):
+    def test_a_cache_updates_the_copy_of_its_snapshot(self):
+        cache = self.cache("alpha")
+        self.out("load", cache / "snapshots/aaaa", self.target)
+        self.out("load", cache, self.target)
+        self.assertEqual(["config.json"], os.listdir(self.target))
+
+    def test_an_owner_who_arrives_during_the_load_is_not_replaced(self):
         self.source = self.cache("beta")
         write(self.source, {"snapshots/aaaa/large": bytes(9 * MIB)})
         with self.paused() as process:

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* gpumem load: the stamp, an extended attribute that records where a copy came from. */
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <sys/xattr.h>
 
@@ -61,11 +62,17 @@ bool gm_load_came_from(const char *target, const char *given)
 {
 	char real[PATH_MAX], origin[PATH_MAX];
 	size_t length = strcspn(given, "@");
+	const char *rest;
 
 	gm_load_origin(target, origin);
 	if (gm_load_is_hub_name(given)) /* a revision may follow the name */
 		return !strncmp(origin, given, length) && strchr("@", origin[length]);
-	return realpath(given, real) && !strcmp(origin, real);
+	if (!realpath(given, real) || strncmp(origin, real, strlen(real)) != 0)
+		return false;
+	/* For a model in a Hugging Face cache, the Python package records the snapshot's path. */
+	rest = origin + strlen(real);
+	return !*rest || (!fnmatch("models--*", basename(real), 0) &&
+			  !fnmatch("/snapshots/*", rest, FNM_PATHNAME));
 }
 
 int gm_load_stamp_file(int fd, const struct gm_load_item *item)
