@@ -238,6 +238,7 @@ int64_t gm_staging_room(const struct gm_core *core);
 void gm_staging_overdraw(struct gm_device *device, int64_t bytes);
 void gm_staging_repay(struct gm_device *device);
 void gm_staging_set_limit(struct gm_op *op, struct gm_core *core, uint64_t limit);
+void gm_staging_settle(struct gm_op *op, struct gm_core *core);
 int gm_stage_new(struct gm_op *op, struct gm_device *device, uint32_t size,
 		 struct gm_stage **stage);
 void gm_stage_shrink(struct gm_stage *stage, uint32_t size);

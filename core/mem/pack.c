@@ -274,5 +274,12 @@ int gm_pack_to_disk_step(struct gm_op *op, struct gm_core *core)
 		gm_chunk_idle_if_empty(core, chunk);
 		return -ENOSPC;
 	}
-	return pack(op, core, chunk, true);
+	step = pack(op, core, chunk, true);
+	/* The stages may have found room elsewhere, and the file may be gone by now. */
+	TAILQ_FOREACH(file, &core->chunks, link)
+		if (!file->span.used)
+			break;
+	if (file)
+		gm_chunk_idle_if_empty(core, file);
+	return step;
 }

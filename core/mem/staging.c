@@ -128,16 +128,37 @@ static size_t chunk_size_for(const struct gm_core *core, size_t size)
 	return gm_round_up(size, core->page_size);
 }
 
+/* A step that frees some of swap_dir's disk. @unplaced is staging that has no chunk yet. */
+static int free_disk_step(struct gm_op *op, struct gm_core *core, int64_t unplaced)
+{
+	int64_t gaps = core->mapped_bytes - core->staging_bytes + unplaced;
+
+	if (gm_chunks_drop_step_unlocks(core) || drop_one_clean(core))
+		return 1;
+	/* Or every refused request would copy a chunk for a few pages. */
+	return gaps >= (int64_t)core->shared_chunk_size / 16 ? gm_pack_step(op, core) : 0;
+}
+
+/* After an exchange: move to the disk what had to wait in memory, and get within the bound. */
+void gm_staging_settle(struct gm_op *op, struct gm_core *core)
+{
+	int step;
+
+	do {
+		step = gm_pack_to_disk_step(op, core);
+		if (step == -ENOSPC)
+			step = free_disk_step(op, core, 0);
+	} while (step > 0);
+	gm_pack_to_bound(op, core);
+}
+
 /* A step that deals with a full disk. Return -ENOSPC once nothing more can be done. */
 static int disk_full_step(struct gm_op *op, struct search *search)
 {
 	struct gm_core *core = search->stage->device->core;
 	size_t least = gm_round_up(search->stage->size, core->page_size);
-	int step = gm_chunks_drop_step_unlocks(core) || drop_one_clean(core);
+	int step = free_disk_step(op, core, search->stage->size);
 
-	if (!step &&
-	    core->mapped_bytes - core->staging_bytes >= (int64_t)core->shared_chunk_size / 4)
-		step = gm_pack_step(op, core);
 	if (step)
 		return step;
 	if (search->size > MAX(least, core->shared_chunk_size / 4)) {

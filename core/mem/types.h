@@ -285,6 +285,7 @@ struct gm_device {
 	struct gm_chunk_list idle_chunks;
 	int64_t staging_bytes;
 	int64_t overdraft; /* its part of gm_core.overdraft */
+	int64_t overdraft_room; /* what the last exchange left free, which goes with that */
 
 	TAILQ_HEAD(, gm_copy) copies;
 	uint64_t issued;

@@ -151,14 +151,20 @@ static int set_warm(struct gm_core *core, uint64_t bytes)
 
 int gm_core_set_swap(struct gm_op *op, struct gm_core *core, uint64_t limit, uint64_t warm)
 {
+	bool lowered;
 	int err;
 
 	if (warm && (warm > limit || core->config.swap_dir >= 0))
 		return -EINVAL;
 	gm_lock(core);
+	lowered = warm < core->config.swap_warm;
 	err = set_warm(core, warm);
 	if (!err)
 		gm_staging_set_limit(op, core, limit);
+	/* If that takes too much away, the thread adds a smaller mapping. */
+	while (!err && lowered && gm_warm_unused(&core->warm, false) > warm &&
+	       gm_warm_release_step_unlocks(core, 0, UINT64_MAX))
+		;
 	gm_unlock(core);
 	return err;
 }

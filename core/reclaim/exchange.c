@@ -39,14 +39,25 @@ bool gm_exchange_possible(const struct gm_claim *claim, int64_t room)
 	return claim->exchange.allowed && room >= claim->exchange.growth;
 }
 
+static int64_t free_room(const struct gm_device *device)
+{
+	return gm_round_down(gm_device_cap(device), device->granule) - device->tally.used;
+}
+
+/* Some of the free room is holes that fit no block, so none of it is to be given away. */
+void gm_exchange_keep_room(struct gm_device *device)
+{
+	device->overdraft_room = free_room(device);
+}
+
 /* Return: 0, or -ENOSPC if growing by @bytes would take room that the overdraft needs. */
 int gm_exchange_admit(struct gm_claim *claim, uint64_t bytes)
 {
 	struct gm_device *device = claim->device;
-	int64_t cap = gm_round_down(gm_device_cap(device), device->granule);
 
 	while (bytes && device->overdraft &&
-	       cap - device->tally.used - device->overdraft < (int64_t)bytes) {
+	       free_room(device) - MAX(device->overdraft, device->overdraft_room) <
+		       (int64_t)bytes) {
 		claim->asked = bytes;
 		if (!gm_device_discard_one(device))
 			return -ENOSPC;

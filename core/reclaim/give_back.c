@@ -104,15 +104,20 @@ static void return_victim(struct gm_claim *claim, struct gm_alloc *alloc, uint64
 int gm_exchange_close(struct gm_claim *claim, int err)
 {
 	struct gm_exchange exchange = claim->exchange;
-	int late;
+	struct gm_device *device = claim->device;
 
 	claim->exchange = (struct gm_exchange){ 0 };
-	if (!exchange.victim)
-		return gm_claim_close(claim, err);
-	late = gm_claim_drain(claim);
-	return_victim(claim, exchange.victim, exchange.offset);
-	gm_alloc_unref(exchange.victim);
-	err = gm_claim_close(claim, err ? err : late);
-	gm_pack_to_bound(claim->op, claim->device->core);
+	if (exchange.victim) {
+		int late = gm_claim_drain(claim);
+
+		err = err ? err : late;
+		return_victim(claim, exchange.victim, exchange.offset);
+		gm_alloc_unref(exchange.victim);
+	}
+	err = gm_claim_close(claim, err);
+	if (device->overdraft)
+		gm_exchange_keep_room(device);
+	if (exchange.victim || device->core->off_disk_bytes)
+		gm_staging_settle(claim->op, device->core);
 	return err;
 }

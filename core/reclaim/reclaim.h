@@ -63,6 +63,7 @@ bool gm_dry_run_take(struct gm_dry_run *dry_run, int64_t bytes, bool small);
 /* exchange.c */
 void gm_exchange_begin(struct gm_claim *claim, uint64_t growth);
 bool gm_exchange_possible(const struct gm_claim *claim, int64_t room);
+void gm_exchange_keep_room(struct gm_device *device);
 int gm_exchange_admit(struct gm_claim *claim, uint64_t bytes);
 int gm_exchange_step(struct gm_claim *claim, uint64_t size, int64_t missing);
 

@@ -22,6 +22,7 @@ struct actor {
 	uint64_t seed;
 	unsigned int devices, count;
 	bool alone;
+	uint64_t swap;
 	struct slot {
 		struct file *file;
 		uint64_t generation, handle, size;
@@ -187,12 +188,22 @@ static void do_delete(struct actor *actor, struct slot *slot)
 	slot_open(actor, slot);
 }
 
+static void change_swap(struct actor *actor)
+{
+	uint64_t warm = rig_stats(actor->rig).swap_warm_bytes;
+	uint64_t limit = pick(actor, 2) ? actor->swap : pick(actor, actor->swap + 1);
+
+	ASSERT_EQ(0, gm_core_set_swap(OP, actor->rig->core, MAX(limit, warm), warm));
+}
+
 static void do_device(struct actor *actor, struct slot *slot)
 {
 	struct gm_device *device = gm_core_device(actor->rig->core, file_stat(slot->file).device);
-	uint64_t choice = pick(actor, 8);
+	uint64_t choice = pick(actor, 9);
 
-	if (choice < 3)
+	if (choice == 8)
+		change_swap(actor);
+	else if (choice < 3)
 		ASSERT_EQ(0, gm_device_compact(OP, device));
 	else if (choice == 3)
 		ASSERT_EQ(0, gm_device_evict(OP, device) % ENOSPC);
@@ -259,6 +270,7 @@ static void check_totals(struct actor *actor)
 	ASSERT_EQ(pinned, stats.pinned_bytes);
 	ASSERT_EQ(requested, stats.requested_bytes);
 	ASSERT_GE(LIMIT, stats.device_bytes);
+	ASSERT_GE(rig_host_bound(actor->swap, GRANULE), stats.host_bytes);
 }
 
 static void *act(void *argument)
@@ -332,8 +344,12 @@ static void expect_all_paths_taken(struct rig *rig, const struct rig_config *con
 
 TEST_F(model, one_user)
 {
-	struct actor actor = { &self->rig, self->seed, MAX(variant->config.devices, 1),
-			       FILES,	   true,       {} };
+	struct actor actor = { .rig = &self->rig,
+			       .seed = self->seed,
+			       .devices = MAX(variant->config.devices, 1),
+			       .count = FILES,
+			       .alone = true,
+			       .swap = variant->config.swap };
 
 	act(&actor);
 	expect_all_paths_taken(&self->rig, &variant->config);
@@ -342,7 +358,7 @@ TEST_F(model, one_user)
 struct watcher {
 	struct rig *rig;
 	atomic_bool done;
-	uint64_t most;
+	uint64_t most, host_most;
 };
 
 /* Trims and compaction borrow memory, and must repay it whatever others do meanwhile. */
@@ -351,9 +367,10 @@ static void *watch(void *context)
 	struct watcher *watcher = context;
 
 	for (; !watcher->done; usleep(20)) {
-		uint64_t bytes = rig_stats(watcher->rig).device_bytes;
+		struct gm_stats stats = rig_stats(watcher->rig);
 
-		watcher->most = MAX(watcher->most, bytes);
+		watcher->most = MAX(watcher->most, stats.device_bytes);
+		watcher->host_most = MAX(watcher->host_most, stats.host_bytes);
 	}
 	return NULL;
 }
@@ -366,12 +383,11 @@ TEST_F(model, many_users)
 
 	ASSERT_EQ(0, pthread_create(&watching, NULL, watch, &watcher));
 	for (int i = 0; i < THREADS; i++) {
-		actors[i] = (struct actor){ &self->rig,
-					    self->seed * 1000 + i,
-					    MAX(variant->config.devices, 1),
-					    5,
-					    false,
-					    {} };
+		actors[i] = (struct actor){ .rig = &self->rig,
+					    .seed = self->seed * 1000 + i,
+					    .devices = MAX(variant->config.devices, 1),
+					    .count = 5,
+					    .swap = variant->config.swap };
 		ASSERT_EQ(0, pthread_create(&threads[i], NULL, act, &actors[i]));
 	}
 	for (int i = 0; i < THREADS; i++)
@@ -379,6 +395,9 @@ TEST_F(model, many_users)
 	watcher.done = true;
 	pthread_join(watching, NULL);
 	EXPECT_GE(LIMIT, watcher.most);
+	/* Each device may be exchanging two pieces. */
+	EXPECT_GE(rig_host_bound(variant->config.swap, GRANULE) + actors[0].devices * LIMIT / 8,
+		  watcher.host_most);
 	ASSERT_AUDIT(&self->rig);
 	expect_all_paths_taken(&self->rig, &variant->config);
 }

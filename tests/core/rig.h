@@ -43,6 +43,12 @@ void rig_stop(struct rig *rig);
 
 struct gm_stats rig_stats(struct rig *rig);
 
+/** rig_host_bound() - the most that staging may map between exchanges, as the manual has it. */
+static inline uint64_t rig_host_bound(uint64_t swap, uint64_t granule)
+{
+	return swap + swap / 10 + 16 * granule;
+}
+
 #define ASSERT_AUDIT(rig)                                          \
 	do {                                                       \
 		const char *problem = gm_core_audit((rig)->core);  \

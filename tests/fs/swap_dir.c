@@ -79,6 +79,45 @@ TEST_F(swap_dir, clean_copies_give_way_on_a_full_disk)
 	EXPECT_TRUE(file_holds("dev0/b", MIB(4), 2));
 }
 
+static uint64_t host_bytes_off(const char *dir)
+{
+	return mount_stat(0, "host_bytes") - disk_used(dir);
+}
+
+TEST_F(swap_dir, a_full_disk_locks_nothing_out)
+{
+	use_small_disk(self->dir);
+	mount_start(&self->mount, th_format("size=8M,swap=1G,swap_dir=%s", self->dir));
+	for (int i = 0; i < 3; i++)
+		ASSERT_EQ(0, file_make(th_format("dev0/%d", i), MIB(4), i));
+	for (int round = 0; round < 12; round++) {
+		ASSERT_EQ(0, attr_set(th_format("dev0/%d", round % 3), "state", "resident"));
+		/* The disk's room belongs to the victim that had to wait in memory. */
+		EXPECT_EQ(ENOSPC, file_make("dev0/more", MIB(2), 9));
+		EXPECT_TRUE(EVENTUALLY(!host_bytes_off(self->dir)));
+	}
+	for (int i = 0; i < 3; i++)
+		EXPECT_TRUE(file_holds(th_format("dev0/%d", i), MIB(4), i));
+}
+
+TEST_F(swap_dir, gaps_make_way_on_a_full_disk)
+{
+	int count = 0;
+
+	use_small_disk(self->dir);
+	mount_start(&self->mount, th_format("size=8M,swap=1G,swap_dir=%s", self->dir));
+	for (; count < 64; count++) {
+		ASSERT_EQ(0, file_make(th_format("dev0/%d", count), 65536, count));
+		ASSERT_EQ(0, attr_set(th_format("dev0/%d", count), "state", "swapped"));
+	}
+	for (int i = 0; i < count; i += 2)
+		ASSERT_OK(unlink(th_format("dev0/%d", i)));
+	ASSERT_EQ(0, file_make("dev0/a", MIB(2), 99));
+	EXPECT_EQ(0, attr_set("dev0/a", "state", "swapped"));
+	for (int i = 1; i < count; i += 2)
+		EXPECT_TRUE(file_holds(th_format("dev0/%d", i), 65536, i));
+}
+
 TEST_F(swap_dir, under_the_mount_is_refused)
 {
 	const char *link = th_format("%s/link", th_scratch()), *inside;
