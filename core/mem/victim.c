@@ -91,9 +91,9 @@ int64_t gm_victim_rank(const struct gm_piece *piece, enum gm_order order)
 	int64_t age = (int64_t)((piece->alloc->device->policy.now - piece->touched_at) << 2) / 4;
 	int64_t gap = (int64_t)(piece_gap(piece) * GM_GAP_UNIT);
 
-	if (order == GM_ORDER_LRU || !gap)
-		return age;
-	return order == GM_ORDER_RARE ? age + gap : MAX(gap - age, age - gap);
+	if (order == GM_ORDER_CYCLE && gap)
+		return MAX(gap - age, age - gap);
+	return order == GM_ORDER_RARE ? age + gap : age;
 }
 
 void gm_victims_begin(struct gm_victims *victims, struct gm_device *device)
