@@ -29,7 +29,7 @@ enum gm_rank {
 	GM_RANK_TREE, /* gm_tree.lock: every name, node and holder, and the list of open files */
 
 	/* core/. Its gates, which are flags under the core's lock, come before all of these. */
-	GM_RANK_DRIVER, /* gm_device.driver_lock: creating and releasing device memory */
+	GM_RANK_OPEN, /* gm_device.open_lock: opening and closing a device's GPU */
 	GM_RANK_CORE, /* gm_core.lock: nearly all of the core's state */
 	GM_RANK_BUFFERS, /* gm_core.buffer_lock: the idle I/O buffers */
 

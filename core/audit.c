@@ -183,7 +183,7 @@ static const char *audit_device(struct gm_device *device, struct sums *sums)
 	CHECK(sums->files || RB_EMPTY(&device->accounts));
 	CHECK(sums->requested == device->totals.requested_bytes);
 	CHECK(sums->staging_bytes == device->staging_bytes);
-	CHECK(!device->creating_bytes);
+	CHECK(!device->creating_bytes && !device->gate_claim && !device->draining);
 	CHECK(!device->gate && !device->claims && !device->claimed && !device->scratch_bytes);
 	problem = audit_lists(device, sums) ?: audit_victims(device, sums);
 	return problem ?: audit_samples(device, sums) ?: audit_memory(device, sums);
@@ -247,6 +247,7 @@ static const char *audit_core(struct gm_core *core)
 		clean_bytes += sums.clean_bytes;
 	}
 	CHECK(staging_bytes == core->staging_bytes && clean_bytes == core->clean_bytes);
+	CHECK(TAILQ_EMPTY(&core->queue) && !core->dispatcher);
 	return audit_staging(core);
 }
 

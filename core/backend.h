@@ -50,6 +50,7 @@ struct gm_transfer {
 	size_t size;
 	struct gm_host *host;
 	char *data; /* inside @host */
+	const void *request; /* swaps of one request go in order, and requests take turns */
 	uint64_t source;
 	struct gm_gpu *source_gpu; /* the same GPU, or one that it reaches() */
 	const struct gm_memory *source_memory; /* what @source lies in, for a peer's grant */

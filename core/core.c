@@ -25,11 +25,13 @@ static void core_init(struct gm_core *core, const struct gm_config *config)
 	core->page_size = (size_t)sysconf(_SC_PAGESIZE);
 	core->shared_chunk_size =
 		MIN(GM_REGION_MAX, MAX(4 * config->devices[0].granularity, 32 * core->page_size));
+	core->config.recall_ms = MIN(config->recall_ms ?: GM_RECALL_MS, UINT32_MAX);
 	gm_mutex_init(&core->lock, GM_RANK_CORE);
 	gm_mutex_init(&core->buffer_lock, GM_RANK_BUFFERS);
 	pthread_cond_init(&core->changed, NULL);
 	pthread_cond_init(&core->room, NULL);
 	pthread_cond_init(&core->tick, NULL);
+	TAILQ_INIT(&core->queue);
 	TAILQ_INIT(&core->clean);
 	TAILQ_INIT(&core->chunks);
 	TAILQ_INIT(&core->warm.chunks);
@@ -54,9 +56,9 @@ static void device_init(struct gm_core *core, unsigned int index,
 	device->headroom = MIN(config->headroom, GM_BYTES_MAX);
 	device->limit = (int64_t)MIN(config->limit, GM_BYTES_MAX);
 	device->user_limit = MIN(config->user_limit, (uint64_t)UINT32_MAX * GM_RANGE_ALIGN);
-	device->ceiling = GM_BYTES_MAX;
+	device->reach = GM_BYTES_MAX;
 	device->reserve_cap = GM_BYTES_MAX;
-	gm_mutex_init(&device->driver_lock, GM_RANK_DRIVER);
+	gm_mutex_init(&device->open_lock, GM_RANK_OPEN);
 	for (int i = 0; i < GM_LRU_NONE; i++)
 		TAILQ_INIT(&device->lru[i]);
 	TAILQ_INIT(&device->tails);

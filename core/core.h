@@ -33,16 +33,18 @@ struct gm_buffer;
  *	room, a swap or another request. A server starts another worker here. If it returns false
  *	the request will not wait for room.
  * @wait_ms: how long to wait for room, if @own_wait; otherwise the core's setting holds
+ * @priority: among requests that wait for room, a higher one goes first
  * @swap_dir_full: set by the core. After -ENOSPC: it was swap_dir's disk that had no room.
  */
 struct gm_op {
 	bool (*park)(struct gm_op *op);
 	uint64_t wait_ms;
 	bool own_wait;
+	int priority;
 	bool parked, cannot_wait, cancelled; /* set by the core */
+	uint64_t arrival; /* likewise: its number in the order of arrival */
 	bool swap_dir_full;
-	int64_t off_disk_most; /* the core's: staging that may be in memory while that disk is full
-				*/
+	int64_t off_disk_most; /* the core's: staging allowed in memory while that disk is full */
 };
 
 /** gm_op_cancel() - from another thread: end the request with -EINTR at its next safe point. */
@@ -86,6 +88,7 @@ struct gm_device_config {
 /**
  * struct gm_config - how to make a core.
  * @swap_warm: unused staging to keep registered, within @swap_limit; 0 if there is a @swap_dir
+ * @recall_ms: how long a waiter holds later requests back before it pauses; 0 for 5 seconds
  * @linger_ms: how long a GPU that holds nothing stays open
  * @swap_dir: a directory to keep staging files in, or -1; it stays the caller's
  * @admin: who, besides root, is free of each device's user_limit
@@ -97,7 +100,7 @@ struct gm_config {
 	unsigned int device_count;
 	uint64_t swap_limit, swap_warm;
 	int swap_dir;
-	uint64_t wait_ms, linger_ms;
+	uint64_t wait_ms, recall_ms, linger_ms;
 	uid_t admin;
 	void (*notify)(void *context, const struct gm_event *event);
 	void *context;
@@ -171,7 +174,7 @@ struct gm_stats {
 
 void gm_device_stats(struct gm_device *device, struct gm_stats *stats);
 
-/** gm_device_available() - the bytes that could be granted with no eviction. It asks the driver. */
+/** gm_device_available() - the bytes that could be granted with no eviction. */
 uint64_t gm_device_available(struct gm_op *op, struct gm_device *device);
 
 /** gm_device_set_limit() - change the limit, and swap out as much of any excess as can be. */
@@ -264,7 +267,10 @@ struct gm_gpu_memory {
 	uint64_t free_bytes, file_bytes;
 };
 
-/** gm_device_gpu_memory() - ask the driver about the device's GPU, with no lock held. */
+/**
+ * gm_device_gpu_memory() - ask the driver about the device's GPU, with no lock held. While the
+ * driver is busy with another call, this and gm_device_available() go by its last answer.
+ */
 int gm_device_gpu_memory(struct gm_device *device, struct gm_gpu_memory *memory);
 
 /** gm_gpu_memory_other() - what other programs and our own context have, out of @total. */

@@ -77,6 +77,9 @@ struct gm_fence {
 
 	/* GM_ROUTE_PUMP: only the pump's thread touches these until it posts @finished. */
 	struct gm_transfer transfer; /* what is left to issue */
+	struct gm_fence *next,
+		*last; /* the request's later transfers; @last is kept by the first */
+	bool urgent;
 	unsigned int chunks; /* in flight */
 	int error;
 	sem_t finished;
@@ -225,7 +228,7 @@ int gm_pump_start(struct gm_gpu *gpu, enum gm_direction direction, struct gm_pum
 /** gm_pump_stop() - finish what is queued, and free @pump. NULL is fine. */
 void gm_pump_stop(struct gm_pump *pump);
 
-/** gm_pump_add() - queue fence->transfer: last, or if @urgent, ahead of every swap. */
+/** gm_pump_add() - queue fence->transfer behind its request's, or if @urgent before all swaps. */
 void gm_pump_add(struct gm_pump *pump, struct gm_fence *fence, bool urgent);
 
 /* numa.c */

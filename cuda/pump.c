@@ -8,6 +8,8 @@
  * few chunks, and adds one as each finishes, from the next transfer if the last has run out. How
  * many bytes that is follows from the rate at which chunks have been finishing.
  *
+ * Requests take turns of one chunk, so a small swap does not wait for the whole of a large one.
+ *
  * Memory that cannot be pinned is copied through a ring, which has a slot for each chunk.
  */
 #include <stdlib.h>
@@ -51,13 +53,14 @@ struct gm_pump {
 
 	struct gm_mutex lock;
 	pthread_cond_t wake;
-	struct gm_fences queue; /* lock: transfers with bytes left to issue */
+	struct gm_fences queue; /* lock: each request's first transfer with bytes left to issue */
 	bool stopping; /* lock */
 
 	/* The thread's own. */
 	struct chunk chunks[SLOTS];
 	unsigned int issued, retired; /* counts of chunks; they wrap */
 	size_t bytes_in_flight;
+	size_t turn_bytes; /* issued since a request was last sent to the back */
 	char *ring;
 	double *rate;
 	uint64_t submits, submit_ns; /* how many so far, and the shortest */
@@ -124,6 +127,10 @@ static void dequeue(struct gm_pump *pump, struct gm_fence *fence)
 {
 	fence->transfer.size = 0;
 	gm_mutex_lock(&pump->lock);
+	if (fence->next) {
+		fence->next->last = fence->last;
+		TAILQ_INSERT_AFTER(&pump->queue, fence, fence->next, link);
+	}
 	TAILQ_REMOVE(&pump->queue, fence, link);
 	gm_mutex_unlock(&pump->lock);
 }
@@ -217,6 +224,7 @@ static void issue(struct gm_pump *pump, struct gm_fence *fence)
 	}
 	pump->issued++;
 	pump->bytes_in_flight += chunk->size;
+	pump->turn_bytes += chunk->size;
 	rest->address += chunk->size;
 	rest->data += chunk->size;
 	rest->size -= chunk->size;
@@ -251,6 +259,12 @@ static struct gm_fence *next_transfer(struct gm_pump *pump)
 	while (TAILQ_EMPTY(&pump->queue) && is_idle(pump) && !pump->stopping)
 		gm_cond_wait(&pump->wake, &pump->lock);
 	fence = TAILQ_FIRST(&pump->queue);
+	if (fence && !fence->urgent && pump->turn_bytes >= chunk_size(pump) / 2) {
+		TAILQ_REMOVE(&pump->queue, fence, link);
+		TAILQ_INSERT_TAIL(&pump->queue, fence, link);
+		fence = TAILQ_FIRST(&pump->queue);
+		pump->turn_bytes = 0;
+	}
 	gm_mutex_unlock(&pump->lock);
 	return fence;
 }
@@ -326,12 +340,24 @@ void gm_pump_stop(struct gm_pump *pump)
 
 void gm_pump_add(struct gm_pump *pump, struct gm_fence *fence, bool urgent)
 {
+	struct gm_fence *first;
+
 	fence->error = 0;
+	fence->urgent = urgent;
+	fence->next = NULL;
+	fence->last = fence;
 	gm_mutex_lock(&pump->lock);
-	if (urgent)
+	TAILQ_FOREACH(first, &pump->queue, link)
+		if (!first->urgent && first->transfer.request == fence->transfer.request)
+			break;
+	if (urgent) {
 		TAILQ_INSERT_HEAD(&pump->queue, fence, link);
-	else
+	} else if (first) {
+		first->last->next = fence;
+		first->last = fence;
+	} else {
 		TAILQ_INSERT_TAIL(&pump->queue, fence, link);
+	}
 	gm_mutex_unlock(&pump->lock);
 	pthread_cond_signal(&pump->wake);
 }

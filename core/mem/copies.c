@@ -5,6 +5,8 @@
  * Each copy gets a number before the lock is dropped to submit it. The device's frontier is the
  * number up to which all copies have ended. Memory is reused or released only once the frontier has
  * passed the last copy that used it. So freeing never waits, and a reader need not hold its piece.
+ * Only a move (move.c) has no number: its piece cannot be freed until it ends, and the frontier
+ * would otherwise make everyone who needs freed memory wait for a long swap.
  *
  * The back end does not order copies. Instead each piece lists its unfinished writes, and a request
  * waits for those that overlap its bytes. An upload that fails after its write() has returned stays
@@ -36,16 +38,25 @@ static void copy_issue(struct gm_copy *copy, struct gm_piece *piece)
 	TAILQ_INSERT_TAIL(&copy->device->copies, copy, order);
 }
 
-/* A copy that uses @piece. The caller submits it or ends it, and puts it. */
-struct gm_copy *gm_copy_new(struct gm_piece *piece)
+/* A copy for a move, with no number. The caller submits it or ends it, and puts it. */
+struct gm_copy *gm_copy_new_move(struct gm_device *device)
 {
 	struct gm_copy *copy = calloc(1, sizeof(*copy));
 
 	if (!copy)
 		return NULL;
-	copy->device = piece->alloc->device;
+	copy->device = device;
 	copy->refs = 1;
-	copy_issue(copy, piece);
+	return copy;
+}
+
+/* The same for any other use of @piece. */
+struct gm_copy *gm_copy_new(struct gm_piece *piece)
+{
+	struct gm_copy *copy = gm_copy_new_move(piece->alloc->device);
+
+	if (copy)
+		copy_issue(copy, piece);
 	return copy;
 }
 
@@ -117,8 +128,10 @@ void gm_copy_end(struct gm_copy *copy, int err)
 	device->uploads -= !!copy->to;
 	if (copy->piece)
 		write_end(copy);
-	TAILQ_REMOVE(&device->copies, copy, order);
-	copy->refs--;
+	if (copy->number) {
+		TAILQ_REMOVE(&device->copies, copy, order);
+		copy->refs--;
+	}
 	pthread_cond_broadcast(&device->core->changed);
 }
 

@@ -133,6 +133,33 @@ int gm_device_check(struct gm_device *device, int err)
 	return -EIO;
 }
 
+/*
+ * Ask the driver what is free, and update gm_device.reach, which changes only when other programs
+ * act. Our own creates and releases may overlap the question. Then we know only bounds on what we
+ * held at that moment, and the last figure stands as far as they allow.
+ */
+int gm_device_ask_free_unlocks(struct gm_device *device, uint64_t *bytes)
+{
+	int64_t least = device->bytes - device->releases.running + device->releases.begun;
+	int64_t most = device->bytes + device->creates.running - device->creates.begun;
+	uint64_t number = ++device->measures_begun;
+	int64_t before = device->reach;
+	int err;
+
+	gm_unlock(device->core);
+	err = gm_backend(device->core)->free_bytes(device->gpu, bytes);
+	gm_lock(device->core);
+	if (err || number < device->measure_used)
+		return gm_device_check(device, err);
+	least += (int64_t)*bytes - device->releases.begun;
+	most += (int64_t)*bytes + device->creates.begun;
+	device->reach = MIN(MAX(device->reach, least), most);
+	device->measure_used = number;
+	if (device->reach > before)
+		pthread_cond_broadcast(&device->core->room);
+	return 0;
+}
+
 /* @cost receives the device memory that the context took. */
 static int driver_open(struct gm_device *device, int64_t *cost)
 {
@@ -141,7 +168,7 @@ static int driver_open(struct gm_device *device, int64_t *cost)
 	bool measured = !backend->free_bytes(device->gpu, &before);
 	int err = backend->open(device->gpu);
 
-	gm_assert_held(&device->driver_lock);
+	gm_assert_held(&device->open_lock);
 	if (!err && measured && !backend->free_bytes(device->gpu, &after))
 		*cost = (int64_t)(before - after);
 	return err;
@@ -162,18 +189,24 @@ int gm_device_use(struct gm_op *op, struct gm_device *device)
 		return 0;
 
 	gm_op_park(op, core);
+	/* Every device of the GPU needs a figure to report while it opens. */
+	gm_for_each_sibling(sibling, device)
+		if (sibling->reach == GM_BYTES_MAX)
+			gm_device_refresh_unlocks(sibling);
+	device->opening++;
 	gm_unlock(core);
-	gm_mutex_lock(&device->driver_lock);
+	gm_mutex_lock(&device->open_lock);
 	if (!device->open)
 		err = driver_open(device, &cost);
 	gm_lock(core);
+	device->opening--;
 	device->open = !err;
 	if (cost > 0) {
 		reserves_charge_context(device, cost);
 		gm_for_each_sibling(sibling, device)
 			sibling->context_bytes = cost;
 	}
-	gm_mutex_unlock(&device->driver_lock);
+	gm_mutex_unlock(&device->open_lock);
 	pthread_cond_broadcast(&core->tick);
 	if (err)
 		gm_device_unuse(device);
@@ -194,45 +227,28 @@ void gm_device_close_unlocks(struct gm_device *device)
 	bool close;
 
 	gm_unlock(core);
-	gm_mutex_lock(&device->driver_lock);
+	gm_mutex_lock(&device->open_lock);
 	gm_lock(core);
 	close = device->open && !device->users && TAILQ_EMPTY(&device->copies);
 	if (close) {
 		device->open = false;
+		device->opening++;
 		gm_warm_leave(device);
 	}
 	gm_unlock(core);
 	if (close)
 		gm_backend(core)->close(device->gpu);
-	gm_mutex_unlock(&device->driver_lock);
+	gm_mutex_unlock(&device->open_lock);
 	gm_lock(core);
+	device->opening -= close;
 }
 
-/* Work out gm_device.ceiling. What we hold plus what is free changes only if others act. */
-int gm_device_measure(struct gm_device *device, int64_t *ceiling)
-{
-	uint64_t free_bytes;
-	int err = gm_backend(device->core)->free_bytes(device->gpu, &free_bytes);
-
-	gm_assert_held(&device->driver_lock);
-	if (!err)
-		*ceiling = MAX(0, (int64_t)(device->driver_bytes + free_bytes - device->headroom));
-	return err;
-}
-
-/* Update the ceiling. It is only a hint, so if the driver fails the last one stands. */
+/* The figure is only a hint, so if the driver fails the last one stands. */
 void gm_device_refresh_unlocks(struct gm_device *device)
 {
-	int64_t ceiling = 0;
-	int err;
+	uint64_t bytes;
 
-	gm_unlock(device->core);
-	gm_mutex_lock(&device->driver_lock);
-	err = gm_device_measure(device, &ceiling);
-	gm_lock(device->core);
-	gm_mutex_unlock(&device->driver_lock);
-	if (!gm_device_check(device, err))
-		device->ceiling = ceiling;
+	gm_device_ask_free_unlocks(device, &bytes);
 	gm_reserves_expire(device, gm_now_ms());
 }
 
@@ -247,32 +263,36 @@ void gm_device_probe(struct gm_op *op, struct gm_device *device)
 	if (device->open)
 		return;
 	gm_op_park(op, device->core);
+	device->opening++;
 	gm_unlock(device->core);
 	gm_backend(device->core)->probe(device->gpu, &bytes);
 	gm_lock(device->core);
+	device->opening--;
 	gm_device_refresh_unlocks(device);
 }
 
-int gm_device_ask_free_unlocks(struct gm_device *device, uint64_t *bytes)
+/* Whether a question to the driver might have to wait for another thread's slow call. */
+static bool driver_busy(const struct gm_device *device)
 {
-	int err;
+	const struct gm_device *sibling;
 
-	gm_unlock(device->core);
-	gm_mutex_lock(&device->driver_lock);
-	err = gm_backend(device->core)->free_bytes(device->gpu, bytes);
-	gm_lock(device->core);
-	gm_mutex_unlock(&device->driver_lock);
-	return gm_device_check(device, err);
+	gm_for_each_sibling(sibling, device)
+		if (sibling->opening || sibling->creates.running || sibling->releases.running)
+			return device->reach != GM_BYTES_MAX;
+	return false;
 }
 
 int gm_device_gpu_memory(struct gm_device *device, struct gm_gpu_memory *memory)
 {
 	struct gm_device *sibling;
-	int err;
+	int err = 0;
 
 	*memory = (struct gm_gpu_memory){ 0 };
 	gm_lock(device->core);
-	err = gm_device_ask_free_unlocks(device, &memory->free_bytes);
+	if (driver_busy(device) && !device->lost)
+		memory->free_bytes = (uint64_t)MAX(0, device->reach - device->bytes);
+	else
+		err = gm_device_ask_free_unlocks(device, &memory->free_bytes);
 	gm_for_each_sibling(sibling, device)
 		memory->file_bytes += (uint64_t)sibling->bytes;
 	gm_unlock(device->core);
@@ -284,10 +304,11 @@ uint64_t gm_device_available(struct gm_op *op, struct gm_device *device)
 	int64_t available;
 
 	gm_lock(device->core);
-	/* Another thread is opening the GPU, which takes a good part of a second. */
-	if (device->users && !device->open)
+	/* With no earlier answer to go by, it has to wait for the GPU to open. */
+	if (device->opening && !driver_busy(device))
 		gm_op_park(op, device->core);
-	gm_device_refresh_unlocks(device);
+	if (!driver_busy(device))
+		gm_device_refresh_unlocks(device);
 	/* The driver allocates whole granules, so a last partial one is of no use. */
 	available = gm_round_down(gm_device_cap(device), device->granule) - device->tally.used;
 	if (device->lost)

@@ -10,20 +10,24 @@
  */
 #include "core/mem/mem.h"
 
-/* Called with the driver's lock only. Return -EAGAIN if it would eat into the headroom. */
-static int driver_create(struct gm_device *device, uint64_t size, bool scratch,
-			 struct gm_memory *memory, int64_t *ceiling)
+/* Return -EAGAIN if it would eat into the headroom. */
+static int driver_create_unlocks(struct gm_device *device, uint64_t size, bool scratch,
+				 struct gm_memory *memory)
 {
-	int err = gm_device_measure(device, ceiling);
+	uint64_t free_bytes;
+	int err = gm_device_ask_free_unlocks(device, &free_bytes);
 
-	if (err == -ENODEV)
-		return err;
-	if (!err && !scratch && (int64_t)(device->driver_bytes + size) > *ceiling)
+	if (device->lost)
+		return -EIO;
+	if (!err && !scratch && device->bytes + device->creating_bytes > gm_device_ceiling(device))
 		return -EAGAIN;
+	device->creates.running += (int64_t)size;
+	device->creates.begun += (int64_t)size;
+	gm_unlock(device->core);
 	err = gm_backend(device->core)->create(device->gpu, size, memory);
-	if (!err)
-		device->driver_bytes += size;
-	return err;
+	gm_lock(device->core);
+	device->creates.running -= (int64_t)size;
+	return gm_device_check(device, err);
 }
 
 /**
@@ -38,7 +42,7 @@ int gm_extent_create(struct gm_op *op, struct gm_device *device, uint64_t size, 
 		     struct gm_extent **result)
 {
 	struct gm_extent *extent = calloc(1, sizeof(*extent));
-	int64_t claimed = scratch ? 0 : (int64_t)size, ceiling = -1;
+	int64_t claimed = scratch ? 0 : (int64_t)size;
 	int err;
 
 	if (!extent)
@@ -48,14 +52,7 @@ int gm_extent_create(struct gm_op *op, struct gm_device *device, uint64_t size, 
 	if (err)
 		goto free_extent;
 
-	gm_unlock(device->core);
-	gm_mutex_lock(&device->driver_lock);
-	err = driver_create(device, size, scratch, &extent->memory, &ceiling);
-	gm_lock(device->core);
-	gm_mutex_unlock(&device->driver_lock);
-	if (ceiling >= 0)
-		device->ceiling = ceiling;
-	err = gm_device_check(device, err);
+	err = driver_create_unlocks(device, size, scratch, &extent->memory);
 	if (err)
 		goto unuse;
 
@@ -114,15 +111,12 @@ static int spare_release_unlocks(struct gm_device *device, struct gm_extent *ext
 	int err;
 
 	TAILQ_REMOVE(&device->spare, extent, link);
-	device->releasing++;
+	device->releases.running += (int64_t)size;
+	device->releases.begun += (int64_t)size;
 	gm_unlock(device->core);
-	gm_mutex_lock(&device->driver_lock);
 	err = gm_backend(device->core)->release(device->gpu, &extent->memory);
-	if (!err || err == -ENODEV)
-		device->driver_bytes -= size;
 	gm_lock(device->core);
-	gm_mutex_unlock(&device->driver_lock);
-	device->releasing--;
+	device->releases.running -= (int64_t)size;
 	pthread_cond_broadcast(&device->core->changed);
 
 	gm_device_check(device, err);
@@ -317,7 +311,7 @@ void gm_place_free(struct gm_device *device, struct gm_place *place, uint64_t la
 /* Wait for another thread's release, which may bring the device back under its cap. */
 static bool await_release_unlocks(struct gm_device *device)
 {
-	if (!device->releasing)
+	if (!device->releases.running)
 		return false;
 	gm_cond_wait(&device->core->changed, &device->core->lock);
 	return true;

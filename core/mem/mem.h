@@ -83,7 +83,6 @@ void gm_device_unuse(struct gm_device *device);
 void gm_device_close_unlocks(struct gm_device *device);
 void gm_device_refresh_unlocks(struct gm_device *device);
 void gm_device_probe(struct gm_op *op, struct gm_device *device);
-int gm_device_measure(struct gm_device *device, int64_t *ceiling); /* driver_lock only */
 int gm_device_ask_free_unlocks(struct gm_device *device, uint64_t *bytes);
 struct gm_reserve *gm_reserve_new(struct gm_device *device, uint64_t bytes, const void *owner);
 void gm_reserve_set_cap(struct gm_device *device, struct gm_reserve *reserve, int64_t cap);
@@ -92,10 +91,16 @@ void gm_reserves_expire(struct gm_device *device, uint64_t now);
 void gm_latency_record(struct gm_device *device, enum gm_latency kind, uint64_t began_ns);
 void gm_warm_leave(struct gm_device *device);
 
+/* The most that the device could hold without eating into the headroom. */
+static inline int64_t gm_device_ceiling(const struct gm_device *device)
+{
+	return MAX(0, device->reach - (int64_t)device->headroom);
+}
+
 /* The most that the device may hold now. */
 static inline int64_t gm_device_cap(const struct gm_device *device)
 {
-	return MIN(MIN(device->limit, device->reserve_cap), device->ceiling);
+	return MIN(MIN(device->limit, device->reserve_cap), gm_device_ceiling(device));
 }
 
 static inline uint64_t gm_device_extent_max(const struct gm_device *device)
@@ -120,6 +125,7 @@ static inline bool gm_device_overfull(const struct gm_device *device)
 /* copies.c */
 uint64_t gm_frontier(const struct gm_device *device);
 int gm_frontier_step(struct gm_op *op, struct gm_device *device, uint64_t number);
+struct gm_copy *gm_copy_new_move(struct gm_device *device);
 struct gm_copy *gm_copy_new(struct gm_piece *piece);
 struct gm_copy *gm_copy_new_write(struct gm_piece *piece, uint32_t from, uint32_t to);
 void gm_copy_set_buffer(struct gm_copy *copy, struct gm_buffer *buffer, const char *data);

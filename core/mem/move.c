@@ -81,10 +81,11 @@ static int move_submit(struct gm_op *op, struct gm_move *move)
 		gm_op_park(op, piece->alloc->device->core);
 		await_packer(op, move_stage(move));
 	}
-	move->copy = gm_copy_new(piece);
+	move->copy = gm_copy_new_move(piece->alloc->device);
 	if (!move->copy)
 		return -ENOMEM;
 	move_describe(move, &move->copy->transfer);
+	move->copy->transfer.request = op;
 	return gm_copy_submit_unlocks(move->copy);
 }
 

@@ -28,6 +28,7 @@
 #define GM_EXTENT_MAX (256 * GM_MIB)
 #define GM_REGION_MAX (8 * GM_MIB)
 #define GM_IDLE_MS 1000 /* how long unused memory is kept for reuse */
+#define GM_RECALL_MS 5000 /* the default of gm_config.recall_ms */
 #define GM_SKIPS_MOST 1024 /* pieces passed over for a victim that fits what is left of staging */
 #define GM_READAHEADS 32
 #define GM_HANDLE_BITS 52
@@ -217,6 +218,11 @@ struct gm_reserve {
 	bool has_context; /* the cap allows for the cost of an open GPU */
 };
 
+/** struct gm_traffic - the bytes in driver calls of one kind: those under way, and all so far. */
+struct gm_traffic {
+	int64_t running, begun;
+};
+
 TAILQ_HEAD(gm_piece_list, gm_piece);
 
 /** struct gm_victims - a walk in the order of eviction: what is left of each list. */
@@ -251,13 +257,15 @@ struct gm_device {
 	uint64_t granule, headroom, user_limit;
 	RB_HEAD(gm_accounts, gm_account) accounts;
 	int64_t limit;
-	int64_t ceiling; /* what we hold, plus the driver's free bytes, less the headroom */
+	int64_t reach; /* what we hold plus the driver's free bytes; GM_BYTES_MAX until measured */
+	uint64_t measures_begun, measure_used; /* so that an older answer never replaces a newer */
 	LIST_HEAD(, gm_reserve) reserves;
 	int64_t reserve_cap; /* the lowest of their caps */
 	bool lost;
 
-	struct gm_mutex driver_lock;
-	uint64_t driver_bytes; /* driver_lock */
+	struct gm_mutex open_lock; /* held while the GPU is opened or closed */
+	unsigned int opening; /* threads that are opening, closing or probing the GPU */
+	struct gm_traffic creates, releases;
 	bool open; /* written under both locks */
 	uint64_t users; /* extents, and threads that need the GPU open */
 	uint64_t unused_since;
@@ -273,7 +281,6 @@ struct gm_device {
 	int64_t creating_bytes; /* of @claimed: asked of the driver, and not in @bytes yet */
 	int64_t scratch_bytes; /* borrowed past the limit, to free more */
 	uint64_t extents;
-	unsigned int releasing;
 	TAILQ_HEAD(, gm_extent) spare;
 
 	struct gm_ranges *blocks;
@@ -294,6 +301,8 @@ struct gm_device {
 	bool gate;
 	int64_t claimed; /* room set aside for open claims */
 	unsigned int claims;
+	struct gm_claim *gate_claim; /* the claim that holds @gate, if one does */
+	uint64_t draining, drained; /* claims that only wait for their swap-ins: now, and so far */
 
 	struct gm_stats totals; /* only the running totals, files, waiters and requested_bytes */
 	struct gm_histogram latencies[GM_LATENCIES];
@@ -328,10 +337,14 @@ struct gm_core {
 	struct gm_config config; /* without its devices; the setters of core.h change some of it */
 	struct gm_mutex lock;
 	pthread_cond_t changed; /* a gate, copy, move, claim or release ended */
-	pthread_cond_t room; /* something was freed or unpinned */
+	pthread_cond_t room; /* room may have come; only the queue's dispatcher waits for it */
 	pthread_cond_t tick; /* wakes the idle threads and the warm-staging thread */
 	bool stopping, ending;
 	enum gm_policy policy;
+
+	TAILQ_HEAD(gm_queue, gm_claim) queue; /* see reclaim/queue.c */
+	struct gm_claim *dispatcher;
+	uint64_t arrivals, polls, poll_at;
 
 	RB_HEAD(gm_alloc_tree, gm_alloc) allocs;
 	uint64_t generation;

@@ -363,7 +363,7 @@ void gm_gpu_close_if_empty(struct gm_op *op, struct gm_device *device)
 		gm_device_release_unused(op, sibling, gm_now_ms());
 		/* Another thread may be releasing the last extent, or registering warm staging. */
 		while (sibling->users && gm_gpu_empty(device) &&
-		       (sibling->idle_busy || sibling->releasing || core->warm.busy))
+		       (sibling->idle_busy || sibling->releases.running || core->warm.busy))
 			gm_op_sleep(op, core);
 		gm_device_close_unlocks(sibling);
 	}

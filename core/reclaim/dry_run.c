@@ -16,12 +16,21 @@ int64_t gm_claim_cap(const struct gm_claim *claim)
 	return gm_round_down(MIN(gm_device_cap(device), ceiling), device->granule);
 }
 
+/* What the gate's holder has claimed and not yet taken. An overtaking claim goes ahead of that. */
+static int64_t overtaken_bytes(const struct gm_claim *claim)
+{
+	const struct gm_claim *holder = claim->device->gate_claim;
+
+	return claim->overtaking && holder ? holder->bytes - holder->creating : 0;
+}
+
 /* The bytes that the claim could get from the driver now. Negative if over the cap. */
 int64_t gm_claim_room(const struct gm_claim *claim)
 {
 	const struct gm_device *device = claim->device;
 
-	return gm_claim_cap(claim) - device->bytes - (device->claimed - claim->bytes);
+	return gm_claim_cap(claim) - device->bytes -
+	       (device->claimed - claim->bytes - overtaken_bytes(claim));
 }
 
 /* Room in whole extents that is free, or will be with no further eviction. */
@@ -45,7 +54,7 @@ int64_t gm_reclaim_holes(const struct gm_claim *claim)
 void gm_dry_run_begin(struct gm_dry_run *dry_run, const struct gm_claim *claim)
 {
 	dry_run->device = claim->device;
-	dry_run->whole = gm_reclaim_whole(claim);
+	dry_run->whole = gm_reclaim_whole(claim) - overtaken_bytes(claim);
 	dry_run->holes = gm_reclaim_holes(claim);
 	dry_run->staging = gm_staging_room(claim->device->core);
 	gm_victims_begin(&dry_run->victims, claim->device);

@@ -36,7 +36,7 @@ bool gm_exchange_possible(const struct gm_claim *claim, int64_t room)
 	const struct gm_device *device = claim->device;
 
 	room += gm_staging_room(device->core) - device->overdraft + lasting_most(device->core);
-	return claim->exchange.allowed && room >= claim->exchange.growth;
+	return claim->gated && claim->exchange.allowed && room >= claim->exchange.growth;
 }
 
 static int64_t free_room(const struct gm_device *device)
@@ -88,7 +88,8 @@ int gm_exchange_step(struct gm_claim *claim, uint64_t size, int64_t missing)
 {
 	struct gm_device *device = claim->device;
 	struct gm_exchange *exchange = &claim->exchange;
-	struct gm_piece *victim = exchange->allowed ? pick_victim(device, missing) : NULL;
+	struct gm_piece *victim =
+		exchange->allowed && claim->gated ? pick_victim(device, missing) : NULL;
 	int64_t lacking, most;
 	int err;
 

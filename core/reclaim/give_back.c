@@ -42,7 +42,7 @@ int gm_device_give_back(struct gm_op *op, struct gm_device *device, bool blocks)
 	now = gm_now_ms();
 	while (step >= 0 && device->spare_bytes) {
 		step = gm_op_park(op, device->core) ? 1 : gm_spare_step(op, device, now);
-		if (!step && !device->releasing)
+		if (!step && !device->releases.running)
 			break;
 		/* Another thread has taken over a release. */
 		if (!step)

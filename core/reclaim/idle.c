@@ -10,7 +10,7 @@
 #define CLOSED_TICK_MS 1000
 #define TRIMS_MOST 4096 /* in one tick */
 
-/* Finish the copies up to @number that nobody waits for. A swap is left to its own thread. */
+/* Finish the copies up to @number that nobody waits for. A long one is left to its own thread. */
 static void finish_copies(struct gm_op *op, struct gm_device *device, uint64_t number)
 {
 	const struct gm_copy *oldest;

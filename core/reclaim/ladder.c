@@ -15,14 +15,18 @@
  * evictions ahead for the whole claim, and returns as soon as the next place is free, so that one
  * extent's swap-in overlaps the next one's swap-out.
  *
- * Steps 4 and 5 come after the request has left every gate, so a waiter blocks nobody. An attempt
+ * The gate is for making room, not for the link: a claim leaves it once it has its places, before
+ * its last swap-ins end, and a much smaller claim may make its own room beside the gate's holder.
+ *
+ * Steps 4 and 5 (queue.c) come after the request has left every gate, so a waiter blocks nobody.
+ * An attempt
  * that ends in -EAGAIN found the device smaller than it seemed, and is repeated at once.
  */
 #include "core/reclaim/reclaim.h"
 
 #define REFUSALS_MOST 8
 #define AWAIT_OTHERS_MS 1000
-#define POLL_MS 100 /* to notice memory that other programs have freed */
+#define POLL_MS 100
 
 /** struct need - the place that is wanted next. A size of 0 only gets back under the cap. */
 struct need {
@@ -57,11 +61,11 @@ static bool hole_fits(const struct gm_device *device, uint64_t size)
 /* Steps 1 to 3: making room */
 
 /* If other threads' work may soon leave room or victims, sleep a moment and return true. */
-bool gm_reclaim_await_others(struct gm_claim *claim)
+static bool await_others(struct gm_claim *claim)
 {
 	struct gm_device *device = claim->device;
-	bool sure =
-		device->tally.leaving[false] || device->tally.leaving[true] || device->releasing;
+	bool sure = device->tally.leaving[false] || device->tally.leaving[true] ||
+		    device->releases.running || device->draining;
 
 	if (!sure && !device->tally.moving && !device->scratch_bytes && device->claims == 1)
 		return false;
@@ -72,6 +76,16 @@ bool gm_reclaim_await_others(struct gm_claim *claim)
 	if (!gm_op_park(claim->op, device->core))
 		gm_wait_ms_unlocks(device->core, &device->core->changed, POLL_MS);
 	return true;
+}
+
+/*
+ * The same after a dry run has failed. Waiting here for another claim's swap-ins would keep the
+ * gate from smaller requests that do fit, so the first time the attempt ends instead.
+ */
+bool gm_reclaim_await_others(struct gm_claim *claim)
+{
+	claim->stepping_aside = claim->overtaking || (claim->device->draining && !claim->insistent);
+	return !claim->stepping_aside && await_others(claim);
 }
 
 static bool satisfied(const struct gm_claim *claim, struct need need)
@@ -90,15 +104,18 @@ static bool wants_eviction(const struct gm_claim *claim, struct need need)
 {
 	const struct gm_device *device = claim->device;
 	int64_t holes = gm_round_down(gm_reclaim_holes(claim), device->granule);
+	int64_t whole = gm_reclaim_whole(claim);
 
 	if (gm_moves_full(&claim->out))
 		return false;
+	/* It would have to wait for the larger claim's swap-outs, so it counts only its own. */
+	if (claim->overtaking)
+		whole -= MAX(0, device->tally.leaving[false] - (int64_t)claim->out.bytes);
 	if (!need.small)
-		return gm_reclaim_whole(claim) + holes < claim->bytes;
+		return whole + holes < claim->bytes;
 	/* Any large enough hole will do for a block, so evict a little and look again. */
 	return !satisfied(claim, need) && claim->out.bytes < need.size && !device->retired_bytes &&
-	       !device->tally.tails[true] &&
-	       gm_reclaim_whole(claim) + holes < (int64_t)device->granule;
+	       !device->tally.tails[true] && whole + holes < (int64_t)device->granule;
 }
 
 static int evict_step(struct gm_claim *claim)
@@ -139,7 +156,7 @@ static int compact_step(struct gm_claim *claim, int64_t worthwhile)
 	struct gm_device *device = claim->device;
 	int step;
 
-	if (gm_device_holes(device) - claim->stuck_bytes < worthwhile)
+	if (!claim->gated || gm_device_holes(device) - claim->stuck_bytes < worthwhile)
 		return 0;
 	/* A region cannot be emptied while blocks are being swapped into it. */
 	if (claim->in.count)
@@ -171,7 +188,7 @@ static int free_step(struct gm_claim *claim, struct need need)
 	if (!step)
 		step = gm_moves_step(claim->op, &claim->in, true);
 	if (!step)
-		step = gm_reclaim_await_others(claim);
+		step = await_others(claim);
 	if (!step)
 		step = evict_step(claim);
 	if (!step && need.small)
@@ -183,7 +200,7 @@ static int free_step(struct gm_claim *claim, struct need need)
 	return step ? step : -ENOSPC;
 }
 
-/* With the device's gate: make room for one extent or block. */
+/* Make room for one extent or block. */
 static int make_room(struct gm_claim *claim, struct need need)
 {
 	int step;
@@ -204,27 +221,65 @@ static int make_room(struct gm_claim *claim, struct need need)
 
 /* Claiming room, and taking places from it */
 
+static bool reclaims(const struct gm_claim *claim)
+{
+	return claim->gated || claim->overtaking;
+}
+
+/*
+ * A claim need not wait for the gate's holder if it is at most half as large, and there are victims
+ * for both. All that overtake one holder may together be as large as it, so it is not starved.
+ */
+static bool overtake(struct gm_claim *claim, int64_t bytes)
+{
+	struct gm_claim *holder = claim->device->gate_claim;
+	struct gm_dry_run dry_run;
+
+	if (!holder || !claim->set || claim->insistent || 2 * bytes > holder->bytes ||
+	    bytes > holder->may_pass)
+		return false;
+	claim->stuck_bytes = gm_device_holes(claim->device); /* compaction needs the gate */
+	gm_dry_run_begin(&dry_run, claim);
+	if (!gm_dry_run_take(&dry_run, bytes, false))
+		return false;
+	holder->may_pass -= bytes;
+	claim->overtaking = true;
+	gm_claim_set(claim, bytes);
+	return true;
+}
+
 /* Take the device's gate, set @bytes aside, and discard finalized allocations if room is short. */
 int gm_claim_gate(struct gm_claim *claim, uint64_t bytes)
 {
 	struct gm_device *device = claim->device;
-	int err = gm_gate_enter(claim->op, device->core, &device->gate);
+	int err;
 
-	if (err)
-		return err;
-	claim->gated = true;
 	claim->cannot_trim = false;
-	claim->stuck_bytes = 0;
 	claim->pass = 0;
 	claim->await_until = 0;
+	if (overtake(claim, (int64_t)bytes))
+		return 0;
+	err = gm_gate_enter(claim->op, device->core, &device->gate);
+	if (err)
+		return err;
+	device->gate_claim = claim;
+	claim->gated = true;
+	claim->may_pass = (int64_t)bytes;
+	claim->stuck_bytes = 0;
 	gm_claim_set(claim, (int64_t)bytes);
 	gm_device_refresh_unlocks(device);
-	if (device->ceiling < (int64_t)bytes)
+	if (gm_device_ceiling(device) < (int64_t)bytes)
 		gm_device_probe(claim->op, device);
 	while (gm_claim_room(claim) + device->spare_bytes < (int64_t)bytes &&
 	       gm_device_discard_one(device))
 		;
 	return device->lost ? -EIO : 0;
+}
+
+static int admit_growth(struct gm_claim *claim, uint64_t bytes)
+{
+	claim->asked = bytes;
+	return claim->set ? gm_queue_admit(claim, bytes, gm_alloc_pinned(claim->set[0])) : 0;
 }
 
 /*
@@ -237,7 +292,9 @@ int gm_claim_open(struct gm_claim *claim, uint64_t bytes, bool may_spill)
 	int64_t got;
 	int err;
 
-	claim->asked = bytes;
+	err = admit_growth(claim, bytes);
+	if (err)
+		return err;
 	if (gm_claim_room(claim) >= (int64_t)bytes) {
 		gm_claim_set(claim, (int64_t)bytes);
 		return 0;
@@ -263,7 +320,9 @@ int gm_claim_open_block(struct gm_claim *claim, uint64_t size)
 	struct gm_dry_run dry_run;
 	int err;
 
-	claim->asked = size;
+	err = admit_growth(claim, size);
+	if (err)
+		return err;
 	if (hole_fits(device, size) || gm_claim_room(claim) >= (int64_t)device->granule) {
 		gm_claim_set(claim, hole_fits(device, size) ? 0 : (int64_t)device->granule);
 		return 0;
@@ -288,7 +347,7 @@ static int64_t room_left(const struct gm_claim *claim)
 /* Room that this claim set aside stays its own, whatever the gate's holder has claimed since. */
 static int64_t usable_room(const struct gm_claim *claim)
 {
-	return MAX(gm_claim_room(claim), claim->gated ? 0 : MIN(claim->bytes, room_left(claim)));
+	return MAX(gm_claim_room(claim), reclaims(claim) ? 0 : MIN(claim->bytes, room_left(claim)));
 }
 
 static int create(struct gm_claim *claim, uint64_t size, struct gm_extent **extent)
@@ -297,7 +356,9 @@ static int create(struct gm_claim *claim, uint64_t size, struct gm_extent **exte
 	int err;
 
 	gm_claim_set(claim, MAX(promised, (int64_t)size));
+	claim->creating = (int64_t)size;
 	err = gm_extent_create(claim->op, claim->device, size, false, extent);
+	claim->creating = 0;
 	gm_claim_set(claim, promised);
 	return err;
 }
@@ -353,8 +414,10 @@ static int take_extent(struct gm_claim *claim, uint64_t least, uint64_t most,
 int gm_claim_extent(struct gm_claim *claim, uint64_t least, uint64_t most, struct gm_place *place)
 {
 	struct gm_extent *extent;
-	int err = claim->gated ? make_room(claim, (struct need){ least, most, false }) : 0;
+	int err;
 
+	most = claim->overtaking ? least : most;
+	err = reclaims(claim) ? make_room(claim, (struct need){ least, most, false }) : 0;
 	if (!err)
 		err = take_extent(claim, least, most, &extent);
 	if (!err)
@@ -371,7 +434,7 @@ static int block_in_new_region(struct gm_claim *claim, uint64_t size, struct gm_
 	int err;
 
 	/* Each new region doubles their total size, unless room is short. */
-	most = claim->gated ? 0 : MIN(most, (uint64_t)device->region_bytes);
+	most = reclaims(claim) ? 0 : MIN(most, (uint64_t)device->region_bytes);
 	err = take_extent(claim, device->granule, MAX(most, device->granule), &extent);
 	if (!err)
 		err = gm_region_add(device, extent, &region);
@@ -384,7 +447,7 @@ static int block_in_new_region(struct gm_claim *claim, uint64_t size, struct gm_
 
 int gm_claim_block(struct gm_claim *claim, uint64_t size, struct gm_place *place)
 {
-	int err = claim->gated ? make_room(claim, (struct need){ size, size, true }) : 0;
+	int err = reclaims(claim) ? make_room(claim, (struct need){ size, size, true }) : 0;
 
 	if (err)
 		return err;
@@ -406,16 +469,27 @@ int gm_claim_drain(struct gm_claim *claim)
 int gm_claim_close(struct gm_claim *claim, int err)
 {
 	struct gm_device *device = claim->device;
-	int late = gm_claim_drain(claim);
+	bool draining = claim->in.count;
+	int late;
 
 	if (!claim->open)
 		return err;
 	gm_claim_set(claim, 0);
+	if (claim->gated) {
+		device->gate_claim = NULL;
+		gm_gate_leave(device->core, &device->gate);
+	}
+	claim->stepping_aside |= claim->overtaking;
+	claim->gated = claim->overtaking = false;
+	if (!err)
+		gm_queue_placed(claim);
+
+	device->draining += draining;
+	late = gm_claim_drain(claim);
+	device->draining -= draining;
+	device->drained += draining;
 	device->claims--;
 	claim->open = false;
-	if (claim->gated)
-		device->gate = false;
-	claim->gated = false;
 	pthread_cond_broadcast(&device->core->changed);
 	return err ? err : late;
 }
@@ -444,46 +518,30 @@ void gm_device_set_limit(struct gm_op *op, struct gm_device *device, uint64_t li
 
 /* Steps 4 and 5: waiting, and giving up */
 
-static void set_waiting(struct gm_claim *claim, struct gm_device *device)
-{
-	if (claim->waiting)
-		claim->waiting->totals.waiters--;
-	if (device)
-		device->totals.waiters++;
-	claim->waiting = device;
-}
-
-static int await_room(struct gm_claim *claim)
+/* With no gate, wait for as many claims to finish their swap-ins as are doing so now. */
+static int step_aside(struct gm_claim *claim)
 {
 	struct gm_device *device = claim->device;
-	struct gm_core *core = device->core;
-	struct gm_op *op = claim->op;
-	uint64_t wait_ms = op->own_wait ? op->wait_ms : core->config.wait_ms, now = gm_now_ms();
+	uint64_t until = device->drained + device->draining;
 
-	if (!claim->deadline)
-		claim->deadline = now + MIN(wait_ms, UINT64_MAX / 2);
-	if (now >= claim->deadline || claim->hopeless)
-		return -ENOSPC;
-	if (gm_op_park(op, core) && !op->cannot_wait)
-		return 0;
-	if (op->cannot_wait)
-		return -ENOSPC;
-	if (!op->cancelled && !core->stopping) {
-		set_waiting(claim, device);
-		gm_wait_ms_unlocks(core, &core->room, MIN(POLL_MS, claim->deadline - now));
-	}
-	if (op->cancelled)
-		return -EINTR;
-	return core->stopping ? -ESHUTDOWN : 0;
+	claim->insistent = true;
+	while (device->drained < until && !claim->op->cancelled)
+		gm_op_sleep(claim->op, device->core);
+	return claim->op->cancelled ? -EINTR : 0;
 }
 
 static bool worth_retrying(struct gm_claim *claim, ssize_t *err)
 {
+	if (*err == -ENOSPC && claim->stepping_aside) {
+		*err = step_aside(claim);
+		return !*err;
+	}
 	if (*err == -EAGAIN && ++claim->refusals < REFUSALS_MOST)
 		return true;
 	if (claim->optional || (*err != -EAGAIN && *err != -ENOSPC))
 		return false;
-	*err = await_room(claim);
+	*err = gm_queue_wait(claim);
+	claim->insistent = false;
 	claim->refused_by = NULL;
 	claim->refusals = 0;
 	if (*err == -ENOSPC) {
@@ -500,6 +558,7 @@ static ssize_t attempt_once(struct gm_claim *claim, struct gm_alloc *const *set,
 	size_t entered = 0;
 	ssize_t result = 0;
 
+	claim->wait.held_back = claim->stepping_aside = false;
 	while (!result && entered < count) {
 		result = gm_gate_enter(claim->op, core, &set[entered]->gate);
 		entered += !result;
@@ -520,10 +579,14 @@ ssize_t gm_claim_run(struct gm_op *op, struct gm_alloc *const *set, size_t count
 	ssize_t result;
 
 	gm_claim_init(&claim, op, set[0]->device);
+	claim.set = set;
+	claim.count = count;
+	if (!op->arrival)
+		op->arrival = ++claim.device->core->arrivals;
 	do
 		result = attempt_once(&claim, set, count, attempt, request);
 	while (worth_retrying(&claim, &result));
-	set_waiting(&claim, NULL);
+	gm_queue_leave(&claim, result >= 0);
 	return result;
 }
 

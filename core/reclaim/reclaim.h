@@ -14,13 +14,37 @@ struct gm_exchange {
 	uint64_t offset; /* of its piece */
 };
 
+/** struct gm_waiter - a request's standing in the queue for room. See queue.c. */
+struct gm_waiter {
+	TAILQ_ENTRY(gm_claim) link;
+	struct gm_device *counted_by; /* whose waiters include it; NULL unless it is queued */
+	uint64_t deadline; /* 0 until it first lacks room */
+	pthread_cond_t wake;
+	bool asleep, polled; /* @polled: it is to try again, though nothing seems to have changed */
+
+	/* Of its latest attempt */
+	int64_t growth; /* the new bytes that it wants, or 0 if it wants its set resident */
+	bool holds; /* what it gets will be pinned or held */
+	bool held_back; /* it had to yield to an earlier waiter */
+	int64_t prospects; /* how much room there was when it failed */
+	const struct gm_device *placed; /* it has its memory here, and on all earlier devices */
+
+	bool paused; /* it does not reserve for now */
+	uint64_t switch_at, pause_ms; /* when @paused next changes; the length of the last pause */
+};
+
 /** struct gm_claim - the room that is set aside for one request. See ladder.c. */
 struct gm_claim {
 	struct gm_op *op;
 	struct gm_device *device;
+	struct gm_alloc *const *set; /* what the request is about; NULL for housekeeping */
+	size_t count;
 	int64_t bytes; /* set aside, and not yet turned into extents */
+	int64_t creating; /* of @bytes: being asked of the driver */
 	uint64_t asked; /* what to report if there is no room */
 	bool open, gated; /* it counts in gm_device.claims; it holds gm_device.gate */
+	bool overtaking; /* it makes room without the gate, beside a larger claim that has it */
+	int64_t may_pass; /* the bytes that overtaking claims may still take ahead of this one */
 	struct gm_moves out, in; /* its swap-outs and swap-ins that are under way */
 	struct gm_exchange exchange;
 
@@ -34,8 +58,9 @@ struct gm_claim {
 	struct gm_device *refused_by; /* where the driver last refused memory, or NULL */
 	int64_t ceiling; /* what that device may hold, judging by the refusal */
 	unsigned int refusals;
-	uint64_t deadline;
-	struct gm_device *waiting; /* the device that counts it as a waiter, or NULL */
+	bool stepping_aside; /* the attempt failed only because of others' swaps */
+	bool insistent; /* it has stepped aside once, so now it keeps the gate while it waits */
+	struct gm_waiter wait;
 	bool hopeless; /* no room that comes free could help, so it does not wait */
 	bool optional; /* without room it neither waits nor counts as a failure */
 };
@@ -75,6 +100,22 @@ int gm_compact_lone(struct gm_op *op, struct gm_alloc *alloc);
 void gm_device_release_unused(struct gm_op *op, struct gm_device *device, uint64_t freed_by);
 bool gm_gpu_empty(const struct gm_device *device);
 void gm_gpu_close_if_empty(struct gm_op *op, struct gm_device *device);
+
+/* queue.c */
+
+/**
+ * gm_queue_admit() - ask whether it is the claim's turn on its device. Return: 0 or -ENOSPC.
+ * @growth: the new bytes that it wants, or 0 to make its set resident
+ * @holds: whether they will be pinned or held
+ */
+int gm_queue_admit(struct gm_claim *claim, uint64_t growth, bool holds);
+
+/** gm_queue_placed() - the claim has its memory on its device, and reserves no more there. */
+void gm_queue_placed(struct gm_claim *claim);
+
+/** gm_queue_wait() - after a failed attempt, with no gate. Return: 0 to try again, or an error. */
+int gm_queue_wait(struct gm_claim *claim);
+void gm_queue_leave(struct gm_claim *claim, bool served);
 
 /* ladder.c */
 void gm_claim_init(struct gm_claim *claim, struct gm_op *op, struct gm_device *device);

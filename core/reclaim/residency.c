@@ -90,7 +90,7 @@ static int swap_in(struct gm_claim *claim, struct gm_alloc *const *set, size_t c
 	return err;
 }
 
-/* Refuse a set that no eviction could make room for. */
+/* Refuse a set whose turn has not come, or that no eviction could make room for. */
 static int set_admit(struct gm_claim *claim, struct gm_alloc *const *set, size_t count, bool to_pin)
 {
 	const struct gm_device *device = claim->device;
@@ -99,6 +99,8 @@ static int set_admit(struct gm_claim *claim, struct gm_alloc *const *set, size_t
 	claim->asked = (uint64_t)unpinned;
 	if (device->lost)
 		return -EIO;
+	if (gm_queue_admit(claim, 0, to_pin))
+		return -ENOSPC;
 	return to_pin && unpinned && device->tally.pinned + unpinned > device->limit ? -ENOSPC : 0;
 }
 
@@ -121,8 +123,7 @@ int gm_set_load(struct gm_claim *claim, struct gm_alloc *const *set, size_t coun
 		for (size_t i = 0; i < count; i++)
 			gm_alloc_set_loading(set[i], true);
 	} else {
-		/* Mark them only behind the gate, or two sets could each keep half of the device.
-		 */
+		/* Mark them only once claimed for, or two sets could each keep half the room. */
 		gm_op_park(claim->op, device->core);
 		err = gm_claim_gate(claim, gm_round_up(lacking, device->granule));
 		err = gm_exchange_close(claim, err ? err : swap_in(claim, set, count));

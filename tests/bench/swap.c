@@ -14,6 +14,7 @@
 #include <sys/param.h>
 #include <sys/xattr.h>
 
+#include "common/clock.h"
 #include "cuda/emu/control.h"
 #include "cuda/gpus.h"
 #include "tests/bench/bench.h"
@@ -31,6 +32,7 @@
 #define SMALL_FILE (16 << 10)
 #define FEW_FILES 2048
 #define EVICTIONS 1024
+#define WAITERS 64
 
 enum {
 	IN,
@@ -165,8 +167,8 @@ static void mount_device(size_t size, size_t warm)
 	char options[128];
 
 	slow_link(false);
-	snprintf(options, sizeof(options), "size=%zu,swap=%zu,swap_warm=%zu,chardev=none", size,
-		 3 * size + warm, warm);
+	snprintf(options, sizeof(options), "size=%zu,swap=%zu,swap_warm=%zu,wait=60,chardev=none",
+		 size, 3 * size + warm, warm);
 	bench_mount_gpumemfs(&device->fs, options);
 	device->directory = open(device->fs.dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	if (device->directory < 0)
@@ -408,6 +410,85 @@ static void latency(void)
 	latency_during(IN);
 }
 
+static void *prefetch_large(void *unused)
+{
+	move_file("large", IN);
+	return unused;
+}
+
+/* Return: the seconds that a small swap-in takes, once the link is busy with a large one or not. */
+static double time_small(bool behind, bool full)
+{
+	double before, seconds;
+	pthread_t thread;
+
+	move_file("small", OUT);
+	move_file("large", OUT);
+	if (full)
+		write_file("filler", DEVICE_SIZE);
+	slow_link(true);
+	before = moved(IN) + moved(OUT);
+	if (behind && pthread_create(&thread, NULL, prefetch_large, NULL))
+		errx(EXIT_FAILURE, "cannot start a thread");
+	while (behind && moved(IN) + moved(OUT) == before)
+		usleep(200);
+	seconds = bench_now();
+	move_file("small", IN);
+	seconds = bench_now() - seconds;
+	if (behind)
+		pthread_join(thread, NULL);
+	slow_link(false);
+	return seconds;
+}
+
+static void small_behind_large(void)
+{
+	write_file("large", 240 * MIB);
+	write_file("small", 4 * MIB);
+	for (int full = 0; full < 2; full++) {
+		double ratios[ROUNDS];
+
+		for (int round = 0; round < ROUNDS; round++)
+			ratios[round] = time_small(true, full) / time_small(false, full);
+		judge(full ? "4 MiB swap-in during one of 240 MiB / alone, on a full device" :
+			     "4 MiB swap-in during one of 240 MiB / alone",
+		      bench_median(ratios, ROUNDS), BENCH_AT_MOST, 3);
+	}
+}
+
+static void *wait_for_room(void *name)
+{
+	write_file(name, 1);
+	return NULL;
+}
+
+static void waiters(void)
+{
+	pthread_t threads[WAITERS];
+	char names[WAITERS][16];
+	clockid_t clock;
+	double used;
+
+	write_file("full", 64 * MIB);
+	set("full", "user.gpumem.pin", "1");
+	for (int i = 0; i < WAITERS; i++) {
+		snprintf(names[i], sizeof(names[i]), "waiter%d", i);
+		if (pthread_create(&threads[i], NULL, wait_for_room, names[i]))
+			errx(EXIT_FAILURE, "cannot start a thread");
+	}
+	while (figure("waiters") < WAITERS)
+		usleep(10000);
+	if (clock_getcpuclockid(device->fs.daemon, &clock))
+		errx(EXIT_FAILURE, "the daemon has no CPU clock");
+	used = (double)gm_clock_ns(clock);
+	sleep(2);
+	used = ((double)gm_clock_ns(clock) - used) / GM_NS_PER_SECOND;
+	judge("the daemon with 64 waiters, % of a CPU", 100 * used / 2, BENCH_AT_MOST, 2);
+	set("full", "user.gpumem.pin", "0");
+	for (int i = 0; i < WAITERS; i++)
+		pthread_join(threads[i], NULL);
+}
+
 static const char *numbered(size_t number)
 {
 	static char name[24];
@@ -492,6 +573,14 @@ int main(void)
 
 	mount_device(LONG_SWAP + 64 * MIB, 0);
 	latency();
+	unmount_device();
+
+	mount_device(DEVICE_SIZE, 0);
+	small_behind_large();
+	unmount_device();
+
+	mount_device(64 * MIB, 0);
+	waiters();
 	unmount_device();
 
 	if (emu)

@@ -11,8 +11,8 @@
 #include "common/lock.h"
 #include "tests/harness.h"
 
-static struct gm_mutex first = GM_MUTEX_INITIALIZER(GM_RANK_DRIVER);
-static struct gm_mutex twin = GM_MUTEX_INITIALIZER(GM_RANK_DRIVER);
+static struct gm_mutex first = GM_MUTEX_INITIALIZER(GM_RANK_OPEN);
+static struct gm_mutex twin = GM_MUTEX_INITIALIZER(GM_RANK_OPEN);
 static struct gm_mutex second = GM_MUTEX_INITIALIZER(GM_RANK_CORE);
 static pthread_cond_t cond = PTHREAD_COND_INITIALIZER;
 

@@ -43,12 +43,13 @@ void rig_start(struct rig *rig, struct rig_config config)
 {
 	struct gm_device_config devices[RIG_DEVICES_MOST];
 	struct gm_config core = {
-		.backend = &gm_cuda_backend,
+		.backend = config.backend ?: &gm_cuda_backend,
 		.devices = devices,
 		.swap_limit = config.swap,
 		.swap_warm = config.swap_warm,
 		.linger_ms = config.linger_ms,
 		.wait_ms = config.wait_ms,
+		.recall_ms = config.recall_ms,
 		.notify = count_event,
 		.context = rig,
 	};
@@ -232,4 +233,27 @@ struct gm_alloc_stat file_stat(const struct file *file)
 
 	gm_alloc_stat(file->alloc, &stat);
 	return stat;
+}
+
+static void *job_main(void *argument)
+{
+	struct job *job = argument;
+
+	if (job->size)
+		job->result = gm_alloc_resize(&job->op, job->set[0], job->size, false);
+	else
+		job->result = gm_alloc_hold(&job->op, job->set, NULL, job->set[1] ? 2 : 1);
+	job->done = true;
+	return NULL;
+}
+
+void job_start(struct job *job)
+{
+	ASSERT_EQ(0, pthread_create(&job->thread, NULL, job_main, job));
+}
+
+int job_join(struct job *job)
+{
+	pthread_join(job->thread, NULL);
+	return job->result;
 }

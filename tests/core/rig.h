@@ -3,6 +3,7 @@
 #ifndef GM_TESTS_CORE_RIG_H
 #define GM_TESTS_CORE_RIG_H
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,7 +21,8 @@
  * @any_driver: use the real driver if th_on_gpu(); the emulator's counters then stay at zero
  */
 struct rig_config {
-	uint64_t limit, swap, headroom, wait_ms, swap_warm, linger_ms;
+	uint64_t limit, swap, headroom, wait_ms, recall_ms, swap_warm, linger_ms;
+	const struct gm_backend *backend; /* to wrap the real one */
 	uint64_t granule, context_memory;
 	unsigned int devices;
 	bool sync_copies, no_peers, no_nvml, swap_dir, any_driver;
@@ -92,5 +94,21 @@ int file_compare(struct file *file, uint64_t offset, uint64_t size, size_t step)
 #define ASSERT_INTACT(file) ASSERT_EQ(0, file_compare(file, 0, UINT64_MAX / 2, GM_IO_MAX))
 
 struct gm_alloc_stat file_stat(const struct file *file);
+
+/** struct job - a request on a thread of its own: to grow @set[0] to @size, or else to hold @set.
+ */
+struct job {
+	struct gm_op op;
+	struct gm_alloc *set[2];
+	uint64_t size;
+	pthread_t thread;
+	int result;
+	atomic_bool done;
+};
+
+void job_start(struct job *job);
+
+/** job_join() - Return: its result. */
+int job_join(struct job *job);
 
 #endif

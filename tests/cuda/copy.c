@@ -57,6 +57,7 @@ static void copy_in_pieces(enum gm_transfer_kind kind, const struct gm_memory *m
 		if (size > host->size - offset || count == COUNT(fences) - 1)
 			size = host->size - offset;
 		piece = rig_transfer(kind, memory, host, offset, size);
+		piece.request = &fences[count % 3];
 		ASSERT_EQ(0, backend.submit(rig.gpu, &piece, &fences[count++]));
 	}
 	while (count)
@@ -134,6 +135,28 @@ TEST_F(copy, of_nothing_succeeds)
 	for (int kind = GM_UPLOAD; kind <= GM_ZERO; kind++)
 		EXPECT_EQ(0,
 			  rig_run(rig.gpu, rig_transfer(kind, &self->memory, &self->data, 0, 0)));
+}
+
+TEST_F(copy, requests_take_turns_on_the_link)
+{
+	struct gm_transfer large = rig_transfer(GM_SWAP_IN, &self->memory, &self->data, 0, SIZE);
+	struct gm_transfer small = rig_transfer(GM_SWAP_IN, &self->memory, &self->data, 0, 4096);
+	struct gm_fence *fences[64], *fence;
+
+	if (!rig.emu || variant->config.sync_copies)
+		SKIP(return, "it needs a slow link, and copies that overlap");
+	/* The large request would take a minute. */
+	gm_emu_set_link(rig.emu, SIZE);
+	large.request = &large;
+	small.request = &small;
+	for (size_t i = 0; i < COUNT(fences); i++)
+		ASSERT_EQ(0, backend.submit(rig.gpu, &large, &fences[i]));
+	ASSERT_EQ(0, backend.submit(rig.gpu, &small, &fence));
+	EXPECT_EQ(0, backend.finish(rig.gpu, fence, true));
+	ASSERT_EQ(-EAGAIN, backend.finish(rig.gpu, fences[COUNT(fences) - 1], false));
+	gm_emu_set_link(rig.emu, 0);
+	for (size_t i = 0; i < COUNT(fences); i++)
+		EXPECT_EQ(0, backend.finish(rig.gpu, fences[i], true));
 }
 
 TEST_F(copy, can_be_polled)

@@ -1,0 +1,280 @@
+// SPDX-License-Identifier: Apache-2.0
+/*
+ * The queue of requests that wait for room.
+ *
+ * There is one for all devices, in order of priority and then of arrival, so that requests for
+ * several devices cannot block each other. A waiter holds no gate and no memory. Instead it
+ * reserves: a later request that would use up room that the waiter needs is held back, and joins
+ * the queue behind it. A request that cannot wait, or no longer can, is never held back.
+ *
+ * Reserving only helps if the holds in the waiter's way end. If they have not after recall_ms, the
+ * waiter pauses, which lets others pass, and each pause is twice as long as the one before.
+ *
+ * One sleeping waiter, the dispatcher, listens for gm_core.room and wakes only those for whom
+ * something has improved. A failed attempt improves nothing, so waiters do not wake each other.
+ */
+#include "core/reclaim/reclaim.h"
+
+#define POLL_MS 100 /* to notice room that nobody announces, such as on the swap_dir's disk */
+
+/** struct room - bytes of the two kinds that eviction cannot make more of. */
+struct room {
+	int64_t firm; /* on the device, safe from eviction */
+	int64_t total; /* on the device and in staging together; a swap changes nothing here */
+};
+
+static struct room room_on(const struct gm_device *device)
+{
+	int64_t cap = gm_round_down(gm_device_cap(device), device->granule);
+
+	return (struct room){ cap - device->tally.pinned,
+			      cap - device->tally.used + gm_staging_room(device->core) };
+}
+
+/* A number that rises when room comes free, and that no failed attempt raises. */
+static int64_t prospects(const struct gm_device *device)
+{
+	struct room room = room_on(device);
+
+	return room.firm + room.total;
+}
+
+/* What the claim needs, at least for the moment in which it is served. */
+static struct room demand_on(const struct gm_claim *claim, const struct gm_device *device)
+{
+	int64_t growth = device == claim->device ? claim->wait.growth : 0;
+	struct room demand = { growth, growth };
+
+	for (size_t i = 0; i < claim->count && !claim->wait.growth; i++) {
+		const struct gm_alloc *alloc = claim->set[i];
+		const struct gm_piece *last = gm_piece_last(alloc);
+
+		if (last && alloc->device == device && !gm_alloc_pinned(alloc))
+			demand.firm += (int64_t)(last->offset + last->granted);
+	}
+	return demand;
+}
+
+static bool precedes(const struct gm_claim *a, const struct gm_claim *b)
+{
+	if (a->op->priority != b->op->priority)
+		return a->op->priority > b->op->priority;
+	return a->op->arrival < b->op->arrival;
+}
+
+/* Whether granting @claim would leave too little for the waiters before it. */
+static bool must_yield(const struct gm_claim *claim)
+{
+	const struct gm_device *device = claim->device;
+	struct room own = demand_on(claim, device), left = room_on(device);
+	const struct gm_claim *other;
+
+	/* With no swap, nothing could be evicted anyway, so a hold takes nothing away. */
+	if (!claim->wait.holds || !gm_staging_limit(device->core))
+		own.firm = 0;
+	if (!own.firm && !own.total)
+		return false;
+	TAILQ_FOREACH(other, &device->core->queue, wait.link) {
+		struct room demand;
+
+		if (!precedes(other, claim))
+			break;
+		if (other->wait.paused || (other->wait.placed && other->wait.placed >= device))
+			continue;
+		demand = demand_on(other, device);
+		if (demand.firm > gm_device_cap(device))
+			continue;
+		left.firm -= demand.firm;
+		left.total -= demand.total;
+		if ((own.firm && demand.firm && own.firm > left.firm) ||
+		    (own.total && demand.total && own.total > left.total))
+			return true;
+	}
+	return false;
+}
+
+static uint64_t allowed_ms(const struct gm_claim *claim)
+{
+	const struct gm_op *op = claim->op;
+
+	return MIN(op->own_wait ? op->wait_ms : claim->device->core->config.wait_ms,
+		   UINT64_MAX / 2);
+}
+
+static bool may_wait(const struct gm_claim *claim)
+{
+	if (claim->hopeless || claim->optional || claim->op->cannot_wait)
+		return false;
+	return claim->wait.deadline ? gm_now_ms() < claim->wait.deadline : allowed_ms(claim) > 0;
+}
+
+int gm_queue_admit(struct gm_claim *claim, uint64_t growth, bool holds)
+{
+	struct gm_waiter *wait = &claim->wait;
+	struct gm_core *core = claim->device->core;
+
+	gm_assert_locked(core);
+	wait->growth = (int64_t)growth;
+	wait->holds = holds;
+	if (wait->placed == claim->device)
+		wait->placed = NULL;
+	wait->held_back = !TAILQ_EMPTY(&core->queue) && !core->stopping && may_wait(claim) &&
+			  must_yield(claim);
+	return wait->held_back ? -ENOSPC : 0;
+}
+
+void gm_queue_placed(struct gm_claim *claim)
+{
+	claim->wait.placed = claim->device;
+	if (claim->wait.counted_by)
+		pthread_cond_broadcast(&claim->device->core->room);
+}
+
+static void count_waiter(struct gm_waiter *wait, struct gm_device *device)
+{
+	if (wait->counted_by)
+		wait->counted_by->totals.waiters--;
+	if (device)
+		device->totals.waiters++;
+	wait->counted_by = device;
+}
+
+static void enqueue(struct gm_claim *claim)
+{
+	struct gm_core *core = claim->device->core;
+	struct gm_claim *before = TAILQ_LAST(&core->queue, gm_queue);
+
+	while (before && precedes(claim, before))
+		before = TAILQ_PREV(before, gm_queue, wait.link);
+	if (before)
+		TAILQ_INSERT_AFTER(&core->queue, before, claim, wait.link);
+	else
+		TAILQ_INSERT_HEAD(&core->queue, claim, wait.link);
+	pthread_cond_init(&claim->wait.wake, NULL);
+	claim->wait.switch_at = gm_now_ms() + core->config.recall_ms;
+	claim->wait.pause_ms = core->config.recall_ms;
+}
+
+void gm_queue_leave(struct gm_claim *claim, bool served)
+{
+	struct gm_core *core = claim->device->core;
+	struct gm_claim *later = claim;
+
+	if (!claim->wait.counted_by)
+		return;
+	/* The queue is moving, so those behind have no reason yet to pause. */
+	while (served && (later = TAILQ_NEXT(later, wait.link)))
+		if (!later->wait.paused && later->device == claim->device)
+			later->wait.switch_at = gm_now_ms() + core->config.recall_ms;
+	TAILQ_REMOVE(&core->queue, claim, wait.link);
+	count_waiter(&claim->wait, NULL);
+	pthread_cond_destroy(&claim->wait.wake);
+	pthread_cond_broadcast(&core->room);
+}
+
+static void pause_or_resume(struct gm_core *core, struct gm_waiter *wait, uint64_t now)
+{
+	wait->paused = !wait->paused;
+	if (wait->paused)
+		wait->pause_ms *= 2;
+	wait->switch_at = now + (wait->paused ? wait->pause_ms : core->config.recall_ms);
+	pthread_cond_broadcast(&core->room);
+}
+
+/* Whether the waiter's sleep should end. */
+static bool is_ready(const struct gm_claim *claim)
+{
+	const struct gm_device *device = claim->device;
+	const struct gm_waiter *wait = &claim->wait;
+
+	if (claim->op->cancelled || device->core->stopping || device->lost)
+		return true;
+	return (wait->polled || wait->held_back || prospects(device) > wait->prospects) &&
+	       !must_yield(claim);
+}
+
+/*
+ * Wake the sleepers that are ready, and return one that is not, or NULL. The nth of those who lack
+ * room also tries again at every nth poll, so a long queue costs little more than a short one.
+ */
+static struct gm_claim *dispatch(struct gm_core *core, uint64_t now)
+{
+	struct gm_claim *claim, *sleeper = NULL;
+	bool poll = now >= core->poll_at;
+	uint64_t nth = 0;
+
+	if (poll) {
+		core->poll_at = now + POLL_MS;
+		core->polls++;
+	}
+	TAILQ_FOREACH(claim, &core->queue, wait.link) {
+		if (poll && !claim->wait.held_back)
+			claim->wait.polled |= core->polls % ++nth == 0;
+		if (!claim->wait.asleep)
+			continue;
+		if (is_ready(claim))
+			pthread_cond_signal(&claim->wait.wake);
+		else
+			sleeper = claim;
+	}
+	return sleeper;
+}
+
+static void sleep_until_ready(struct gm_claim *claim)
+{
+	struct gm_core *core = claim->device->core;
+	struct gm_waiter *wait = &claim->wait;
+	struct gm_claim *next;
+	uint64_t now;
+
+	while ((now = gm_now_ms()) < wait->deadline) {
+		pthread_cond_t *cond = &wait->wake;
+		uint64_t until = wait->deadline;
+
+		if (now >= wait->switch_at)
+			pause_or_resume(core, wait, now);
+		if (!core->dispatcher || core->dispatcher == claim) {
+			core->dispatcher = claim;
+			dispatch(core, now);
+			cond = &core->room;
+			until = MIN(until, core->poll_at);
+		}
+		if (is_ready(claim))
+			break;
+		wait->asleep = true;
+		gm_wait_ms_unlocks(core, cond, MIN(until, wait->switch_at) - now);
+		wait->asleep = false;
+	}
+	if (core->dispatcher && core->dispatcher != claim)
+		return;
+	/* Wake another sleeper to be the dispatcher. */
+	core->dispatcher = NULL;
+	next = dispatch(core, now);
+	if (next)
+		pthread_cond_signal(&next->wait.wake);
+}
+
+int gm_queue_wait(struct gm_claim *claim)
+{
+	struct gm_core *core = claim->device->core;
+	struct gm_waiter *wait = &claim->wait;
+	struct gm_op *op = claim->op;
+
+	wait->placed = NULL;
+	wait->polled = false;
+	wait->prospects = prospects(claim->device);
+	if (!wait->deadline)
+		wait->deadline = gm_now_ms() + allowed_ms(claim);
+	/* One that was only held back gets a last attempt, in which it takes what room there is. */
+	if (!may_wait(claim))
+		return wait->held_back ? 0 : -ENOSPC;
+	if (gm_op_park(op, core) && op->cannot_wait)
+		return wait->held_back ? 0 : -ENOSPC;
+	if (!wait->counted_by)
+		enqueue(claim);
+	count_waiter(wait, claim->device);
+	sleep_until_ready(claim);
+	if (op->cancelled)
+		return -EINTR;
+	return core->stopping && !wait->held_back ? -ESHUTDOWN : 0;
+}
