@@ -331,6 +331,7 @@ typedef enum {
 	NVML_ERROR_UNINITIALIZED = 1,
 	NVML_ERROR_INVALID_ARGUMENT = 2,
 	NVML_ERROR_NOT_SUPPORTED = 3,
+	NVML_ERROR_NO_PERMISSION = 4,
 	NVML_ERROR_NOT_FOUND = 6,
 	NVML_ERROR_INSUFFICIENT_SIZE = 7,
 	NVML_ERROR_DRIVER_NOT_LOADED = 9,
@@ -360,7 +361,9 @@ typedef struct {
 	X(nvmlDeviceGetHandleByUUID, (const char *uuid, nvmlDevice_t *device)) \
 	X(nvmlDeviceGetMemoryInfo, (nvmlDevice_t device, nvmlMemory_t *memory)) \
 	X(nvmlDeviceGetComputeRunningProcesses_v2, (nvmlDevice_t device, unsigned int *count, \
-						    nvmlProcessInfo_t *processes))
+						    nvmlProcessInfo_t *processes)) \
+	X(nvmlDeviceGetMPSComputeRunningProcesses_v2, (nvmlDevice_t device, unsigned int *count, \
+						       nvmlProcessInfo_t *processes))
 
 /* clang-format on */
 

@@ -70,15 +70,49 @@ bool gm_nvml_free_bytes(struct gm_nvml *nvml, const char *uuid, uint64_t *bytes)
 	return true;
 }
 
-size_t gm_nvml_programs(struct gm_nvml *nvml, const char *uuid, nvmlProcessInfo_t **programs)
+static const char *describe(nvmlReturn_t code)
 {
-	unsigned int count = MAX_PROGRAMS;
-	nvmlDevice_t device;
+	switch (code) {
+	case NVML_SUCCESS:
+		return NULL;
+	case NVML_ERROR_NO_PERMISSION:
+		return "NVML denies this user permission; try as root";
+	case NVML_ERROR_NOT_SUPPORTED:
+		return "NVML does not support that on this GPU";
+	case NVML_ERROR_NOT_FOUND:
+		return "NVML does not see this GPU";
+	case NVML_ERROR_INSUFFICIENT_SIZE:
+		return "there are more than the limit of 4096";
+	case NVML_ERROR_GPU_IS_LOST:
+		return "NVML says that the GPU is lost";
+	default:
+		return "NVML failed; see whether nvidia-smi works";
+	}
+}
 
-	*programs = calloc(count, sizeof(**programs));
-	if (!*programs || !nvml || !nvml->nvmlDeviceGetComputeRunningProcesses_v2 ||
-	    nvml->nvmlDeviceGetHandleByUUID(uuid, &device) ||
-	    nvml->nvmlDeviceGetComputeRunningProcesses_v2(device, &count, *programs))
-		return 0;
-	return count;
+/* NVML's usual list has only the server of MPS, whose clients come from a call of their own. */
+const char *gm_nvml_programs(struct gm_nvml *nvml, const char *uuid, nvmlProcessInfo_t **programs,
+			     size_t *count)
+{
+	unsigned int direct = MAX_PROGRAMS, clients = MAX_PROGRAMS;
+	nvmlDevice_t device;
+	nvmlReturn_t code;
+
+	*count = 0;
+	*programs = calloc(direct + clients, sizeof(**programs));
+	if (!*programs)
+		return "out of memory";
+	if (!nvml || !nvml->nvmlDeviceGetComputeRunningProcesses_v2)
+		return "NVML (libnvidia-ml.so.1) is missing, too old, or does not start";
+	code = nvml->nvmlDeviceGetHandleByUUID(uuid, &device) ?:
+		       nvml->nvmlDeviceGetComputeRunningProcesses_v2(device, &direct, *programs);
+	if (code)
+		return describe(code);
+	*count = direct;
+	if (!nvml->nvmlDeviceGetMPSComputeRunningProcesses_v2)
+		return NULL;
+	code = nvml->nvmlDeviceGetMPSComputeRunningProcesses_v2(device, &clients,
+								*programs + direct);
+	*count += code ? 0 : clients;
+	return code == NVML_ERROR_NOT_SUPPORTED ? NULL : describe(code);
 }

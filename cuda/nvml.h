@@ -12,7 +12,13 @@ struct gm_nvml *gm_nvml_open(const struct gm_driver *driver);
 void gm_nvml_close(struct gm_nvml *nvml);
 bool gm_nvml_free_bytes(struct gm_nvml *nvml, const char *uuid, uint64_t *bytes);
 
-/** gm_nvml_programs() - those that compute on a GPU, for the caller to free. Return: how many. */
-size_t gm_nvml_programs(struct gm_nvml *nvml, const char *uuid, nvmlProcessInfo_t **programs);
+/**
+ * gm_nvml_programs() - list the @count programs that compute on a GPU, directly or through MPS. A
+ * process may come twice. The caller frees *@programs.
+ *
+ * Return: NULL, or why the list is incomplete.
+ */
+const char *gm_nvml_programs(struct gm_nvml *nvml, const char *uuid, nvmlProcessInfo_t **programs,
+			     size_t *count);
 
 #endif

@@ -62,6 +62,8 @@ struct gm_emu_device {
 	gm_emu_word foreign_bytes; /* taken by another program */
 	gm_emu_word hidden_bytes; /* like foreign_bytes, but reported as free */
 	gm_emu_word foreign_pid; /* that program's PID in NVML; it locks an exclusive device */
+	gm_emu_word foreign_mps; /* 1: NVML lists that program as a client of MPS */
+	gm_emu_word nvml_error; /* a code for NVML to give when it is asked for programs */
 };
 
 struct gm_emu_control {

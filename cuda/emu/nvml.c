@@ -67,20 +67,20 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
 	return NVML_SUCCESS;
 }
 
-nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t device, unsigned int *count,
-						     nvmlProcessInfo_t *processes)
+static nvmlReturn_t list_programs(nvmlDevice_t device, bool mps, unsigned int *count,
+				  nvmlProcessInfo_t *processes)
 {
 	const struct emu_device *found = (struct emu_device *)device;
-	nvmlReturn_t err = check(device, count);
+	nvmlReturn_t err = check(device, count) ?: (nvmlReturn_t)found->control->nvml_error;
 	nvmlProcessInfo_t list[EMU_MAX_PROCESSES + 1];
 	unsigned int length;
 
 	if (err)
 		return err;
 	emu_lock();
-	length = emu_guest_processes(found, list);
+	length = mps ? 0 : emu_guest_processes(found, list);
 	emu_unlock();
-	if (found->control->foreign_pid)
+	if (found->control->foreign_pid && found->control->foreign_mps == mps)
 		list[length++] =
 			emu_process(found->control->foreign_pid, found->control->foreign_bytes);
 	if (length > *count)
@@ -91,4 +91,16 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t device, unsign
 		memcpy(processes, list, length * sizeof(list[0]));
 	*count = length;
 	return err;
+}
+
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t device, unsigned int *count,
+						     nvmlProcessInfo_t *processes)
+{
+	return list_programs(device, false, count, processes);
+}
+
+nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v2(nvmlDevice_t device, unsigned int *count,
+							nvmlProcessInfo_t *processes)
+{
+	return list_programs(device, true, count, processes);
 }

@@ -175,6 +175,23 @@ class Holders(Case):
         [device] = self.rows("df")
         self.assertEqual((100 * MIB, 154 * MIB), (device["other_bytes"], device["free_bytes"]))
 
+    def test_clients_of_mps(self) -> None:
+        self.mount("emu_memory=256M,headroom=0")
+        self.steer("foreign_bytes", 100 * MIB)
+        self.steer("foreign_pid", os.getpid())
+        self.steer("foreign_mps", 1)
+        [row] = self.rows("who")
+        self.assertEqual((os.getpid(), 100 * MIB), (row["pid"], row["size"]))
+
+    def test_a_refusal_of_nvml_is_not_an_empty_list(self) -> None:
+        self.mount()
+        pid = self.holder(self.make("a"))
+        for code, cause in (4, "permission"), (3, "not support"), (15, "lost"), (999, "failed"):
+            self.steer("nvml_error", code)
+            out, err = self.run_gpumem("who", "-no", "PID")
+            self.assertEqual([str(pid)], out.split())
+            self.assertRegex(err, f"^gpumem: dev0: cannot list the programs .*{cause}")
+
 
 class Names(Case):
     def test_stay_text(self) -> None:

@@ -40,9 +40,16 @@ HOSTILE = [
 ]
 
 # Words of struct gm_emu_device in cuda/emu/control.h, an array of which ends the control file.
-_DEVICE_WORDS = 17
+_DEVICE_WORDS = 19
 _MAX_DEVICES = 64
-_KNOBS = {"upload": 8, "download": 9, "foreign_bytes": 14, "foreign_pid": 16}
+_KNOBS = {
+    "upload": 8,
+    "download": 9,
+    "foreign_bytes": 14,
+    "foreign_pid": 16,
+    "foreign_mps": 17,
+    "nvml_error": 18,
+}
 
 
 class Case(unittest.TestCase):

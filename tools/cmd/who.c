@@ -11,6 +11,8 @@
 #include "tools/cmd/files.h"
 #include "tools/ui/text.h"
 
+#define CANNOT_LIST "cannot list the programs that use the GPU without gpumemfs"
+
 static const char help[] =
 	"Usage: gpumem who [OPTION]... [PATH]...\n"
 	"List the processes that hold files, deleted ones too. For a device or the whole\n"
@@ -166,19 +168,31 @@ static bool holds_a_file(const struct holdings *holdings, pid_t pid)
 	return false;
 }
 
+static bool is_listed(const struct holdings *holdings, const struct holding *row)
+{
+	for (size_t i = 0; i < holdings->count; i++)
+		if (holdings->rows[i].pid == row->pid && holdings->rows[i].device == row->device)
+			return true;
+	return false;
+}
+
 static void add_programs(struct holdings *holdings, struct gm_nvml *nvml,
 			 const struct gm_usage *usage, pid_t daemon)
 {
 	nvmlProcessInfo_t *programs;
-	size_t count = gm_nvml_programs(nvml, usage->uuid, &programs);
+	size_t count;
+	const char *why = gm_nvml_programs(nvml, usage->uuid, &programs, &count);
 
+	if (why)
+		gm_warn("%s: " CANNOT_LIST ": %s", usage->device, why);
 	for (size_t i = 0; i < count; i++) {
 		struct holding row = { .pid = (pid_t)programs[i].pid,
 				       .device = usage->index,
 				       .size = programs[i].usedGpuMemory };
 
 		snprintf(row.label, sizeof(row.label), "%s (holds no listed file)", usage->device);
-		if (row.pid != daemon && !holds_a_file(holdings, row.pid))
+		if (row.pid != daemon && !holds_a_file(holdings, row.pid) &&
+		    !is_listed(holdings, &row))
 			add(holdings, row);
 	}
 	free(programs);
@@ -188,7 +202,9 @@ static bool open_driver(struct gpumem *mount, struct gm_driver *driver)
 {
 	char path[PATH_MAX], why[256];
 
-	return gm_driver_adopt(mount, path) && !gm_driver_open(driver, path, why, sizeof(why));
+	if (!gm_driver_adopt(mount, path))
+		return gm_warn(CANNOT_LIST ": %s", gpumem_error());
+	return !gm_driver_open(driver, path, why, sizeof(why)) || gm_warn(CANNOT_LIST ": %s", why);
 }
 
 static void add_outsiders(struct holdings *holdings, const struct gm_target *target, pid_t daemon)
