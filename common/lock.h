@@ -22,6 +22,7 @@ enum gm_rank {
 	/* fs/: held while calling the core */
 	GM_RANK_RECEIVING, /* gm_workers.receiving: keeps requests from overtaking a release */
 	GM_RANK_SYS_FILE, /* gm_sys_handle.lock: the text of one open file in sys/ */
+	GM_RANK_CHANGING, /* gm_fs.changing_lock: one write to sys/options */
 	GM_RANK_CLIENT, /* gm_client.lock: a control descriptor's working sets and directories */
 	GM_RANK_CONNECTIONS, /* gm_connections.lock: the attach socket's clients and threads */
 	GM_RANK_REAPER, /* gm_reaper.working: one pass over the discarded temporaries */
@@ -49,6 +50,8 @@ enum gm_rank {
 	GM_RANK_REPORTER, /* gm_reporter.lock: the failures that are still to be logged */
 	GM_RANK_WORKERS, /* gm_workers.lock: the lists of threads */
 	GM_RANK_CACHES, /* gm_caches.lock: what is known of the kernel's page cache */
+	GM_RANK_SETTINGS, /* gm_fs.settings_lock: the options in force */
+	GM_RANK_REFUSALS, /* gm_refusals.lock: the latest refusals */
 	GM_RANK_TICKETS, /* gm_tickets.lock: the tickets that have not been redeemed */
 	GM_RANK_QUOTAS, /* gm_quotas.lock: what each user has taken of the daemon */
 	GM_RANK_TASK, /* gm_task.lock: whether a background task is due */

@@ -64,7 +64,6 @@ static const char *audit_alloc(const struct gm_alloc *alloc, struct sums *sums)
 		offset += piece->size;
 	}
 	CHECK(offset >= gm_alloc_end(alloc));
-	CHECK(gm_account_is_settled(alloc));
 	CHECK(!alloc->count || alloc->pieces[0] == &alloc->first);
 	sums->simulated += alloc->first.simulated;
 	sums->files++;
@@ -168,6 +167,22 @@ static const char *audit_memory(const struct gm_device *device, const struct sum
 	return device->blocks ? gm_ranges_audit(device->blocks) : NULL;
 }
 
+/* Take every allocation off its accounts, see that nothing is left, and put them back. */
+static bool accounts_add_up(struct gm_device *device)
+{
+	struct gm_alloc *alloc;
+	bool good = true;
+
+	gm_for_each_alloc(alloc, device) {
+		good &= gm_account_is_settled(alloc);
+		gm_account_count(alloc, -1);
+	}
+	good &= gm_accounts_are_zero(device);
+	gm_for_each_alloc(alloc, device)
+		gm_account_count(alloc, 1);
+	return good;
+}
+
 static const char *audit_device(struct gm_device *device, struct sums *sums)
 {
 	const struct gm_alloc *alloc;
@@ -180,7 +195,7 @@ static const char *audit_device(struct gm_device *device, struct sums *sums)
 	}
 	CHECK(!memcmp(&sums->tally, &device->tally, sizeof(sums->tally)));
 	CHECK(sums->files == device->totals.files);
-	CHECK(sums->files || RB_EMPTY(&device->accounts));
+	CHECK(accounts_add_up(device));
 	CHECK(sums->requested == device->totals.requested_bytes);
 	CHECK(sums->staging_bytes == device->staging_bytes);
 	CHECK(!device->creating_bytes && !device->gate_claim && !device->draining);

@@ -55,7 +55,7 @@ static void device_init(struct gm_core *core, unsigned int index,
 	device->granule = config->granularity;
 	device->headroom = MIN(config->headroom, GM_BYTES_MAX);
 	device->limit = (int64_t)MIN(config->limit, GM_BYTES_MAX);
-	device->user_limit = MIN(config->user_limit, (uint64_t)UINT32_MAX * GM_RANGE_ALIGN);
+	device->user_limits[GM_USER_SIZE] = device->user_limits[GM_USER_HOLD] = GM_LIMIT_NONE;
 	device->reach = GM_BYTES_MAX;
 	device->reserve_cap = GM_BYTES_MAX;
 	gm_mutex_init(&device->open_lock, GM_RANK_OPEN);
@@ -107,6 +107,14 @@ int gm_core_new(const struct gm_config *config, struct gm_core **result)
 struct gm_device *gm_core_device(struct gm_core *core, unsigned int index)
 {
 	return index < core->config.device_count ? &core->devices[index] : NULL;
+}
+
+void gm_core_set_times(struct gm_core *core, uint64_t wait_ms, uint64_t linger_ms)
+{
+	gm_lock(core);
+	core->config.wait_ms = wait_ms;
+	core->config.linger_ms = linger_ms;
+	gm_unlock(core);
 }
 
 void gm_core_stop(struct gm_core *core)
@@ -174,8 +182,10 @@ const char *gm_core_free(struct gm_core *core)
 	stop_threads(core);
 	miscount = gm_core_audit(core);
 	leak = core_empty(core);
-	for (unsigned int i = 0; i < core->config.device_count; i++)
+	for (unsigned int i = 0; i < core->config.device_count; i++) {
+		gm_accounts_free(&core->devices[i]);
 		gm_ranges_free(core->devices[i].blocks);
+	}
 	gm_ranges_free(core->stage_ranges);
 	gm_ranges_free(core->warm.ranges);
 	pthread_cond_destroy(&core->changed);

@@ -27,6 +27,34 @@ struct gm_device;
 struct gm_alloc;
 struct gm_buffer;
 
+enum gm_cause {
+	GM_CAUSE_NONE,
+	GM_CAUSE_ROOM, /* -ENOSPC: no room could be made on the device */
+	GM_CAUSE_STAGING, /* -ENOSPC: the allocation could not be swapped out */
+	GM_CAUSE_FILE_SIZE, /* -EFBIG */
+	GM_CAUSE_USER_SIZE, /* -EDQUOT */
+	GM_CAUSE_USER_HOLD, /* -EDQUOT */
+};
+
+/**
+ * struct gm_refusal - the figures, in bytes, at the moment that a request was refused.
+ * @asked: what it wanted, beyond what it had
+ * @used: of @limit. Both are the device's, or for -EDQUOT those of @uid, and the rest is then zero.
+ * @own: the part of @used that is the request's own allocations, and not @held
+ * @reserve_cap: the most that the device may have while room is kept for another program
+ * @ceiling: the most that it can have, given other programs and the headroom
+ * @disk_full: the file system of swap_dir had no room
+ * @could_not_wait: gm_op.park refused
+ */
+struct gm_refusal {
+	enum gm_cause cause;
+	unsigned int device;
+	uid_t uid;
+	uint64_t asked, used, limit;
+	uint64_t held, own, reserve_cap, ceiling, staging_room, swap_limit;
+	bool disk_full, could_not_wait;
+};
+
 /**
  * struct gm_op - one request. Zero it, then fill in what applies.
  * @park: if set, called at most once, with no lock held, before the request first sleeps for
@@ -35,10 +63,14 @@ struct gm_buffer;
  * @wait_ms: how long to wait for room, if @own_wait; otherwise the core's setting holds
  * @priority: among requests that wait for room, a higher one goes first
  * @swap_dir_full: set by the core. After -ENOSPC: it was swap_dir's disk that had no room.
+ * @uid: who asks, and is charged for a pin
+ * @refusal: out: why it failed, if for lack of room or at a limit
  */
 struct gm_op {
 	bool (*park)(struct gm_op *op);
 	uint64_t wait_ms;
+	uid_t uid;
+	struct gm_refusal refusal;
 	bool own_wait;
 	int priority;
 	bool parked, cannot_wait, cancelled; /* set by the core */
@@ -74,15 +106,11 @@ struct gm_event {
 	uid_t uid;
 };
 
-/**
- * struct gm_device_config - @user_limit: 0, or the most that one uid's allocations may be granted.
- */
 struct gm_device_config {
 	struct gm_gpu *gpu;
 	uint64_t granularity; /* a power of two */
 	uint64_t limit;
 	uint64_t headroom;
-	uint64_t user_limit;
 };
 
 /**
@@ -91,7 +119,7 @@ struct gm_device_config {
  * @recall_ms: how long a waiter holds later requests back before it pauses; 0 for 5 seconds
  * @linger_ms: how long a GPU that holds nothing stays open
  * @swap_dir: a directory to keep staging files in, or -1; it stays the caller's
- * @admin: who, besides root, is free of each device's user_limit
+ * @admin: who, besides root, is free of the users' limits
  * @notify: if set, called under the core's lock: it must neither sleep nor call the core
  */
 struct gm_config {
@@ -126,6 +154,9 @@ void gm_core_set_policy(struct gm_core *core, enum gm_policy policy);
  * Return: 0; or with no change -EINVAL if @warm exceeds @limit or there is a swap_dir, or -EAGAIN.
  */
 int gm_core_set_swap(struct gm_op *op, struct gm_core *core, uint64_t limit, uint64_t warm);
+
+/** gm_core_set_times() - change gm_config's two. Requests that wait keep their deadlines. */
+void gm_core_set_times(struct gm_core *core, uint64_t wait_ms, uint64_t linger_ms);
 
 /** gm_core_stop() - fail every request that waits for room, now or later, with -ESHUTDOWN. */
 void gm_core_stop(struct gm_core *core);
@@ -179,6 +210,9 @@ uint64_t gm_device_available(struct gm_op *op, struct gm_device *device);
 
 /** gm_device_set_limit() - change the limit, and swap out as much of any excess as can be. */
 void gm_device_set_limit(struct gm_op *op, struct gm_device *device, uint64_t limit);
+
+/** gm_device_set_headroom() - change the headroom, and swap out as far as it needs and can. */
+void gm_device_set_headroom(struct gm_op *op, struct gm_device *device, uint64_t headroom);
 
 /**
  * gm_device_compact() - pack the regions and give all spare memory back to the driver. If that
@@ -259,6 +293,53 @@ struct gm_map_entry {
  * Return: the number of @entries, which the caller frees; or -ENOMEM.
  */
 ssize_t gm_device_map(struct gm_device *device, struct gm_map_entry **entries);
+
+/* Users */
+
+enum gm_user_limit {
+	GM_USER_SIZE, /* on what a user owns, wherever it is */
+	GM_USER_HOLD, /* on what a user holds, whoever owns it */
+	GM_USER_LIMITS
+};
+
+#define GM_EVERY_USER ((uid_t)-1)
+#define GM_LIMIT_NONE UINT64_MAX
+#define GM_LIMIT_DEFAULT (UINT64_MAX - 1) /* for one user: whatever GM_EVERY_USER's is */
+
+/** gm_device_set_user_limit() - a user who is over it keeps everything. Return: 0 or -ENOMEM. */
+int gm_device_set_user_limit(struct gm_device *device, uid_t uid, enum gm_user_limit kind,
+			     uint64_t bytes);
+
+/** struct gm_user_stats - one user on one device. @charged: what counts against each limit. */
+struct gm_user_stats {
+	uid_t uid;
+	uint64_t files, resident_bytes, swapped_bytes;
+	uint64_t charged[GM_USER_LIMITS], limits[GM_USER_LIMITS];
+	bool has_own_limit[GM_USER_LIMITS];
+};
+
+void gm_device_user(struct gm_device *device, uid_t uid, struct gm_user_stats *stats);
+
+/** gm_device_next_user() - the lowest uid, @from or above, with a file, a hold or an own limit. */
+bool gm_device_next_user(struct gm_device *device, uint64_t from, struct gm_user_stats *stats);
+
+/**
+ * gm_alloc_charge_hold() - count an allocation against @op->uid's GM_USER_HOLD, until
+ * gm_alloc_refund_hold(). Call it before gm_alloc_hold() or gm_alloc_attach(), which charge
+ * nothing; gm_alloc_pin() does its own. It never sleeps.
+ *
+ * Return: 0, -EDQUOT or -ENOMEM.
+ */
+int gm_alloc_charge_hold(struct gm_op *op, struct gm_alloc *alloc);
+void gm_alloc_refund_hold(struct gm_alloc *alloc, uid_t uid);
+
+#define GM_LARGEST_HELD 3
+
+/**
+ * gm_device_largest_held() - the largest held allocations, in order. So that it is quick, it looks
+ * at no more than 16,384. Return: how many @handles it has filled in.
+ */
+size_t gm_device_largest_held(struct gm_device *device, uint64_t handles[GM_LARGEST_HELD]);
 
 /* Room for other programs */
 
@@ -370,7 +451,7 @@ void gm_alloc_set_deleted(struct gm_alloc *alloc, bool deleted);
  * @grow_only: leave a larger allocation as it is
  *
  * Return: 0, -EFBIG past the device's limit, -ENOSPC, -EBUSY while attached, or -EINTR. This and
- * all else that makes an allocation take more can also give -EDQUOT, past the user_limit.
+ * all else that makes an allocation take more can also give -EDQUOT, past a user's limit.
  */
 int gm_alloc_resize(struct gm_op *op, struct gm_alloc *alloc, uint64_t size, bool grow_only);
 

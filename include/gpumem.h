@@ -77,6 +77,17 @@ const char *gpumem_version(void);
 const char *gpumem_error(void);
 
 /**
+ * gpumem_explain() - have gpumem_error() explain a failure of the program's own system call
+ * @error: the negative errno that write(), ftruncate() or the like has just given this thread
+ * @path: the file, which is on a gpumemfs mount
+ *
+ * For ENOSPC, EDQUOT and some others, it asks the daemon which limit or process was in the way.
+ *
+ * Return: @error.
+ */
+int gpumem_explain(int error, const char *path);
+
+/**
  * DOC: Mounts
  *
  * A struct gpumem is one client of one mount. It keeps at most two descriptors open, however many

@@ -22,7 +22,8 @@
  *   ENOSPC     no room on the device, or in staging
  *   EINTR      a signal arrived while the call waited
  *   EDQUOT     the user is at a GPUMEM_IOC_MAX_ limit, or at one on names or memory
- *   EBADF      a read-only control descriptor, which takes only INFO, DEVICE, STAT and IS_FINALIZED
+ *   EBADF      a read-only control descriptor, which takes only INFO, DEVICE, EXPLAIN, STAT and
+ *              IS_FINALIZED
  */
 #ifndef GPUMEM_IOCTL_H
 #define GPUMEM_IOCTL_H
@@ -282,6 +283,14 @@ struct gpumem_ioc_unset {
 	__u64 set;
 };
 
+/** struct gpumem_ioc_explain - @error: a positive errno. @text: out, as "cause; remedy". */
+struct gpumem_ioc_explain {
+	__u32 flags;
+	__u32 error;
+	__u64 reserved[3];
+	char text[2048];
+};
+
 #define GPUMEM_IOC_TYPE 0xe7
 #define GPUMEM_IOC_(number, name) _IOWR(GPUMEM_IOC_TYPE, number, struct gpumem_ioc_##name)
 
@@ -318,6 +327,13 @@ struct gpumem_ioc_unset {
  * device's GPU. EPERM unless the caller is root or the mounting user.
  */
 #define GPUMEM_IOC_END_HOLDS GPUMEM_IOC_(0x05, scope)
+
+/**
+ * GPUMEM_IOC_EXPLAIN - anywhere: why the calling thread has just had ENOSPC, EDQUOT, EFBIG, ENFILE,
+ * EIO or ENOMEM from this daemon, by a system call, an ioctl or the attach socket. A refusal is
+ * explained once, within ten seconds. ENOENT if the daemon knows no more than the errno says.
+ */
+#define GPUMEM_IOC_EXPLAIN GPUMEM_IOC_(0x0f, explain)
 
 /*
  * Files. Where an ioctl needs write access, the file's owner has it whatever the mode, and a caller

@@ -36,7 +36,7 @@
 
 /* Any request may fail with -EINVAL (flags, counts), -ENOMEM, or -EOPNOTSUPP (an unknown op). */
 enum gm_wire_op {
-	/* -EUSERS past the user's limit, and the connection is then closed. */
+	/* -EUSERS past the user's limit, or -ENFILE; the connection is then closed. */
 	GM_WIRE_GREETING,
 	/* @secret. -EACCES if it is unknown, used or expired; -EDQUOT past GPUMEM_IOC_MAX_HOLDS. */
 	GM_WIRE_REDEEM,

@@ -1,12 +1,20 @@
 // SPDX-License-Identifier: Apache-2.0
 /* Each thread's last error message. */
+#include <fcntl.h>
 #include <inttypes.h>
+#include <libgen.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
 
+#include "common/path.h"
 #include "lib/internal.h"
+
+#define HANDLE_MARK ", handle " /* in gm_name_handle() */
+#define FUSE_SUPER_MAGIC 0x65735546
 
 static __thread char message[2 * PATH_MAX];
 
@@ -33,8 +41,7 @@ static const char *explanation(int err)
 	case ENODEV:
 		return "not in a gpumemfs mount; copy it into one, such as /gpumem/dev0";
 	case ENOSPC:
-		return "no room on the device or in staging; see gpumem df, then unpin or delete "
-		       "files, or raise size= or swap=";
+		return "no room; see gpumem df and the daemon's log";
 	case EFBIG:
 		return "larger than the device's limit; use another device, or raise size=";
 	case EEXIST:
@@ -61,7 +68,7 @@ static const char *explanation(int err)
 	case EACCES:
 		return "permission denied; check its owner and mode, and its folders'";
 	case EIO:
-		return "the GPU has failed; see gpumem doctor and the daemon's log";
+		return "a copy or a driver call failed; see gpumem doctor and the daemon's log";
 	case EPROTO:
 		return "the daemon's answer makes no sense; upgrade libgpumem or gpumemfs";
 	default:
@@ -69,11 +76,63 @@ static const char *explanation(int err)
 	}
 }
 
+/* Open the folder that @name is or lies in, if a FUSE daemon serves it. Return: -1 if not. */
+static int open_folder(const char *name)
+{
+	const char *handle = strstr(name, HANDLE_MARK);
+	char path[PATH_MAX], real[PATH_MAX];
+	struct statfs st;
+	int fd;
+
+	if (handle && strlen(handle) == strlen(HANDLE_MARK) + 16)
+		snprintf(path, sizeof(path), "%.*s", (int)(handle - name), name);
+	else
+		snprintf(path, sizeof(path), "%s", name);
+	if (!gm_path_resolve(path, real))
+		return -1;
+	fd = open(real, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	if (fd < 0)
+		fd = open(dirname(real), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	if (fd < 0 || (!fstatfs(fd, &st) && st.f_type == FUSE_SUPER_MAGIC))
+		return fd;
+	close(fd);
+	return -1;
+}
+
+/* These errors have several causes, and only the daemon knows which it was. */
+static bool ask_daemon(int err, const char *name)
+{
+	struct gpumem_ioc_explain answer = { .error = (uint32_t)-err };
+	bool known;
+	int fd;
+
+	if (err != -ENOSPC && err != -EDQUOT && err != -EFBIG && err != -ENFILE && err != -EIO &&
+	    err != -ENOMEM)
+		return false;
+	fd = open_folder(name);
+	if (fd < 0)
+		return false;
+	known = !gm_fd_ioctl(fd, GPUMEM_IOC_EXPLAIN, &answer);
+	close(fd);
+	if (known)
+		gm_error_format(name, "%.*s", (int)sizeof(answer.text), answer.text);
+	return known;
+}
+
 void gm_error_describe(int err, const char *name)
 {
+	int saved = errno;
 	char text[128];
 
-	gm_error_format(name, "%s", explanation(err) ?: strerror_r(-err, text, sizeof(text)));
+	if (!ask_daemon(err, name))
+		gm_error_format(name, "%s",
+				explanation(err) ?: strerror_r(-err, text, sizeof(text)));
+	errno = saved;
+}
+
+int gpumem_explain(int error, const char *path)
+{
+	return gm_error(error, path);
 }
 
 int gm_error_making(int err, const char *path)
@@ -124,6 +183,6 @@ struct gm_name gm_name_handle(const struct gpumem *mount, uint64_t handle)
 {
 	struct gm_name name;
 
-	snprintf(name.text, sizeof(name.text), "%s, handle %016" PRIx64, mount->root, handle);
+	snprintf(name.text, sizeof(name.text), "%s" HANDLE_MARK "%016" PRIx64, mount->root, handle);
 	return name;
 }

@@ -77,6 +77,8 @@ int gm_wire_connect(struct gpumem *mount, struct gm_session *session)
 			err, address.sun_path,
 			"the daemon speaks another protocol; if it predates an upgrade, "
 			"restart it, which drops its files, or else upgrade libgpumem");
+	if (err == -ENFILE)
+		return gm_error(err, mount->root);
 	if (err == -EUSERS)
 		return gm_error_say(err, mount->root,
 				    "this user has too many connections; end some clients");

@@ -115,8 +115,12 @@ static size_t obtainable(const struct gpumem_device *device, size_t driver_free)
 			      (int64_t)driver_free - figure(device, "headroom_bytes"));
 	int64_t cold = MIN(figure(device, "used_bytes") - figure(device, "pinned_bytes"),
 			   figure(device, "swap_limit_bytes") - figure(device, "swapped_bytes"));
+	int64_t bytes = MAX(0, untaken + figure(device, "spare_bytes") + cold);
 
-	return (size_t)MAX(0, untaken + figure(device, "spare_bytes") + cold);
+	if (gpumem_device_text(device, "user_available_bytes"))
+		bytes = MIN(bytes, figure(device, "user_available_bytes") &
+					   -figure(device, "granularity"));
+	return (size_t)bytes;
 }
 
 CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)

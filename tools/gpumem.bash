@@ -13,7 +13,7 @@ _gpumem_offer() {
 
 _gpumem() {
 	local command=${COMP_WORDS[1]} previous=${COMP_WORDS[COMP_CWORD - 1]}
-	local current=${COMP_WORDS[COMP_CWORD]} prefix=
+	local current=${COMP_WORDS[COMP_CWORD]} prefix='' users=()
 
 	COMPREPLY=()
 	if ((COMP_CWORD == 1)); then
@@ -22,10 +22,13 @@ _gpumem() {
 		_gpumem_offer 's/^ +(-., )?(--[-a-z]+).*/\2/p' "$command" --help
 	elif [[ $command == load && $previous == --dtype ]]; then
 		mapfile -t COMPREPLY < <(compgen -W 'bfloat16 float16 float32' -- "$current")
+	elif [[ $command =~ ^(ls|who)$ && $previous =~ ^(-[a-zJ]*u|--user)$ ]]; then
+		mapfile -t COMPREPLY < <(compgen -u -- "$current")
 	elif [[ $command != plan && $previous =~ ^(-[a-zJ]*[os]|--output|--sort)$ ]]; then
 		prefix=${current%"${current##*[,+]}"}
 		current=${current#"$prefix"}
-		_gpumem_offer 's/^  ([A-Z%]+) .*/\1/p' "${command/#top/ls}" --help
+		[[ " ${COMP_WORDS[*]} " != *' --users '* ]] || users=(--users)
+		_gpumem_offer 's/^  ([A-Z%]+) .*/\1/p' "${command/#top/ls}" "${users[@]}" --help
 	elif [[ $command =~ ^(df|map|compact)$ || " ${COMP_WORDS[*]}" == *' --free'* ]]; then
 		_gpumem_offer p df -no DEVICE
 	fi

@@ -182,7 +182,8 @@ int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 	err = gm_exchange_admit(claim, grant_for(alloc->device, alloc->start + size) -
 					       grant_for(alloc->device, gm_alloc_end(alloc)));
 	if (!err)
-		err = gm_account_charge(alloc, grant_for(alloc->device, alloc->start + size));
+		err = gm_account_charge(claim->op, alloc,
+					grant_for(alloc->device, alloc->start + size));
 	if (!err)
 		err = ready_region(claim, alloc, alloc->start + size);
 	if (err) {
@@ -280,7 +281,7 @@ static int leave_region(struct gm_claim *claim, struct gm_alloc *alloc)
 /* Give a small allocation an extent of its own. */
 int gm_alloc_leave_region(struct gm_claim *claim, struct gm_alloc *alloc)
 {
-	int err = in_block(alloc) ? gm_account_charge(alloc, alloc->device->granule) : 0;
+	int err = in_block(alloc) ? gm_account_charge(claim->op, alloc, alloc->device->granule) : 0;
 
 	if (!err)
 		err = leave_region(claim, alloc);
@@ -303,9 +304,12 @@ static ssize_t try_resize(struct gm_claim *claim, struct gm_alloc *alloc, const 
 		return err;
 	if (alloc->attaches)
 		return -EBUSY;
+	if (size > alloc->size && size > (uint64_t)alloc->device->limit) {
+		gm_op_refuse(claim->op, alloc->device, GM_CAUSE_FILE_SIZE, size);
+		return -EFBIG;
+	}
 	if (size > alloc->size)
-		err = size > (uint64_t)alloc->device->limit ? -EFBIG :
-							      gm_alloc_grow(claim, alloc, size);
+		err = gm_alloc_grow(claim, alloc, size);
 	if (!err) {
 		alloc->touched = gm_now_ms();
 		gm_alloc_commit(claim->op, alloc, size);

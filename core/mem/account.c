@@ -1,50 +1,125 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Accounts: the bytes that each user's allocations take, on the device and in staging together.
- * They are kept only if the device has a user_limit. Growing drops the lock, so an allocation is
- * charged before it grows, and the charge is corrected ("settled") afterwards.
+ * Accounts: what each user has on a device, and the two limits on that.
+ *
+ * GM_USER_SIZE limits the bytes of the allocations that a user owns, on the device and in staging
+ * together. Growing drops the lock, so an allocation is charged before it grows, and the charge is
+ * corrected ("settled") afterwards.
+ *
+ * GM_USER_HOLD limits the bytes of the allocations that a user holds, whoever owns them. So a user
+ * cannot get around it through shared files, nor use up the limit of a file's owner. A hold is
+ * charged before it waits for room, so that requests under way cannot pass the limit together.
+ * Admins have no limits, and their holds count for the allocation's owner.
  */
 #include "core/mem/mem.h"
 
-struct gm_account {
-	RB_ENTRY(gm_account) node;
+#define ORDER(a, b) (((a) > (b)) - ((a) < (b)))
+#define SURVEY_MOST 16384 /* holds that gm_device_largest_held() looks at */
+
+/** struct gm_hold - all the holds that one user has on one allocation. */
+struct gm_hold {
+	RB_ENTRY(gm_hold) node;
+	struct gm_alloc *alloc;
 	uid_t uid;
-	uint64_t bytes; /* never 0 */
+	unsigned int count : 31;
+	unsigned int has_pin : 1; /* one of @count is the allocation's own pin */
 };
 
 static int account_compare(const struct gm_account *a, const struct gm_account *b)
 {
-	return (a->uid > b->uid) - (a->uid < b->uid);
+	return ORDER(a->uid, b->uid);
 }
 
-/* NOLINTNEXTLINE */
+static int hold_compare(const struct gm_hold *a, const struct gm_hold *b)
+{
+	return ORDER(a->alloc->handle, b->alloc->handle) ?: ORDER(a->uid, b->uid);
+}
+
+/* NOLINTBEGIN */
 RB_GENERATE_INTERNAL(gm_accounts, gm_account, node, account_compare, __attribute__((unused)) static)
+RB_GENERATE_INTERNAL(gm_holds, gm_hold, node, hold_compare, __attribute__((unused)) static)
+/* NOLINTEND */
 
-static struct gm_account *account_find(struct gm_device *device, uid_t uid)
+static struct gm_account blank_account(uid_t uid)
 {
-	gm_assert_locked(device->core);
-	return RB_FIND(gm_accounts, &device->accounts, &(struct gm_account){ .uid = uid });
+	return (struct gm_account){ .uid = uid, .limits = { GM_LIMIT_DEFAULT, GM_LIMIT_DEFAULT } };
 }
 
-static int account_add(struct gm_device *device, uid_t uid, int64_t change)
+static struct gm_account *account_get(struct gm_device *device, uid_t uid)
 {
-	struct gm_account *account = change ? account_find(device, uid) : NULL;
+	struct gm_account *account = gm_account_find(device, uid);
 
-	if (!change)
+	if (account)
+		return account;
+	account = malloc(sizeof(*account));
+	if (!account)
+		return NULL;
+	*account = blank_account(uid);
+	RB_INSERT(gm_accounts, &device->accounts, account);
+	return account;
+}
+
+static bool is_unused(const struct gm_account *account)
+{
+	return !account->files && !account->holds &&
+	       account->limits[GM_USER_SIZE] == GM_LIMIT_DEFAULT &&
+	       account->limits[GM_USER_HOLD] == GM_LIMIT_DEFAULT;
+}
+
+static void account_drop_if_unused(struct gm_device *device, struct gm_account *account)
+{
+	if (!is_unused(account))
+		return;
+	RB_REMOVE(gm_accounts, &device->accounts, account);
+	free(account);
+}
+
+static bool is_admin(const struct gm_device *device, uid_t uid)
+{
+	return !uid || uid == device->core->config.admin;
+}
+
+static uint64_t limit_of(const struct gm_device *device, const struct gm_account *account,
+			 enum gm_user_limit kind)
+{
+	if (is_admin(device, account->uid))
+		return GM_LIMIT_NONE;
+	return account->limits[kind] == GM_LIMIT_DEFAULT ? device->user_limits[kind] :
+							   account->limits[kind];
+}
+
+/* Return -EDQUOT, with the figures in @op, unless @uid may have @more bytes. */
+static int check_limit(struct gm_op *op, struct gm_device *device, uid_t uid,
+		       enum gm_user_limit kind, uint64_t more)
+{
+	const struct gm_account *account = gm_account_find(device, uid);
+	uint64_t limit = limit_of(device, account, kind), has = (uint64_t)account->bytes[kind];
+
+	if (!more || has + more <= limit)
 		return 0;
-	if (!account) {
-		account = calloc(1, sizeof(*account));
-		if (!account)
-			return -ENOMEM;
-		account->uid = uid;
-		RB_INSERT(gm_accounts, &device->accounts, account);
-	}
-	account->bytes += (uint64_t)change;
-	if (!account->bytes) {
-		RB_REMOVE(gm_accounts, &device->accounts, account);
-		free(account);
-	}
-	return 0;
+	op->refusal = (struct gm_refusal){
+		.cause = kind == GM_USER_SIZE ? GM_CAUSE_USER_SIZE : GM_CAUSE_USER_HOLD,
+		.device = device->index,
+		.uid = uid,
+		.asked = more,
+		.used = has,
+		.limit = limit,
+	};
+	return -EDQUOT;
+}
+
+/* The hold on @alloc that follows @hold, or with NULL its first; or NULL. */
+static struct gm_hold *next_hold(struct gm_alloc *alloc, struct gm_hold *hold)
+{
+	hold = hold ? RB_NEXT(gm_holds, NULL, hold) :
+		      RB_NFIND(gm_holds, &alloc->device->holds,
+			       &(struct gm_hold){ .alloc = alloc });
+	return hold && hold->alloc == alloc ? hold : NULL;
+}
+
+static uid_t payer_of(const struct gm_alloc *alloc, uid_t holder)
+{
+	return is_admin(alloc->device, holder) ? alloc->uid : holder;
 }
 
 static int64_t charged_bytes(const struct gm_alloc *alloc)
@@ -52,60 +127,332 @@ static int64_t charged_bytes(const struct gm_alloc *alloc)
 	return (int64_t)alloc->charge * GM_RANGE_ALIGN;
 }
 
-static int set_charge(struct gm_alloc *alloc, uint64_t bytes)
+/* The one place where accounts' bytes change: call it with -1, make a change, call it with 1. */
+static void count_charge(struct gm_alloc *alloc, int sign)
 {
-	uint32_t charge = (uint32_t)MIN(bytes / GM_RANGE_ALIGN, UINT32_MAX);
-	int err = account_add(alloc->device, alloc->uid,
-			      (int64_t)charge * GM_RANGE_ALIGN - charged_bytes(alloc));
+	struct gm_account *owner = gm_account_find(alloc->device, alloc->uid);
+	int64_t bytes = sign * charged_bytes(alloc);
+	bool owner_pays = false;
 
-	if (!err)
-		alloc->charge = charge;
-	return err;
+	for (struct gm_hold *hold = NULL; (hold = next_hold(alloc, hold));) {
+		if (payer_of(alloc, hold->uid) == alloc->uid)
+			owner_pays = true;
+		else
+			gm_account_find(alloc->device, hold->uid)->bytes[GM_USER_HOLD] += bytes;
+	}
+	owner->bytes[GM_USER_HOLD] += owner_pays ? bytes : 0;
+	owner->bytes[GM_USER_SIZE] += bytes;
 }
 
-/* The allocation is about to take @bytes in all. Return 0, -EDQUOT or -ENOMEM. */
-int gm_account_charge(struct gm_alloc *alloc, uint64_t bytes)
+/* Add the allocation to its accounts, or with a @sign of -1 take it off them. */
+void gm_account_count(struct gm_alloc *alloc, int sign)
 {
-	struct gm_device *device = alloc->device;
-	const struct gm_account *account;
-	uint64_t others;
+	struct gm_account *owner = gm_account_find(alloc->device, alloc->uid);
+	const struct gm_piece *piece;
 
-	if (!device->user_limit || (int64_t)bytes <= charged_bytes(alloc))
+	owner->files += sign;
+	count_charge(alloc, sign);
+	gm_for_each_piece(piece, alloc)
+		gm_piece_count(piece, &owner->tally, sign);
+}
+
+/* Owning */
+
+/* Count a new allocation for its owner. Return 0 or -ENOMEM. */
+int gm_account_enter(struct gm_alloc *alloc)
+{
+	if (!account_get(alloc->device, alloc->uid))
+		return -ENOMEM;
+	gm_account_count(alloc, 1);
+	return 0;
+}
+
+static void hold_free(struct gm_hold *hold)
+{
+	struct gm_device *device = hold->alloc->device;
+	struct gm_account *account = gm_account_find(device, hold->uid);
+
+	count_charge(hold->alloc, -1);
+	RB_REMOVE(gm_holds, &device->holds, hold);
+	count_charge(hold->alloc, 1);
+	account->holds--;
+	account_drop_if_unused(device, account);
+	free(hold);
+}
+
+/* The allocation is being freed. */
+void gm_account_leave(struct gm_alloc *alloc)
+{
+	for (struct gm_hold *hold; (hold = next_hold(alloc, NULL));)
+		hold_free(hold);
+	gm_account_count(alloc, -1);
+	account_drop_if_unused(alloc->device, gm_account_find(alloc->device, alloc->uid));
+}
+
+/* Give it to another user, even past that user's limits. Return 0 or -ENOMEM. */
+int gm_account_transfer(struct gm_alloc *alloc, uid_t uid)
+{
+	struct gm_account *old = gm_account_find(alloc->device, alloc->uid);
+
+	if (uid == alloc->uid)
 		return 0;
-	account = account_find(device, alloc->uid);
-	others = account ? account->bytes - (uint64_t)charged_bytes(alloc) : 0;
-	if (alloc->uid && alloc->uid != device->core->config.admin &&
-	    others + bytes > device->user_limit)
-		return -EDQUOT;
-	return set_charge(alloc, bytes);
+	if (!account_get(alloc->device, uid))
+		return -ENOMEM;
+	gm_account_count(alloc, -1);
+	alloc->uid = uid;
+	gm_account_count(alloc, 1);
+	account_drop_if_unused(alloc->device, old);
+	return 0;
+}
+
+static uint32_t charge_for(uint64_t bytes)
+{
+	return (uint32_t)MIN(bytes / GM_RANGE_ALIGN, UINT32_MAX);
+}
+
+static void set_charge(struct gm_alloc *alloc, uint64_t bytes)
+{
+	if (alloc->charge == charge_for(bytes))
+		return;
+	count_charge(alloc, -1);
+	alloc->charge = charge_for(bytes);
+	count_charge(alloc, 1);
+}
+
+/* The allocation is about to take @bytes in all. Return 0 or -EDQUOT. */
+int gm_account_charge(struct gm_op *op, struct gm_alloc *alloc, uint64_t bytes)
+{
+	uint64_t more = bytes - (uint64_t)charged_bytes(alloc);
+	int err;
+
+	if ((int64_t)bytes <= charged_bytes(alloc))
+		return 0;
+	err = check_limit(op, alloc->device, alloc->uid, GM_USER_SIZE, more);
+	for (struct gm_hold *hold = NULL; !err && (hold = next_hold(alloc, hold));)
+		err = check_limit(op, alloc->device, payer_of(alloc, hold->uid), GM_USER_HOLD,
+				  more);
+	if (!err)
+		set_charge(alloc, bytes);
+	return err;
 }
 
 static uint64_t granted_bytes(const struct gm_alloc *alloc)
 {
 	const struct gm_piece *last = gm_piece_last(alloc);
 
-	return last && alloc->device->user_limit ? last->offset + last->granted : 0;
+	return last ? last->offset + last->granted : 0;
 }
 
-/* Set its charge to what it has. This cannot fail, since a user with memory has an account. */
+/* Set its charge to what it really has. */
 void gm_account_settle(struct gm_alloc *alloc)
 {
 	set_charge(alloc, granted_bytes(alloc));
 }
 
-bool gm_account_is_settled(const struct gm_alloc *alloc)
+/* Holding */
+
+static struct gm_hold *hold_find(struct gm_alloc *alloc, uid_t uid)
 {
-	return alloc->charge == MIN(granted_bytes(alloc) / GM_RANGE_ALIGN, UINT32_MAX);
+	return RB_FIND(gm_holds, &alloc->device->holds,
+		       (&(struct gm_hold){ .alloc = alloc, .uid = uid }));
 }
 
-/* Move its charge to another user, even past the limit. Return 0 or -ENOMEM. */
-int gm_account_transfer(struct gm_alloc *alloc, uid_t uid)
+static bool pays_already(struct gm_alloc *alloc, uid_t uid)
 {
-	int err = account_add(alloc->device, uid, charged_bytes(alloc));
+	for (struct gm_hold *hold = NULL; (hold = next_hold(alloc, hold));)
+		if (payer_of(alloc, hold->uid) == uid)
+			return true;
+	return false;
+}
 
-	if (err)
-		return err;
-	account_add(alloc->device, alloc->uid, -charged_bytes(alloc));
-	alloc->uid = uid;
+static int hold_new(struct gm_op *op, struct gm_alloc *alloc)
+{
+	uint64_t more = pays_already(alloc, op->uid) ? 0 : (uint64_t)charged_bytes(alloc);
+	struct gm_account *account = account_get(alloc->device, op->uid);
+	struct gm_hold *hold;
+	int err;
+
+	if (!account)
+		return -ENOMEM;
+	err = check_limit(op, alloc->device, op->uid, GM_USER_HOLD, more);
+	hold = err ? NULL : malloc(sizeof(*hold));
+	if (!hold) {
+		account_drop_if_unused(alloc->device, account);
+		return err ?: -ENOMEM;
+	}
+	*hold = (struct gm_hold){ .alloc = alloc, .uid = op->uid, .count = 1 };
+	account->holds++;
+	count_charge(alloc, -1);
+	RB_INSERT(gm_holds, &alloc->device->holds, hold);
+	count_charge(alloc, 1);
 	return 0;
+}
+
+int gm_alloc_charge_hold(struct gm_op *op, struct gm_alloc *alloc)
+{
+	struct gm_hold *hold;
+	int err = 0;
+
+	gm_lock(alloc->device->core);
+	hold = hold_find(alloc, op->uid);
+	if (hold)
+		hold->count++;
+	else
+		err = hold_new(op, alloc);
+	gm_unlock(alloc->device->core);
+	return err;
+}
+
+static void hold_put(struct gm_hold *hold)
+{
+	if (!--hold->count)
+		hold_free(hold);
+}
+
+void gm_alloc_refund_hold(struct gm_alloc *alloc, uid_t uid)
+{
+	gm_lock(alloc->device->core);
+	hold_put(hold_find(alloc, uid));
+	gm_unlock(alloc->device->core);
+}
+
+/* @uid, who has been charged for a hold, is about to set the pin: keep charging for that. */
+void gm_account_pin(struct gm_alloc *alloc, uid_t uid)
+{
+	struct gm_hold *hold = hold_find(alloc, uid);
+
+	if (alloc->pin)
+		return;
+	hold->has_pin = true;
+	hold->count++;
+}
+
+/* The pin is being cleared: refund whoever set it. */
+void gm_account_unpin(struct gm_alloc *alloc)
+{
+	for (struct gm_hold *hold = NULL; (hold = next_hold(alloc, hold));) {
+		if (hold->has_pin) {
+			hold->has_pin = false;
+			hold_put(hold);
+			return;
+		}
+	}
+}
+
+size_t gm_device_largest_held(struct gm_device *device, uint64_t handles[GM_LARGEST_HELD])
+{
+	const struct gm_alloc *largest[GM_LARGEST_HELD + 1], *last = NULL;
+	size_t count = 0, seen = 0;
+	struct gm_hold *hold;
+
+	gm_lock(device->core);
+	RB_FOREACH(hold, gm_holds, &device->holds) {
+		size_t at = count;
+
+		if (++seen > SURVEY_MOST)
+			break;
+		if (hold->alloc == last || !gm_alloc_pinned(hold->alloc) || !hold->alloc->charge)
+			continue;
+		last = hold->alloc;
+		for (; at && largest[at - 1]->charge < last->charge; at--)
+			largest[at] = largest[at - 1];
+		largest[at] = last;
+		count = MIN(count + 1, GM_LARGEST_HELD);
+	}
+	for (size_t i = 0; i < count; i++)
+		handles[i] = largest[i]->handle;
+	gm_unlock(device->core);
+	return count;
+}
+
+/* Figures and limits */
+
+static void describe(const struct gm_device *device, const struct gm_account *account,
+		     struct gm_user_stats *stats)
+{
+	*stats = (struct gm_user_stats){
+		.uid = account->uid,
+		.files = (uint64_t)account->files,
+		.resident_bytes = (uint64_t)account->tally.used,
+		.swapped_bytes = (uint64_t)account->tally.swapped,
+	};
+	for (enum gm_user_limit kind = 0; kind < GM_USER_LIMITS; kind++) {
+		stats->charged[kind] = (uint64_t)account->bytes[kind];
+		stats->limits[kind] = limit_of(device, account, kind);
+		stats->has_own_limit[kind] = account->limits[kind] != GM_LIMIT_DEFAULT;
+	}
+}
+
+void gm_device_user(struct gm_device *device, uid_t uid, struct gm_user_stats *stats)
+{
+	const struct gm_account blank = blank_account(uid);
+
+	gm_lock(device->core);
+	describe(device, gm_account_find(device, uid) ?: &blank, stats);
+	gm_unlock(device->core);
+}
+
+bool gm_device_next_user(struct gm_device *device, uint64_t from, struct gm_user_stats *stats)
+{
+	struct gm_account key = { .uid = (uid_t)from }, *account;
+
+	gm_lock(device->core);
+	account = from == key.uid ? RB_NFIND(gm_accounts, &device->accounts, &key) : NULL;
+	if (account)
+		describe(device, account, stats);
+	gm_unlock(device->core);
+	return account;
+}
+
+int gm_device_set_user_limit(struct gm_device *device, uid_t uid, enum gm_user_limit kind,
+			     uint64_t bytes)
+{
+	struct gm_account *account = NULL;
+
+	gm_lock(device->core);
+	if (uid == GM_EVERY_USER)
+		device->user_limits[kind] = bytes;
+	else
+		account = account_get(device, uid);
+	if (account) {
+		account->limits[kind] = bytes;
+		account_drop_if_unused(device, account);
+	}
+	gm_unlock(device->core);
+	return uid == GM_EVERY_USER || account ? 0 : -ENOMEM;
+}
+
+bool gm_account_is_settled(struct gm_alloc *alloc)
+{
+	unsigned int pins = 0;
+
+	for (struct gm_hold *hold = NULL; (hold = next_hold(alloc, hold));)
+		pins += hold->has_pin;
+	return pins == alloc->pin && alloc->charge == charge_for(granted_bytes(alloc));
+}
+
+/* For the audit, which has taken every allocation off: whether nothing is left on any account. */
+bool gm_accounts_are_zero(struct gm_device *device)
+{
+	static const struct gm_tally nothing;
+	struct gm_account *account;
+
+	RB_FOREACH(account, gm_accounts, &device->accounts)
+		if (account->files || account->bytes[GM_USER_SIZE] ||
+		    account->bytes[GM_USER_HOLD] ||
+		    memcmp(&account->tally, &nothing, sizeof(nothing)) != 0)
+			return false;
+	return true;
+}
+
+/* Free the accounts that only have limits, once no allocation is left. */
+void gm_accounts_free(struct gm_device *device)
+{
+	struct gm_account *account, *next;
+
+	RB_FOREACH_SAFE(account, gm_accounts, &device->accounts, next)
+	{
+		RB_REMOVE(gm_accounts, &device->accounts, account);
+		free(account);
+	}
 }

@@ -79,6 +79,10 @@ static int alloc_name(struct gm_core *core, struct gm_alloc *alloc)
 		bits = core->random[--core->random_left] >> (64 - GM_HANDLE_BITS);
 		alloc->handle = (uint64_t)alloc->device->index << GM_HANDLE_BITS | bits;
 	} while (!bits || RB_INSERT(gm_alloc_tree, &core->allocs, alloc));
+	if (gm_account_enter(alloc)) {
+		RB_REMOVE(gm_alloc_tree, &core->allocs, alloc);
+		return -ENOMEM;
+	}
 	alloc->generation = ++core->generation;
 	alloc->device->totals.files++;
 	return 0;
@@ -169,6 +173,7 @@ void gm_alloc_unref(struct gm_alloc *alloc)
 	if (--alloc->refs)
 		return;
 	alloc_drop_memory(alloc);
+	gm_account_leave(alloc);
 	RB_REMOVE(gm_alloc_tree, &device->core->allocs, alloc);
 	device->totals.files--;
 	device->totals.requested_bytes -= alloc->size;
@@ -249,6 +254,8 @@ void gm_alloc_set_pins(struct gm_alloc *alloc, bool pin, uint32_t holds)
 	gm_assert_locked(alloc->device->core);
 	if (changes)
 		gm_pieces_begin(alloc);
+	if (alloc->pin && !pin)
+		gm_account_unpin(alloc);
 	alloc->pin = pin;
 	alloc->holds = holds;
 	if (!changes)

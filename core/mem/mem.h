@@ -353,10 +353,28 @@ static inline uint64_t gm_alloc_end(const struct gm_alloc *alloc)
 }
 
 /* account.c */
-int gm_account_charge(struct gm_alloc *alloc, uint64_t bytes);
-void gm_account_settle(struct gm_alloc *alloc);
-bool gm_account_is_settled(const struct gm_alloc *alloc);
+int gm_account_enter(struct gm_alloc *alloc);
+void gm_account_leave(struct gm_alloc *alloc);
 int gm_account_transfer(struct gm_alloc *alloc, uid_t uid);
+int gm_account_charge(struct gm_op *op, struct gm_alloc *alloc, uint64_t bytes);
+void gm_account_settle(struct gm_alloc *alloc);
+void gm_account_pin(struct gm_alloc *alloc, uid_t uid);
+void gm_account_unpin(struct gm_alloc *alloc);
+void gm_account_count(struct gm_alloc *alloc, int sign);
+bool gm_account_is_settled(struct gm_alloc *alloc);
+bool gm_accounts_are_zero(struct gm_device *device);
+void gm_accounts_free(struct gm_device *device);
+
+/* The account of a user who has an allocation, a hold or a limit of their own; otherwise NULL. */
+static inline struct gm_account *gm_account_find(struct gm_device *device, uid_t uid)
+{
+	struct gm_account *at = RB_ROOT(&device->accounts);
+
+	gm_assert_locked(device->core);
+	while (at && at->uid != uid)
+		at = uid < at->uid ? RB_LEFT(at, node) : RB_RIGHT(at, node);
+	return at;
+}
 
 /* move.c */
 void gm_moves_init(struct gm_moves *moves);

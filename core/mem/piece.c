@@ -58,10 +58,18 @@ static void piece_list(struct gm_piece *piece, enum gm_lru lru, bool has_tail)
 	piece->has_tail = has_tail;
 }
 
+static void piece_tally(const struct gm_piece *piece, int sign)
+{
+	struct gm_device *device = piece->alloc->device;
+
+	gm_piece_count(piece, &device->tally, sign);
+	gm_piece_count(piece, &gm_account_find(device, piece->alloc->uid)->tally, sign);
+}
+
 void gm_piece_begin(struct gm_piece *piece)
 {
 	gm_assert_locked(piece->alloc->device->core);
-	gm_piece_count(piece, &piece->alloc->device->tally, -1);
+	piece_tally(piece, -1);
 }
 
 void gm_piece_end(struct gm_piece *piece)
@@ -87,7 +95,7 @@ void gm_piece_end(struct gm_piece *piece)
 		gm_staging_repay(device);
 	piece->fetched &= piece->alloc->loading;
 	piece_list(piece, gm_piece_lru(piece), piece_tail(piece));
-	gm_piece_count(piece, &device->tally, 1);
+	piece_tally(piece, 1);
 	if (piece->granted > was_granted)
 		gm_policy_grow(piece->alloc, piece->granted - was_granted);
 }

@@ -208,6 +208,16 @@ struct gm_tally {
 	int64_t moving; /* pieces */
 };
 
+/** struct gm_account - one user on one device. See account.c. */
+struct gm_account {
+	RB_ENTRY(gm_account) node;
+	uid_t uid;
+	int64_t files, holds; /* allocations that the user owns, and that the user holds */
+	struct gm_tally tally; /* of the owned ones */
+	int64_t bytes[GM_USER_LIMITS]; /* what counts against each limit */
+	uint64_t limits[GM_USER_LIMITS];
+};
+
 /** struct gm_reserve - room that a device must leave to other programs. See device.c. */
 struct gm_reserve {
 	LIST_ENTRY(gm_reserve) link;
@@ -254,8 +264,10 @@ struct gm_device {
 	struct gm_core *core;
 	struct gm_gpu *gpu;
 	unsigned int index;
-	uint64_t granule, headroom, user_limit;
+	uint64_t granule, headroom;
+	uint64_t user_limits[GM_USER_LIMITS]; /* for users with none of their own */
 	RB_HEAD(gm_accounts, gm_account) accounts;
+	RB_HEAD(gm_holds, gm_hold) holds;
 	int64_t limit;
 	int64_t reach; /* what we hold plus the driver's free bytes; GM_BYTES_MAX until measured */
 	uint64_t measures_begun, measure_used; /* so that an older answer never replaces a newer */

@@ -112,3 +112,24 @@ bool gm_dry_run_take(struct gm_dry_run *dry_run, int64_t bytes, bool small)
 	dry_run->holes -= bytes;
 	return true;
 }
+
+/* Note in @op that @asked bytes were refused, with the figures that can explain it. */
+void gm_op_refuse(struct gm_op *op, struct gm_device *device, enum gm_cause cause, uint64_t asked)
+{
+	const struct gm_core *core = device->core;
+
+	op->refusal = (struct gm_refusal){
+		.cause = cause,
+		.device = device->index,
+		.asked = asked,
+		.used = (uint64_t)device->tally.used,
+		.limit = (uint64_t)device->limit,
+		.held = (uint64_t)device->tally.pinned,
+		.reserve_cap = (uint64_t)device->reserve_cap,
+		.ceiling = (uint64_t)gm_device_ceiling(device),
+		.staging_room = (uint64_t)MAX(0, gm_staging_room(core)),
+		.swap_limit = core->config.swap_limit,
+		.disk_full = op->swap_dir_full,
+		.could_not_wait = op->cannot_wait,
+	};
+}

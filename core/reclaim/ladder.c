@@ -507,6 +507,16 @@ void gm_reclaim_shed(struct gm_op *op, struct gm_device *device)
 	gm_claim_close(&claim, err ? err : make_room(&claim, (struct need){ 0 }));
 }
 
+void gm_device_set_headroom(struct gm_op *op, struct gm_device *device, uint64_t headroom)
+{
+	gm_lock(device->core);
+	device->headroom = MIN(headroom, GM_BYTES_MAX);
+	gm_device_refresh_unlocks(device);
+	pthread_cond_broadcast(&device->core->room);
+	gm_reclaim_shed(op, device);
+	gm_unlock(device->core);
+}
+
 void gm_device_set_limit(struct gm_op *op, struct gm_device *device, uint64_t limit)
 {
 	gm_lock(device->core);
@@ -572,6 +582,18 @@ static ssize_t attempt_once(struct gm_claim *claim, struct gm_alloc *const *set,
 	return result;
 }
 
+static void note_no_room(const struct gm_claim *claim, struct gm_alloc *const *set, size_t count)
+{
+	const struct gm_piece *piece;
+
+	gm_op_refuse(claim->op, claim->device, GM_CAUSE_ROOM, claim->asked);
+	for (size_t i = 0; i < count; i++)
+		if (set[i]->device == claim->device && !gm_alloc_pinned(set[i]))
+			gm_for_each_piece(piece, set[i])
+				claim->op->refusal.own +=
+					gm_piece_resident(piece) ? piece->granted : 0;
+}
+
 ssize_t gm_claim_run(struct gm_op *op, struct gm_alloc *const *set, size_t count,
 		     gm_attempt_fn *attempt, const void *request)
 {
@@ -586,6 +608,8 @@ ssize_t gm_claim_run(struct gm_op *op, struct gm_alloc *const *set, size_t count
 	do
 		result = attempt_once(&claim, set, count, attempt, request);
 	while (worth_retrying(&claim, &result));
+	if (result == -ENOSPC)
+		note_no_room(&claim, set, count);
 	gm_queue_leave(&claim, result >= 0);
 	return result;
 }

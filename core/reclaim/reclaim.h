@@ -84,6 +84,7 @@ bool gm_dry_run_evict_piece(struct gm_dry_run *dry_run, const struct gm_piece *p
 int64_t gm_dry_run_room(const struct gm_dry_run *dry_run);
 int64_t gm_dry_run_take_some(struct gm_dry_run *dry_run, int64_t bytes);
 bool gm_dry_run_take(struct gm_dry_run *dry_run, int64_t bytes, bool small);
+void gm_op_refuse(struct gm_op *op, struct gm_device *device, enum gm_cause cause, uint64_t asked);
 
 /* exchange.c */
 void gm_exchange_begin(struct gm_claim *claim, uint64_t growth);

@@ -183,6 +183,7 @@ static ssize_t try_load(struct gm_claim *claim, struct gm_alloc *first, const vo
 		struct gm_alloc *alloc = load->given[i];
 
 		if (load->purpose == PIN) {
+			gm_account_pin(alloc, claim->op->uid);
 			gm_alloc_set_pins(alloc, true, alloc->holds);
 		} else if (load->purpose == HOLD) {
 			gm_alloc_set_pins(alloc, alloc->pin, alloc->holds + 1);
@@ -200,7 +201,13 @@ static int load_one(struct gm_op *op, struct gm_alloc *alloc, enum purpose purpo
 
 int gm_alloc_pin(struct gm_op *op, struct gm_alloc *alloc)
 {
-	return load_one(op, alloc, PIN);
+	int err = gm_alloc_charge_hold(op, alloc);
+
+	if (err)
+		return err;
+	err = load_one(op, alloc, PIN);
+	gm_alloc_refund_hold(alloc, op->uid);
+	return err;
 }
 
 int gm_alloc_prefetch(struct gm_op *op, struct gm_alloc *alloc)
@@ -349,6 +356,9 @@ int gm_alloc_evict(struct gm_op *op, struct gm_alloc *alloc)
 	err = gm_gate_enter(op, core, &alloc->gate);
 	if (!err) {
 		err = evict(op, alloc);
+		if (err == -ENOSPC)
+			gm_op_refuse(op, alloc->device, GM_CAUSE_STAGING,
+				     (uint64_t)eviction_cost(alloc));
 		gm_gate_leave(core, &alloc->gate);
 	}
 	pthread_cond_broadcast(&core->room);

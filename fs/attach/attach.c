@@ -95,6 +95,17 @@ static void leave_cache(const struct batch *batch, uint32_t i)
 	gm_cache_detach(&batch->fs->caches, attachment->holder.node, attachment->right.writable);
 }
 
+static int charge(const struct batch *batch, uint32_t i)
+{
+	batch->set[i]->uid = batch->op->uid;
+	return gm_alloc_charge_hold(batch->op, alloc_of(batch, i));
+}
+
+static void refund(const struct batch *batch, uint32_t i)
+{
+	gm_alloc_refund_hold(alloc_of(batch, i), batch->set[i]->uid);
+}
+
 static int check(const struct batch *batch, uint32_t i)
 {
 	const struct gm_wire_wish *wish = &batch->wishes[i];
@@ -173,6 +184,18 @@ static int attach_all(const struct batch *batch)
 	return err;
 }
 
+static int charge_and_attach(const struct batch *batch)
+{
+	int err = each(batch, charge, refund);
+
+	if (err)
+		return err;
+	err = attach_all(batch);
+	if (err)
+		undo_each(batch, refund, batch->count);
+	return err;
+}
+
 static void announce(struct gm_fs *fs, const struct gm_attachment *attachment, enum gm_act act)
 {
 	struct gm_node *node = attachment->holder.node;
@@ -196,7 +219,7 @@ int gm_attach_acquire(struct gm_op *op, struct gm_fs *fs, struct gm_attachment *
 		return err;
 	err = each(&batch, flush_cache, leave_cache);
 	if (!err) {
-		err = attach_all(&batch);
+		err = charge_and_attach(&batch);
 		if (err)
 			undo_each(&batch, leave_cache, count);
 	}
@@ -243,6 +266,7 @@ uint64_t gm_attach_release(struct gm_fs *fs, struct gm_attachment *attachment)
 	uint64_t version;
 
 	announce(fs, attachment, GM_ACT_DETACH);
+	gm_alloc_refund_hold(node->alloc, attachment->uid);
 	version = gm_alloc_detach(node->alloc, attachment->right.writable);
 	gm_cache_detach(&fs->caches, node, attachment->right.writable);
 	gm_fs_invalidate(fs, node);

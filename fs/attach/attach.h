@@ -16,6 +16,7 @@
 struct gm_attachment {
 	struct gm_right right;
 	pid_t pid;
+	uid_t uid; /* whom it counts for against user_hold= */
 	struct gm_holder holder;
 	uint32_t extents;
 };

@@ -14,6 +14,8 @@
 #include "common/thread.h"
 #include "fs/attach/attach.h"
 #include "fs/daemon/hash.h"
+#include "fs/daemon/refusal.h"
+#include "fs/daemon/settings.h"
 
 #define SEND_BUFFER 32768 /* bounds the unread replies, and the descriptors that they carry */
 
@@ -190,8 +192,9 @@ static int acquire(struct server *server)
 
 	server->op.park = park;
 	server->op.own_wait = true;
-	server->op.wait_ms = request->flags & GM_WIRE_TIMEOUT ? request->timeout_ms :
-								connection->fs->options->wait_ms;
+	server->op.wait_ms = request->flags & GM_WIRE_TIMEOUT ?
+				     request->timeout_ms :
+				     gm_settings_get(connection->fs).wait_ms;
 	if (!err)
 		err = gm_attach_acquire(&server->op, connection->fs, set, server->in.items, count,
 					&server->reply.failed);
@@ -319,6 +322,7 @@ static bool receive(struct server *server)
 static bool serve_one(struct server *server)
 {
 	const struct gm_wire_request *request = &server->in.request;
+	const struct ucred *peer = &server->connection->peer;
 
 	if (!receive(server))
 		return false;
@@ -326,9 +330,12 @@ static bool serve_one(struct server *server)
 		cancel(server->connection, &request->tag);
 		return true;
 	}
-	server->op = (struct gm_op){ 0 };
+	server->op = (struct gm_op){ .uid = peer->uid };
 	server->reply = new_reply(server->connection->fs, request->op, request->tag);
 	server->reply.error = handle(server);
+	gm_refusal_record(server->connection->fs,
+			  (struct gm_caller){ peer->uid, peer->gid, peer->pid }, true,
+			  server->reply.error, &server->op);
 	return send_reply(server);
 }
 
@@ -435,6 +442,15 @@ static int admit(struct gm_connection *connection)
 	return err == -EDQUOT ? -EUSERS : err;
 }
 
+void gm_connections_refuse(struct gm_connections *connections, int fd, int err)
+{
+	struct gm_wire_reply greeting = new_reply(connections->fs, GM_WIRE_GREETING, 0);
+
+	greeting.error = err;
+	send(fd, &greeting, sizeof(greeting), MSG_DONTWAIT | MSG_NOSIGNAL);
+	close(fd);
+}
+
 void gm_connections_add(struct gm_connections *connections, int fd)
 {
 	struct gm_wire_reply greeting = new_reply(connections->fs, GM_WIRE_GREETING, 0);
@@ -445,13 +461,12 @@ void gm_connections_add(struct gm_connections *connections, int fd)
 		*connection = (struct gm_connection){ connections, connections->fs, .fd = fd };
 		err = admit(connection);
 	}
-	greeting.error = err;
-	send(fd, &greeting, sizeof(greeting), MSG_DONTWAIT | MSG_NOSIGNAL);
 	if (err) {
 		free(connection);
-		close(fd);
+		gm_connections_refuse(connections, fd, err);
 		return;
 	}
+	send(fd, &greeting, sizeof(greeting), MSG_DONTWAIT | MSG_NOSIGNAL);
 
 	lock(connection);
 	err = start_server(connection);

@@ -19,6 +19,9 @@ struct gm_connections {
 /** gm_connections_add() - greet and serve a client, or say why not. It never waits. Takes @fd. */
 void gm_connections_add(struct gm_connections *connections, int fd);
 
+/** gm_connections_refuse() - greet a client with the error @err, and close @fd. */
+void gm_connections_refuse(struct gm_connections *connections, int fd, int err);
+
 /** gm_connections_end() - hang up on all and wait. Call gm_core_stop() first. */
 void gm_connections_end(struct gm_connections *connections);
 

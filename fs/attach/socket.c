@@ -6,9 +6,11 @@
 #include "fs/attach/socket.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <libgen.h>
 #include <limits.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,8 +32,10 @@ struct gm_socket {
 	struct sockaddr_un address;
 	struct stat identity; /* of the file, once it is bound */
 	int fd;
+	int spare; /* a descriptor to give up when there is no other, or -1 */
 	pthread_t acceptor;
 	bool bound, accepting;
+	atomic_bool closing;
 };
 
 static int new_socket(int flags)
@@ -173,6 +177,7 @@ int gm_socket_open(struct gm_fs *fs, struct gm_socket **out)
 	gm_mutex_init(&socket->connections.lock, GM_RANK_CONNECTIONS);
 	socket->address.sun_family = AF_UNIX;
 	socket->fd = new_socket(0);
+	socket->spare = -1;
 	if (socket->fd < 0)
 		err = gm_fail(-EIO, "cannot make the attach socket: %s", strerror(errno));
 	else
@@ -187,17 +192,37 @@ int gm_socket_open(struct gm_fs *fs, struct gm_socket **out)
 	return 0;
 }
 
+/* The daemon is out of descriptors. Tell the next client so, who would otherwise wait for ever. */
+static void accept_to_refuse(struct gm_socket *socket)
+{
+	int fd;
+
+	poll(&(struct pollfd){ socket->fd, POLLIN, 0 }, 1, -1);
+	close(socket->spare);
+	fd = accept4(socket->fd, NULL, NULL, SOCK_CLOEXEC);
+	socket->spare = fcntl(socket->fd, F_DUPFD_CLOEXEC, 0);
+	if (fd >= 0 && socket->spare >= 0)
+		gm_connections_add(&socket->connections, fd);
+	else if (fd >= 0)
+		gm_connections_refuse(&socket->connections, fd, -ENFILE);
+}
+
 static void *accept_all(void *context)
 {
 	struct gm_socket *socket = context;
 
 	for (;;) {
-		int fd = accept4(socket->fd, NULL, NULL, SOCK_CLOEXEC);
+		int fd;
 
+		if (socket->spare < 0)
+			socket->spare = fcntl(socket->fd, F_DUPFD_CLOEXEC, 0);
+		fd = accept4(socket->fd, NULL, NULL, SOCK_CLOEXEC);
 		if (fd >= 0)
 			gm_connections_add(&socket->connections, fd);
-		else if (errno == EINVAL) /* it has been shut down */
+		else if (socket->closing)
 			return NULL;
+		else if (errno == EMFILE && socket->spare >= 0)
+			accept_to_refuse(socket);
 		else
 			usleep(PAUSE_MICROSECONDS);
 	}
@@ -220,10 +245,13 @@ void gm_socket_close(struct gm_socket *socket)
 	    st.st_dev == socket->identity.st_dev && st.st_ino == socket->identity.st_ino)
 		unlink(socket->address.sun_path);
 	if (socket->accepting) {
+		socket->closing = true;
 		shutdown(socket->fd, SHUT_RDWR);
 		pthread_join(socket->acceptor, NULL);
 		gm_connections_end(&socket->connections);
 	}
+	if (socket->spare >= 0)
+		close(socket->spare);
 	if (socket->fd >= 0)
 		close(socket->fd);
 	free(socket);

@@ -56,17 +56,15 @@ static uint64_t headroom_of(const struct gm_fs *fs, const struct gm_gpu_info *gp
 	return MIN(usual, gpu->memory - MIN(gpu->memory, roundup(claimed, gpu->granularity)));
 }
 
-/*
- * A percentage is of the device's limit. To the core 0 means no limit, so a limit of 0 becomes 1.
- */
-static uint64_t user_limit_of(const struct gm_fs *fs, uint64_t limit)
+int gm_devices_check_headroom(const struct gm_gpu_info *gpu, uint64_t headroom)
 {
-	uint64_t bytes = 0;
-
-	if (!fs->options->user_size)
-		return 0;
-	gm_size_parse(fs->options->user_size, limit, &bytes);
-	return MAX(bytes, 1);
+	if (headroom + gpu->granularity > gpu->memory)
+		return gm_fail(
+			-EINVAL,
+			"a headroom of %s leaves nothing of the %s of GPU %u; lower it with headroom=",
+			gm_size_format(headroom).text, gm_size_format(gpu->memory).text,
+			gpu->ordinal);
+	return 0;
 }
 
 static int append(struct gm_fs *fs, const struct gm_gpu_info *gpu, uint64_t limit, bool is_virtual)
@@ -80,8 +78,7 @@ static int append(struct gm_fs *fs, const struct gm_gpu_info *gpu, uint64_t limi
 		return gm_fail(-ENOMEM, "out of memory");
 	fs->devices = devices;
 	devices[fs->device_count++] = (struct gm_fs_device){
-		.config = { gm_cuda_gpu(fs->cuda, gpu->ordinal), gpu->granularity, limit,
-			    .user_limit = user_limit_of(fs, limit) },
+		.config = { gm_cuda_gpu(fs->cuda, gpu->ordinal), gpu->granularity, limit },
 		.gpu = gpu,
 		.is_virtual = is_virtual,
 	};
@@ -128,13 +125,8 @@ static int add_gpu(struct gm_fs *fs, const struct gm_gpu_info *gpu, const char *
 		return err;
 
 	headroom = headroom_of(fs, gpu, claimed);
-	if (headroom + gpu->granularity > gpu->memory)
-		return gm_fail(
-			-EINVAL,
-			"a headroom of %s leaves nothing of the %s of GPU %u; lower it with headroom=",
-			gm_size_format(headroom).text, gm_size_format(gpu->memory).text,
-			gpu->ordinal);
-	if (!claimed)
+	err = gm_devices_check_headroom(gpu, headroom);
+	if (!err && !claimed)
 		err = append(fs, gpu, (gpu->memory - headroom) & ~(gpu->granularity - 1), false);
 	for (unsigned int i = first; i < fs->device_count; i++)
 		fs->devices[i].config.headroom = headroom;
@@ -192,7 +184,7 @@ static int add_all_named(struct gm_fs *fs, const char **split)
 	return err;
 }
 
-static unsigned int min_sms(const struct gm_fs *fs)
+unsigned int gm_devices_min_sms(const struct gm_fs *fs)
 {
 	unsigned int best = 0;
 
@@ -206,7 +198,7 @@ static unsigned int min_sms(const struct gm_fs *fs)
 
 static int add_all_usable(struct gm_fs *fs, const char **split)
 {
-	unsigned int sms = min_sms(fs);
+	unsigned int sms = gm_devices_min_sms(fs);
 	int err = 0;
 
 	for (unsigned int i = 0; !err && i < gpu_count(fs); i++) {

@@ -10,6 +10,7 @@
 #include "fs/daemon/devices.h"
 #include "fs/daemon/log.h"
 #include "fs/daemon/report.h"
+#include "fs/daemon/settings.h"
 #include "fs/daemon/swap.h"
 #include "fs/sys/sys.h"
 #include "fs/tree/file.h"
@@ -106,8 +107,6 @@ static int start_core(struct gm_fs *fs)
 		devices[i] = fs->devices[i].config;
 	err = gm_core_new(&config, &fs->core);
 	free(devices);
-	if (!err)
-		gm_core_set_policy(fs->core, fs->options->policy);
 	for (unsigned int i = 0; !err && i < fs->device_count; i++)
 		fs->devices[i].core = gm_core_device(fs->core, i);
 	return err;
@@ -149,6 +148,8 @@ int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *
 		.swap_dir = -1,
 		.instance = gm_random(),
 		.mountpoint = mountpoint,
+		.threads = gm_options_threads(options),
+		.refusals.lock = GM_MUTEX_INITIALIZER(GM_RANK_REFUSALS),
 		.tickets = { .quotas = &fs->quotas, .lock = GM_MUTEX_INITIALIZER(GM_RANK_TICKETS) },
 	};
 	gm_quotas_init(&fs->quotas, options, fs->uid);
@@ -160,6 +161,8 @@ int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *
 		err = gm_swap_configure(fs, mountpoint);
 	if (!err)
 		err = start_parts(fs);
+	if (!err)
+		err = gm_settings_start(fs);
 	if (err) {
 		gm_fs_stop(fs);
 		return err;

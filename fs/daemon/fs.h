@@ -17,12 +17,28 @@
 #include "fs/tree/node.h"
 
 #define GM_RETRY_SLOTS 256
+#define GM_REFUSALS 256
 
 /** struct gm_caller - who has made a request. */
 struct gm_caller {
 	uid_t uid;
 	gid_t gid;
 	pid_t thread;
+};
+
+/** struct gm_refusals - the latest requests that were refused, in a ring. See refusal.c. */
+struct gm_refusals {
+	struct gm_mutex lock;
+	unsigned int next;
+	struct gm_refused {
+		struct gm_caller caller;
+		bool whole_process; /* the caller's thread is not known, only its process */
+		int err; /* 0 once it has been explained */
+		uint64_t time_ns;
+		struct gm_refusal figures;
+		enum gm_quota quota; /* or GM_QUOTAS */
+		bool no_descriptors;
+	} ring[GM_REFUSALS];
 };
 
 /** struct gm_fs_device - one devN. */
@@ -36,14 +52,14 @@ struct gm_fs_device {
 
 /** struct gm_fs - once requests are served, only the members from @tree on change. */
 struct gm_fs {
-	const struct gm_options *options;
+	const struct gm_options *options; /* as mounted; gm_settings_get() has the changes since */
 	uid_t uid; /* of the mounting user */
 	gid_t gid;
 	struct gm_cuda *cuda;
 	struct gm_core *core;
 	struct gm_fs_device *devices;
-	unsigned int device_count;
-	uint64_t swap_limit, swap_warm;
+	unsigned int device_count, threads;
+	uint64_t swap_limit, swap_warm; /* as mounted */
 	int swap_dir;
 	struct gm_reporter *reporter;
 	struct gm_events *events;
@@ -61,6 +77,9 @@ struct gm_fs {
 	struct gm_quotas quotas;
 	struct gm_tickets tickets;
 	struct gm_caches caches;
+	struct gm_refusals refusals;
+	struct gm_options settings;
+	struct gm_mutex settings_lock, changing_lock; /* see settings.c */
 	LIST_HEAD(, gm_file) files; /* the open ones, under the tree's lock */
 	atomic_uint retrying[GM_RETRY_SLOTS]; /* threads that got ESTALE; see gm_reply_status() */
 };

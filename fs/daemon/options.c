@@ -3,9 +3,12 @@
 
 #include <errno.h>
 #include <fnmatch.h>
+#include <inttypes.h>
+#include <sched.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "common/size.h"
@@ -18,6 +21,8 @@ struct option {
 	const char *accepts; /* NULL for a count, which has @min and @max */
 	unsigned int min, max;
 	const char *help;
+	const char *const *choices; /* for parse_choice(): its words in order, then NULL */
+	bool live; /* sys/options can change it; see settings.c */
 };
 
 char gm_options_field(const char **list, char field[GM_MAX_FIELD])
@@ -71,6 +76,23 @@ static bool parse_size(const struct option *option, const char *text, void *fiel
 	return is_size(text) && parse_text(option, text, field);
 }
 
+static bool parse_limit(const struct option *option, const char *text, void *field)
+{
+	return (is_size(text) || !strcmp(text, "none")) && parse_text(option, text, field);
+}
+
+/* @field is an enum. */
+static bool parse_choice(const struct option *option, const char *text, void *field)
+{
+	for (unsigned int i = 0; option->choices[i]; i++) {
+		if (!strcmp(text, option->choices[i])) {
+			memcpy(field, &i, sizeof(i));
+			return true;
+		}
+	}
+	return false;
+}
+
 static bool parse_bytes(const struct option *option, const char *text, void *field)
 {
 	return !gm_size_parse(text, 0, field) && *(uint64_t *)field;
@@ -92,14 +114,6 @@ static bool parse_share(const struct option *option, const char *text, void *fie
 {
 	*(bool *)field = !strcmp(text, "readers");
 	return *(bool *)field || !strcmp(text, "writers");
-}
-
-static bool parse_policy(const struct option *option, const char *text, void *field)
-{
-	bool lru = !strcmp(text, "lru");
-
-	*(enum gm_policy *)field = lru ? GM_POLICY_LRU : GM_POLICY_ADAPTIVE;
-	return lru || !strcmp(text, "adaptive");
 }
 
 static bool parse_chardev(const struct option *option, const char *text, void *field)
@@ -141,6 +155,10 @@ static bool parse_split(const struct option *option, const char *text, void *fie
 #define FIELD(name) offsetof(struct gm_options, name)
 #define A_SIZE "a size such as 512M, 1.5G or 80%"
 
+static const char *const policies[] = {
+	[GM_POLICY_ADAPTIVE] = "adaptive", [GM_POLICY_LRU] = "lru", NULL
+};
+
 static const struct option table[] = {
 	{ "driver", "NAME", parse_driver, FIELD(driver), "auto, cuda, emu or a library's path",
 	  .help = "auto (the default), cuda, emu, or a library's path" },
@@ -148,29 +166,31 @@ static const struct option table[] = {
 	  .help = "the GPUs to use, by ordinal or UUID (all usable)" },
 	{ "size", "SIZE", parse_size, FIELD(size), A_SIZE,
 	  .help = "each device's limit (its memory less the headroom)" },
-	{ "user_size", "SIZE", parse_size, FIELD(user_size), A_SIZE,
-	  .help = "limit on each user's files on a device (none)" },
+	{ "user_hold", "SIZE", parse_limit, FIELD(user_hold), A_SIZE ", or none",
+	  .help = "limit on what each user holds on a device (none)", .live = true },
+	{ "user_size", "SIZE", parse_limit, FIELD(user_size), A_SIZE ", or none",
+	  .help = "limit on each user's files on a device (none)", .live = true },
 	{ "headroom", "SIZE", parse_size, FIELD(headroom), A_SIZE,
-	  .help = "GPU memory kept free for other programs (about 5%)" },
+	  .help = "GPU memory kept free for other programs (about 5%)", .live = true },
 	{ "split", "S:S/S", parse_split, FIELD(split),
 	  "sizes, with ':' within a GPU and '/' between GPUs, such as 1G:2G/50%",
 	  .help = "virtual devices' limits; '/' starts the next GPU" },
 	{ "min_sms", "N", parse_count, FIELD(min_sms), NULL, 0, 65535,
-	  "skip GPUs with fewer multiprocessors (8)" },
+	  .help = "skip GPUs with fewer multiprocessors (8)" },
 	{ "swap", "SIZE", parse_size, FIELD(swap), A_SIZE,
-	  .help = "limit on staging; 0 for no swap (50% of host memory)" },
+	  .help = "limit on staging; 0 for no swap (50% of host memory)", .live = true },
 	{ "swap_dir", "DIR", parse_text, FIELD(swap_dir), "a directory",
 	  .help = "keep staging in files there, not in memory" },
 	{ "swap_warm", "SIZE", parse_size, FIELD(swap_warm), A_SIZE,
-	  .help = "staging to keep registered ahead of need (0)" },
-	{ "policy", "NAME", parse_policy, FIELD(policy), "adaptive or lru",
-	  .help = "what to swap out first: adaptive (the default) or lru" },
+	  .help = "staging to keep registered ahead of need (0)", .live = true },
+	{ "policy", "NAME", parse_choice, FIELD(policy), "adaptive or lru", .choices = policies,
+	  .help = "what to swap out first: adaptive (the default) or lru", .live = true },
 	{ "linger", "SECONDS", parse_seconds, FIELD(linger_ms),
 	  "seconds, such as 30 or 0.5, up to a year",
-	  .help = "how long to keep the context of an empty GPU (60)" },
+	  .help = "how long to keep the context of an empty GPU (60)", .live = true },
 	{ "wait", "SECONDS", parse_seconds, FIELD(wait_ms),
 	  "seconds, such as 30 or 0.5, up to a year",
-	  .help = "how long an allocation may wait for room (0)" },
+	  .help = "how long an allocation may wait for room (0)", .live = true },
 	{ "share", "WHO", parse_share, FIELD(share_readers), "writers or readers",
 	  .help = "who may attach: writers (the default) or readers" },
 	{ "chardev", "NAME", parse_chardev, FIELD(chardev), "a name for /dev, or none",
@@ -178,16 +198,17 @@ static const struct option table[] = {
 	{ "socket", "PATH", parse_text, FIELD(socket), "a path",
 	  .help = "the attach socket (in the runtime directory)" },
 	{ "nr_inodes", "N", parse_count, FIELD(nr_inodes), NULL, 1, 1u << 31,
-	  "limit on files, directories and links (8388608)" },
+	  .help = "limit on files, directories and links (8388608)" },
 	{ "max_open", "N", parse_count, FIELD(max_open), NULL, 1, 1u << 31,
-	  "limit on each user's open files (262144)" },
+	  .help = "limit on each user's open files (262144)" },
 	{ "threads", "N", parse_count, FIELD(threads), NULL, 1, 256,
-	  "workers that serve requests (one for each CPU, 4 to 16)" },
+	  .help = "workers that serve requests (one for each CPU, 4 to 16)" },
 	{ "copy_streams", "N", parse_count, FIELD(copy_streams), NULL, 1, 4,
-	  "streams for each direction of file I/O, 1 to 4 (1)" },
+	  .help = "streams for each direction of file I/O, 1 to 4 (1)" },
 	{ "sync_copies", NULL, parse_flag, FIELD(sync_copies),
 	  .help = "finish each copy at once, for debugging" },
-	{ "emu_devices", "N", parse_count, FIELD(emu_devices), NULL, 1, 64, "emulated GPUs (1)" },
+	{ "emu_devices", "N", parse_count, FIELD(emu_devices), NULL, 1, 64,
+	  .help = "emulated GPUs (1)" },
 	{ "emu_memory", "SIZE", parse_bytes, FIELD(emu_memory), "a size such as 512M or 4G",
 	  .help = "the memory of each (4G)" },
 	{ "emu_strict", NULL, parse_flag, FIELD(emu_strict),
@@ -264,18 +285,59 @@ static int set_option(struct gm_options *options, const struct option *option, c
 		      option->min, option->max);
 }
 
-static int parse_word(struct gm_options *options, const char *word)
+static const struct option *find_option(const char *word)
 {
 	size_t length = strcspn(word, "=");
 
 	for (const struct option *option = table; option->name; option++)
 		if (!strncmp(option->name, word, length) && !option->name[length])
-			return set_option(options, option, word);
+			return option;
+	return NULL;
+}
+
+static bool is_for_one_user(const char *word)
+{
+	return !fnmatch("user_size.*", word, 0) || !fnmatch("user_hold.*", word, 0);
+}
+
+static int set_for_one_user(struct gm_options *options, const char *word)
+{
+	const char *number = strchr(word, '.') + 1, *equals = strchr(word, '=');
+	struct gm_user_option user = { .kind = fnmatch("user_size.*", word, 0) ? GM_USER_HOLD :
+										 GM_USER_SIZE };
+	char digits[GM_MAX_FIELD];
+	uint64_t uid;
+
+	snprintf(digits, sizeof(digits), "%.*s", (int)strcspn(number, "="), number);
+	if (!equals || strlen(digits) == sizeof(digits) - 1 || gm_count_parse(digits, &uid) ||
+	    uid >= GM_EVERY_USER)
+		return refuse(options, "%.100s: name the user by number, as in %.9s.1000=8G", word,
+			      word);
+	user.uid = (uid_t)uid;
+	user.value = equals + 1;
+	if (strcmp(user.value, "default") != 0 && !parse_limit(NULL, equals + 1, &user.value))
+		return refuse(options, "%.100s: it takes %s, none or default", word, A_SIZE);
+	if (options->user_count == GM_MAX_USER_OPTIONS)
+		return refuse(options, "more than %d limits for single users at once",
+			      GM_MAX_USER_OPTIONS);
+	options->users[options->user_count++] = user;
+	return 0;
+}
+
+static int parse_word(struct gm_options *options, const char *word)
+{
+	const struct option *option = find_option(word);
+
+	if (option)
+		return set_option(options, option, word);
+	if (is_for_one_user(word))
+		return set_for_one_user(options, word);
 	if (matches(ignored, word))
 		return 0;
 	if (!strcmp(word, "remount"))
-		return refuse(options,
-			      "remount: options are fixed; to resize, write sys/devN/limit");
+		return refuse(
+			options,
+			"remount: write to sys/options instead, or to resize, sys/devN/limit");
 	if (!matches(for_libfuse, word))
 		return refuse_unknown(options, word);
 	if (options->fuse_count == GM_MAX_FUSE_OPTIONS)
@@ -402,6 +464,101 @@ void gm_options_free(struct gm_options *options)
 	options->storage = NULL;
 }
 
+static int change_one(struct gm_options *options, const char *word)
+{
+	const struct option *option = find_option(word);
+
+	if (is_for_one_user(word))
+		return set_for_one_user(options, word);
+	if (!option)
+		return refuse(options, "'%.100s': not an option that can be changed", word);
+	if (!option->live)
+		return refuse(options, "%.100s: only a new mount can change %s%s", word,
+			      option->name,
+			      strcmp(option->name, "size") != 0 ? "" : "; write sys/devN/limit");
+	return set_option(options, option, word);
+}
+
+void gm_options_drop_sizes(struct gm_options *options)
+{
+	options->user_count = 0;
+	for (const struct option *option = table; option->name; option++)
+		if (option->live && (option->parse == parse_size || option->parse == parse_limit))
+			*(const char **)((char *)options + option->field) = NULL;
+}
+
+int gm_options_change(struct gm_options *options, char *text)
+{
+	int err = 0;
+
+	while (!err && text)
+		err = change_one(options, strsep(&text, ",\n"));
+	return err;
+}
+
+/* A value stays on its line, whatever bytes a path has. */
+static void print_text(const char *text, FILE *out)
+{
+	for (const unsigned char *c = (const unsigned char *)text; *c; c++)
+		fprintf(out, *c < ' ' || *c > '~' || *c == '\\' ? "\\x%02x" : "%c", *c);
+}
+
+static void print_number(uint64_t number, FILE *out)
+{
+	if (number)
+		fprintf(out, "%" PRIu64, number);
+	else
+		fputs("default", out);
+}
+
+/* A number has a range in the table. Any other parser that does not store text needs a branch. */
+static void print_value(const struct option *option, const void *field, FILE *out)
+{
+	if (option->parse == parse_flag)
+		fprintf(out, "%d", *(const bool *)field);
+	else if (option->parse == parse_share)
+		fputs(*(const bool *)field ? "readers" : "writers", out);
+	else if (option->parse == parse_choice)
+		fputs(option->choices[*(const unsigned int *)field], out);
+	else if (option->parse == parse_seconds)
+		fprintf(out, "%.12g", (double)*(const uint64_t *)field / 1000);
+	else if (option->max)
+		print_number(*(const unsigned int *)field, out);
+	else if (option->parse == parse_bytes)
+		print_number(*(const uint64_t *)field, out);
+	else
+		print_text(*(const char *const *)field ?: "none", out);
+}
+
+void gm_options_print(const struct gm_options *options, gm_resolve_fn *resolve, void *context,
+		      FILE *out)
+{
+	for (const struct option *option = table; option->name; option++) {
+		fprintf(out, "%s ", option->name);
+		if (!resolve(context, option->name, out))
+			print_value(option, (const char *)options + option->field, out);
+		fputc('\n', out);
+	}
+	for (unsigned int i = 0; i < options->fuse_count; i++) {
+		const char *word = options->fuse[i], *equals = strchr(word, '=');
+
+		fprintf(out, "%.*s ", (int)strcspn(word, "="), word);
+		print_text(equals ? equals + 1 : "1", out);
+		fputc('\n', out);
+	}
+}
+
+unsigned int gm_options_threads(const struct gm_options *options)
+{
+	cpu_set_t cpus;
+
+	if (options->threads)
+		return options->threads;
+	if (sched_getaffinity(0, sizeof(cpus), &cpus))
+		return 16;
+	return (unsigned int)MIN(MAX(CPU_COUNT(&cpus), 4), 16);
+}
+
 void gm_options_help(FILE *out)
 {
 	fputs("Usage: gpumemfs [SOURCE] DIR [-f] [-o OPTION,...]\n"
@@ -419,6 +576,7 @@ void gm_options_help(FILE *out)
 		fprintf(out, "%*s%s\n", 20 - width, "", option->help);
 	}
 	fputs("\nThe usual mount and FUSE options work too. A SIZE is like 512M, 1.5G or 80%.\n"
+	      "user_size.UID= and user_hold.UID= set a limit for one user.\n"
 	      "Files last until the unmount. See gpumemfs(8).\n\n"
 	      "Example: gpumemfs /gpumem -o size=80%,swap=32G\n",
 	      out);

@@ -22,6 +22,8 @@ struct gm_quota_account {
 	UT_hash_handle hh;
 };
 
+static __thread enum gm_quota refused = GM_QUOTAS;
+
 static struct gm_limit share_of(uint64_t whole, bool exempts_admins)
 {
 	return (struct gm_limit){ howmany(whole, SHARES), UINT64_MAX, exempts_admins };
@@ -122,12 +124,14 @@ int gm_quota_take(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota, uint
 		return 0;
 	gm_mutex_lock(&quotas->lock);
 	account = find_account(quotas, uid);
-	if (count > room_of(quotas, uid, account, quota))
+	if (count > room_of(quotas, uid, account, quota)) {
+		refused = quota;
 		err = -EDQUOT;
-	else if (account || (account = add_account(quotas, uid)))
+	} else if (account || (account = add_account(quotas, uid))) {
 		add(quotas, account, quota, count);
-	else
+	} else {
 		err = -ENOMEM;
+	}
 	gm_mutex_unlock(&quotas->lock);
 	return err;
 }
@@ -156,5 +160,15 @@ bool gm_quota_has_room(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota)
 	gm_mutex_lock(&quotas->lock);
 	has_room = room_of(quotas, uid, find_account(quotas, uid), quota);
 	gm_mutex_unlock(&quotas->lock);
+	if (!has_room)
+		refused = quota;
 	return has_room;
+}
+
+enum gm_quota gm_quota_last_refused(void)
+{
+	enum gm_quota quota = refused;
+
+	refused = GM_QUOTAS;
+	return quota;
 }

@@ -57,4 +57,7 @@ void gm_quota_give(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota, uin
 /** gm_quota_has_room() - whether the user could take one more, as things stand. */
 bool gm_quota_has_room(struct gm_quotas *quotas, uid_t uid, enum gm_quota quota);
 
+/** gm_quota_last_refused() - what this thread was last refused since it asked, or GM_QUOTAS. */
+enum gm_quota gm_quota_last_refused(void);
+
 #endif

@@ -80,36 +80,39 @@ static bool off_by_default(const struct gm_fs *fs)
 	return true;
 }
 
-static int set_sizes(struct gm_fs *fs)
+int gm_swap_sizes(const struct gm_options *options, uint64_t *limit, uint64_t *warm)
 {
-	const struct gm_options *options = fs->options;
 	uint64_t memory = host_memory();
+	struct gm_size_text unchanged = gm_size_format(*warm);
+	const char *text = options->swap_warm ?: unchanged.text;
 
-	if (!off_by_default(fs))
-		gm_size_parse(options->swap ? options->swap : "50%", memory, &fs->swap_limit);
+	if (options->swap)
+		gm_size_parse(options->swap, memory, limit);
 	if (options->swap_warm)
-		gm_size_parse(options->swap_warm, memory, &fs->swap_warm);
-	if (fs->swap_warm && options->swap_dir)
+		gm_size_parse(options->swap_warm, memory, warm);
+	if (*warm && options->swap_dir)
 		return gm_fail(
 			-EINVAL,
 			"swap_warm=%s: the driver cannot register the files of swap_dir=; give only one",
-			options->swap_warm);
-	if (fs->swap_warm > fs->swap_limit)
+			text);
+	if (*warm > *limit)
 		return gm_fail(
 			-EINVAL,
 			"swap_warm=%s: that is more than the swap limit, %s; give less, or raise swap=",
-			options->swap_warm, gm_size_format(fs->swap_limit).text);
-	if (fs->swap_warm > memory)
+			text, gm_size_format(*limit).text);
+	if (*warm > memory)
 		return gm_fail(-EINVAL, "swap_warm=%s: that is more than the host's memory, %s",
-			       options->swap_warm, gm_size_format(memory).text);
+			       text, gm_size_format(memory).text);
 	return 0;
 }
 
 int gm_swap_configure(struct gm_fs *fs, const char *mountpoint)
 {
 	const char *dir = fs->options->swap_dir;
-	int err = set_sizes(fs);
+	int err;
 
+	fs->swap_limit = off_by_default(fs) ? 0 : host_memory() / 2;
+	err = gm_swap_sizes(fs->options, &fs->swap_limit, &fs->swap_warm);
 	if (err || !dir)
 		return err;
 	if (lies_under(dir, mountpoint))

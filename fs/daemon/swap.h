@@ -8,6 +8,10 @@
 /** gm_swap_configure() - once the devices are chosen, set the swap_ members, or log why not. */
 int gm_swap_configure(struct gm_fs *fs, const char *mountpoint);
 
+/** gm_swap_sizes() - update the two sizes where @options gives them. Return: 0 or a logged -EINVAL.
+ */
+int gm_swap_sizes(const struct gm_options *options, uint64_t *limit, uint64_t *warm);
+
 void gm_swap_announce(const struct gm_fs *fs);
 
 #endif

@@ -4,6 +4,7 @@
 #include <errno.h>
 
 #include "fs/daemon/process.h"
+#include "fs/daemon/refusal.h"
 #include "fs/tree/temp.h"
 
 /* Apart from temporaries and attaches, every change comes through the kernel, which then updates
@@ -68,6 +69,7 @@ void gm_reply_status(fuse_req_t req, int err)
 	gm_assert_none_from(GM_RANK_SYS_FILE);
 	if (err == -ESTALE)
 		gm_req_fs(req)->retrying[thread_key(req) % GM_RETRY_SLOTS] = thread_key(req);
+	gm_refusal_record(gm_req_fs(req), gm_req_caller(req), false, err, gm_worker_op());
 	fuse_reply_err(req, -err);
 }
 

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "fs/daemon/refusal.h"
 #include "fs/fuse/invalidate.h"
 #include "fs/fuse/ops.h"
 #include "fs/ioctl/ioctl.h"
@@ -359,6 +360,7 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t id, unsigned int command, void *
 	call.op = gm_worker_begin(req);
 	err = gm_ioctl(&call, command);
 	gm_worker_end();
+	gm_refusal_record(call.fs, call.caller, false, err, call.op);
 	fuse_reply_ioctl(req, err, arg, out_size);
 }
 

@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -173,6 +172,7 @@ static void serve_one(struct gm_workers *workers)
 	size_t offset = PAYLOAD_OFFSET - gm_compat_write_header();
 	ssize_t size;
 
+	self->op.refusal.cause = GM_CAUSE_NONE;
 	self->spun = gm_poller_wait(&workers->poller, self->is_leader);
 	self->is_leader = true;
 	if (workers->stopping)
@@ -340,10 +340,15 @@ struct gm_buffer *gm_worker_buffer(void)
 	return self->buffer;
 }
 
+const struct gm_op *gm_worker_op(void)
+{
+	return &self->op;
+}
+
 struct gm_op *gm_worker_begin_brief(fuse_req_t req)
 {
 	self->req = req;
-	self->op = (struct gm_op){ .park = park };
+	self->op = (struct gm_op){ .park = park, .uid = fuse_req_ctx(req)->uid };
 	return &self->op;
 }
 
@@ -363,15 +368,6 @@ void gm_worker_end(void)
 	self->interruptible = false;
 }
 
-static unsigned int default_count(void)
-{
-	cpu_set_t cpus;
-
-	if (sched_getaffinity(0, sizeof(cpus), &cpus))
-		return 16;
-	return (unsigned int)MIN(MAX(CPU_COUNT(&cpus), 4), 16);
-}
-
 int gm_workers_start(struct fuse_session *session, struct gm_fs *fs, struct gm_workers **out)
 {
 	struct gm_workers *workers = calloc(1, sizeof(*workers));
@@ -384,7 +380,7 @@ int gm_workers_start(struct fuse_session *session, struct gm_fs *fs, struct gm_w
 	workers->quotas = &fs->quotas;
 	workers->guard = session == fs->session ? fs->guard : NULL;
 	gm_signals_init(&workers->signals, fs->core);
-	workers->wanted = fs->options->threads ?: default_count();
+	workers->wanted = fs->threads;
 	gm_rwlock_init(&workers->receiving, GM_RANK_RECEIVING);
 	gm_mutex_init(&workers->lock, GM_RANK_WORKERS);
 

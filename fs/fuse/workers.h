@@ -52,6 +52,9 @@ struct gm_op *gm_worker_begin(fuse_req_t req);
 /** gm_worker_begin_brief() - the same without re-arming epoll, for calls that skip the driver. */
 struct gm_op *gm_worker_begin_brief(fuse_req_t req);
 
+/** gm_worker_op() - the request's op, for its refusal, which is empty if it began none. */
+const struct gm_op *gm_worker_op(void);
+
 /** gm_worker_end() - call it after those calls, and before the reply. */
 void gm_worker_end(void);
 

@@ -34,6 +34,7 @@ struct entry {
 
 static const struct entry table[] = {
 	{ CALL(INFO, info, info), .needs = READ_ONLY },
+	{ CALL(EXPLAIN, explain, explain), .needs = READ_ONLY },
 	{ ON_DEVICE(DEVICE, device, device), .needs = READ_ONLY },
 	{ ON_DEVICE(EVICT_DEVICE, evict_device, scope), .needs = CONTROL | ADMIN },
 	{ ON_DEVICE(COMPACT, compact, scope), .needs = CONTROL | ADMIN },
@@ -170,6 +171,7 @@ int gm_ioctl(struct gm_ioctl_call *call, unsigned int command)
 	const struct entry *entry = find_entry(command);
 	const uint32_t *head = call->arg;
 
+	call->op->uid = call->caller.uid;
 	if (!entry || !works_here(call, entry))
 		return -ENOTTY;
 	if (!is_well_formed(call, entry))

@@ -29,6 +29,7 @@ struct gm_ioctl_call {
 	union {
 		void *arg;
 		struct gpumem_ioc_info *info;
+		struct gpumem_ioc_explain *explain;
 		struct gpumem_ioc_device *device;
 		struct gpumem_ioc_scope *scope;
 		struct gpumem_ioc_room *room;
@@ -72,6 +73,7 @@ void gm_client_end_sets(struct gm_fs *fs, struct gm_client *client);
 
 /* The handlers, in mount.c, file.c, temp.c and set.c */
 typedef int gm_handler(struct gm_ioctl_call *call);
+gm_handler gm_ioctl_explain;
 gm_handler gm_ioctl_info, gm_ioctl_device, gm_ioctl_evict_device, gm_ioctl_compact,
 	gm_ioctl_make_room, gm_ioctl_end_holds;
 gm_handler gm_ioctl_stat, gm_ioctl_pin, gm_ioctl_unpin, gm_ioctl_prefetch, gm_ioctl_evict,

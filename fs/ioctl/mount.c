@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "fs/daemon/refusal.h"
 #include "fs/ioctl/ioctl.h"
 
 #define SETTING_PREFIX "GPUMEM_EMU_"
@@ -39,6 +40,14 @@ static void list_emu_settings(const char *shared, char *text, size_t room)
 			used += snprintf(text + used, room - used, "%s\n", *setting);
 }
 
+static struct gm_stats stats_of(struct gm_device *device)
+{
+	struct gm_stats stats;
+
+	gm_device_stats(device, &stats);
+	return stats;
+}
+
 int gm_ioctl_info(struct gm_ioctl_call *call)
 {
 	const struct gm_fs *fs = call->fs;
@@ -48,10 +57,12 @@ int gm_ioctl_info(struct gm_ioctl_call *call)
 
 	*info = (struct gpumem_ioc_info){
 		.version = GPUMEM_IOC_VERSION,
-		.features = (fs->swap_limit ? GPUMEM_IOC_FEATURE_SWAP : 0) |
-			    (fs->chardev ? GPUMEM_IOC_FEATURE_CHARDEV : 0) |
-			    (fs->direct_io ? GPUMEM_IOC_FEATURE_DIRECT_MMAP : 0) |
-			    (driver->host_pointers ? GPUMEM_IOC_FEATURE_HOST_POINTERS : 0),
+		.features =
+			(stats_of(fs->devices[0].core).swap_limit_bytes ? GPUMEM_IOC_FEATURE_SWAP :
+									  0) |
+			(fs->chardev ? GPUMEM_IOC_FEATURE_CHARDEV : 0) |
+			(fs->direct_io ? GPUMEM_IOC_FEATURE_DIRECT_MMAP : 0) |
+			(driver->host_pointers ? GPUMEM_IOC_FEATURE_HOST_POINTERS : 0),
 		.instance = fs->instance,
 		.devices = fs->device_count,
 		.pid = (uint32_t)getpid(),
@@ -68,12 +79,21 @@ int gm_ioctl_info(struct gm_ioctl_call *call)
 	return 0;
 }
 
-static struct gm_stats stats_of(struct gm_device *device)
+int gm_ioctl_explain(struct gm_ioctl_call *call)
 {
-	struct gm_stats stats;
+	struct gpumem_ioc_explain *request = call->explain;
+	bool known;
+	FILE *out;
 
-	gm_device_stats(device, &stats);
-	return stats;
+	if (!request->error || request->error > INT32_MAX)
+		return -EINVAL;
+	memset(request->text, 0, sizeof(request->text));
+	out = fmemopen(request->text, sizeof(request->text) - 1, "w");
+	if (!out)
+		return -ENOMEM;
+	known = gm_refusal_explain(call->fs, &call->caller, -(int)request->error, out);
+	fclose(out);
+	return known ? 0 : -ENOENT;
 }
 
 int gm_ioctl_device(struct gm_ioctl_call *call)

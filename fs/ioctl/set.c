@@ -18,6 +18,7 @@ struct gm_set {
 	uint64_t number;
 	uid_t uid;
 	uint32_t count, held; /* the first @held members have a holder */
+	uint32_t charged; /* how many count against user_hold= for @uid */
 	bool pinned;
 	struct member *members;
 	UT_hash_handle hh;
@@ -31,6 +32,8 @@ static void set_free(struct gm_fs *fs, struct gm_set *set)
 		gm_tree_lock(&fs->tree);
 		if (set->pinned)
 			gm_alloc_unhold(holder->node->alloc);
+		if (i < set->charged)
+			gm_alloc_refund_hold(holder->node->alloc, set->uid);
 		gm_holder_remove(&fs->tree, holder);
 		gm_tree_unlock(&fs->tree);
 	}
@@ -154,6 +157,10 @@ static int pin(const struct gm_ioctl_call *call, struct gm_set *set)
 {
 	int err = find_members(call, set);
 
+	while (!err && set->charged < set->count) {
+		err = gm_alloc_charge_hold(call->op, set->members[set->charged].holder.node->alloc);
+		set->charged += !err;
+	}
 	if (err)
 		return err;
 	if (set->count)

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "common/size.h"
 #include "fs/sys/sys.h"
@@ -50,6 +51,21 @@ static void show_health(const struct gm_fs_device *device, FILE *out)
 		fprintf(out, "error %s\n", error);
 }
 
+/* Only a reader who has a limit gets this line. */
+static void show_user_room(const struct gm_fs_device *device, uid_t uid, FILE *out)
+{
+	uint64_t room = GM_LIMIT_NONE;
+	struct gm_user_stats user;
+
+	gm_device_user(device->core, uid, &user);
+	for (enum gm_user_limit kind = 0; kind < GM_USER_LIMITS; kind++)
+		if (user.limits[kind] != GM_LIMIT_NONE)
+			room = MIN(room,
+				   user.limits[kind] - MIN(user.limits[kind], user.charged[kind]));
+	if (room != GM_LIMIT_NONE)
+		fprintf(out, "user_available_bytes %" PRIu64 "\n", room);
+}
+
 static void show_info(struct gm_fs *fs, const struct gm_file *file, FILE *out)
 {
 	const struct gm_cuda_info *driver = gm_cuda_describe(fs->cuda);
@@ -72,6 +88,7 @@ static void show_info(struct gm_fs *fs, const struct gm_file *file, FILE *out)
 	show_peers(fs, device, out);
 	if (device->is_virtual)
 		fprintf(out, "physical %u\n", gpu->ordinal);
+	show_user_room(device, file->uid, out);
 	show_health(device, out);
 }
 

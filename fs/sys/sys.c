@@ -17,8 +17,9 @@
 #define LARGE_SNAPSHOTS 4 /* one user may always have this many, however large */
 
 static const struct gm_sys_file *const files[] = {
-	&gm_sys_info, &gm_sys_stats,  &gm_sys_limit, &gm_sys_allocations, &gm_sys_events,
-	&gm_sys_ctl,  &gm_sys_memory, &gm_sys_map,   &gm_sys_metrics,	  NULL,
+	&gm_sys_info,	 &gm_sys_stats,	  &gm_sys_limit,  &gm_sys_allocations,
+	&gm_sys_events,	 &gm_sys_ctl,	  &gm_sys_memory, &gm_sys_map,
+	&gm_sys_metrics, &gm_sys_options, &gm_sys_users,  NULL,
 };
 
 static mode_t mode_of(const struct gm_sys_file *kind)
@@ -280,8 +281,8 @@ bool gm_sys_poll(struct gm_fs *fs, struct gm_file *file, struct fuse_pollhandle 
 ssize_t gm_sys_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, const char *data,
 		     size_t size)
 {
-	char text[GM_MAX_FIELD];
-	int err = gm_value_to_text(text, sizeof(text), data, size);
+	char text[GM_MAX_STORE];
+	int err = gm_value_to_text(text, file->node->sys->max_store ?: GM_MAX_FIELD, data, size);
 
 	if (!err)
 		err = file->node->sys->store ? file->node->sys->store(op, fs, file, text) : -EINVAL;

@@ -8,6 +8,8 @@
 #include "fs/daemon/events.h"
 #include "fs/tree/file.h"
 
+#define GM_MAX_STORE 4096
+
 /**
  * struct gm_sys_file - a kind of file in sys/; sys.c lists them all.
  * @per_device: there is one in each sys/devN, and @file->node->device tells which
@@ -15,6 +17,7 @@
  *	in that snapshot, so that a reader sees consistent figures.
  * @estimate: if that text may be long and slow to make, about how many bytes it will be
  * @store: take the text of one write, less its newline; NULL if the file is read-only
+ * @max_store: the longest such text with its NUL, if not GM_MAX_FIELD; at most GM_MAX_STORE
  * @next: in place of @show, for a file too long for a snapshot: write one more line, or return
  *false
  * @rewind: make @next begin again; without it, the file ignores offsets
@@ -27,6 +30,7 @@ struct gm_sys_file {
 	size_t (*estimate)(struct gm_fs *fs, const struct gm_file *file);
 	int (*store)(struct gm_op *op, struct gm_fs *fs, const struct gm_file *file,
 		     const char *text);
+	size_t max_store;
 	bool (*next)(struct gm_fs *fs, const struct gm_file *file, FILE *out);
 	void (*rewind)(struct gm_fs *fs, const struct gm_file *file);
 	bool has_events;
@@ -47,6 +51,7 @@ struct gm_sys_handle {
 extern const struct gm_sys_file gm_sys_info, gm_sys_stats, gm_sys_limit;
 extern const struct gm_sys_file gm_sys_allocations, gm_sys_events, gm_sys_ctl;
 extern const struct gm_sys_file gm_sys_memory, gm_sys_map, gm_sys_metrics;
+extern const struct gm_sys_file gm_sys_options, gm_sys_users;
 
 /** gm_sys_populate() - make each devN, and sys/ with all that is in it. */
 int gm_sys_populate(struct gm_fs *fs);

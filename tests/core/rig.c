@@ -61,8 +61,7 @@ void rig_start(struct rig *rig, struct rig_config config)
 		struct gm_gpu *gpu = gm_cuda_gpu(rig->cuda, config.split ? 0 : i);
 
 		devices[i] = (struct gm_device_config){ gpu, gm_gpu_describe(gpu)->granularity,
-							config.limit, config.headroom,
-							.user_limit = config.limit };
+							config.limit, config.headroom };
 	}
 	ASSERT_EQ(0, gm_core_new(&core, &rig->core));
 	rig->device = gm_core_device(rig->core, 0);

@@ -47,12 +47,17 @@ static bool is_size(const char *text)
 	return !text || !gm_size_parse(text, 80ull << 30, &bytes);
 }
 
+static bool is_limit(const char *text)
+{
+	return is_size(text) || !strcmp(text, "none");
+}
+
 static void check_accepted(const struct gm_options *options)
 {
 	REQUIRE(*options->mountpoint && *options->source && *options->driver);
 	REQUIRE(is_size(options->size) && is_size(options->headroom) && is_size(options->swap));
 	REQUIRE(is_size(options->swap_warm));
-	REQUIRE(is_size(options->user_size));
+	REQUIRE(is_limit(options->user_size) && is_limit(options->user_hold));
 	REQUIRE(!options->size || !options->split);
 	REQUIRE(options->copy_streams >= 1 && options->copy_streams <= 4);
 	REQUIRE(options->nr_inodes && options->max_open && options->threads <= 256);

@@ -255,6 +255,12 @@ class Files(Case):
             action(self.dev / "model")
             self.assertEqual([expected] * 2, [(s.state, s.pin) for s in map(gpumem.stat, paths)])
 
+    def test_no_room_names_what_is_in_the_way(self):
+        wanted = self.put("wanted", bytes(34 * MIB))
+        cause = rf"dev0/held \(40 MiB, attached by process {os.getpid()}\)"
+        with gpumem.create(self.dev / "held", 40 * MIB), self.assertRaisesRegex(OSError, cause):
+            gpumem.attach(wanted)
+
     def test_pinning_a_folder_is_all_or_none(self):
         paths = [self.put(f"model/{name}", bytes(34 * MIB)) for name in "ab"]
         with self.fails(errno.ENOSPC):

@@ -70,6 +70,17 @@ test_cold_files_make_room_and_pins_do_not() {
 	mount_stop
 }
 
+test_free_memory_is_within_the_users_limits() {
+	((EUID == 0)) || skip "needs root"
+	start size=64M,user_size=16M,user_hold=11M,allow_other
+	chmod 755 "$SCRATCH"
+	prints "$((10 * MIB)) $((4 * MIB))" "$PROGRAM" runtime user=65534 info alloc=$((6 * MIB)) info
+	echo user_size=8M >"$MNT/sys/options"
+	prints "$((8 * MIB))" "$PROGRAM" runtime user=65534 info
+	prints "$((64 * MIB))" "$PROGRAM" runtime info
+	mount_stop
+}
+
 test_a_users_limit_is_out_of_memory() {
 	((EUID == 0)) || skip "needs root"
 	start size=64M,user_size=8M,allow_other
@@ -77,7 +88,7 @@ test_a_users_limit_is_out_of_memory() {
 	chmod 1777 "$MNT/dev0"
 	warns "2 2 0 0" "$PROGRAM" runtime user=65534 alloc=$((6 * MIB)) try=$((4 * MIB)) \
 		try=$((4 * MIB)) stream=0 fill async=0 try=$((8 * MIB))
-	assert_contains "this user is at a limit" "$(cat warnings)"
+	assert_contains "this user is at a limit: user_size=8 MiB" "$(cat warnings)"
 	assert_eq 1 "$(wc -l <warnings)"
 	mount_stop
 }

@@ -57,6 +57,8 @@ class Manual(Case):
         self.assertEqual(sorted(self.commands()), sorted(self.complete("")))
         self.assertEqual(["--free"], self.complete("evict", "--f"))
         self.assertEqual(["NAME,GENERATION"], self.complete("ls", "-o", "NAME,g"))
+        self.assertEqual(["MAXHELD"], self.complete("df", "--users", "-s", "maxh"))
+        self.assertIn("root", self.complete("who", "--user", "roo"))
         self.mount()
         self.assertEqual(["dev0"], self.complete("map", "de"))
         os.environ["GPUMEM_ROOT"] = str(self.scratch)

@@ -2,14 +2,19 @@
 /* gpumem df. */
 #include "tools/cmd/commands.h"
 #include "tools/cmd/target.h"
+#include "tools/cmd/users.h"
 #include "tools/ui/table.h"
 #include "tools/ui/text.h"
 
-static const char help[] = "Usage: gpumem df [OPTION]... [PATH]...\n"
-			   "Show where each device's memory has gone.\n"
-			   "\n"
-			   "  gpumem df -o +NAME,UUID\n"
-			   "  gpumem df -nbo FREE dev0          what a new program could get\n";
+static const char help[] =
+	"Usage: gpumem df [OPTION]... [PATH]...\n"
+	"Show where each device's memory has gone.\n"
+	"\n"
+	"  gpumem df -o +NAME,UUID\n"
+	"  gpumem df -nbo FREE dev0          what a new program could get\n"
+	"  gpumem df --users -s held         who keeps the most on the GPU\n"
+	"\n"
+	"      --users           a row for each user; --users --help lists its columns\n";
 
 /* clang-format off */
 #define COLUMNS(TEXT, BYTES, NUMBER) \
@@ -74,7 +79,9 @@ static bool read_devices(struct gm_target *target, void *context)
 
 int gm_command_df(int argc, char **argv)
 {
-	static const struct option options[] = { GM_LISTING_OPTIONS, GM_LAST_OPTIONS };
+	static const struct option options[] = { { "users", no_argument, NULL, GM_OPTION_OWN },
+						 GM_LISTING_OPTIONS,
+						 GM_LAST_OPTIONS };
 	struct gm_syntax syntax = {
 		.letters = GM_LISTING_LETTERS, .options = options, .help = help, .table = &table
 	};
@@ -82,8 +89,15 @@ int gm_command_df(int argc, char **argv)
 	struct devices devices = { 0 };
 	bool good;
 
+	/* --users decides which columns there are, so it is looked for first. */
+	for (int option; (option = gm_next_option(argc, argv, &syntax));)
+		if (option == GM_OPTION_OWN)
+			listing.table = syntax.table = &gm_user_table;
+	optind = 0;
 	for (int option; (option = gm_next_option(argc, argv, &syntax));)
 		gm_listing_option(&listing, option);
+	if (listing.table == &gm_user_table)
+		return gm_exit_status(gm_users_print(&listing, argv + optind));
 	good = gm_targets_visit(argv + optind, read_devices, &devices);
 	if (devices.count)
 		gm_listing_print_array(&listing, devices.rows, devices.count,

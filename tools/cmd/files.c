@@ -7,6 +7,8 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "common/size.h"
+#include "tools/cmd/commands.h"
 #include "tools/cmd/record.h"
 #include "tools/ui/text.h"
 
@@ -243,6 +245,18 @@ const char *gm_user_name(uid_t uid)
 	users[count].uid = uid;
 	users[count].name = entry ? gm_format("%s", entry->pw_name) : gm_format("%u", uid);
 	return users[count++].name;
+}
+
+uid_t gm_user_parse(const char *text)
+{
+	const struct passwd *entry = getpwnam(text);
+	uint64_t number;
+
+	if (entry)
+		return entry->pw_uid;
+	if (gm_count_parse(text, &number) || number >= GM_ANY_USER)
+		gm_usage_error("--user '%s': there is no such user", text);
+	return (uid_t)number;
 }
 
 /* Round so that 100% means the whole file, and 0% none of it. */

@@ -67,4 +67,9 @@ void gm_files_free(struct gm_files *files);
 /** gm_user_name() - the user's name, or the uid if there is none. The string is never freed. */
 const char *gm_user_name(uid_t uid);
 
+#define GM_ANY_USER ((uid_t)-1)
+
+/** gm_user_parse() - the uid for the name or number given to --user. A mistake is a usage error. */
+uid_t gm_user_parse(const char *text);
+
 #endif

@@ -16,7 +16,8 @@ static const char ls_help[] =
 	"  gpumem ls --tree                  with sums for each directory\n"
 	"  gpumem ls -no PATH,IDLE -s idle   what has not been used for longest\n"
 	"\n"
-	"  -t, --tree            show the directories too\n";
+	"  -t, --tree            show the directories too\n"
+	"  -u, --user USER       only the files that this user owns\n";
 
 static const char stat_help[] = "Usage: gpumem stat [OPTION]... FILE...\n"
 				"Describe files.\n"
@@ -136,25 +137,42 @@ static void print_tree(struct gm_listing *listing, const struct gm_files *files)
 	free(rows);
 }
 
+static void keep_owner(struct gm_files *files, uid_t owner)
+{
+	size_t kept = 0;
+
+	for (size_t i = 0; i < files->count; i++)
+		if (owner == GM_ANY_USER || files->rows[i].uid == owner)
+			files->rows[kept++] = files->rows[i];
+		else
+			free(files->rows[i].path);
+	files->count = kept;
+}
+
 int gm_command_ls(int argc, char **argv)
 {
 	static const struct option options[] = { { "tree", no_argument, NULL, 't' },
+						 { "user", required_argument, NULL, 'u' },
 						 GM_LISTING_OPTIONS,
 						 GM_LAST_OPTIONS };
-	struct gm_syntax syntax = { .letters = GM_LISTING_LETTERS "t",
+	struct gm_syntax syntax = { .letters = GM_LISTING_LETTERS "tu:",
 				    .options = options,
 				    .help = ls_help,
 				    .table = &gm_file_table };
 	struct gm_listing listing = { .table = &gm_file_table };
 	struct gm_files files = { 0 };
+	uid_t owner = GM_ANY_USER;
 	bool good;
 
 	for (int option; (option = gm_next_option(argc, argv, &syntax));) {
+		if (option == 'u')
+			owner = gm_user_parse(optarg);
 		if (option == 't')
 			listing.depth = row_depth;
 		gm_listing_option(&listing, option);
 	}
 	good = gm_targets_visit(argv + optind, gm_files_read, &files);
+	keep_owner(&files, owner);
 	gm_files_sort(&files);
 	if (listing.depth && (good || files.count))
 		print_tree(&listing, &files);

@@ -21,7 +21,8 @@ static const char help[] =
 	"  gpumem who dev0\n"
 	"  kill $(gpumem who --pids /gpumem/dev0/model)\n"
 	"\n"
-	"  -p, --pids            print only the holders' process IDs, each once\n";
+	"  -p, --pids            print only the holders' process IDs, each once\n"
+	"  -u, --user USER       only the processes that this user runs\n";
 
 /** struct holding - a row: a process and a file that it holds, or a GPU that it uses directly. */
 struct holding {
@@ -38,6 +39,7 @@ struct holdings {
 	struct gm_files files;
 	struct holding *rows;
 	size_t count;
+	uid_t user; /* or GM_ANY_USER */
 	bool pids_only;
 	bool foreign; /* some of the IDs are of another PID namespace */
 };
@@ -129,15 +131,21 @@ static char *read_cgroup(pid_t pid)
 	return best;
 }
 
+static uid_t read_uid(pid_t pid)
+{
+	char *status = read_proc(pid, "status");
+	const char *line = status ? strstr(status, "\nUid:") : NULL;
+	uid_t uid = line ? (uid_t)strtoul(line + strlen("\nUid:"), NULL, 10) : (uid_t)-1;
+
+	free(status);
+	return uid;
+}
+
 static void describe_process(struct holding *row)
 {
-	char *status = read_proc(row->pid, "status");
-	const char *uid = status ? strstr(status, "\nUid:") : NULL;
-
-	row->uid = uid ? (uid_t)strtoul(uid + strlen("\nUid:"), NULL, 10) : (uid_t)-1;
+	row->uid = read_uid(row->pid);
 	row->command = read_proc(row->pid, "comm");
 	row->cgroup = read_cgroup(row->pid);
-	free(status);
 }
 
 static void add(struct holdings *holdings, struct holding row)
@@ -244,7 +252,7 @@ static bool read_target(struct gm_target *target, void *context)
 	if (is_foreign(info.pid_namespace)) {
 		gm_warn("%s: its process IDs are of another PID namespace; run this where the daemon runs",
 			target->path);
-		if (holdings->pids_only)
+		if (holdings->pids_only || holdings->user != GM_ANY_USER)
 			return false;
 		holdings->foreign = true;
 	}
@@ -284,6 +292,22 @@ static void add_holders(struct holdings *holdings)
 		qsort(holdings->rows, holdings->count, sizeof(*holdings->rows), by_process);
 }
 
+static void keep_user(struct holdings *holdings)
+{
+	bool wanted = false;
+	size_t kept = 0;
+	pid_t last = 0;
+
+	for (size_t i = 0; i < holdings->count; i++) {
+		if (holdings->rows[i].pid != last)
+			wanted = read_uid(holdings->rows[i].pid) == holdings->user;
+		last = holdings->rows[i].pid;
+		if (wanted)
+			holdings->rows[kept++] = holdings->rows[i];
+	}
+	holdings->count = kept;
+}
+
 static void print(struct gm_listing *listing, struct holdings *holdings)
 {
 	for (size_t i = 0; i < holdings->count; i++) {
@@ -311,21 +335,27 @@ static void print(struct gm_listing *listing, struct holdings *holdings)
 int gm_command_who(int argc, char **argv)
 {
 	static const struct option options[] = { { "pids", no_argument, NULL, 'p' },
+						 { "user", required_argument, NULL, 'u' },
 						 GM_LISTING_OPTIONS,
 						 GM_LAST_OPTIONS };
-	struct gm_syntax syntax = {
-		.letters = GM_LISTING_LETTERS "p", .options = options, .help = help, .table = &table
-	};
+	struct gm_syntax syntax = { .letters = GM_LISTING_LETTERS "pu:",
+				    .options = options,
+				    .help = help,
+				    .table = &table };
 	struct gm_listing listing = { .table = &table };
-	struct holdings holdings = { 0 };
+	struct holdings holdings = { .user = GM_ANY_USER };
 	bool good;
 
 	for (int option; (option = gm_next_option(argc, argv, &syntax));) {
 		holdings.pids_only |= option == 'p';
+		if (option == 'u')
+			holdings.user = gm_user_parse(optarg);
 		gm_listing_option(&listing, option);
 	}
 	good = gm_targets_visit(argv + optind, read_target, &holdings);
 	add_holders(&holdings);
+	if (holdings.user != GM_ANY_USER)
+		keep_user(&holdings);
 	for (size_t i = 0; holdings.pids_only && i < holdings.count; i++)
 		if (is_next_process(&holdings, i))
 			printf("%d\n", holdings.rows[i].pid);

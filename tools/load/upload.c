@@ -23,6 +23,7 @@
 struct transfer {
 	struct gm_load *load;
 	const struct gm_load_item *item;
+	const char *path; /* of the copy */
 	int fd, copy; /* the source, and its copy once that is open */
 	uint64_t size;
 	struct gpumem_buffer *buffer;
@@ -92,10 +93,13 @@ static bool upload_attached(struct transfer *transfer)
 
 static bool write_failed(const struct transfer *transfer)
 {
-	bool full = errno == ENOSPC || errno == EFBIG;
+	int cause = errno;
 
-	return gm_load_fail(transfer->item->source, "cannot store it: %m%s",
-			    full ? "; 'gpumem df' shows what holds the memory" : "");
+	if (cause != ENOSPC && cause != EDQUOT && cause != EFBIG && cause != EIO)
+		return gm_load_fail(transfer->item->source, "cannot store it: %m");
+	gpumem_explain(-cause, transfer->path);
+	return gm_load_fail(transfer->item->source, "cannot store it: %s: %s", strerror(cause),
+			    gpumem_error() + strlen(transfer->path) + strlen(": "));
 }
 
 static bool write_through(struct transfer *transfer, char *data, unsigned int thread)
@@ -124,6 +128,7 @@ static bool pin_if_asked(struct transfer *transfer, const char *path)
 
 static bool open_copy(struct transfer *transfer, const struct gm_load_copy *copy, int flags)
 {
+	transfer->path = copy->path;
 	transfer->copy = openat(copy->folder, basename(copy->path), flags | O_CLOEXEC, copy->mode);
 	return transfer->copy >= 0 || write_failed(transfer);
 }

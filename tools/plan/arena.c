@@ -42,14 +42,14 @@ void plan_check_arena(const char *path)
 
 void plan_create_arena(const char *path, uint64_t size)
 {
-	int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, DEFFILEMODE), cause;
+	int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, DEFFILEMODE);
 
 	if (fd < 0)
 		plan_die(path, 0, "cannot create the arena: %s", strerror(errno));
 	if (!ftruncate(fd, (off_t)size) && !close(fd))
 		return;
-	cause = errno;
+	gpumem_explain(-errno, path);
 	unlink(path);
-	plan_die(path, 0, "cannot allocate %" PRIu64 " bytes: %s%s", size, strerror(cause),
-		 cause == ENOSPC || cause == EFBIG ? "; 'gpumem df' shows the room" : "");
+	plan_die(path, 0, "cannot allocate %" PRIu64 " bytes: %s", size,
+		 gpumem_error() + strlen(path) + strlen(": "));
 }
