@@ -290,7 +290,7 @@ static const struct pattern {
 } patterns[] = {
 	{ "trace, room for 3.5", trace, 0, 35, PREFETCH, 0 },
 	{ "trace, room for 5.5", trace, 0, 55, PIN, 0 },
-	{ "trace, room for 10.5", trace, 0, 105, ATTACH, 0 },
+	{ "trace, room for 10.5", trace, 0, 105, PIN, 0 },
 	{ "cycle of 3 in 2.5", cycle, 3, 25, ATTACH, CYCLE_TARGET },
 	{ "cycle of 5 in 4", cycle, 5, 40, PIN, CYCLE_TARGET },
 	{ "cycle of 11 in 10", cycle, 11, 100, ATTACH, CYCLE_TARGET },
