@@ -83,7 +83,7 @@ struct emu_charge {
 	bool context;
 	const int *fd; /* the memory's memfd, if it can be exported */
 
-	/* For guest.c */
+	/* For client.c */
 	void *token;
 	uint64_t filed_with; /* the machine whose host watches that memfd */
 	LIST_ENTRY(emu_charge) link;
@@ -184,7 +184,7 @@ bool emu_settings_read(void);
 /** emu_complain() - print and save a message about a bad setting. Return: false. */
 __attribute__((format(printf, 1, 2))) bool emu_complain(const char *format, ...);
 
-/* tariff.c */
+/* cost_table.c */
 
 /** emu_tariff_read() - load the costs "h100", or the file @source. Errors go to emu_complain(). */
 bool emu_tariff_read(const char *source, int64_t costs[EMU_COSTS]);
@@ -202,7 +202,7 @@ double emu_cost_bandwidth(enum gm_emu_direction direction);
 /** emu_cost_measure_slowdown() - time a copy to choose the factor. Return: 0 if out of memory. */
 int64_t emu_cost_measure_slowdown(const int64_t costs[EMU_COSTS]);
 
-/* ledger.c: what guests have allocated. The ledger is empty in a process that is not a host. */
+/* usage.c: what guests have allocated. The ledger is empty in a process that is not a host. */
 
 /** emu_ledger_total() - the bytes of @device that guests have allocated. */
 uint64_t emu_ledger_total(const struct emu_device *device);
@@ -220,7 +220,7 @@ static inline nvmlProcessInfo_t emu_process(uint64_t pid, uint64_t bytes)
 }
 
 /*
- * guest.c: these keep the lock while they wait for the host. With no host, every charge succeeds.
+ * client.c: these keep the lock while they wait for the host. With no host, every charge succeeds.
  */
 
 /** emu_guest_join() - move this process's charges to the machine @number, or with 0 to none. */
