@@ -386,7 +386,10 @@ typedef struct {
  */
 #define GM_EMU_SHARE "gpumem_emu_share"
 
-/* And `const char *gpumem_emu_complaint(void)`: the bad setting that failed cuInit(), or "". */
-#define GM_EMU_COMPLAINT "gpumem_emu_complaint"
+/*
+ * And `void gpumem_emu_catch_errors(char *text, size_t size)`. Until it is called with NULL, a bad
+ * setting that this thread meets is described in @text, and not on standard error.
+ */
+#define GM_EMU_CATCH_ERRORS "gpumem_emu_catch_errors"
 
 #endif

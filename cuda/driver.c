@@ -41,7 +41,7 @@ const char *gm_driver_bind(struct gm_driver *driver, void *(*lookup)(void *data,
 	driver->emu_host_pointers = lookup(data, GM_EMU_MARKER);
 	driver->emu_preset = lookup(data, GM_EMU_PRESET);
 	driver->emu_share = lookup(data, GM_EMU_SHARE);
-	driver->emu_complaint = lookup(data, GM_EMU_COMPLAINT);
+	driver->emu_catch_errors = lookup(data, GM_EMU_CATCH_ERRORS);
 	return NULL;
 }
 

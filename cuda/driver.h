@@ -15,7 +15,7 @@ struct gm_driver {
 	int (*emu_host_pointers)(void); /* NULL in any library but the emulator */
 	void (*emu_preset)(const char *settings); /* likewise */
 	const char *(*emu_share)(void); /* likewise */
-	const char *(*emu_complaint)(void); /* likewise */
+	void (*emu_catch_errors)(char *text, size_t size); /* likewise */
 #define GM_DRIVER_POINTER(name, parameters) CUresult(*name) parameters;
 	GM_CUDA_FUNCTIONS(GM_DRIVER_POINTER)
 #undef GM_DRIVER_POINTER

@@ -72,10 +72,15 @@ static int initialize(struct gm_cuda *cuda, char *why, size_t why_size)
 {
 	const struct gm_driver *driver = &cuda->driver;
 	const char *call = "cuInit";
-	CUresult code = driver->cuInit(0);
-	char cause[128];
+	char cause[128], bad_setting[512] = "";
+	CUresult code;
 	int count = 0;
 
+	if (driver->emu_catch_errors)
+		driver->emu_catch_errors(bad_setting, sizeof(bad_setting));
+	code = driver->cuInit(0);
+	if (driver->emu_catch_errors)
+		driver->emu_catch_errors(NULL, 0);
 	if (!code) {
 		call = "cuDriverGetVersion";
 		code = driver->cuDriverGetVersion(&cuda->info.version);
@@ -89,8 +94,8 @@ static int initialize(struct gm_cuda *cuda, char *why, size_t why_size)
 	if (!code)
 		code = CUDA_ERROR_NO_DEVICE;
 
-	if (driver->emu_complaint && *driver->emu_complaint()) {
-		snprintf(why, why_size, "%s", driver->emu_complaint());
+	if (*bad_setting) {
+		snprintf(why, why_size, "%s", bad_setting);
 		return -EIO;
 	}
 	gm_driver_explain(driver, call, code, cause, sizeof(cause));

@@ -135,7 +135,7 @@ static ssize_t load(const char *source, char *text)
 	return size;
 }
 
-bool emu_tariff_read(const char *source, int64_t costs[EMU_COSTS])
+bool emu_cost_table_read(const char *source, int64_t costs[EMU_COSTS])
 {
 	char *text = calloc(1, MAX_FILE + 2);
 	ssize_t size = text ? load(source, text) : -ENOMEM;

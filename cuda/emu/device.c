@@ -64,7 +64,7 @@ static uint64_t less(uint64_t amount, uint64_t taken)
 
 uint64_t emu_device_room(const struct emu_device *device)
 {
-	return less(less(less(device->memory, device->used), emu_ledger_total(device)),
+	return less(less(less(device->memory, device->used), emu_usage_total(device)),
 		    device->control->foreign_bytes);
 }
 
@@ -79,7 +79,7 @@ uint64_t emu_device_free(struct emu_device *device)
 
 	emu_memory_reap();
 	own = emu_device_room(device);
-	shared = emu_guest_room(device);
+	shared = emu_client_room(device);
 	/* The page cache is reported as used, although allocations can take it. */
 	return less(MIN(own, shared), device->integrated ? device->page_cache : 0);
 }
@@ -89,7 +89,7 @@ bool emu_device_charge(struct emu_charge *charge)
 	struct gm_emu_device *control = charge->device->control;
 	uint64_t total, peak = control->peak_bytes;
 
-	if (!emu_device_fits(charge->device, charge->bytes) || !emu_guest_charge(charge))
+	if (!emu_device_fits(charge->device, charge->bytes) || !emu_client_charge(charge))
 		return false;
 	charge->device->used += charge->bytes;
 	total = atomic_fetch_add(&control->bytes, charge->bytes) + charge->bytes;
@@ -100,7 +100,7 @@ bool emu_device_charge(struct emu_charge *charge)
 
 void emu_device_refund(struct emu_charge *charge)
 {
-	emu_guest_refund(charge);
+	emu_client_refund(charge);
 	charge->device->used -= charge->bytes;
 	charge->device->control->bytes -= charge->bytes;
 }

@@ -7,7 +7,7 @@
  * moving bytes, freeing pages, sleeping and calling back. The comment of a function that can drop
  * it says "may unlock".
  *
- * The daemon is the "host" of its mount's emulated GPUs, and its clients are "guests"; see
+ * The daemon is the server of its mount's emulated GPUs, and other programs are its clients; see
  * machine.h.
  */
 #ifndef GM_CUDA_EMU_EMU_H
@@ -30,7 +30,7 @@ GM_NVML_FUNCTIONS(EMU_DECLARE_NVML)
 int gpumem_emu_host_pointers(void);
 void gpumem_emu_preset(const char *settings);
 const char *gpumem_emu_share(void);
-const char *gpumem_emu_complaint(void);
+void gpumem_emu_catch_errors(char *text, size_t size);
 #pragma GCC visibility pop
 /* clang-format on */
 
@@ -122,7 +122,7 @@ struct emu {
 	unsigned int handles, mappings, registrations; /* for the report at exit */
 	unsigned int captures; /* how many streams are capturing */
 	atomic_bool started, forked;
-	bool hosting; /* other processes share this one's devices */
+	bool serving; /* other processes share this one's devices */
 	_Atomic int64_t costs[EMU_COSTS], slowdown; /* all 0 unless costs are modelled */
 
 	/* Fixed once the settings are read */
@@ -181,13 +181,13 @@ bool emu_error_is_sticky(CUresult code);
  * and can be called again after a failure.
  */
 bool emu_settings_read(void);
-/** emu_complain() - print and save a message about a bad setting. Return: false. */
+/** emu_complain() - report a bad setting, on stderr unless it is caught. Return: false. */
 __attribute__((format(printf, 1, 2))) bool emu_complain(const char *format, ...);
 
 /* cost_table.c */
 
-/** emu_tariff_read() - load the costs "h100", or the file @source. Errors go to emu_complain(). */
-bool emu_tariff_read(const char *source, int64_t costs[EMU_COSTS]);
+/** emu_cost_table_read() - load "h100", or the file @source. Errors go to emu_complain(). */
+bool emu_cost_table_read(const char *source, int64_t costs[EMU_COSTS]);
 
 /* costs.c */
 
@@ -202,16 +202,16 @@ double emu_cost_bandwidth(enum gm_emu_direction direction);
 /** emu_cost_measure_slowdown() - time a copy to choose the factor. Return: 0 if out of memory. */
 int64_t emu_cost_measure_slowdown(const int64_t costs[EMU_COSTS]);
 
-/* usage.c: what guests have allocated. The ledger is empty in a process that is not a host. */
+/* usage.c: what clients have allocated. Only a server has any. */
 
-/** emu_ledger_total() - the bytes of @device that guests have allocated. */
-uint64_t emu_ledger_total(const struct emu_device *device);
+/** emu_usage_total() - the bytes of @device that clients have allocated. */
+uint64_t emu_usage_total(const struct emu_device *device);
 /**
- * emu_ledger_processes() - list this process and its guests, if they have a context on the device.
+ * emu_usage_processes() - list this process and its clients, if they have a context on the device.
  * Return: how many.
  */
-unsigned int emu_ledger_processes(const struct emu_device *device,
-				  nvmlProcessInfo_t list[EMU_MAX_PROCESSES]);
+unsigned int emu_usage_processes(const struct emu_device *device,
+				 nvmlProcessInfo_t list[EMU_MAX_PROCESSES]);
 
 static inline nvmlProcessInfo_t emu_process(uint64_t pid, uint64_t bytes)
 {
@@ -220,20 +220,20 @@ static inline nvmlProcessInfo_t emu_process(uint64_t pid, uint64_t bytes)
 }
 
 /*
- * client.c: these keep the lock while they wait for the host. With no host, every charge succeeds.
+ * client.c: these keep the lock while they wait for the server. With none, every charge succeeds.
  */
 
-/** emu_guest_join() - move this process's charges to the machine @number, or with 0 to none. */
-void emu_guest_join(uint64_t number);
-bool emu_guest_charge(struct emu_charge *charge);
-void emu_guest_refund(struct emu_charge *charge);
-/** emu_guest_follows_file() - whether the host keeps @charge for as long as the memory exists. */
-bool emu_guest_follows_file(const struct emu_charge *charge);
-/** emu_guest_room() - the host's emu_device_room(), or UINT64_MAX. */
-uint64_t emu_guest_room(const struct emu_device *device);
-/** emu_guest_processes() - the host's emu_ledger_processes(), or else this process's. */
-unsigned int emu_guest_processes(const struct emu_device *device,
-				 nvmlProcessInfo_t list[EMU_MAX_PROCESSES]);
+/** emu_client_join() - move this process's charges to the machine @number, or with 0 to none. */
+void emu_client_join(uint64_t number);
+bool emu_client_charge(struct emu_charge *charge);
+void emu_client_refund(struct emu_charge *charge);
+/** emu_client_follows_file() - whether the server keeps @charge while the memory exists. */
+bool emu_client_follows_file(const struct emu_charge *charge);
+/** emu_client_room() - the server's emu_device_room(), or UINT64_MAX. */
+uint64_t emu_client_room(const struct emu_device *device);
+/** emu_client_processes() - the server's emu_usage_processes(), or else this process's. */
+unsigned int emu_client_processes(const struct emu_device *device,
+				  nvmlProcessInfo_t list[EMU_MAX_PROCESSES]);
 
 /* lookup.c: looking up an id that is stale, invalid or of another kind finds nothing. */
 
@@ -278,7 +278,7 @@ bool emu_device_reaches(const struct emu_device *device, const struct emu_device
 void emu_device_uuid(const struct emu_device *device, char text[EMU_UUID_TEXT]);
 /** emu_device_free() - the free memory that the driver reports. May unlock. */
 uint64_t emu_device_free(struct emu_device *device);
-/** emu_device_room() - the free memory to report, counting only this process and its guests. */
+/** emu_device_room() - the free memory to report, counting only this process and its clients. */
 uint64_t emu_device_room(const struct emu_device *device);
 /** emu_device_fits() - whether @bytes can be allocated. Unlike the above, counts hidden_bytes. */
 bool emu_device_fits(const struct emu_device *device, uint64_t bytes);

@@ -1,10 +1,10 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * How processes share the GPUs' capacity. One process, the host, counts the memory that all of them
- * use. Each of the others, its guests, connects for every question and gets one answer.
+ * How processes share the GPUs' capacity. One process, the server, counts the memory that all of
+ * them use. Each of the others, its clients, connects for every question and gets one answer.
  *
  * A set of shared GPUs, a "machine", is identified by a random number. Its low half names an
- * abstract socket, which needs no file and ends with the host. Anyone can list that name, so a
+ * abstract socket, which needs no file and ends with the server. Anyone can list that name, so a
  * question must also carry the high half.
  */
 #ifndef GM_CUDA_EMU_MACHINE_H
@@ -28,11 +28,11 @@ struct emu_question {
 	uint32_t topic;
 	uint16_t device; /* by index */
 	uint8_t context; /* the charge is for a context */
-	uint8_t taken; /* the guest has the memory already, so it cannot be refused */
+	uint8_t taken; /* the client has the memory already, so it cannot be refused */
 };
 
 enum emu_verdict {
-	EMU_UNCOUNTED, /* the host does not count this; the guest decides by itself */
+	EMU_UNCOUNTED, /* the server does not count this; the client decides by itself */
 	EMU_COUNTED,
 	EMU_REFUSED,
 };
@@ -58,10 +58,10 @@ static inline socklen_t emu_machine_address(uint64_t machine, struct sockaddr_un
 			(uint32_t)machine);
 }
 
-/** emu_ledger_open() - Return: false and errno on failure. */
-bool emu_ledger_open(void);
-/** emu_ledger_answer() - for process @pid, which has sent @fd or -1. May unlock. */
-void emu_ledger_answer(const struct emu_question *question, pid_t pid, int fd,
-		       struct emu_answer *answer);
+/** emu_usage_open() - Return: false and errno on failure. */
+bool emu_usage_open(void);
+/** emu_usage_answer() - for process @pid, which has sent @fd or -1. May unlock. */
+void emu_usage_answer(const struct emu_question *question, pid_t pid, int fd,
+		      struct emu_answer *answer);
 
 #endif

@@ -6,7 +6,7 @@
  *
  * Each export opens the file anew and takes a shared lock, which the kernel keeps for as long as
  * any descriptor or mapping made from that export exists, anywhere. The creator's device stays
- * charged until it can take an exclusive lock. A guest (machine.h) leaves that to its host.
+ * charged until it can take an exclusive lock. A client (machine.h) leaves that to its server.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -106,7 +106,7 @@ static bool held_elsewhere(const struct emu_memory *memory)
 
 static void retire(struct emu_memory *memory)
 {
-	if (!emu_guest_follows_file(&memory->charge) && held_elsewhere(memory))
+	if (!emu_client_follows_file(&memory->charge) && held_elsewhere(memory))
 		SLIST_INSERT_HEAD(&lingering, memory, link);
 	else
 		destroy(memory);

@@ -78,7 +78,7 @@ static nvmlReturn_t list_programs(nvmlDevice_t device, bool mps, unsigned int *c
 	if (err)
 		return err;
 	emu_lock();
-	length = mps ? 0 : emu_guest_processes(found, list);
+	length = mps ? 0 : emu_client_processes(found, list);
 	emu_unlock();
 	if (found->control->foreign_pid && found->control->foreign_mps == mps)
 		list[length++] =

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* The host's side of machine.h: a thread that answers guests, and never waits for any one. */
+/* The server's side of machine.h: a thread that answers clients, and never waits for any one. */
 #include <inttypes.h>
 #include <poll.h>
 #include <string.h>
@@ -13,7 +13,7 @@
 static uint64_t machine;
 static int listener = -1;
 
-static void reply(int guest)
+static void reply(int client)
 {
 	_Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
 	struct emu_question question;
@@ -24,7 +24,7 @@ static void reply(int guest)
 		/* CMSG_SPACE() would admit a second descriptor. */
 		.msg_controllen = CMSG_LEN(sizeof(int)),
 	};
-	ssize_t size = recvmsg(guest, &message, MSG_CMSG_CLOEXEC);
+	ssize_t size = recvmsg(client, &message, MSG_CMSG_CLOEXEC);
 	const struct cmsghdr *header = size < 0 ? NULL : CMSG_FIRSTHDR(&message);
 	struct emu_answer answer = { .verdict = EMU_UNCOUNTED };
 	struct ucred peer;
@@ -33,15 +33,15 @@ static void reply(int guest)
 	if (header && header->cmsg_type == SCM_RIGHTS && header->cmsg_len == CMSG_LEN(sizeof(fd)))
 		memcpy(&fd, CMSG_DATA(header), sizeof(fd));
 	if (size == sizeof(question) && question.machine == machine &&
-	    !getsockopt(guest, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) })) {
+	    !getsockopt(client, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) })) {
 		emu_lock();
-		emu_ledger_answer(&question, peer.pid, fd, &answer);
+		emu_usage_answer(&question, peer.pid, fd, &answer);
 		emu_unlock();
 	}
-	/* Close before answering, so that the guest's descriptor is the file's last reference. */
+	/* Close before answering, so that the client's descriptor is the file's last reference. */
 	if (fd >= 0)
 		close(fd);
-	send(guest, &answer, emu_answer_size(&answer), MSG_NOSIGNAL);
+	send(client, &answer, emu_answer_size(&answer), MSG_NOSIGNAL);
 }
 
 /* @waiting has the oldest connection first. */
@@ -53,15 +53,15 @@ static void hang_up(struct pollfd *waiting, size_t *count, size_t index)
 
 static void admit(struct pollfd *waiting, size_t *count)
 {
-	int guest = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+	int client = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
 
-	if (guest < 0) {
+	if (client < 0) {
 		emu_sleep_until(emu_now() + RETRY_NS); /* out of descriptors, most likely */
 		return;
 	}
 	if (*count == MAX_WAITING)
 		hang_up(waiting, count, 0);
-	waiting[(*count)++] = (struct pollfd){ .fd = guest, .events = POLLIN };
+	waiting[(*count)++] = (struct pollfd){ .fd = client, .events = POLLIN };
 }
 
 static void *serve(void *unused __attribute__((unused)))
@@ -70,7 +70,7 @@ static void *serve(void *unused __attribute__((unused)))
 	struct pollfd *waiting = polled + 1;
 	size_t count = 0;
 
-	pthread_setname_np(pthread_self(), "gpumem-emu-host");
+	pthread_setname_np(pthread_self(), "gpumem-emu-srv");
 	for (;;) {
 		if (poll(polled, 1 + count, -1) < 0) {
 			emu_sleep_until(emu_now() + RETRY_NS);
@@ -89,12 +89,12 @@ static void *serve(void *unused __attribute__((unused)))
 }
 
 /* Return: 0 or an errno. */
-static int become_host(void)
+static int become_server(void)
 {
 	struct sockaddr_un address;
 	int err;
 
-	if (!emu_ledger_open() || getrandom(&machine, sizeof(machine), 0) < 0)
+	if (!emu_usage_open() || getrandom(&machine, sizeof(machine), 0) < 0)
 		return errno;
 	machine = machine >> 1 | 1; /* a setting is a positive int64_t */
 	listener = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
@@ -135,15 +135,15 @@ const char *gpumem_emu_share(void)
 	if (!emu.started || emu.forked)
 		return "";
 	emu_lock();
-	if (!emu.hosting) {
-		int err = become_host();
+	if (!emu.serving) {
+		int err = become_server();
 
 		if (err)
 			emu_complain("each process will have the GPUs' memory to itself: %s",
 				     err == EMFILE ? "out of descriptors or inotify instances" :
 						     strerror(err));
-		emu.hosting = true;
-		emu_guest_join(0);
+		emu.serving = true;
+		emu_client_join(0);
 		describe(settings, sizeof(settings));
 	}
 	emu_unlock();

@@ -52,17 +52,19 @@ static const struct setting device_settings[] = {
 	{ "GPUMEM_EMU_PCI_BUS", -1, 0, 0xff, FIELD(pci_bus) },
 };
 
-/* A host passes these settings to its guests, so they can change after cuInit(). */
+/* A server passes these settings to its clients, so they can change after cuInit(). */
 static const struct setting machine = { "GPUMEM_EMU_MACHINE", 0, 0, INT64_MAX, 0 };
 static const struct setting slowdown = { "GPUMEM_EMU_SLOWDOWN", 0, 1, EMU_MAX_SLOWDOWN, 0 };
 static const struct setting cost_list = { "GPUMEM_EMU_COST_LIST", -1, 0, EMU_MAX_COST, 0 };
 
 /* NAME=VALUE strings, one after another, and then an empty one. */
 static char presets[4096];
-static char complaint[512];
+static __thread char *caught;
+static __thread size_t caught_size;
 
 bool emu_complain(const char *format, ...)
 {
+	char complaint[512];
 	va_list args;
 
 	va_start(args, format);
@@ -71,13 +73,17 @@ bool emu_complain(const char *format, ...)
 	for (char *c = complaint; *c; c++)
 		if ((unsigned char)*c < ' ' || *c == 0x7f)
 			*c = '?';
-	dprintf(STDERR_FILENO, "gpumem-emu: %s\n", complaint);
+	if (caught)
+		snprintf(caught, caught_size, "%s", complaint);
+	else
+		dprintf(STDERR_FILENO, "gpumem-emu: %s\n", complaint);
 	return false;
 }
 
-const char *gpumem_emu_complaint(void)
+void gpumem_emu_catch_errors(char *text, size_t size)
 {
-	return complaint;
+	caught = text;
+	caught_size = size;
 }
 
 static const char *value_of(const char *name)
@@ -140,7 +146,7 @@ static bool read_costs(void)
 	bool modelled;
 
 	if (!parse(&slowdown, &factor, 1) ||
-	    !(source && *source ? emu_tariff_read(source, costs) :
+	    !(source && *source ? emu_cost_table_read(source, costs) :
 				  parse(&cost_list, costs, EMU_COSTS)))
 		return false;
 	modelled = costs[0] >= 0;
@@ -162,7 +168,7 @@ static bool read_shared(void)
 
 	if (!parse(&machine, &number, 1) || !read_costs())
 		return false;
-	emu_guest_join(number);
+	emu_client_join(number);
 	return true;
 }
 
@@ -175,7 +181,7 @@ void gpumem_emu_preset(const char *settings)
 	memset(presets, 0, sizeof(presets));
 	for (size_t i = 0; settings[i] && i < sizeof(presets) - 2; i++)
 		presets[i] = settings[i] == ' ' ? '\0' : settings[i];
-	if (emu.control && !emu.hosting)
+	if (emu.control && !emu.serving)
 		read_shared();
 	emu_unlock();
 }
@@ -265,7 +271,6 @@ static bool read_all(void)
 	emu.page = sysconf(_SC_PAGESIZE);
 	if (!read_devices() || !read_shared() || !open_control())
 		return false;
-	complaint[0] = '\0';
 	emu.device_count = (int)values[DEVICES];
 	emu.granularity = values[GRANULARITY];
 	emu.inline_bytes = values[INLINE];

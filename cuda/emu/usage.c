@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * The host's record of what its guests have allocated.
+ * The server's record of what its clients have allocated.
  *
- * Guests never report a free. Each charge is an inotify watch on a memfd. The watch does not keep
+ * Clients never report a free. Each charge is an inotify watch on a memfd. The watch does not keep
  * the file alive, and the kernel ends it when the file's last descriptor or mapping is gone, in any
  * process and even after a crash.
  */
@@ -30,7 +30,7 @@ static LIST_HEAD(, entry) entries;
 static unsigned int entry_count;
 static uint64_t totals[GM_EMU_MAX_DEVICES];
 
-bool emu_ledger_open(void)
+bool emu_usage_open(void)
 {
 	if (watcher < 0)
 		watcher = inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
@@ -55,7 +55,7 @@ static void settle(void)
 	}
 }
 
-uint64_t emu_ledger_total(const struct emu_device *device)
+uint64_t emu_usage_total(const struct emu_device *device)
 {
 	settle();
 	return totals[device->index];
@@ -104,28 +104,28 @@ static enum emu_verdict charge(struct emu_device *device, const struct emu_quest
 	return EMU_COUNTED;
 }
 
-unsigned int emu_ledger_processes(const struct emu_device *device,
-				  nvmlProcessInfo_t list[EMU_MAX_PROCESSES])
+unsigned int emu_usage_processes(const struct emu_device *device,
+				 nvmlProcessInfo_t list[EMU_MAX_PROCESSES])
 {
 	const struct entry *entry;
-	unsigned int count = 0, first_guest;
+	unsigned int count = 0, first_client;
 
 	settle();
 	if (device->active)
 		list[count++] = emu_process(getpid(), device->used);
-	first_guest = count;
+	first_client = count;
 	LIST_FOREACH(entry, &entries, link)
 		if (entry->device == device && entry->context && count < EMU_MAX_PROCESSES)
 			list[count++] = emu_process(entry->pid, 0);
 	LIST_FOREACH(entry, &entries, link)
-		for (unsigned int i = first_guest; i < count && entry->device == device; i++)
+		for (unsigned int i = first_client; i < count && entry->device == device; i++)
 			if (list[i].pid == (unsigned int)entry->pid)
 				list[i].usedGpuMemory += entry->bytes;
 	return count;
 }
 
-void emu_ledger_answer(const struct emu_question *question, pid_t pid, int fd,
-		       struct emu_answer *answer)
+void emu_usage_answer(const struct emu_question *question, pid_t pid, int fd,
+		      struct emu_answer *answer)
 {
 	struct emu_device *device;
 
@@ -137,7 +137,7 @@ void emu_ledger_answer(const struct emu_question *question, pid_t pid, int fd,
 	if (question->topic == EMU_ASK_CHARGE)
 		answer->verdict = charge(device, question, pid, fd);
 	else if (question->topic == EMU_ASK_PROCESSES)
-		answer->count = emu_ledger_processes(device, answer->processes);
+		answer->count = emu_usage_processes(device, answer->processes);
 	else
 		answer->room = emu_device_room(device);
 }

@@ -107,6 +107,28 @@ TEST(passes_settings_to_the_emulator)
 	rig_unload();
 }
 
+/* A copy of the emulator in which the symbol that gives it away has another name. */
+static const char *disguised_emulator(void)
+{
+	const char *path = th_format("%s/libcuda.so.1", th_scratch());
+	const char *rename = "LC_ALL=C sed s/" GM_EMU_MARKER "/\\\\U\\&/g";
+
+	ASSERT_EQ(0, system(th_format("%s '%s' >'%s'", rename, emulator_path(), path)));
+	return path;
+}
+
+TEST(a_real_driver_refuses_modelled_costs)
+{
+	struct gm_cuda_config config = { .driver = th_on_gpu() ? "cuda" : disguised_emulator() };
+
+	ASSERT_EQ(0, load(config.driver)) TH_LOG("%s", why);
+	EXPECT_STREQ("cuda", gm_cuda_describe(rig.cuda)->kind);
+	rig_unload();
+	config.emu_costs = "h100";
+	EXPECT_EQ(-EINVAL, gm_cuda_load(&config, &rig.cuda, why, sizeof(why)));
+	EXPECT_SUBSTR("emu_costs= is for the emulator", why);
+}
+
 TEST(says_why_a_gpu_is_unfit)
 {
 	rig_emulator();

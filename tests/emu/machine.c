@@ -361,19 +361,10 @@ TEST(clients_get_the_costs_and_the_factor_as_numbers)
 	stop();
 }
 
-/* Not through mount_try(), for which any word from the emulator is a failure. */
+/* mount_try() also fails if the emulator prints the error a second time. */
 TEST(bad_costs_fail_the_mount)
 {
-	const char *daemon = th_format("%s/fs/gpumemfs", th_build_dir());
-	const char *options = th_format("driver=emu,chardev=none,socket=%s/socket,%s", th_scratch(),
-					costs_option("map_us 1\nmap_us 2\n"));
-	int log;
-
-	mount_emulator(&server);
-	log = file_open(server.log, O_WRONLY | O_CREAT);
-	EXPECT_EQ(1, child_result(IN_CHILD(
-			     (dup2(log, STDERR_FILENO),
-			      execl(daemon, daemon, server.root, "-f", "-o", options, NULL)))));
+	EXPECT_FALSE(mount_try(&server, costs_option("map_us 1\nmap_us 2\n")));
 	EXPECT_SUBSTR(
 		th_format("driver=emu: %s/costs, line 2: map_us is given twice", th_scratch()),
 		mount_log(&server));

@@ -25,17 +25,19 @@ static void check_costs(const uint8_t *data, size_t size)
 {
 	int fd = memfd_create("costs", 0);
 	int64_t costs[EMU_COSTS];
-	char path[32];
+	char path[32], error[512] = "";
 
 	REQUIRE(fd >= 0 && write(fd, data, size) == (ssize_t)size);
 	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
-	if (emu_tariff_read(path, costs)) {
+	gpumem_emu_catch_errors(error, sizeof(error));
+	if (emu_cost_table_read(path, costs)) {
 		for (int i = 0; i < EMU_COSTS; i++)
 			REQUIRE(costs[i] >= 0 && costs[i] <= EMU_MAX_COST);
 	} else {
-		REQUIRE(!strncmp(gpumem_emu_complaint(), path, strlen(path)));
-		REQUIRE(!strpbrk(gpumem_emu_complaint(), "\033\r\n"));
+		REQUIRE(!strncmp(error, path, strlen(path)));
+		REQUIRE(!strpbrk(error, "\033\r\n"));
 	}
+	gpumem_emu_catch_errors(NULL, 0);
 	close(fd);
 }
 
