@@ -8,7 +8,8 @@
  * few chunks, and adds one as each finishes, from the next transfer if the last has run out. How
  * many bytes that is follows from the rate at which chunks have been finishing.
  *
- * Requests take turns of one chunk, so a small swap does not wait for the whole of a large one.
+ * Requests take turns, so a small swap does not wait for the whole of a large one. A turn is one
+ * chunk, or a few for a request that is nearly done.
  *
  * Memory that cannot be pinned is copied through a ring, which has a slot for each chunk.
  */
@@ -23,6 +24,7 @@
 #define QUEUE_SECONDS 0.002
 #define QUEUE_CHUNKS 4 /* when transfers are large */
 #define CHUNK_SUBMITS 4 /* a chunk lasts at least as long as submitting so many takes */
+#define LAST_TURN_CHUNKS 4 /* in the turn of a request that has one transfer left */
 #define SLOTS 16u /* the most chunks in flight, when they are small */
 #define MIN_CHUNK ((size_t)4 << 10)
 #define MAX_CHUNK ((size_t)64 << 20)
@@ -259,7 +261,9 @@ static struct gm_fence *next_transfer(struct gm_pump *pump)
 	while (TAILQ_EMPTY(&pump->queue) && is_idle(pump) && !pump->stopping)
 		gm_cond_wait(&pump->wake, &pump->lock);
 	fence = TAILQ_FIRST(&pump->queue);
-	if (fence && !fence->urgent && pump->turn_bytes >= chunk_size(pump) / 2) {
+	if (fence && !fence->urgent &&
+	    pump->turn_bytes + chunk_size(pump) / 2 >=
+		    chunk_size(pump) * (fence->next ? 1 : LAST_TURN_CHUNKS)) {
 		TAILQ_REMOVE(&pump->queue, fence, link);
 		TAILQ_INSERT_TAIL(&pump->queue, fence, link);
 		fence = TAILQ_FIRST(&pump->queue);

@@ -424,8 +424,14 @@ static double time_small(bool behind, bool full)
 
 	move_file("small", OUT);
 	move_file("large", OUT);
-	if (full)
+	if (full) {
+		/* Sized first, its extents are all alike, so the victim is as large each time. */
+		int fd = open_file("filler", O_WRONLY | O_CREAT | O_TRUNC);
+
+		if (ftruncate(fd, DEVICE_SIZE) || close(fd))
+			err(EXIT_FAILURE, "sizing the filler");
 		write_file("filler", DEVICE_SIZE);
+	}
 	slow_link(true);
 	before = moved(IN) + moved(OUT);
 	if (behind && pthread_create(&thread, NULL, prefetch_large, NULL))
@@ -446,13 +452,17 @@ static void small_behind_large(void)
 	write_file("large", 240 * MIB);
 	write_file("small", 4 * MIB);
 	for (int full = 0; full < 2; full++) {
-		double ratios[ROUNDS];
+		double behind[ROUNDS], alone[ROUNDS];
 
-		for (int round = 0; round < ROUNDS; round++)
-			ratios[round] = time_small(true, full) / time_small(false, full);
+		for (int round = 0; round < ROUNDS; round++) {
+			behind[round] = time_small(true, full);
+			alone[round] = time_small(false, full);
+		}
+		printf("%s4 MiB swap-in alone: %.1f ms\n", label,
+		       1e3 * bench_median(alone, ROUNDS));
 		judge(full ? "4 MiB swap-in during one of 240 MiB / alone, on a full device" :
 			     "4 MiB swap-in during one of 240 MiB / alone",
-		      bench_median(ratios, ROUNDS), BENCH_AT_MOST, 3);
+		      bench_median(behind, ROUNDS) / bench_median(alone, ROUNDS), BENCH_AT_MOST, 3);
 	}
 }
 
