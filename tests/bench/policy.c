@@ -304,10 +304,9 @@ static const struct pattern {
 	{ "cycle with 10% of noise", cycle_with_noise, 10, 100, PIN, CYCLE_TARGET },
 	{ "cycle, prefetched ahead", cycle_prefetched, 12, 100, ATTACH, CYCLE_TARGET },
 	{ "cycle with reads and writes", cycle_with_reads, 11, 100, ATTACH, CYCLE_TARGET },
-	{ "cycle of working sets", cycle, 11, 100, PAIR, 0 },
-	/* Whole extents leave, which here come to six granules where five would do. */
-	{ "cycle of 11 in 10.5", cycle, 11, 105, PREFETCH, 0 },
-	{ "cycle that skips 10%", cycle_with_skips, 12, 100, PIN, 0 },
+	{ "cycle of working sets", cycle, 11, 100, PAIR, CYCLE_TARGET },
+	{ "cycle of 11 in 10.5", cycle, 11, 105, PREFETCH, CYCLE_TARGET },
+	{ "cycle that skips 10%", cycle_with_skips, 12, 100, PIN, CYCLE_TARGET },
 	{ "cycle with scratch files", cycle_with_scratch, 11, 100, PIN, 0 },
 	{ "short cycles that fit", cycles_in_turn, 8, 80, PIN, 0 },
 	{ "short cycles that do not", cycles_in_turn, 9, 80, PREFETCH, 0 },
