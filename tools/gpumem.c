@@ -14,13 +14,13 @@ static const struct command {
 	int (*run)(int argc, char **argv);
 	const char *summary;
 } commands[] = {
-	{ "ls", gm_command_ls, "list files, with their state and holders" },
+	{ "ls", gm_command_ls, "list files, their state and who uses them" },
 	{ "stat", gm_command_stat, "describe a file" },
-	{ "df", gm_command_df, "show where each device's memory has gone" },
-	{ "who", gm_command_who, "list the processes that hold files or use the GPU" },
+	{ "df", gm_command_df, "show how each device's memory is used" },
+	{ "who", gm_command_who, "list the processes that use files or the GPU" },
 	{ "top", gm_command_top, "watch devices and files, full screen" },
 	{ "map", gm_command_map, "draw a device's extents, regions and holes" },
-	{ "events", gm_command_events, "follow what happens, or record lifetimes" },
+	{ "events", gm_command_events, "follow events, or record buffers' lifetimes" },
 	{ "pin", gm_command_pin, "keep files on the device" },
 	{ "unpin", gm_command_unpin, "let files be swapped out again" },
 	{ "prefetch", gm_command_prefetch, "bring files to the device" },

@@ -8,7 +8,8 @@
 
 static const char help[] =
 	"Usage: gpumem compact [DEVICE]...\n"
-	"Pack small files together, and give all spare memory back to the driver.\n"
+	"Pack small files together, and give all spare memory back to the driver. A GPU with no\n"
+	"file in its memory also closes its CUDA context.\n"
 	"\n"
 	"  gpumem compact dev0\n";
 

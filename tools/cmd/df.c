@@ -8,7 +8,7 @@
 
 static const char help[] =
 	"Usage: gpumem df [OPTION]... [PATH]...\n"
-	"Show where each device's memory has gone.\n"
+	"Show how each device's memory is used.\n"
 	"\n"
 	"  gpumem df -o +NAME,UUID\n"
 	"  gpumem df -nbo FREE dev0          what a new program could get\n"
@@ -22,19 +22,19 @@ static const char help[] =
 	TEXT("NAME", name, "the GPU's model") \
 	TEXT("UUID", uuid, "the GPU's UUID") \
 	TEXT("STATUS", status, "ok or lost") \
-	NUMBER("FILES", files, "how many there are") \
+	NUMBER("FILES", files, "the number of files") \
 	BYTES("LIMIT", limit_bytes, "the most that files may take") \
-	BYTES("RESIDENT", used_bytes, "what files have on the device") \
-	BYTES("HELD", held_bytes, "the part of that which is pinned or attached") \
+	BYTES("RESIDENT", used_bytes, "the GPU memory that files use") \
+	BYTES("HELD", held_bytes, "the part of RESIDENT that cannot be swapped out: pinned or attached") \
 	BYTES("PINNED", pinned_bytes, "another name for HELD") \
 	BYTES("SWAPPED", swapped_bytes, "data that is only on the host") \
-	BYTES("STAGING", staging_bytes, "data on the host, clean copies too") \
-	BYTES("DELETED", deleted_bytes, "files that are deleted but still held") \
+	BYTES("STAGING", staging_bytes, "host memory for swap: SWAPPED, and copies of resident data") \
+	BYTES("DELETED", deleted_bytes, "files that are deleted, but still open or attached") \
 	BYTES("SPARE", spare_bytes, "taken from the driver, but given to no file") \
 	BYTES("AVAIL", available_bytes, "what files could get with no eviction") \
-	BYTES("RESERVED", reserved_bytes, "room that evict --hold keeps") \
+	BYTES("RESERVED", reserved_bytes, "memory that evict --hold keeps free") \
 	BYTES("TOTAL", total_bytes, "the whole GPU's memory") \
-	BYTES("OTHER", other_bytes, "what other programs and the daemon's context have of it") \
+	BYTES("OTHER", other_bytes, "GPU memory that other programs and the daemon's context use") \
 	BYTES("FREE", free_bytes, "what the driver has free")
 
 #define TEXT(heading, key, help) { heading, #key, GM_CELL_TEXT, help },

@@ -21,7 +21,7 @@
 #define MAPPINGS_WANTED 65530
 
 static const char help[] = "Usage: gpumem doctor [--json] [PATH]\n"
-			   "Check this machine and the mount, and say how to mend what is wrong.\n"
+			   "Check this machine and the mount, and say how to fix each problem.\n"
 			   "\n"
 			   "  gpumem doctor /gpumem\n"
 			   "\n"

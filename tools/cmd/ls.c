@@ -10,17 +10,18 @@
 
 static const char ls_help[] =
 	"Usage: gpumem ls [OPTION]... [PATH]...\n"
-	"List the files under each PATH, or in the whole mount, with deleted ones that are held.\n"
+	"List the files under each PATH, or in the whole mount. Deleted files are listed for as\n"
+	"long as they are open or attached.\n"
 	"\n"
 	"  gpumem ls --sort size dev0        the largest first\n"
 	"  gpumem ls --tree                  with sums for each directory\n"
-	"  gpumem ls -no PATH,IDLE -s idle   what has not been used for longest\n"
+	"  gpumem ls -no PATH,IDLE -s idle   the longest unused first\n"
 	"\n"
 	"  -t, --tree            show the directories too\n"
 	"  -u, --user USER       only the files that this user owns\n";
 
 static const char stat_help[] = "Usage: gpumem stat [OPTION]... FILE...\n"
-				"Describe files.\n"
+				"Show the size, state and users of files.\n"
 				"\n"
 				"  gpumem stat /gpumem/dev0/model.safetensors\n"
 				"  gpumem stat -no STATE dev0/model.safetensors\n";

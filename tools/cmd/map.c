@@ -16,8 +16,8 @@
 
 static const char help[] =
 	"Usage: gpumem map [OPTION]... [DEVICE]...\n"
-	"Draw where files lie: the extents of large ones, and the regions that small ones\n"
-	"share, with their holes.\n"
+	"Draw the layout of GPU memory: the extents (driver allocations) of large files, and\n"
+	"the regions that small files share, with their unused holes.\n"
 	"\n"
 	"  gpumem map dev0\n"
 	"  gpumem map --svg > map.svg\n"

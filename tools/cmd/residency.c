@@ -17,12 +17,12 @@
 
 #define HOLD_MOST_SECONDS (365 * 86400.0)
 
-#define FILE_OPTIONS_HELP                                                              \
-	"  -r, --recursive       take every file under a directory, following links\n" \
+#define FILE_OPTIONS_HELP                                                                \
+	"  -r, --recursive       act on every file under a directory, following links\n" \
 	"  -v, --verbose         name each file\n"
 
 static const char pin_help[] = "Usage: gpumem pin [OPTION]... PATH...\n"
-			       "Bring files to the device, and keep them there.\n"
+			       "Swap files in, and keep them on the GPU.\n"
 			       "\n"
 			       "  gpumem pin -r /gpumem/dev0/gpt2\n"
 			       "\n" FILE_OPTIONS_HELP;
@@ -33,24 +33,25 @@ static const char unpin_help[] = "Usage: gpumem unpin [OPTION]... PATH...\n"
 				 "  gpumem unpin -r dev0\n"
 				 "\n" FILE_OPTIONS_HELP;
 
-static const char prefetch_help[] = "Usage: gpumem prefetch [OPTION]... PATH...\n"
-				    "Bring files to the device, until their room is needed.\n"
-				    "\n"
-				    "  gpumem prefetch -r dev0/next-model\n"
-				    "\n" FILE_OPTIONS_HELP;
+static const char prefetch_help[] =
+	"Usage: gpumem prefetch [OPTION]... PATH...\n"
+	"Swap files in now. They can be swapped out again when memory is needed.\n"
+	"\n"
+	"  gpumem prefetch -r dev0/next-model\n"
+	"\n" FILE_OPTIONS_HELP;
 
 static const char evict_help[] =
 	"Usage: gpumem evict [OPTION]... PATH...\n"
 	"       gpumem evict --free SIZE [OPTION]... [DEVICE]...\n"
-	"Swap files out to the host. For a device, swap out all that is not pinned or in use.\n"
+	"Swap files out to the host. For a device, swap out all that is not pinned or attached.\n"
 	"\n"
 	"  gpumem evict -r dev0/old-model\n"
 	"  gpumem evict --free 16G --hold 2m dev0 && python train.py\n"
 	"\n" FILE_OPTIONS_HELP
-	"      --free SIZE       swap out the coldest data until the driver has SIZE free\n"
-	"      --hold DURATION   then keep files out of that room so long; the command does\n"
-	"                        not wait. By itself, --hold 0 ends all holds.\n"
-	"      --unpin           clear pins that are in the way\n"
+	"      --free SIZE       swap data out until the driver reports SIZE free\n"
+	"      --hold DURATION   then keep files from using that memory for DURATION. The\n"
+	"                        command does not wait. By itself, --hold 0 cancels this.\n"
+	"      --unpin           unpin files too, if that is needed\n"
 	"  -n, --dry-run         say what would be done\n";
 
 enum {

@@ -30,7 +30,7 @@ static const char help[] =
 	"Run a CUDA program with its device allocations as files in devN/COMM-PID/.\n"
 	"\n"
 	"  --min-size SIZE  leave smaller allocations to the driver (default 2M)\n"
-	"  --keep           leave the files that it has not freed when it ends\n"
+	"  --keep           when it ends, keep the files that it has not freed\n"
 	"  --root DIR       the mount (default $GPUMEM_ROOT, else /gpumem)\n"
 	"\n"
 	"Examples:\n"

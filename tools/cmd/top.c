@@ -17,17 +17,17 @@
 
 static const char help[] =
 	"Usage: gpumem top [OPTION]... [PATH]\n"
-	"Watch the devices and their files, and act on those.\n"
+	"Show the devices and their files full screen, and pin, evict or delete files.\n"
 	"\n"
 	"  gpumem top -s idle dev0\n"
 	"\n"
-	"  -d, --delay DURATION  between updates, from 0.1s to 1h (default: 2s)\n"
-	"  -s, --sort COLUMN     one of those of gpumem ls (default: SIZE)\n"
+	"  -d, --delay DURATION  the time between updates, from 0.1s to 1h (default: 2s)\n"
+	"  -s, --sort COLUMN     any column of gpumem ls (default: SIZE)\n"
 	"\n"
 	"Keys:\n"
 	"  arrows, j, k, PgUp, PgDn, Home, End   choose a file\n"
 	"  s, >, <   sort by the next or the previous column      r   reverse the order\n"
-	"  p   pin or unpin     e   evict     f   prefetch     d   delete, after a y\n"
+	"  p   pin or unpin     e   evict     f   prefetch     d   delete (asks first)\n"
 	"  space   update now   q   quit\n";
 
 static volatile sig_atomic_t stopping;

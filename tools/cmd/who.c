@@ -15,13 +15,14 @@
 
 static const char help[] =
 	"Usage: gpumem who [OPTION]... [PATH]...\n"
-	"List the processes that hold files, deleted ones too. For a device or the whole\n"
-	"mount, NVML adds the programs that use the GPU without it.\n"
+	"List the processes that have files open, attached or in a working set, including\n"
+	"deleted files. For a device or the whole mount, also list the other programs that\n"
+	"use the GPU, as NVML reports them.\n"
 	"\n"
 	"  gpumem who dev0\n"
 	"  kill $(gpumem who --pids /gpumem/dev0/model)\n"
 	"\n"
-	"  -p, --pids            print only the holders' process IDs, each once\n"
+	"  -p, --pids            print only the process IDs, each once\n"
 	"  -u, --user USER       only the processes that this user runs\n";
 
 /** struct holding - a row: a process and a file that it holds, or a GPU that it uses directly. */
@@ -61,14 +62,16 @@ enum {
 static const struct gm_column columns[COLUMNS + 1] = {
 	[PID] = { "PID", "pid", GM_CELL_NUMBER, "the process" },
 	[USER] = { "USER", "user", GM_CELL_TEXT, "who runs it" },
-	[UID] = { "UID", "uid", GM_CELL_NUMBER, "the same as a number" },
+	[UID] = { "UID", "uid", GM_CELL_NUMBER, "that user's ID" },
 	[COMMAND] = { "COMMAND", "command", GM_CELL_TEXT, "its name" },
 	[CGROUP] = { "CGROUP", "cgroup", GM_CELL_TEXT, "its service or container" },
 	[DEVICE] = { "DEVICE", "device", GM_CELL_NUMBER, "the N of devN" },
-	[SIZE] = { "SIZE", "size", GM_CELL_BYTES, "of the file, or what NVML counts" },
-	[DELETED] = { "DELETED", "deleted", GM_CELL_FLAG, "whether the file has lost its name" },
+	[SIZE] = { "SIZE", "size", GM_CELL_BYTES,
+		   "the file's size, or the memory that NVML reports" },
+	[DELETED] = { "DELETED", "deleted", GM_CELL_FLAG, "whether the file has been deleted" },
 	[NAME] = { "NAME", "name", GM_CELL_TEXT, "the file's path within the mount" },
-	[PATH] = { "PATH", "path", GM_CELL_TEXT, "its absolute path; none for a program outside" },
+	[PATH] = { "PATH", "path", GM_CELL_TEXT,
+		   "its absolute path; none for a program that uses no file" },
 };
 
 static struct gm_cell holding_cell(const void *context, unsigned int column)

@@ -84,11 +84,11 @@ void gm_table_help(const struct gm_table *table)
 	fputs("\nListing:\n"
 	      "  -J, --json            print JSON, with every column and with sizes in bytes\n"
 	      "  -b, --bytes           print sizes in bytes\n"
-	      "  -o, --output COLUMNS  print these; with a leading +, the usual ones too\n"
+	      "  -o, --output COLUMNS  print these columns; a leading + adds them to the default\n"
 	      "  -n, --noheadings      leave out the headings\n"
-	      "  -s, --sort COLUMN     sort by it; figures go from large to small\n"
+	      "  -s, --sort COLUMN     sort by COLUMN; numbers go from large to small\n"
 	      "      --reverse         reverse the order\n"
-	      "      --raw             one space between cells, and none within\n"
+	      "      --raw             separate cells with one space, and escape spaces in them\n"
 	      "\nColumns:\n",
 	      stdout);
 	for (const struct gm_column *column = table->columns; column->heading; column++)
