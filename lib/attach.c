@@ -48,8 +48,8 @@ static int redeem(struct gpumem_buffer *buffer, const struct gpumem_ioc_ticket *
 
 static int hold(struct gpumem_buffer *buffer)
 {
-	const struct gm_wire_wish wish = { .id = buffer->id };
-	struct gm_call call = { .request = { .op = GM_WIRE_ACQUIRE, .count = 1 }, .wishes = &wish };
+	const struct gm_wire_wish item = { .id = buffer->id };
+	struct gm_call call = { .request = { .op = GM_WIRE_ACQUIRE, .count = 1 }, .items = &item };
 
 	return gm_error(gm_wire_call(buffer->session, &call), buffer->name);
 }

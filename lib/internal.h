@@ -195,7 +195,7 @@ bool gm_timeout_is_own(int timeout_ms, uint32_t *own_ms);
 /** struct gm_call - a request on the socket. The caller closes the @fd_count descriptors. */
 struct gm_call {
 	struct gm_wire_request request;
-	const struct gm_wire_wish *wishes;
+	const struct gm_wire_wish *items;
 	struct gm_wire_reply reply;
 	struct gm_fd *fds; /* room for the @request.count of an EXPORT */
 	unsigned int fd_count;

@@ -91,30 +91,30 @@ static int explain(int err, const struct gpumem_buffer *buffer, unsigned int fla
 
 static int hold_all(struct gpumem_buffer **wanted, size_t count, unsigned int flags, int timeout_ms)
 {
-	struct gm_wire_wish *wishes = calloc(count, sizeof(*wishes));
+	struct gm_wire_wish *items = calloc(count, sizeof(*items));
 	struct gm_call call = {
 		.request = { .op = GM_WIRE_ACQUIRE, .count = (uint32_t)count },
-		.wishes = wishes,
+		.items = items,
 	};
 	uint32_t own_ms;
 	int err;
 
-	if (!wishes)
+	if (!items)
 		return gm_error(-ENOMEM, wanted[0]->name);
 	if (gm_timeout_is_own(timeout_ms, &own_ms)) {
 		call.request.flags = GM_WIRE_TIMEOUT;
 		call.request.timeout_ms = own_ms;
 	}
 	for (size_t i = 0; i < count; i++) {
-		wishes[i].id = wanted[i]->id;
-		wishes[i].generation = wanted[i]->generation;
+		items[i].id = wanted[i]->id;
+		items[i].generation = wanted[i]->generation;
 		if (!(flags & GPUMEM_ACCEPT_WRITES)) {
-			wishes[i].flags = GM_WIRE_UNCHANGED;
-			wishes[i].version = wanted[i]->version;
+			items[i].flags = GM_WIRE_UNCHANGED;
+			items[i].version = wanted[i]->version;
 		}
 	}
 	err = gm_wire_call(wanted[0]->session, &call);
-	free(wishes);
+	free(items);
 	return explain(err, wanted[call.reply.failed < count ? call.reply.failed : 0], flags);
 }
 

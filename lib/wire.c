@@ -109,11 +109,11 @@ static void hang_up(struct gm_session *session)
 }
 
 static int send_request(int fd, const struct gm_wire_request *request,
-			const struct gm_wire_wish *wishes)
+			const struct gm_wire_wish *items)
 {
 	struct iovec parts[] = {
 		{ (void *)request, sizeof(*request) },
-		{ (void *)wishes, wishes ? request->count * sizeof(*wishes) : 0 },
+		{ (void *)items, items ? request->count * sizeof(*items) : 0 },
 	};
 	const struct msghdr message = { .msg_iov = parts, .msg_iovlen = 2 };
 
@@ -264,7 +264,7 @@ int gm_wire_call(struct gm_session *session, struct gm_call *call)
 	LIST_INSERT_HEAD(&session->calls, call, link);
 	gm_process_unlock();
 
-	err = send_request(session->socket.number, &call->request, call->wishes);
+	err = send_request(session->socket.number, &call->request, call->items);
 
 	gm_process_lock();
 	if (err == -ENOTCONN)

@@ -16,7 +16,7 @@ struct batch {
 	struct gm_op *op;
 	struct gm_fs *fs;
 	struct gm_attachment *const *set;
-	const struct gm_wire_wish *wishes;
+	const struct gm_wire_wish *items;
 	uint32_t count, *failed;
 	uint64_t began_ns, wait_ms;
 };
@@ -108,20 +108,20 @@ static void refund(const struct batch *batch, uint32_t i)
 
 static int check(const struct batch *batch, uint32_t i)
 {
-	const struct gm_wire_wish *wish = &batch->wishes[i];
+	const struct gm_wire_wish *item = &batch->items[i];
 	struct gm_alloc_stat stat;
 
 	gm_alloc_stat(alloc_of(batch, i), &stat);
-	if (stat.discarded || (wish->generation && wish->generation != stat.generation))
+	if (stat.discarded || (item->generation && item->generation != stat.generation))
 		return -ESTALE;
-	if (wish->flags & GM_WIRE_UNCHANGED && (wish->version != stat.version || stat.writers))
+	if (item->flags & GM_WIRE_UNCHANGED && (item->version != stat.version || stat.writers))
 		return -ESTALE;
 	return 0;
 }
 
 static int attach_reader(const struct batch *batch, uint32_t i)
 {
-	int extents = gm_alloc_attach(batch->op, alloc_of(batch, i), batch->wishes[i].generation);
+	int extents = gm_alloc_attach(batch->op, alloc_of(batch, i), batch->items[i].generation);
 
 	batch->set[i]->extents = (uint32_t)MAX(extents, 0);
 	return MIN(extents, 0);
@@ -136,7 +136,7 @@ static void detach_reader(const struct batch *batch, uint32_t i)
 static int isolate(const struct batch *batch, uint32_t i)
 {
 	allow_time_left(batch);
-	return gm_alloc_isolate(batch->op, alloc_of(batch, i), batch->wishes[i].generation);
+	return gm_alloc_isolate(batch->op, alloc_of(batch, i), batch->items[i].generation);
 }
 
 static int attach_readers_together(const struct batch *batch)
@@ -210,9 +210,9 @@ static void announce(struct gm_fs *fs, const struct gm_attachment *attachment, e
 }
 
 int gm_attach_acquire(struct gm_op *op, struct gm_fs *fs, struct gm_attachment *const *set,
-		      const struct gm_wire_wish *wishes, uint32_t count, uint32_t *failed)
+		      const struct gm_wire_wish *items, uint32_t count, uint32_t *failed)
 {
-	const struct batch batch = { op, fs, set, wishes, count, failed, gm_now_ns(), op->wait_ms };
+	const struct batch batch = { op, fs, set, items, count, failed, gm_now_ns(), op->wait_ms };
 	int err = each(&batch, find, lose);
 
 	if (err)

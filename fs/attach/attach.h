@@ -22,12 +22,12 @@ struct gm_attachment {
 };
 
 /**
- * gm_attach_acquire() - attach them all, each as its wish says, or none.
+ * gm_attach_acquire() - attach them all, each as its item says, or none.
  * @op: has a wait of its own
  * @failed: set to the index of the one at fault, if any one is
  */
 int gm_attach_acquire(struct gm_op *op, struct gm_fs *fs, struct gm_attachment *const *set,
-		      const struct gm_wire_wish *wishes, uint32_t count, uint32_t *failed);
+		      const struct gm_wire_wish *items, uint32_t count, uint32_t *failed);
 
 /** gm_attach_export() - describe the file in @reply, with up to @count descriptors in @fds. */
 int gm_attach_export(const struct gm_attachment *attachment, uint32_t first, uint32_t count,

@@ -44,13 +44,13 @@ FIXTURE_TEARDOWN(room)
 	rig_stop(&self->rig);
 }
 
-#define WISH(more, ...)                                                                    \
+#define MAKE_ROOM(more, ...)                                                               \
 	(self->room = (struct gm_room){ .bytes = self->free_bytes + (more), __VA_ARGS__ }, \
 	 gm_device_make_room(OP, self->rig.device, &self->room))
 
 TEST_F(room, evicts_the_coldest_and_no_more)
 {
-	ASSERT_EQ(0, WISH(SIZE));
+	ASSERT_EQ(0, MAKE_ROOM(SIZE));
 	EXPECT_EQ(self->free_bytes + SIZE, driver_free(&self->rig));
 	EXPECT_EQ(GM_SWAPPED, file_stat(self->files[0]).state);
 	EXPECT_EQ(SIZE, rig_stats(&self->rig).swapped_bytes);
@@ -62,7 +62,7 @@ TEST_F(room, evicts_the_coldest_and_no_more)
 
 TEST_F(room, dry_run_changes_nothing)
 {
-	ASSERT_EQ(0, WISH(2 * SIZE, .dry_run = true, .hold_ms = LONG_MS));
+	ASSERT_EQ(0, MAKE_ROOM(2 * SIZE, .dry_run = true, .hold_ms = LONG_MS));
 	EXPECT_EQ(2 * SIZE, self->room.evicted_bytes);
 	EXPECT_EQ(0, rig_stats(&self->rig).swapped_bytes);
 	EXPECT_EQ(0, rig_stats(&self->rig).reserved_bytes);
@@ -71,7 +71,7 @@ TEST_F(room, dry_run_changes_nothing)
 TEST_F(room, short_staging_evicts_and_unpins_nothing)
 {
 	ASSERT_EQ(0, gm_alloc_pin(OP, self->files[0]->alloc));
-	ASSERT_EQ(-ENOSPC, WISH(4 * SIZE, .unpin = true));
+	ASSERT_EQ(-ENOSPC, MAKE_ROOM(4 * SIZE, .unpin = true));
 	EXPECT_EQ(self->free_bytes + 3 * SIZE, self->room.possible_bytes);
 	EXPECT_EQ(0, self->room.victim_count);
 	EXPECT_EQ(0, rig_stats(&self->rig).swapped_bytes);
@@ -83,8 +83,8 @@ TEST_F(room, unpins_only_what_it_must)
 	for (int i = 0; i < 3; i++)
 		ASSERT_EQ(0, gm_alloc_pin(OP, self->files[i]->alloc));
 	ASSERT_EQ(0, gm_alloc_hold(OP, &self->files[0]->alloc, NULL, 1));
-	ASSERT_EQ(-ENOSPC, WISH(2 * SIZE));
-	ASSERT_EQ(0, WISH(2 * SIZE, .unpin = true));
+	ASSERT_EQ(-ENOSPC, MAKE_ROOM(2 * SIZE));
+	ASSERT_EQ(0, MAKE_ROOM(2 * SIZE, .unpin = true));
 	EXPECT_EQ(1, self->room.unpinned);
 	EXPECT_TRUE(file_stat(self->files[0]).pin);
 	EXPECT_EQ(GM_SWAPPED, file_stat(self->files[1]).state);
@@ -98,7 +98,7 @@ TEST_F(room, finalized_files_need_no_staging)
 	struct file *done = file_new(self->rig.device, 3 * SIZE);
 
 	ASSERT_EQ(0, gm_alloc_finalize(done->alloc, 0, true));
-	ASSERT_EQ(0, WISH(SIZE));
+	ASSERT_EQ(0, MAKE_ROOM(SIZE));
 	EXPECT_TRUE(file_stat(done).discarded);
 	EXPECT_EQ(SIZE, rig_stats(&self->rig).swapped_bytes);
 	file_free(done);
@@ -106,7 +106,7 @@ TEST_F(room, finalized_files_need_no_staging)
 
 TEST_F(room, a_hold_keeps_files_out_until_its_owner_ends_it)
 {
-	ASSERT_EQ(0, WISH(SIZE, .hold_ms = LONG_MS, .owner = self));
+	ASSERT_EQ(0, MAKE_ROOM(SIZE, .hold_ms = LONG_MS, .owner = self));
 	EXPECT_EQ(self->room.bytes, rig_stats(&self->rig).reserved_bytes);
 	gm_device_end_reserves(self->rig.device, &self->room);
 	ASSERT_EQ(0, gm_alloc_prefetch(OP, self->files[0]->alloc));
@@ -119,7 +119,7 @@ TEST_F(room, a_hold_keeps_files_out_until_its_owner_ends_it)
 
 TEST_F(room, taking_the_held_room_evicts_no_more)
 {
-	ASSERT_EQ(0, WISH(SIZE, .hold_ms = LONG_MS));
+	ASSERT_EQ(0, MAKE_ROOM(SIZE, .hold_ms = LONG_MS));
 	self->rig.emu->devices[0].foreign_bytes = self->room.bytes;
 	ASSERT_EQ(0, gm_alloc_prefetch(OP, self->files[0]->alloc));
 	EXPECT_EQ(SIZE, rig_stats(&self->rig).swapped_bytes);
@@ -127,7 +127,7 @@ TEST_F(room, taking_the_held_room_evicts_no_more)
 
 TEST_F(room, a_hold_ends_with_its_time)
 {
-	ASSERT_EQ(0, WISH(SIZE, .hold_ms = 1));
+	ASSERT_EQ(0, MAKE_ROOM(SIZE, .hold_ms = 1));
 	ASSERT_SOON(!rig_stats(&self->rig).reserved_bytes);
 }
 

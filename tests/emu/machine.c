@@ -158,7 +158,7 @@ TEST(a_file_counts_until_its_last_importer_is_gone)
 static struct baton release, released;
 
 /* The descriptor goes to a process that never calls the driver. */
-static void export_to_a_keeper(void)
+static void export_to_another(void)
 {
 	int fd;
 
@@ -177,7 +177,7 @@ TEST(a_descriptor_keeps_the_charge_after_its_creator_is_killed)
 
 	client_start(OPTIONS);
 	release = baton_new();
-	creator = spawn(export_to_a_keeper);
+	creator = spawn(export_to_another);
 	enter();
 	EXPECT_EQ(CAPACITY - MIB(20), free_bytes());
 	end(creator);

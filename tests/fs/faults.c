@@ -18,7 +18,7 @@ static int read_error(const char *path, off_t offset)
 }
 
 /* Return: a descriptor whose last write was taken, though its upload will fail. */
-static int write_doomed(struct mount *mount)
+static int write_that_fails(struct mount *mount)
 {
 	struct gm_emu_control *emu = mount_emulator(mount);
 	int fd = file_open("dev0/a", O_RDWR | O_CREAT | O_TRUNC);
@@ -32,7 +32,7 @@ static int write_doomed(struct mount *mount)
 
 MOUNT_TEST(failed_upload_reaches_fsync, "size=8M")
 {
-	int fd = write_doomed(mount);
+	int fd = write_that_fails(mount);
 
 	EXPECT_ERRNO(EIO, fsync(fd));
 	EXPECT_EQ(1, mount->emu->injected);
@@ -44,14 +44,14 @@ MOUNT_TEST(failed_upload_reaches_fsync, "size=8M")
 
 MOUNT_TEST(failed_upload_reaches_close, "size=8M")
 {
-	EXPECT_ERRNO(EIO, close(write_doomed(mount)));
+	EXPECT_ERRNO(EIO, close(write_that_fails(mount)));
 	EXPECT_EQ(0, file_make("dev0/a", MIB(2), 3));
 	EXPECT_TRUE(file_holds("dev0/a", MIB(2), 3));
 }
 
 MOUNT_TEST(failed_upload_reaches_a_later_write, "size=8M")
 {
-	int fd = write_doomed(mount), err;
+	int fd = write_that_fails(mount), err;
 
 	EXPECT_TRUE(EVENTUALLY((err = pattern_write(fd, MIB(2), 100, 3))));
 	EXPECT_EQ(EIO, err);
@@ -63,7 +63,7 @@ MOUNT_TEST(failed_upload_reaches_a_later_write, "size=8M")
 /* The kernel takes a failure to mean that the size is as it was, and appends there. */
 MOUNT_TEST(a_failed_fallocate_does_not_hide_the_new_size, "size=8M")
 {
-	int fd = write_doomed(mount);
+	int fd = write_that_fails(mount);
 
 	ASSERT_TRUE(pattern_matches(fd, 0, MIB(1), 2));
 	ASSERT_EQ(MIB(2), file_stat("dev0/a").st_size);
@@ -116,7 +116,7 @@ MOUNT_TEST(failed_upload_is_not_lost_in_writev, "size=16M")
 
 MOUNT_TEST(failed_upload_troubles_no_other_file, "size=8M")
 {
-	write_doomed(mount);
+	write_that_fails(mount);
 	ASSERT_TRUE(EVENTUALLY(mount->emu->injected));
 	EXPECT_EQ(0, file_make("dev0/b", MIB(2), 3));
 	EXPECT_TRUE(file_holds("dev0/b", MIB(2), 3));

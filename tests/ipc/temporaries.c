@@ -101,7 +101,7 @@ DOOR_TEST(what_has_moved_stays, "size=8M")
 	uint64_t renamed = temp_new(ctl, 1), linked = temp_new(ctl, 2), swapped = temp_new(ctl, 3);
 	const char *dir = temp_dir(ctl), *guest = th_format("%s/guest", dir);
 	const char *swapped_path = temp_path(ctl, swapped),
-		   *doomed = temp_path(ctl, temp_new(ctl, 4));
+		   *swept = temp_path(ctl, temp_new(ctl, 4));
 	const char *folder = th_format("%s/folder", dir);
 
 	ASSERT_EQ(0, CALL(ctl, FINALIZE, file, .handle = renamed));
@@ -117,11 +117,11 @@ DOOR_TEST(what_has_moved_stays, "size=8M")
 	EXPECT_EQ(EPERM, CALL(ctl, FINALIZE, file, .handle = renamed));
 	EXPECT_EQ(EPERM, CALL(ctl, FINALIZE, file, .handle = linked));
 	EXPECT_EQ(0, ASK(ctl, SWEEP, scope).count);
-	EXPECT_TRUE(exists(doomed));
+	EXPECT_TRUE(exists(swept));
 
 	close(ctl);
 	EXPECT_TRUE(EVENTUALLY(dir_count(dir) == 2));
-	EXPECT_FALSE(exists(doomed));
+	EXPECT_FALSE(exists(swept));
 	EXPECT_TRUE(file_holds("dev0/renamed", 1, ZEROS) && file_holds("dev0/linked", 2, ZEROS));
 	EXPECT_TRUE(file_holds("dev0/swapped", 3, ZEROS) && file_holds(swapped_path, 6, 1));
 	EXPECT_TRUE(file_holds(guest, 5, 1) && file_holds("dev0/folder/f", 7, 1));
@@ -129,13 +129,13 @@ DOOR_TEST(what_has_moved_stays, "size=8M")
 
 DOOR_TEST(the_whole_directory_can_stay, "size=8M")
 {
-	int keeper = door_open();
-	uint64_t kept = temp_new(keeper, 1), moved = temp_new(ctl, 1);
+	int keeping = door_open();
+	uint64_t kept = temp_new(keeping, 1), moved = temp_new(ctl, 1);
 
-	ASSERT_EQ(0, CALL(keeper, DIRECTORY, directory, .flags = GPUMEM_IOC_KEEP));
+	ASSERT_EQ(0, CALL(keeping, DIRECTORY, directory, .flags = GPUMEM_IOC_KEEP));
 	ASSERT_OK(rename(temp_dir(ctl), "dev0/published"));
 	temp_new(ctl, 1);
-	close(keeper);
+	close(keeping);
 	close(ctl);
 	ctl = door_open();
 	EXPECT_TRUE(EVENTUALLY(dir_count("dev0") == 2 && !handle_stat(ctl, kept).status));

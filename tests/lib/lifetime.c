@@ -8,7 +8,7 @@
 
 #define SIZE MIB(3)
 
-static int doomed_client(struct baton ready)
+static int client_to_kill(struct baton ready)
 {
 	uint64_t handle = stat_of("dev0/a").handle;
 	struct gpumem_set *set;
@@ -27,7 +27,7 @@ CLIENT_TEST(a_killed_client_leaves_nothing_though_its_worker_lives, "")
 	pid_t victim;
 
 	ASSERT_EQ(0, file_make("dev0/a", SIZE, 1));
-	victim = IN_CHILD(doomed_client(ready));
+	victim = IN_CHILD(client_to_kill(ready));
 	baton_await(ready);
 	EXPECT_EQ(2, stat_of("dev0/a").pins);
 	EXPECT_EQ(2, dir_count("dev0"));
