@@ -20,7 +20,7 @@
 #include "common/clock.h"
 
 #define EXIT_SKIP 4
-#define QUESTION_SECONDS 60
+#define QUESTION_SECONDS 30 /* well within the step's time, so that the others are still asked */
 
 struct gm_driver cu;
 CUdevice device;

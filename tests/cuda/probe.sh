@@ -33,6 +33,26 @@ test_tries_every_library() {
 	assert_contains "go around the public entry points: not tried" "$OUTPUT"
 }
 
+# With no GPU the workloads make no calls, so find and call functions as the CUDA runtime does.
+test_counts_public_calls() {
+	[[ -z ${GPUMEM_TEST_SANITIZER-} ]] || skip "the interpreter cannot load a sanitized library"
+	command -v "$PYTHON" >/dev/null || skip "no $PYTHON"
+	LD_PRELOAD=$BUILDDIR/tests/cuda/.libs/libprobe-counter.so "$PYTHON" - "$emulator" >calls <<-END
+		import sys
+		from ctypes import *
+		def find(lookup, name):
+		    found = c_void_p()
+		    assert not lookup(name, byref(found), 12000, c_uint64(0), None)
+		    return cast(found, CFUNCTYPE(c_int))
+		driver = CDLL(sys.argv[1])
+		lookup = find(driver.cuGetProcAddress_v2, b"cuGetProcAddress")
+		for function in driver.cuMemsetD8_v2, find(lookup, b"cuMemcpyHtoD"), find(lookup, b"cuInit"):
+		    function(0, 0, 0)
+		print(c_long.in_dll(CDLL(None), "probe_calls").value)
+	END
+	assert_eq 2 "$(<calls)"
+}
+
 test_skips_without_a_driver() {
 	assert_status 4 "$BUILDDIR/tests/cuda/probe" "$SCRATCH/libcuda.so.1"
 	assert_contains "no GPU" "$OUTPUT"

@@ -61,7 +61,12 @@ static CUresult lookup(const char *name, void **function, int version, cuuint64_
 {
 	CUresult code = real_lookup(name, function, version, flags, status);
 
-	if (!code)
+	if (code || !*function)
+		return code;
+	/* The runtime asks for this very function first, and need not get the exported symbol. */
+	if (!strcmp(name, "cuGetProcAddress") && version >= 12000)
+		*function = lookup;
+	else
 		*function = substitute(name, *function);
 	return code;
 }
@@ -71,10 +76,10 @@ static void *substitute(const char *name, void *function)
 	static const char *const counted[] = { "cuLaunchKernel", "cuLaunchCooperativeKernel",
 					       "cuMemcpy", "cuMemset" };
 
-	if (function && !strcmp(name, "cuGetProcAddress_v2"))
+	if (function && !strcmp(name, "cuGetProcAddress_v2")) {
 		real_lookup = function;
-	if (function && function == real_lookup)
 		return lookup;
+	}
 	for (size_t i = 0; function && i < sizeof(counted) / sizeof(*counted); i++)
 		if (!strncmp(name, counted[i], strlen(counted[i])))
 			return counter_for(function);

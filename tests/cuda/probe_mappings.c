@@ -114,26 +114,37 @@ static void try_tma(CUdeviceptr read_only)
 	    first_word(out) == PATTERN * 0x01010101u ? "works" : "loads other bytes");
 }
 
+static void tma(void)
+{
+	enter();
+	try_tma(filled(CU_MEM_ACCESS_FLAGS_PROT_READ));
+}
+
+static void cublas(void)
+{
+	enter();
+	try_cublas(filled(CU_MEM_ACCESS_FLAGS_PROT_READ));
+}
+
 static void mappings(void)
 {
-	CUdeviceptr read_only;
 	CUresult code;
 
 	enter();
 	try_map("mapping half of a handle", 0);
 	try_map("mapping from a non-zero offset", SIZE / 2);
 
-	read_only = filled(CU_MEM_ACCESS_FLAGS_PROT_READ);
-	try_tma(read_only);
-	try_cublas(read_only);
-
 	/* Last, since it may ruin the context. */
-	code = cu.cuMemcpyHtoD_v2(read_only, "x", 1);
+	code = cu.cuMemcpyHtoD_v2(filled(CU_MEM_ACCESS_FLAGS_PROT_READ), "x", 1);
 	say("a copy to a read-only mapping: %s, and then %s", code_name(code),
 	    code_name(cu.cuCtxSynchronize()));
 }
 
+/* A kernel that faults ruins its context, so each has a process of its own. */
 int ask_mappings(void)
 {
-	return ask(mappings);
+	int status = ask(mappings);
+
+	status |= ask(tma);
+	return status | ask(cublas);
 }

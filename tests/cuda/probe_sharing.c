@@ -20,7 +20,8 @@ static int held; /* the exported descriptor */
 /* In a container NVML's pids are the host's, so every process is listed rather than looked up. */
 static void show_charges(const char *when)
 {
-#define POINTER(name, parameters) nvmlReturn_t(*name) parameters = dlsym(nvml, #name);
+#define POINTER(name, parameters) \
+	__attribute__((unused)) nvmlReturn_t(*name) parameters = dlsym(nvml, #name);
 	void *nvml = cu.emu_host_pointers ? cu.library : dlopen("libnvidia-ml.so.1", RTLD_NOW);
 	GM_NVML_FUNCTIONS(POINTER)
 #undef POINTER
