@@ -365,19 +365,22 @@ void gm_cache_enter(struct gm_cache_io *io)
 	unlock(cache);
 }
 
-void gm_cache_wait(struct gm_cache_io *io)
+int gm_cache_wait(struct gm_cache_io *io)
 {
 	unsigned int kinds = io->kind == GM_CACHE_WRITE_BACK ?
 				     1u << GM_CACHE_WRITE | 1u << GM_CACHE_WRITE_THROUGH :
 				     1u << GM_CACHE_WRITE_BACK;
+	int err = 0;
 
 	lock(io->cache);
-	/* Those requests have threads of their own, so they end even if this one cannot park. */
+	/* A write may be waiting for room, so a worker that cannot park must not wait for it. */
 	if (is_busy(io->cache, kinds, io->from, io->to, io->began)) {
-		park_relock(io->cache, io->uid);
-		await_relock(io->cache, kinds, io->from, io->to, io->began);
+		err = park_relock(io->cache, io->uid);
+		if (!err)
+			await_relock(io->cache, kinds, io->from, io->to, io->began);
 	}
 	unlock(io->cache);
+	return err;
 }
 
 /* Return: whether snapshots of @uid were given up, together with their pages. */

@@ -90,8 +90,12 @@ struct gm_cache_io {
 /** gm_cache_enter() - list a request. It does not wait. */
 void gm_cache_enter(struct gm_cache_io *io);
 
-/** gm_cache_wait() - keep writes and write-backs that overlap in the order that they entered. */
-void gm_cache_wait(struct gm_cache_io *io);
+/**
+ * gm_cache_wait() - keep writes and write-backs that overlap in the order that they entered.
+ *
+ * Return: 0, or an error of gm_worker_park().
+ */
+int gm_cache_wait(struct gm_cache_io *io);
 
 /** gm_cache_leave() - after the reply, since the kernel may keep pages locked until then. */
 void gm_cache_leave(struct gm_cache_io *io);

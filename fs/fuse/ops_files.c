@@ -178,17 +178,22 @@ static void drop_setid(fuse_req_t req, struct gm_node *node)
 		gm_fs_invalidate(fs, node);
 }
 
-/* Begin a request that changes a range of @file. */
+/* Begin a request that changes a range of @file. Return: its op, or NULL after refusing it. */
 static struct gm_op *begin_change(fuse_req_t req, struct gm_cache_io *io,
 				  const struct gm_file *file, enum gm_cache_io_kind kind,
 				  off_t offset, uint64_t size)
 {
 	struct gm_op *op;
+	int err;
 
 	enter(io, file, kind, offset, size);
 	op = gm_worker_begin(req);
-	gm_cache_wait(io);
-	return op;
+	err = gm_cache_wait(io);
+	if (!err)
+		return op;
+	gm_reply_status(req, err);
+	gm_cache_leave(io);
+	return NULL;
 }
 
 /* @count: the bytes changed, or an error. Return: the same, or another error. */
@@ -205,6 +210,8 @@ static void write_back(fuse_req_t req, struct gm_file *file, const char *data, s
 	struct gm_op *op = begin_change(req, &io, file, GM_CACHE_WRITE_BACK, offset, size);
 	ssize_t count = 0;
 
+	if (!op)
+		return;
 	for (size_t at = 0, run; count >= 0 && (run = gm_cache_next_dirty(&io, data, &at));
 	     at += run)
 		count = gm_file_write_back(op, gm_req_fs(req), file, (uint64_t)offset + at,
@@ -246,6 +253,8 @@ static void op_write(fuse_req_t req, fuse_ino_t id, const char *data, size_t siz
 		drop_setid(req, file->node);
 	op = begin_change(req, &io, file,
 			  uses_cache(info) ? GM_CACHE_WRITE_THROUGH : GM_CACHE_WRITE, offset, size);
+	if (!op)
+		return;
 	count = gm_file_write(op, fs, file, (uint64_t)offset, data, size, gm_worker_buffer());
 	reply_count(req, end_change(&io, data, count));
 	gm_cache_leave(&io);
@@ -285,6 +294,8 @@ static void op_fallocate(fuse_req_t req, fuse_ino_t id, int mode, off_t offset, 
 		return;
 	}
 	op = begin_change(req, &io, file, GM_CACHE_WRITE, offset, zeroes ? (uint64_t)length : 0);
+	if (!op)
+		return;
 	count = gm_file_allocate(op, gm_req_fs(req), file, mode, (uint64_t)offset,
 				 (uint64_t)length);
 	count = end_change(&io, NULL, count ?: (ssize_t)(io.to - io.from));
@@ -311,6 +322,8 @@ static void op_copy_file_range(fuse_req_t req, fuse_ino_t source_id, off_t sourc
 		return;
 	}
 	op = begin_change(req, &io, target, GM_CACHE_WRITE, target_offset, size);
+	if (!op)
+		return;
 	count = gm_file_copy(op, gm_req_fs(req), target, offset, source, (uint64_t)source_offset,
 			     size);
 	count = end_change(&io, NULL, count);

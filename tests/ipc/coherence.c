@@ -228,6 +228,27 @@ MOUNT_TEST(a_store_during_a_direct_write, "size=4M,swap=0,wait=3600")
 	store_during_a_write(100, O_DIRECT);
 }
 
+MOUNT_TEST(long_copies_stay_on_the_gpu_if_no_store_is_at_risk, "size=32M")
+{
+	const struct gm_emu_control *emu = mount_emulator(mount);
+	int fd = make_file(MIB(8)), source;
+	uint64_t local;
+
+	ASSERT_EQ(0, file_make("dev0/source", MIB(4), 1));
+	source = file_open("dev0/source", O_RDONLY);
+	ASSERT_EQ(MIB(2), copy_file_range(source, &(off_t){ 3 }, fd, &(off_t){ 3 }, MIB(2), 0));
+	ASSERT_OK(fsync(fd));
+	EXPECT_EQ(0, emu->devices[0].copied[GM_EMU_DOWNLOAD]);
+
+	ASSERT_EQ('A', map(fd, PAGE, MAP_SHARED)[0]);
+	local = emu->devices[0].copied[GM_EMU_LOCAL];
+	ASSERT_EQ(MIB(2),
+		  copy_file_range(source, &(off_t){ MIB(2) }, fd, &(off_t){ MIB(2) }, MIB(2), 0));
+	ASSERT_OK(fsync(fd));
+	EXPECT_LE(local + MIB(2), emu->devices[0].copied[GM_EMU_LOCAL]);
+	EXPECT_TRUE(pattern_matches(fd, 3, MIB(4) - 3, 1));
+}
+
 /* Attach the file for writing. The emulator's first extent, a memory file, stands in for the GPU.
  */
 static int attach_extent(int wire, uint64_t *id)

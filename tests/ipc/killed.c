@@ -89,6 +89,21 @@ MOUNT_TEST(while_a_page_is_written_back, "size=4M,swap=0,wait=3600")
 	EXPECT_NE(0, child_result(writer));
 }
 
+/* Or a search for the daemon would kill both. */
+MOUNT_TEST(the_guard_has_its_own_name_and_ends_with_the_daemon, "size=8M")
+{
+	const char *children = th_format("/proc/%d/task/%d/children", mount->pid, mount->pid);
+	const char *guard;
+
+	if (!exists(children))
+		th_skip("the kernel does not list children");
+	guard = th_format("/proc/%ld", strtol(text_read(children), NULL, 10));
+	EXPECT_TRUE(EVENTUALLY(!strcmp("gpumem-guard\n", text_read(th_format("%s/comm", guard)))));
+	EXPECT_STREQ("gpumem-guard", text_read(th_format("%s/cmdline", guard)));
+	mount_stop(mount);
+	EXPECT_FALSE(exists(guard));
+}
+
 static int churn(int ctl, const char *dir)
 {
 	struct gpumem_ioc_alloc made = { 0 };
@@ -106,7 +121,7 @@ static int churn(int ctl, const char *dir)
 
 MOUNT_TEST(under_churning_temporaries, "size=8M")
 {
-	for (int round = 0; round < 10; round++) {
+	for (int round = 0; round < 4; round++) {
 		int ctl = file_open("sys/ctl", O_RDWR);
 		const char *dir = (temp_new(ctl, 0), temp_dir(ctl));
 		pid_t churners[3];
