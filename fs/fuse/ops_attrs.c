@@ -61,12 +61,14 @@ static int resize(fuse_req_t req, struct gm_node *node, uint64_t size)
 	return err;
 }
 
-/* Before other changes to the contents, the kernel sends a request that sets nothing. */
+/*
+ * Before a change to the contents, the kernel sends a request that sets nothing, or sets the mode
+ * without set-user-ID. So only a request that just sets times leaves the bit alone.
+ */
 static bool drops_setgid(fuse_req_t req, int what)
 {
-	return fuse_req_ctx(req)->uid &&
-	       (what & (FUSE_SET_ATTR_SIZE | FUSE_SET_ATTR_UID | FUSE_SET_ATTR_GID) ||
-		!(what & (FUSE_SET_ATTR_MODE | FUSE_SET_ATTR_ATIME | FUSE_SET_ATTR_MTIME)));
+	return fuse_req_ctx(req)->uid && (what & (FUSE_SET_ATTR_SIZE | SET_OWNERSHIP) ||
+					  !(what & (FUSE_SET_ATTR_ATIME | FUSE_SET_ATTR_MTIME)));
 }
 
 static void op_setattr(fuse_req_t req, fuse_ino_t id, struct stat *st, int what,

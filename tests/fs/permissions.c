@@ -167,6 +167,9 @@ MOUNT_TEST(only_members_keep_set_gid_without_execute, "size=8M")
 		EXPECT_EQ(02666, fresh_mode("dev0/a")) TH_LOG("for way %d", way);
 		ASSERT_EQ(0, AS_USER(OTHER, change(way)));
 		EXPECT_EQ(0666, file_stat("dev0/a").st_mode & 07777) TH_LOG("for way %d", way);
+		ASSERT_OK(chmod("dev0/a", 06666));
+		ASSERT_EQ(0, AS_USER(OTHER, change(way)));
+		EXPECT_EQ(0666, fresh_mode("dev0/a")) TH_LOG("for way %d", way);
 	}
 }
 
