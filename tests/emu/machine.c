@@ -229,7 +229,8 @@ TEST(memory_comes_back_while_its_creator_is_idle)
 /* Return: what NVML says that @pid holds of the first GPU, or -1 if it is not listed. */
 static int64_t nvml_bytes_of(pid_t pid)
 {
-#define FIND(name, parameters) nvmlReturn_t(*name) parameters = dlsym(own.library, #name);
+#define FIND(name, parameters) \
+	__attribute__((unused)) nvmlReturn_t(*name) parameters = dlsym(own.library, #name);
 	GM_NVML_FUNCTIONS(FIND)
 	nvmlProcessInfo_t list[8];
 	unsigned int count = ARRAY_SIZE(list);
