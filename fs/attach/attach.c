@@ -202,6 +202,8 @@ static void announce(struct gm_fs *fs, const struct gm_attachment *attachment, e
 
 	gm_tree_lock(&fs->tree);
 	gm_node_touch(node, GM_ACCESSED | (attachment->right.writable ? GM_MODIFIED : 0));
+	if (attachment->right.writable)
+		gm_watch_data_changed(&fs->tree.watches, node);
 	/* Even a reader could change the program through the GPU. */
 	if (gm_node_drop_setid(node))
 		gm_node_touch(node, GM_CHANGED);

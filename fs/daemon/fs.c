@@ -14,6 +14,7 @@
 #include "fs/daemon/swap.h"
 #include "fs/sys/sys.h"
 #include "fs/tree/file.h"
+#include "fs/tree/derived.h"
 #include "fs/tree/reaper.h"
 
 static int load_driver(struct gm_fs *fs)
@@ -134,6 +135,8 @@ static int start_parts(struct gm_fs *fs)
 		err = start_core(fs);
 	if (!err)
 		err = build_tree(fs);
+	if (!err)
+		err = gm_derived_start(fs);
 	return err ? gm_fail(err, "cannot start: %s", strerror(-err)) : 0;
 }
 
@@ -201,6 +204,8 @@ bool gm_fs_stop(struct gm_fs *fs)
 		gm_reporter_stop(fs->reporter);
 	if (fs->reaper)
 		gm_reaper_stop(fs->reaper);
+	if (fs->tree.root)
+		gm_task_stop(&fs->tree.watches.remover);
 	if (fs->events)
 		gm_events_stop(fs->events);
 	gm_tickets_clear(&fs->tickets);

@@ -41,6 +41,18 @@ void gm_task_schedule(struct gm_task *task)
 	gm_mutex_unlock(&task->lock);
 }
 
+bool gm_task_sleep(struct gm_task *task, uint64_t ns)
+{
+	bool running;
+
+	gm_mutex_lock(&task->lock);
+	while (task->running && gm_cond_wait_until(&task->wake, &task->lock, ns))
+		continue;
+	running = task->running;
+	gm_mutex_unlock(&task->lock);
+	return running;
+}
+
 void gm_task_stop(struct gm_task *task)
 {
 	bool running;

@@ -28,6 +28,9 @@ int gm_task_start(struct gm_task *task, void (*run)(void *context), void *contex
 /** gm_task_schedule() - run it soon. Several requests may be served by one run. */
 void gm_task_schedule(struct gm_task *task);
 
+/** gm_task_sleep() - in the task, wait until gm_now_ns() is @ns. Return: false if stopped. */
+bool gm_task_sleep(struct gm_task *task, uint64_t ns);
+
 /** gm_task_stop() - end the thread, if there is one. Scheduling does nothing from then on. */
 void gm_task_stop(struct gm_task *task);
 

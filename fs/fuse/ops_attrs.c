@@ -86,6 +86,8 @@ static void op_setattr(fuse_req_t req, fuse_ino_t id, struct stat *st, int what,
 			st->st_mode &= ~S_ISGID;
 		gm_tree_lock(gm_req_tree(req));
 		err = change(node, st, what);
+		if (what & (SET_OWNERSHIP | FUSE_SET_ATTR_MTIME))
+			gm_watch_access_changed(&gm_req_tree(req)->watches, node);
 		gm_tree_unlock(gm_req_tree(req));
 	}
 	if (err)

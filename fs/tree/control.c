@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "common/size.h"
+#include "fs/tree/derived.h"
 #include "fs/tree/temp.h"
 
 #define HANDLE_DIGITS 16
@@ -22,6 +23,7 @@ enum control {
 	HANDLE,
 	PINS,
 	SHARE,
+	SOURCES,
 	START,
 	MERGE,
 	CONTROLS
@@ -37,6 +39,7 @@ static const struct {
 	[HANDLE] = { "handle", .listed = true },
 	[PINS] = { .name = "pins" },
 	[SHARE] = { "share", .on_directories = true },
+	[SOURCES] = { .name = "sources" },
 	[START] = { .name = "start" },
 	[MERGE] = { "merge", .on_directories = true },
 };
@@ -69,7 +72,8 @@ static enum control find(const struct gm_node *node, const char *name)
 	return CONTROLS;
 }
 
-static int format(const struct gm_node *node, enum control control, char value[GM_CONTROL_MAX])
+static int format(struct gm_fs *fs, struct gm_node *node, enum control control,
+		  char value[GM_CONTROL_MAX])
 {
 	struct gm_alloc_stat stat = { .pin = node->pin };
 
@@ -89,6 +93,9 @@ static int format(const struct gm_node *node, enum control control, char value[G
 		return snprintf(value, GM_CONTROL_MAX, "%u", stat.pins);
 	case SHARE:
 		return snprintf(value, GM_CONTROL_MAX, "%s", share_name(node->share_readers));
+	case SOURCES:
+		return snprintf(value, GM_CONTROL_MAX, "%u",
+				gm_watch_count(&fs->tree.watches, node));
 	case START:
 		return snprintf(value, GM_CONTROL_MAX, "%" PRIu32, stat.start);
 	default:
@@ -102,7 +109,7 @@ int gm_control_get(struct gm_fs *fs, struct gm_node *node, const char *name,
 	int length;
 
 	gm_tree_lock(&fs->tree);
-	length = node->freed ? -ESTALE : format(node, find(node, name), value);
+	length = node->freed ? -ESTALE : format(fs, node, find(node, name), value);
 	gm_tree_unlock(&fs->tree);
 	return length;
 }
@@ -141,6 +148,8 @@ int gm_control_share(struct gm_fs *fs, struct gm_node *node, uid_t caller, bool 
 
 	gm_tree_lock(&fs->tree);
 	if (gm_fs_owns(fs, caller, node)) {
+		if (node->share_readers != readers)
+			gm_watch_access_changed(&fs->tree.watches, node);
 		node->share_readers = readers;
 		gm_node_touch(node, GM_CHANGED);
 		err = 0;
@@ -205,8 +214,11 @@ int gm_control_set(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, uid
 		   const char *name, const char *value, size_t size)
 {
 	char text[GM_CONTROL_MAX];
-	int err = gm_value_to_text(text, sizeof(text), value, size);
+	int err;
 
+	if (find(node, name) == SOURCES)
+		return gm_derived_set(fs, node, caller, value, size);
+	err = gm_value_to_text(text, sizeof(text), value, size);
 	if (err)
 		return err;
 	gm_tree_lock(&fs->tree);

@@ -80,6 +80,8 @@ static void touch(struct gm_fs *fs, struct gm_node *node, unsigned int times)
 {
 	gm_tree_lock(&fs->tree);
 	gm_node_touch(node, times);
+	if (times & GM_MODIFIED)
+		gm_watch_data_changed(&fs->tree.watches, node);
 	gm_tree_unlock(&fs->tree);
 }
 
@@ -223,8 +225,10 @@ int gm_file_truncate(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, u
 		gm_cache_truncated(&fs->caches, node, size);
 
 	gm_tree_lock(&fs->tree);
-	if (!err)
+	if (!err) {
 		gm_node_touch(node, GM_MODIFIED);
+		gm_watch_data_changed(&fs->tree.watches, node);
+	}
 	gm_node_close(&fs->tree, node);
 	gm_tree_unlock(&fs->tree);
 	return err;

@@ -298,6 +298,7 @@ static void orphan(struct gm_tree *tree, struct gm_node *node)
 	LIST_INSERT_HEAD(&tree->orphans, node->names, orphans);
 	node->names->parent->refs++;
 	gm_node_record_event(tree, GM_ACT_DELETE, node, 0);
+	gm_watch_data_changed(&tree->watches, node);
 	if (gm_node_is_file(node))
 		gm_alloc_set_deleted(node->alloc, true);
 	collect(tree, node);
@@ -413,6 +414,7 @@ int gm_tree_init(struct gm_tree *tree, struct gm_core *core, struct gm_events *e
 		.quotas = quotas,
 		.max_entries = UINT64_MAX,
 	};
+	gm_watches_init(&tree->watches, quotas);
 	gm_tree_lock(tree);
 	err = node_new(tree, NULL, &root, &tree->root);
 	gm_tree_unlock(tree);

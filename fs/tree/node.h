@@ -21,6 +21,7 @@
 #include "fs/daemon/events.h"
 #include "fs/daemon/quota.h"
 #include "fs/daemon/task.h"
+#include "fs/tree/watch.h"
 
 #define GM_NO_DEVICE UINT16_MAX
 #define GM_MAX_DEPTH 4096u /* of directories below the root */
@@ -145,6 +146,7 @@ struct gm_tree {
 	struct gm_node *root;
 	LIST_HEAD(, gm_entry) orphans, still_cached; /* each orphan is on one; see invalidate.h */
 	struct gm_task invalidator;
+	struct gm_watches watches;
 	uint64_t last_ino;
 	uint64_t entries, max_entries;
 	uint64_t peak_entries; /* since the heap was last trimmed */

@@ -1,0 +1,145 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "fs/tree/watch.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "common/clock.h"
+
+struct gm_watch {
+	RB_ENTRY(gm_watch) link;
+	struct gm_node *node;
+	struct gm_derived *derived;
+	bool is_source; /* otherwise @node is the derived file, which is found through this */
+};
+
+struct gm_derived {
+	struct gm_watch self;
+	TAILQ_ENTRY(gm_derived) link;
+	uint64_t outdated_ns; /* 0 while it is current, and @sources are in the tree */
+	uid_t payer;
+	unsigned int count;
+	struct gm_watch sources[];
+};
+
+static int order(uintptr_t a, uintptr_t b)
+{
+	return (a > b) - (a < b);
+}
+
+static int compare(const struct gm_watch *a, const struct gm_watch *b)
+{
+	if (a->node != b->node)
+		return order((uintptr_t)a->node, (uintptr_t)b->node);
+	if (a->is_source != b->is_source)
+		return order(a->is_source, b->is_source);
+	return order((uintptr_t)a->derived, (uintptr_t)b->derived);
+}
+
+RB_GENERATE_INTERNAL(gm_watch_tree, gm_watch, link, compare, __attribute__((unused)) static)
+
+/* A file that has @node as a source, or else @node's own record. */
+static struct gm_derived *find(struct gm_watches *watches, struct gm_node *node, bool is_source)
+{
+	struct gm_watch key = { .node = node, .is_source = is_source };
+	const struct gm_watch *found = RB_NFIND(gm_watch_tree, &watches->by_node, &key);
+
+	gm_assert_rank_held(GM_RANK_TREE);
+	return found && found->node == node && found->is_source == is_source ? found->derived :
+									       NULL;
+}
+
+static size_t size_for(unsigned int count)
+{
+	return sizeof(struct gm_derived) + count * sizeof(struct gm_watch);
+}
+
+static void drop_sources(struct gm_watches *watches, struct gm_derived *derived)
+{
+	for (unsigned int i = 0; i < derived->count; i++)
+		if (derived->sources[i].node)
+			RB_REMOVE(gm_watch_tree, &watches->by_node, &derived->sources[i]);
+}
+
+static void forget(struct gm_watches *watches, struct gm_node *file)
+{
+	struct gm_derived *derived = find(watches, file, false);
+
+	if (!derived)
+		return;
+	if (derived->outdated_ns)
+		TAILQ_REMOVE(&watches->outdated, derived, link);
+	else
+		drop_sources(watches, derived);
+	RB_REMOVE(gm_watch_tree, &watches->by_node, &derived->self);
+	gm_quota_give(watches->quotas, derived->payer, GM_QUOTA_TEXT, size_for(derived->count));
+	free(derived);
+}
+
+void gm_watches_init(struct gm_watches *watches, struct gm_quotas *quotas)
+{
+	*watches = (struct gm_watches){ .remover = GM_TASK_INITIALIZER, .quotas = quotas };
+	TAILQ_INIT(&watches->outdated);
+}
+
+int gm_watch_set(struct gm_watches *watches, struct gm_node *file, struct gm_node *const *sources,
+		 unsigned int count, uid_t payer)
+{
+	struct gm_derived *derived = calloc(1, size_for(count));
+	int err = derived ? gm_quota_take(watches->quotas, payer, GM_QUOTA_TEXT, size_for(count)) :
+			    -ENOMEM;
+
+	if (err) {
+		free(derived);
+		return err;
+	}
+	forget(watches, file);
+	derived->self = (struct gm_watch){ .node = file, .derived = derived };
+	derived->payer = payer;
+	derived->count = count;
+	RB_INSERT(gm_watch_tree, &watches->by_node, &derived->self);
+	for (unsigned int i = 0; i < count; i++) {
+		struct gm_watch *watch = &derived->sources[i];
+
+		*watch = (struct gm_watch){ .node = sources[i], .derived = derived };
+		watch->is_source = true;
+		if (RB_INSERT(gm_watch_tree, &watches->by_node, watch))
+			watch->node = NULL; /* it was given twice */
+	}
+	return 0;
+}
+
+unsigned int gm_watch_count(struct gm_watches *watches, struct gm_node *file)
+{
+	const struct gm_derived *derived = find(watches, file, false);
+
+	return derived && !derived->outdated_ns ? derived->count : 0;
+}
+
+void gm_watch_access_changed(struct gm_watches *watches, struct gm_node *node)
+{
+	struct gm_derived *derived;
+
+	while ((derived = find(watches, node, true))) {
+		drop_sources(watches, derived);
+		derived->outdated_ns = gm_now_ns();
+		TAILQ_INSERT_TAIL(&watches->outdated, derived, link);
+		gm_task_schedule(&watches->remover);
+	}
+}
+
+void gm_watch_data_changed(struct gm_watches *watches, struct gm_node *node)
+{
+	gm_watch_access_changed(watches, node);
+	forget(watches, node);
+}
+
+struct gm_node *gm_watch_oldest(const struct gm_watches *watches, uint64_t *since_ns)
+{
+	const struct gm_derived *derived = TAILQ_FIRST(&watches->outdated);
+
+	if (!derived)
+		return NULL;
+	*since_ns = derived->outdated_ns;
+	return derived->self.node;
+}

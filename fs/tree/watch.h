@@ -1,0 +1,53 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Which files were derived from which. A derived file watches its sources, and becomes outdated
+ * when one of them changes or is deleted; derived.h then removes it. Nodes are only keys here.
+ *
+ * Every function needs the tree's lock.
+ */
+#ifndef GM_FS_TREE_WATCH_H
+#define GM_FS_TREE_WATCH_H
+
+#include <bsd/sys/tree.h>
+#include <sys/queue.h>
+
+#include "fs/daemon/quota.h"
+#include "fs/daemon/task.h"
+
+struct gm_node;
+
+/** struct gm_watches - @remover is scheduled when a file joins @outdated, which is oldest first. */
+struct gm_watches {
+	RB_HEAD(gm_watch_tree, gm_watch) by_node;
+	TAILQ_HEAD(, gm_derived) outdated;
+	struct gm_task remover;
+	struct gm_quotas *quotas;
+};
+
+void gm_watches_init(struct gm_watches *watches, struct gm_quotas *quotas);
+
+/**
+ * gm_watch_set() - make @file watch @count sources, in place of any that it had.
+ * The memory counts against @payer as an attribute's does.
+ *
+ * Return: 0, -EDQUOT or -ENOMEM.
+ */
+int gm_watch_set(struct gm_watches *watches, struct gm_node *file, struct gm_node *const *sources,
+		 unsigned int count, uid_t payer);
+
+/** gm_watch_count() - how many sources @file has: 0 if it is not derived, or is outdated. */
+unsigned int gm_watch_count(struct gm_watches *watches, struct gm_node *file);
+
+/** gm_watch_access_changed() - @node's mode, owner or sharing has changed: outdate its copies. */
+void gm_watch_access_changed(struct gm_watches *watches, struct gm_node *node);
+
+/**
+ * gm_watch_data_changed() - @node was written or deleted: outdate its copies.
+ * If it was derived itself, it is an ordinary file from now on, so that the new data is not lost.
+ */
+void gm_watch_data_changed(struct gm_watches *watches, struct gm_node *node);
+
+/** gm_watch_oldest() - the file that has been outdated longest, and since when; or NULL. */
+struct gm_node *gm_watch_oldest(const struct gm_watches *watches, uint64_t *since_ns);
+
+#endif
