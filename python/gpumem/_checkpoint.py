@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Finding, checking and attaching the files of a checkpoint."""
+"""Finding, opening and checking the files of a checkpoint. Nothing is attached here."""
 
 from __future__ import annotations
 
@@ -7,35 +7,52 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Callable, NamedTuple, TypeVar
 
-from . import _native
-from ._buffer import Mapping
-from ._format import Header, malformed, read_header, read_index
-from ._mount import Mount, mount_of
-from ._native import lib
+from ._format import INDEX, WEIGHTS, Header, malformed, no_safetensors, read_header, read_index
 
-_WEIGHTS = ".safetensors"
-_INDEX = ".safetensors.index.json"
+_USUAL_INDEX = "model.safetensors.index.json"
 _LOAD_IT = "check the path, or copy it there with 'gpumem load'"
 _CHECK_IT = "check the path and its permissions"
 
+T = TypeVar("T")
+
 
 class Shard(NamedTuple):
+    """An open safetensors file."""
+
     path: str
+    fd: int
+    stat: os.stat_result  # from before the header was read
     header: Header
-    mapping: Mapping
+
+    @property
+    def names(self) -> list[str]:
+        return [*(entry.name for entry in self.header.entries), *self.header.tied]
 
 
-class _Folder:
-    """Opens files through one descriptor, so that they all come from one version of the folder."""
+class Checkpoint(NamedTuple):
+    shards: list[Shard]
+    homes: dict[str, Shard]  # the shard to take each tensor from
 
-    def __init__(self, mount: Mount, path: str, fd: int, writable: bool) -> None:
-        self.mount = mount
+
+class Folder(contextlib.ExitStack):
+    """Opens files through one descriptor, so that they all come from one version of the folder.
+
+    They stay open until the end of its ``with`` block.
+    """
+
+    def __init__(self, path: str, writable: bool = False) -> None:
+        super().__init__()
         self.path = path
-        self.fd = fd
         self.writable = writable
+        try:
+            self.fd = os.open(path or ".", os.O_PATH | os.O_DIRECTORY)
+        except OSError as error:
+            remedy = _LOAD_IT if error.errno == errno.ENOENT else _CHECK_IT
+            raise OSError(error.errno, f"{error.strerror}; {remedy}", path) from None
+        self.callback(os.close, self.fd)
 
     def name(self, file: str) -> str:
         return os.path.join(self.path, file)
@@ -52,91 +69,89 @@ class _Folder:
             return "it is a link to nothing; copy the model with 'cp -rL' or 'gpumem load'"
         return missing
 
-    @contextlib.contextmanager
-    def open(self, file: str, flags: int, missing: str) -> Iterator[int]:
+    def open(self, file: str, flags: int = os.O_RDONLY, missing: str = _LOAD_IT) -> int:
         try:
             fd = os.open(file, flags | os.O_NONBLOCK, dir_fd=self.fd)
         except OSError as error:
             problem = f"{error.strerror}; {self._remedy(error, file, missing)}"
             raise OSError(error.errno, problem, self.name(file)) from None
+        self.callback(os.close, fd)
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            raise malformed(self.name(file), "this is not a regular file")
+        return fd
+
+    def files(self) -> list[str]:
+        fd = os.open(".", os.O_RDONLY, dir_fd=self.fd)
         try:
-            if not stat.S_ISREG(os.fstat(fd).st_mode):
-                raise malformed(self.name(file), "this is not a regular file")
-            yield fd
+            return sorted(file for file in os.listdir(fd) if not file.startswith("."))
         finally:
             os.close(fd)
 
     def choose(self) -> str:
-        """The folder's weights or index, with the precedence that transformers gives them."""
-        fd = os.open(".", os.O_RDONLY, dir_fd=self.fd)
-        try:
-            files = sorted(file for file in os.listdir(fd) if not file.startswith("."))
-        finally:
-            os.close(fd)
-        for usual in ("model" + _WEIGHTS, "model" + _INDEX):
+        """The folder's weights or index: those with the usual name, or else the only ones."""
+        files = self.files()
+        for usual in ("model" + WEIGHTS, _USUAL_INDEX):
             if usual in files:
                 return usual
-        for suffix in (_INDEX, _WEIGHTS):
-            found = [file for file in files if file.endswith(suffix)]
+        indexes = [file for file in files if INDEX.fullmatch(file)]
+        plain = [file for file in indexes if file.endswith(".index.json")]
+        whole = [file for file in files if file.endswith(WEIGHTS) and "-of-0" not in file]
+        shards = [file for file in files if file.endswith(WEIGHTS)]
+        # A variant's index is no better a guess than a whole file beside it.
+        for found in (plain, indexes and indexes + whole, shards):
             if len(found) > 1 or (found and "-of-0" in found[0]):
-                problem = f"no model{_INDEX} ties {found!r:.300} together; add it, or name one file"
-                raise malformed(self.path, problem)
+                problem = f"no {_USUAL_INDEX} ties {found!r:.300} together"
+                raise malformed(self.path, f"{problem}; add it, or name one file")
             if found:
                 return found[0]
-        problem = f"there is no {_WEIGHTS} file or shard index here; name the folder that has them"
-        raise FileNotFoundError(errno.ENOENT, problem, self.path)
+        raise no_safetensors(files, self.path)
 
-    def attach(self, file: str, missing: str) -> Shard:
-        path = self.name(file)
-        with self.open(file, os.O_RDWR if self.writable else os.O_RDONLY, missing) as fd:
-            size = os.fstat(fd).st_size
-            header = read_header(fd, size, path)
-            flags = _native.WRITE if self.writable else 0
-            mapping = Mapping(self.mount, lib.gpumem_attach_fd, fd, flags, path=path)
-        if mapping.size != size:
-            raise OSError(errno.ESTALE, "its size has just changed; wait for its writer", path)
-        return Shard(path, header, mapping)
+    def shard(self, file: str, missing: str = _LOAD_IT) -> Shard:
+        fd = self.open(file, os.O_RDWR if self.writable else os.O_RDONLY, missing)
+        found = os.fstat(fd)
+        return Shard(self.name(file), fd, found, read_header(fd, found.st_size, self.name(file)))
 
-    def attach_all(self, file: str) -> list[Shard]:
+    def index(self, file: str) -> dict[str, str]:
+        return read_index(self.open(file), self.name(file))
+
+    def checkpoint(self, file: str) -> Checkpoint:
+        """Open one file, or the shards of an index, which decides if a tensor is in several."""
         if not file.endswith(".json"):
-            return [self.attach(file, _LOAD_IT)]
-        with self.open(file, os.O_RDONLY, _LOAD_IT) as fd:
-            index = read_index(fd, self.name(file))
+            return merge([self.shard(file)])
+        index = self.index(file)
         missing = f"{file!r} names this missing shard, so copy the whole folder again"
-        shards = {name: self.attach(name, missing) for name in sorted(set(index.values()))}
-        _check_index(index, shards)
-        return list(shards.values())
+        shards = {name: self.shard(name, missing) for name in sorted(set(index.values()))}
+        checkpoint = merge(list(shards.values()))
+        contents = {name: set(shard.names) for name, shard in shards.items()}
+        for name, home in index.items():
+            if name in contents[home]:
+                checkpoint.homes[name] = shards[home]
+            elif name not in checkpoint.homes:
+                problem = (
+                    f"the index puts tensor {name!r:.200} here, but it is missing; the files may "
+                    "be from different versions, so copy the whole folder again"
+                )
+                raise malformed(shards[home].path, problem)
+        return checkpoint
 
 
-def _check_index(index: dict[str, str], shards: dict[str, Shard]) -> None:
-    mixed = "the files may be from different versions, so copy the whole folder again"
-    homes: dict[str, str] = {}
-    for file, (path, header, _) in shards.items():
-        for name in (*(entry.name for entry in header.entries), *header.tied):
-            if homes.setdefault(name, file) != file:
-                raise malformed(path, f"tensor {name!r:.200} is also in {homes[name]!r}; {mixed}")
-    for name, file in index.items():
-        if homes.get(name) != file:
-            problem = f"the index puts tensor {name!r:.200} here, but it is missing; {mixed}"
-            raise malformed(shards[file].path, problem)
+def merge(shards: Sequence[Shard]) -> Checkpoint:
+    """A checkpoint in which a tensor comes from the last shard that has it."""
+    return Checkpoint(list(shards), {name: shard for shard in shards for name in shard.names})
 
 
-def attach_checkpoint(path: str, writable: bool) -> list[Shard]:
-    """Attach a file, the shards of an index, or whichever of the two a folder has."""
-    mount = mount_of(path)
-    where, file = (path, "") if os.path.isdir(path) else os.path.split(path)
+def split(path: str) -> tuple[str, str]:
+    """A checkpoint's folder, and the file in it that the path names, if it names one."""
+    return (path, "") if os.path.isdir(path) else os.path.split(path)
+
+
+def in_one_version(path: str, writable: bool, use: Callable[[Folder], T]) -> T:
+    """Call ``use`` on a folder, and again if it failed because the folder was being replaced."""
     while True:
-        try:
-            fd = os.open(where or ".", os.O_PATH | os.O_DIRECTORY)
-        except OSError as error:
-            remedy = _LOAD_IT if error.errno == errno.ENOENT else _CHECK_IT
-            raise OSError(error.errno, f"{error.strerror}; {remedy}", where) from None
-        folder = _Folder(mount, where, fd, writable)
-        try:
-            return folder.attach_all(file or folder.choose())
-        except OSError:
-            # "gpumem load" swaps in a new folder, and then empties the one that we hold.
-            if not folder.was_replaced():
-                raise
-        finally:
-            os.close(fd)
+        with Folder(path, writable) as folder:
+            try:
+                return use(folder)
+            except OSError:
+                # "gpumem load" swaps in a new folder, and then empties the one that we hold.
+                if not folder.was_replaced():
+                    raise

@@ -8,8 +8,9 @@ import ctypes
 import errno
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Callable, Literal
 
 from ._mount import mount_of
@@ -43,7 +44,7 @@ class Stat:
     resident_bytes: int
     state: Literal["resident", "partial", "swapped"]
     pin: bool  #: whether its own pin is set
-    pins: int  #: that pin, attaches and working sets
+    pins: int  #: how many things keep it resident: that pin, attaches and working sets
     attaches: int
     writers: int
     shared: bool  #: whether readers may attach
@@ -70,19 +71,34 @@ def stat(path: StrPath) -> Stat:
     )
 
 
-def _files(path: StrPath) -> Iterator[str]:
-    """The path itself, or the regular files under a directory."""
-    if not os.path.isdir(path):
-        yield os.fsdecode(path)
-        return
-    mount_of(path)  # refuse a tree elsewhere before walking it
-    with os.scandir(os.fsdecode(path)) as entries:
-        found = sorted(entries, key=operator.attrgetter("name"))
-    for entry in found:
-        if entry.is_file(follow_symlinks=False):
-            yield entry.path
-        elif entry.is_dir(follow_symlinks=False):
-            yield from _files(entry.path)
+def _files(path: StrPath) -> list[str]:
+    """The path itself, or the regular files under a folder, with links followed.
+
+    A link that leads nowhere, or out of the mount, is an error before anything has been done.
+    """
+    top = os.fsdecode(path)
+    if not os.path.isdir(top):
+        return [top]
+    root = mount_of(top).root
+    files, folders, seen = [], [top], {os.stat(top).st_ino}
+    while folders:
+        with os.scandir(folders.pop()) as entries:
+            found = sorted(entries, key=operator.attrgetter("name"))
+        for entry in found:
+            if entry.is_symlink():
+                if not os.path.exists(entry.path):
+                    problem = "it is a link to nothing; remove it, or copy its target in"
+                    raise FileNotFoundError(errno.ENOENT, problem, entry.path)
+                if not Path(entry.path).resolve().is_relative_to(root):
+                    problem = "it is a link out of the mount; copy the folder with 'gpumem load'"
+                    raise OSError(errno.EXDEV, problem, entry.path)
+            if (inode := entry.stat().st_ino) not in seen:
+                seen.add(inode)
+                if entry.is_file():
+                    files.append(entry.path)
+                elif entry.is_dir():
+                    folders.append(entry.path)
+    return files
 
 
 def _each(function: Callable[[bytes], int], path: StrPath) -> None:
@@ -94,7 +110,8 @@ def pin(path: StrPath) -> None:
     """Make a file, or all those in a folder, resident until :func:`unpin`: all or none."""
     files = [file for file in _files(path) if not stat(file).pin]
     with contextlib.ExitStack() as hold, contextlib.ExitStack() as undo:
-        # A set that cannot fit evicts nothing. But it takes only so many files, and only ours.
+        # A working set that cannot fit fails before anything is evicted, so try one first.
+        # It is refused for too many files or another user's, which are pinned one by one.
         try:
             hold.enter_context(working_set(files))
         except OSError as error:

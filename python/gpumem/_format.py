@@ -10,6 +10,7 @@ import errno
 import json
 import operator
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -20,17 +21,42 @@ MAX_JSON = 100_000_000  # the format's own limit on a header; an index gets the 
 METADATA = "__metadata__"
 TIED = "gpumem.tied"  # in the metadata: a JSON object, {name left out: name stored}
 DATA_ALIGNMENT = 256
+WEIGHTS = ".safetensors"
+INDEX = re.compile(r".*\.safetensors\.index(\.[^./]+)?\.json")  # the group is a variant
 
 _PREFIX = 8
 _AGAIN = "copy or download it again"
+_USE_OTHER = "not safetensors; use the model's safetensors weights"
+_CONVERT = "gpumem.load() converts a model's .bin files to safetensors"
+# How files that are taken for safetensors begin.
 _IMPOSTORS = {
-    b"version ": "this is a Git LFS pointer, not the weights; run 'git lfs pull' and copy it again",
-    b"PK\x03\x04": "this is a zip archive, as torch.save writes; convert it to safetensors",
-    b"GGUF": "this is a GGUF file; use the model's safetensors weights",
-    b"\x93NUMPY": "this is a NumPy file; convert it to safetensors",
-    b"<!doctyp": f"this is a web page, not the weights; {_AGAIN}",
-    b"<html": f"this is a web page, not the weights; {_AGAIN}",
+    rb"version ": (
+        "this is a Git LFS pointer, not the weights; run 'git lfs pull' and copy it again"
+    ),
+    rb"PK\x03\x04": f"this is a zip archive, as torch.save writes; {_CONVERT}",
+    rb"\x80[\x02-\x05]": f"this is a pickle, as an old torch.save wrote; {_CONVERT}",
+    rb"GGUF": f"this is a GGUF file, {_USE_OTHER}",
+    rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": f"this is an ONNX file, {_USE_OTHER}",
+    rb"\x89HDF": f"this is an HDF5 file, as Keras writes, {_USE_OTHER}",
+    rb"(?s)....TFL3": f"this is a TensorFlow Lite file, {_USE_OTHER}",
+    rb"\x93NUMPY": "this is a NumPy file; convert it to safetensors",
+    rb"(?i)<!doctyp|<html": f"this is a web page, not the weights; {_AGAIN}",
 }
+#: Other formats of weights, by the ending of a file's name.
+OTHER_FORMATS = {
+    **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt"), "PyTorch"),
+    **dict.fromkeys((".onnx", ".onnx_data", ".ort"), "ONNX"),
+    **dict.fromkeys((".h5", ".keras", ".pb", ".tflite"), "TensorFlow"),
+    **dict.fromkeys((".mlmodel", ".mlpackage"), "Core ML"),
+    ".gguf": "GGUF",
+    ".msgpack": "Flax",
+    ".nemo": "NeMo",
+    ".ot": "rust-bert",
+}
+
+
+class CopyWarning(UserWarning):
+    """Some weights could not be used in place, so this process has its own copy of them."""
 
 
 class FormatError(OSError, ValueError):
@@ -44,6 +70,10 @@ class Entry(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
 
+    @property
+    def size(self) -> int:
+        return self.end - self.begin
+
 
 class Header(NamedTuple):
     entries: list[Entry]  # in the order of their bytes
@@ -55,7 +85,7 @@ def malformed(path: str, problem: object) -> FormatError:
     return FormatError(errno.EINVAL, str(problem), path)
 
 
-def _parse_json(text: str | bytes, what: str) -> dict[str, Any]:
+def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except RecursionError:
@@ -92,7 +122,7 @@ def _parse_entry(name: str, fields: Any, base: int) -> Entry:
 
 
 def _check_layout(entries: list[Entry], position: int, size: int) -> None:
-    """The tensors must tile the data exactly. That also exposes a name that is given twice."""
+    """The tensors must cover the data exactly. A name that is given twice leaves a gap."""
     previous = ""
     for begin, end, name, _, _ in entries:
         if end > size:
@@ -111,12 +141,12 @@ def _check_layout(entries: list[Entry], position: int, size: int) -> None:
 
 def _parse_header(raw: bytes, size: int) -> Header:
     try:
-        fields = _parse_json(raw.decode(), "the header")
+        fields = parse_json(raw.decode(), "the header")
     except UnicodeDecodeError:
         raise ValueError("the header is not UTF-8") from None
     found = fields.pop(METADATA, None)
     metadata = {} if found is None else _strings(found, METADATA)
-    tied = _strings(_parse_json(metadata.pop(TIED, "{}"), TIED), TIED)
+    tied = _strings(parse_json(metadata.pop(TIED, "{}"), TIED), TIED)
     # Another tool may have rewritten the tensors and carried the metadata over.
     tied = {alias: name for alias, name in tied.items() if alias not in fields and name in fields}
     base = _PREFIX + len(raw)
@@ -131,7 +161,7 @@ def _parse_header(raw: bytes, size: int) -> Header:
     return Header(entries, metadata, tied)
 
 
-def _read(fd: int, size: int, offset: int) -> bytes:
+def read_bytes(fd: int, size: int, offset: int) -> bytes:
     parts = []
     while size and (part := os.pread(fd, size, offset)):
         parts.append(part)
@@ -141,13 +171,24 @@ def _read(fd: int, size: int, offset: int) -> bytes:
 
 def _refuse_impostor(start: bytes, path: str) -> None:
     for magic, problem in _IMPOSTORS.items():
-        if start.lower().startswith(magic.lower()):
+        if re.match(magic, start):
             raise malformed(path, problem)
+
+
+def no_safetensors(files: Iterable[str], path: str) -> FileNotFoundError:
+    """The error for a folder without safetensors weights, which names what it has instead."""
+    problem = f"there is no {WEIGHTS} file or shard index here; name the folder that has them"
+    for file in sorted(files):
+        if kind := OTHER_FORMATS.get(os.path.splitext(file)[1]):
+            remedy = _CONVERT if kind == "PyTorch" else "use the model's safetensors weights"
+            problem = f"there is no {WEIGHTS} file here, and {file!r} is in {kind} format; {remedy}"
+            break
+    return FileNotFoundError(errno.ENOENT, problem, path)
 
 
 def read_header(fd: int, size: int, path: str) -> Header:
     """Read and check the header of an open file of ``size`` bytes."""
-    prefix = _read(fd, _PREFIX, 0)
+    prefix = read_bytes(fd, _PREFIX, 0)
     length = int.from_bytes(prefix, "little")
     if length > MAX_JSON:
         _refuse_impostor(prefix, path)
@@ -159,7 +200,7 @@ def read_header(fd: int, size: int, path: str) -> Header:
     try:
         if _PREFIX + length > size:
             raise ValueError(f"the file is truncated: its {size} bytes do not hold a header")
-        return _parse_header(_read(fd, length, _PREFIX), size)
+        return _parse_header(read_bytes(fd, length, _PREFIX), size)
     except ValueError as error:
         raise malformed(path, f"{error}; {_AGAIN}") from None
 
@@ -169,10 +210,10 @@ def read_index(fd: int, path: str) -> dict[str, str]:
     size = os.fstat(fd).st_size
     if size > MAX_JSON:
         raise malformed(path, f"the index has {size} bytes, over the limit of 100 MB")
-    raw = _read(fd, size, 0)
+    raw = read_bytes(fd, size, 0)
     _refuse_impostor(raw[:_PREFIX], path)
     try:
-        index = _parse_json(raw, "the index")
+        index = parse_json(raw, "the index")
     except ValueError as error:
         raise malformed(path, f"{error}; {_AGAIN}") from None
     if "weight_map" not in index:
@@ -192,10 +233,25 @@ def read_index(fd: int, path: str) -> dict[str, str]:
     return shards
 
 
+def lay_out(tensors: Mapping[str, tuple[DType, tuple[int, ...]]]) -> list[Entry]:
+    """Place tensors end to end. The format allows no gaps, so those of odd sizes go last."""
+    sizes = {name: byte_count(*described) for name, described in tensors.items()}
+
+    def alignment(name: str) -> int:
+        size = sizes[name] | DATA_ALIGNMENT
+        return size & -size
+
+    entries, end = [], 0
+    for name in sorted(tensors, key=alignment, reverse=True):
+        begin, end = end, end + sizes[name]
+        entries.append(Entry(begin, end, name, *tensors[name]))
+    return entries
+
+
 def build_header(
     entries: Iterable[Entry], metadata: Mapping[str, str], tied: Mapping[str, str]
 ) -> bytes:
-    """All that precedes the data, padded to align it. Offsets count from the data's start."""
+    """The length and the JSON, padded so that the data is aligned. Offsets start at the data."""
     notes = {**metadata, TIED: json.dumps(tied)} if tied else dict(metadata)
     fields: dict[str, object] = {METADATA: notes} if notes else {}
     for begin, end, name, dtype, shape in entries:

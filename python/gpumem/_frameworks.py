@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import importlib
 from typing import Any, Callable
 
@@ -23,12 +24,13 @@ from ._native import StrPath, call, lib
 
 Shape = tuple[int, ...]
 Maker = Callable[[Mapping, DType, Shape, int], Any]
+Protector = Callable[[Any, str, Mapping], None]
 
 
 class Framework:
-    """DLPack views, which need no import."""
+    """How to make a framework's tensors. This base class makes DLPack views, with no import."""
 
-    #: Makes a tensor in the framework's own memory, where it has any.
+    #: Copies a tensor into the framework's own memory; None if it has no allocator.
     copy: Maker | None = None
 
     def check(self, dtype: DType, shape: Shape) -> None:
@@ -40,11 +42,20 @@ class Framework:
     def view(self, mapping: Mapping, dtype: DType, shape: Shape, offset: int) -> Any:
         return View(mapping, dtype, shape, offset)
 
+    def protector(self, path: str) -> Protector | None:
+        """What to call on each read-only tensor, if the framework ignores the read-only flag."""
+        return None
+
 
 class _Torch(Framework):
     def __init__(self) -> None:
         self.torch = importlib.import_module("torch")
         self.copy = self._copy
+
+    def protector(self, path: str) -> Protector:
+        from . import _guard
+
+        return functools.partial(_guard.guard, _guard.Notice(path))
 
     def _dtype(self, dtype: DType) -> Any:
         return getattr(self.torch, TORCH_FLOAT4_PAIR if dtype is FLOAT4 else dtype.name, None)
@@ -61,8 +72,7 @@ class _Torch(Framework):
             raise OSError(errno.ENOTSUP, problem, mapping.path)
 
     def _retype(self, data: Any, dtype: DType, shape: Shape) -> Any:
-        if dtype is FLOAT4:
-            shape = (*shape[:-1], shape[-1] // 2)
+        shape = torch_shape(dtype, shape)
         if 0 in shape:
             return data.new_empty(shape, dtype=self._dtype(dtype))
         return data.view(self._dtype(dtype)).view(shape)
@@ -74,12 +84,21 @@ class _Torch(Framework):
         # Each tensor gets a storage of its own, or torch.save would write the whole file for it.
         if dtype.kind in "if" or dtype.name == "bfloat16":
             return self.torch.from_dlpack(mapping.capsule(dtype, shape, offset))
-        # PyTorch had the other types before its DLPack importer did.
+        # Some versions of PyTorch have the other types, but cannot import them through DLPack.
         return self._retype(self._bytes(mapping, dtype, shape, offset), dtype, shape)
 
     def _copy(self, mapping: Mapping, dtype: DType, shape: Shape, offset: int) -> Any:
         self.check_reach(mapping)
         return self._retype(self._bytes(mapping, dtype, shape, offset).clone(), dtype, shape)
+
+
+def torch_dtype(dtype: DType) -> Any:
+    return _Torch()._dtype(dtype)
+
+
+def torch_shape(dtype: DType, shape: Shape) -> Shape:
+    """PyTorch counts float4 in pairs."""
+    return (*shape[:-1], shape[-1] // 2) if dtype is FLOAT4 else shape
 
 
 class _NumPy(Framework):

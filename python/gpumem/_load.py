@@ -4,21 +4,22 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
+import weakref
 from typing import Any, Literal
 
-from . import _buffer, _frameworks
+from . import _align, _buffer, _frameworks
 from ._buffer import Buffer, Mapping
-from ._checkpoint import Shard, attach_checkpoint
+from ._checkpoint import Checkpoint, Shard, in_one_version, split
 from ._dtypes import format_size
-from ._format import DATA_ALIGNMENT, Entry
-from ._native import StrPath, call, lib
+from ._format import CopyWarning, Entry
+from ._mount import Mount, mount_of
+from ._native import StrPath
 
-KERNEL_ALIGNMENT = 16
+Mode = Literal["read", "write", "copy"]
 
-
-class CopyWarning(UserWarning):
-    """Some weights could not be used in place, and were copied."""
+_weights: weakref.WeakKeyDictionary[object, Weights] = weakref.WeakKeyDictionary()
 
 
 class Weights(dict[str, Any]):
@@ -32,7 +33,7 @@ class Weights(dict[str, Any]):
 
     @property
     def buffers(self) -> list[Buffer]:
-        """The attached files, followed by any temporaries that hold copies."""
+        """The attached files, followed by any copies of their misaligned tensors."""
         return [Buffer(mapping) for mapping in self._mappings]
 
     def release(self) -> None:
@@ -55,32 +56,28 @@ class Weights(dict[str, Any]):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Copies of the tensors have no files behind them.
+        # A copy or a pickle is a plain dict, since its tensors are no longer in the files.
         return dict, (), None, None, iter(self.items())
 
 
-def _misaligned(shard: Shard) -> list[Entry]:
-    base = shard.mapping.ptr
-    return [
-        entry
-        for entry in shard.header.entries
-        if (base + entry.begin) % KERNEL_ALIGNMENT and entry.end > entry.begin
-    ]
+def warn(message: str, category: type[Warning] = CopyWarning) -> None:
+    """Warn, and point at the line that called this package."""
+    frame, level = sys._getframe(), 1
+    outermost = level
+    while frame.f_back is not None:
+        if frame.f_globals.get("__package__") == __package__:
+            outermost = level
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=outermost + 1)
 
 
-def _realign(source: Mapping, entries: list[Entry]) -> tuple[Mapping, list[int]]:
-    """Copy tensors to aligned offsets in one temporary, which sleeps and wakes with the file."""
-    offsets, size = [], 0
-    for entry in entries:
-        offsets.append(size + -size % DATA_ALIGNMENT)
-        size = offsets[-1] + entry.end - entry.begin
-    target = Mapping.temporary(source.mount, source.device, size)
-    for entry, offset in zip(entries, offsets):
-        call(lib.gpumem_copy, target, offset, source.ptr + entry.begin, entry.end - entry.begin)
-    return target, offsets
+def check_mode(mode: str) -> None:
+    if mode not in ("read", "write", "copy"):
+        raise ValueError(f"the mode is 'read', 'write' or 'copy', not {mode!r}")
 
 
-def _check_dtypes(shard: Shard, framework: _frameworks.Framework) -> None:
+def check_dtypes(shard: Shard, name: str) -> None:
+    framework = _frameworks.find(name)
     for entry in shard.header.entries:
         if entry.dtype.kind in "Vu":
             try:
@@ -89,31 +86,78 @@ def _check_dtypes(shard: Shard, framework: _frameworks.Framework) -> None:
                 raise TypeError(f"tensor {entry.name!r} of {shard.path!r}: {error}") from None
 
 
-def _add_views(
-    weights: Weights, shard: Shard, framework: _frameworks.Framework, moved: list[Entry]
-) -> None:
-    mapping, view = shard.mapping, framework.view
-    framework.check_reach(mapping)
-    places = {}
-    if moved:
-        copy, offsets = _realign(mapping, moved)
-        weights._mappings.append(copy)
-        places = {entry.name: (copy, offset) for entry, offset in zip(moved, offsets)}
-    for begin, _, name, dtype, shape in shard.header.entries:
-        home, offset = places.get(name) or (mapping, begin)
-        weights[name] = view(home, dtype, shape, offset)
+class _Loader:
+    """Makes the tensors of one checkpoint, a shard at a time."""
+
+    def __init__(self, mount: Mount, path: str, framework: _frameworks.Framework, mode: Mode):
+        self.mount = mount
+        self.framework = framework
+        self.mode = mode
+        self.protect = framework.protector(path)
+        self.files: list[Mapping] = []
+        self.copies: list[Mapping] = []
+        self.copied: list[Entry] = []
+        self.obstacle = ""
+
+    def _place(self, shard: Shard) -> _align.Placement:
+        if self.mode == "copy":
+            file = _align.attach_file(self.mount, shard)
+            return _align.Placement(file, None, {}, shard.header.entries)
+        placement = _align.place(self.mount, shard, self.mode == "write")
+        if placement.obstacle and placement.left:
+            self.copied += placement.left
+            self.obstacle = placement.obstacle
+        return placement
+
+    def tensors(self, shard: Shard) -> dict[str, Any]:
+        framework = self.framework
+        file, copy, offsets, left, obstacle = self._place(shard)
+        private = {}
+        if file and left:
+            # A temporary takes a whole granule, but can be released with the file.
+            if framework.copy and not obstacle:
+                private = {e.name: framework.copy(file, e.dtype, e.shape, e.begin) for e in left}
+            else:
+                copy, offsets = _align.private_copy(file, left)
+        if file and self.mode != "copy":
+            framework.check_reach(file)
+            self.files.append(file)
+        if copy:
+            framework.check_reach(copy)
+            (self.copies if file else self.files).append(copy)
+        tensors = {}
+        for begin, _, name, dtype, shape in shard.header.entries:
+            home = copy if name in offsets else file
+            if name in private:
+                tensors[name] = private[name]
+            elif home:
+                tensors[name] = framework.view(home, dtype, shape, offsets.get(name, begin))
+                if self.protect and not home.writable:
+                    self.protect(tensors[name], name, home)
+        return {**tensors, **{alias: tensors[name] for alias, name in shard.header.tied.items()}}
 
 
-def _warn_of_copies(path: str, copied: list[Entry], mode: str) -> None:
-    size = sum(entry.end - entry.begin for entry in copied)
-    lost = " Writes to them do not reach the file." if mode == "write" else ""
-    warnings.warn(
-        f"{path!r}: copied {len(copied)} misaligned tensor(s), {format_size(size)} in "
-        f"all, starting with {copied[0].name!r}: kernels need {KERNEL_ALIGNMENT}-byte alignment."
-        f"{lost} gpumem.save_safetensors() writes an order that aligns as many as it can.",
-        CopyWarning,
-        stacklevel=3,
-    )
+def attach_checkpoint(
+    mount: Mount, path: str, checkpoint: Checkpoint, framework: str, mode: Mode
+) -> Weights:
+    loader = _Loader(mount, path, _frameworks.find(framework), mode)
+    weights = Weights()
+    for shard in checkpoint.shards:
+        check_dtypes(shard, framework)
+        for name, tensor in loader.tensors(shard).items():
+            if checkpoint.homes[name] is shard:
+                weights[name] = tensor
+        weights.metadata.update(shard.header.metadata)
+    weights._mappings = loader.files + loader.copies
+    if copied := loader.copied:
+        warn(
+            f"{path!r}: copied {len(copied)} misaligned tensor(s), "
+            f"{format_size(sum(entry.size for entry in copied))} in all, starting with "
+            f"{copied[0].name!r}: kernels need {_align.KERNEL_ALIGNMENT}-byte alignment. "
+            f"{loader.obstacle} gpumem.save_safetensors() writes an order that aligns as many as "
+            "it can."
+        )
+    return weights
 
 
 def load_safetensors(
@@ -123,33 +167,32 @@ def load_safetensors(
 
     ``framework`` is ``"torch"``, ``"numpy"``, or ``"dlpack"`` for :class:`View` objects.
 
-    With ``mode="read"`` the memory is mapped read-only. PyTorch does not know that, and a write to
-    such a tensor is fatal. With ``"write"``, writes change the file. With ``"copy"`` the tensors
+    With ``mode="read"`` the memory is mapped read-only, and a PyTorch tensor that is written first
+    becomes a private copy. With ``"write"``, writes change the file. With ``"copy"`` all tensors
     are private, and the files are detached on return.
     """
-    if mode not in ("read", "write", "copy"):
-        raise ValueError(f"the mode is 'read', 'write' or 'copy', not {mode!r}")
-    target = _frameworks.find(framework)
-    path = os.fsdecode(path)
-    shards = attach_checkpoint(path, writable=mode == "write")
-    weights = Weights()
-    if mode != "copy":
-        weights._mappings += (shard.mapping for shard in shards)
-    copied: list[Entry] = []
-    for shard in shards:
-        _check_dtypes(shard, target)
-        entries, metadata, tied = shard.header
-        if mode != "copy":
-            moved = _misaligned(shard)
-            _add_views(weights, shard, target, moved)
-            copied += moved
-        elif target.copy:
-            for begin, _, name, dtype, shape in entries:
-                weights[name] = target.copy(shard.mapping, dtype, shape, begin)
-        else:
-            _add_views(weights, shard, target, entries)
-        weights.update({alias: weights[name] for alias, name in tied.items()})
-        weights.metadata.update(metadata)
-    if copied:
-        _warn_of_copies(path, copied, mode)
-    return weights
+    check_mode(mode)
+    _frameworks.find(framework)
+    name = os.fsdecode(path)
+    mount = mount_of(name)
+    where, file = split(name)
+    return in_one_version(
+        where,
+        mode == "write",
+        lambda folder: attach_checkpoint(
+            mount, name, folder.checkpoint(file or folder.choose()), framework, mode
+        ),
+    )
+
+
+def remember(model: object, weights: Weights) -> None:
+    _weights[model] = weights
+
+
+def weights_of(model: object) -> Weights:
+    """The weights under a model from :func:`from_pretrained` or :func:`bind`."""
+    try:
+        return _weights[model]
+    except (KeyError, TypeError):
+        problem = "this model did not come from gpumem.from_pretrained() or gpumem.bind()"
+        raise ValueError(problem) from None

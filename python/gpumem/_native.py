@@ -47,7 +47,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "gpumem_attach_fd": (c_int, c_void_p, c_int, c_uint, c_void_p),
     "gpumem_create": (c_int, c_void_p, c_char_p, c_uint64, c_uint32, c_uint, c_void_p),
     "gpumem_alloc": (c_int, c_void_p, c_uint, c_uint64, c_uint32, c_void_p),
-    "gpumem_publish": (c_int, c_void_p, c_char_p, c_uint, c_uint),
+    "gpumem_replace": (c_int, c_char_p, c_char_p, c_uint),
     "gpumem_buffer_pointer": (c_uint64, c_void_p),
     "gpumem_buffer_size": (c_uint64, c_void_p),
     "gpumem_buffer_handle": (c_uint64, c_void_p),

@@ -5,11 +5,13 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Mapping
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64
 from typing import Any, NamedTuple
 
 from ._buffer import DL_CPU, DL_CUDA
 from ._dtypes import BY_DLPACK, FLOAT4, TORCH_FLOAT4_PAIR, DType, to_dtype
+from ._format import METADATA
 from ._native import capsule_pointer
 
 _DL_CUDA_HOST = 3
@@ -70,7 +72,7 @@ def _from_numpy(array: Any) -> Source:
 def _open_capsule(tensor: Any) -> tuple[_DLTensor, object]:
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(f"a {type(tensor).__name__} is not a tensor: it has no __dlpack__")
-    # The capsule is never marked as used, so it frees the tensor itself.
+    # We never mark the capsule as consumed, so collecting it releases the tensor.
     capsule = tensor.__dlpack__()
     return _DLTensor.from_address(capsule_pointer(capsule, b"dltensor")), capsule
 
@@ -107,6 +109,28 @@ def source_of(tensor: object) -> Source:
     if _is_a(tensor, "numpy", "ndarray", "generic"):
         return _from_numpy(tensor)
     return _from_dlpack(tensor)
+
+
+def gather(tensors: Mapping[str, object]) -> tuple[dict[str, Source], dict[str, str]]:
+    """The tensors to store, and for each tensor that is tied to one of those, that one's name."""
+    sources: dict[str, Source] = {}
+    tied: dict[str, str] = {}
+    first: dict[object, str] = {}
+    for name, tensor in tensors.items():
+        if not isinstance(name, str) or name == METADATA:
+            raise TypeError(f"{name!r} cannot be a tensor's name")
+        try:
+            source = source_of(tensor)
+            if not source.dtype.stored:
+                raise TypeError(f"safetensors has no {source.dtype.name}")
+        except TypeError as error:
+            raise TypeError(f"tensor {name!r}: {error}") from None
+        twin = first.setdefault((source.address, source.dtype, source.shape), name)
+        if twin == name or 0 in source.shape:
+            sources[name] = source
+        else:
+            tied[name] = twin
+    return sources, tied
 
 
 def address_of(tensor: Any) -> int:

@@ -6,12 +6,13 @@ import functools
 import json
 import os
 import random
+import struct
 import subprocess
 import unittest.mock
 import warnings
 
 import tap
-from rig import COMMAND, MIB, Case, entry, gpumem, is_inside, pack
+from rig import COMMAND, MIB, Case, contents, entry, gpumem, is_inside, pack
 
 INDEX = "model.safetensors.index.json"
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
@@ -23,12 +24,6 @@ warnings.simplefilter("error", gpumem.CopyWarning)
 
 def load(path, **options):
     return gpumem.load_safetensors(path, "dlpack", **options)
-
-
-def contents(weights, name):
-    view = weights[name]
-    buffer = next(buffer for buffer in weights.buffers if is_inside(view.ptr, buffer))
-    return buffer.read(view.nbytes, view.offset)
 
 
 class Loading(Case):
@@ -68,13 +63,14 @@ class Loading(Case):
                     self.assertEqual(0, load(self.dev / name)["w"].ptr % 256)
                     self.assertTrue(source.read_bytes() == (self.dev / name).read_bytes())
 
-    def test_only_misaligned_tensors_are_copied(self):
+    def test_a_few_misaligned_bytes_are_copied_quietly_unless_they_are_to_be_written(self):
         ends = {"a": (0, 3), "b": (3, 9), "c": (9, 16), "d": (16, 21), "none": (21, 21)}
         data = bytes(range(21))
         path = self.put("m", pack({name: entry(*span) for name, span in ends.items()}, data))
         with self.assertWarnsRegex(gpumem.CopyWarning, "copied 2 .* 13 bytes") as caught:
-            weights = load(path)
+            load(path, mode="write")
         self.assertEqual((1, __file__), (len(caught.warnings), caught.filename))
+        weights = load(path)
         weights.release()
         self.assertEqual(0, self.mount.stat("pinned_bytes"))
         weights.acquire()
@@ -124,6 +120,61 @@ class Loading(Case):
             weights = load(old)
         self.assertEqual([b"2" * 16] * 2, [contents(weights, name) for name in "ab"])
 
+    def test_the_index_decides_between_shards(self):
+        folder = self.put_shards()
+        for overlay in ("0.safetensors", "z.safetensors"):
+            self.put(f"model/{overlay}", pack({"b": entry(0, 16), "c": entry(16, 32)}, b"2" * 32))
+            for home, fill in (overlay, b"2"), ("b.safetensors", b"1"):
+                self.put_index({"a": "b.safetensors", "b": home, "c": overlay})
+                self.put(
+                    "model/b.safetensors", pack({"a": entry(0, 16), "b": entry(16, 32)}, b"1" * 32)
+                )
+                self.assertEqual(fill * 16, contents(load(folder), "b"))
+
+    def test_a_variants_index_is_taken_only_if_it_is_the_one_choice(self):
+        folder = self.put_shards()
+        for name in "ab":
+            shard = f"model.fp16-0000{name.encode()[0] % 32}-of-00002.safetensors"
+            (folder / f"{name}.safetensors").rename(folder / shard)
+        self.put_index(dict(zip("ab", sorted(path.name for path in folder.glob("*-of-*")))))
+        (folder / INDEX).rename(folder / "model.safetensors.index.fp16.json")
+        self.assertEqual(["a", "b"], list(load(folder)))
+        self.put("model/model.bf16.safetensors", GOOD)
+        with self.fails(errno.EINVAL, "name one file"):
+            load(folder)
+
+    def test_a_folder_in_another_format_is_named_as_such(self):
+        for file, words in ("model.onnx", "ONNX"), ("pytorch_model.bin", "gpumem.load()"):
+            with self.fails(errno.ENOENT, file, words):
+                load(self.put(f"{file}.d/{file}", b"x").parent)
+
+    def test_a_file_saved_by_the_first_release_loads(self):
+        sample = tap.SRCDIR / "tests/python/samples/released.safetensors"
+        weights = load(self.put("m", sample.read_bytes()))
+        self.assertEqual({"format": "pt", "note": "kept"}, weights.metadata)
+        self.assertIs(weights["grid"], weights["tied"])
+        self.assertEqual(struct.pack("12f", *range(12)), contents(weights, "grid"))
+        self.assertEqual(struct.pack("q", 7), contents(weights, "step"))
+        self.assertEqual(b"\0\1\2", contents(weights, "odd"))
+
+    def test_a_folder_of_links_means_their_targets(self):
+        blob, snapshot = self.put("blobs/1", GOOD), self.dev / "snapshot"
+        snapshot.mkdir()
+        for name, target in ("m", "../blobs/1"), ("all", "../blobs"), ("self", "."):
+            (snapshot / name).symlink_to(target)
+        gpumem.pin(snapshot)
+        self.assertTrue(gpumem.stat(blob).pin)
+        gpumem.unpin(snapshot)
+        gpumem.evict(snapshot)
+        self.assertEqual("swapped", gpumem.stat(blob).state)
+        for target, code in ("nowhere", errno.ENOENT), (self.mount.log, errno.EXDEV):
+            (snapshot / "z").symlink_to(target)
+            for action in gpumem.pin, gpumem.prefetch, gpumem.evict, gpumem.working_set:
+                with self.fails(code, snapshot / "z"):
+                    action(snapshot)
+            self.assertEqual("swapped", gpumem.stat(blob).state)
+            (snapshot / "z").unlink()
+
     def test_an_index_from_an_editor_is_read(self):
         folder = self.put_shards()
         text = json.dumps(json.loads((folder / INDEX).read_text()), indent=1).replace("\n", "\r\n")
@@ -139,7 +190,7 @@ class Loading(Case):
             ({"a": "gone.safetensors"}, errno.ENOENT, "missing shard"),
             ({"a": "link.safetensors"}, errno.ENOENT, "cp -rL"),
             ({"z": "a.safetensors"}, errno.EINVAL, "tensor 'z' here, but it is missing"),
-            ({"a": "a.safetensors", "b": "twin.safetensors"}, errno.EINVAL, "also in"),
+            ({"a": "a.safetensors", "b": "twin.safetensors"}, errno.EINVAL, "'b' here, but"),
             ({"a": "../model/a.safetensors"}, errno.EINVAL, "inside the folder"),
             ({"a": str(folder / "a.safetensors")}, errno.EINVAL, "inside the folder"),
             ({"a": "a\0"}, errno.EINVAL, "inside the folder"),
@@ -197,6 +248,9 @@ class Loading(Case):
             ((100_000_001).to_bytes(8, "little") + b"{}", "limit of 100 MB"),
             (LFS, "git lfs pull"),
             (b"PK\x03\x04\0\0\x08\x08", "torch.save"),
+            (b"\x08\x07\x12\x07pytorch\x1a\x052.1.0", "ONNX"),
+            (b"\x89HDF\r\n\x1a\n", "HDF5"),
+            (b"\x80\x02\x8a\nl\xfc\x9cF", "pickle"),
             (b"<!DOCTYPE html>", "web page"),
             (pack(b"{\xff}"), "UTF-8"),
             (pack(b"{"), "not valid JSON"),
@@ -278,6 +332,18 @@ class Saving(Case):
         self.assertEqual(bytes(range(32, 64)), contents(new, "renamed"))
         gpumem.save_safetensors({}, path)
         self.assertEqual({}, load(path))
+
+    def test_replacing_keeps_the_pin_the_sharing_and_the_mode(self):
+        path = self.put("m.safetensors", GOOD)
+        tensors = {"w": load(self.put("source", GOOD))["b"]}
+        for pin, share, mode in (b"1", b"readers", 0o640), (b"0", b"writers", 0o404):
+            os.setxattr(path, "user.gpumem.pin", pin)
+            os.setxattr(path, "user.gpumem.share", share)
+            path.chmod(mode)
+            gpumem.save_safetensors(tensors, path)
+            seen = [os.getxattr(path, f"user.gpumem.{name}") for name in ("pin", "share")]
+            self.assertEqual([pin, share, mode], [*seen, path.stat().st_mode & 0o777])
+            self.assertEqual(["w"], list(load(path)))
 
     def test_a_failure_changes_nothing(self):
         path = self.put("m.safetensors", GOOD)

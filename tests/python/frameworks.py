@@ -77,7 +77,7 @@ class TorchCase(Case):
         buffers = gpumem.weights_of(model).buffers
         for name, parameter in model.named_parameters():
             self.assertTrue(any(is_inside(parameter.data_ptr(), b) for b in buffers), name)
-            self.assertIs(self.torch.nn.Parameter, type(parameter))
+            self.assertIsInstance(parameter, self.torch.nn.Parameter)
             self.assertFalse(parameter.requires_grad)
         self.assertEqual({DEVICE}, {t.device.type for t in (*model.parameters(), *model.buffers())})
 
@@ -257,9 +257,17 @@ class Transformers(TorchCase):
     def test_weights_stay_on_their_device(self):
         # Nothing can be copied off the meta device, so it stands in for a GPU.
         usual, folder = self.save("llama")
-        tensors = {name: tensor.to("meta") for name, tensor in usual.state_dict().items()}
-        model = gpumem._transformers.build(type(usual), str(folder), tensors, use_kernels=False)
-        self.assertTrue(all(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())))
+        view = gpumem._frameworks._Torch.view
+        with unittest.mock.patch(
+            "gpumem._frameworks._Torch.view", lambda *args: view(*args).to("meta")
+        ):
+            for mode in ("read", "write"):
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", gpumem.CopyWarning)
+                    model = gpumem.from_pretrained(
+                        type(usual), folder, mode=mode, use_kernels=False
+                    )
+                self.assertTrue(all(t.is_meta for t in (*model.parameters(), *model.buffers())))
 
     def test_the_default_device_does_not_become_a_device_map(self):
         # Without a GPU, "meta" stands in: transformers finds it the same way, and refuses it.
@@ -280,14 +288,14 @@ class Transformers(TorchCase):
             self.assert_in_place(model)
             self.assert_same_outputs(usual, model)
 
-    def test_converted_weights_warn_until_they_are_saved_again(self):
+    def test_converted_weights_warn_if_writable_until_they_are_saved_again(self):
         usual, folder = self.save("mixtral", num_local_experts=2)
         with self.assertWarnsRegex(gpumem.CopyWarning, f"{2 * 3 * 32 * 64 * 4} bytes"):
-            model = gpumem.from_pretrained(self.auto, folder)
+            model = gpumem.from_pretrained(self.auto, folder, mode="write")
         self.assert_same_outputs(usual, model)
         model.config.save_pretrained(self.dev / "fused")
         gpumem.save_safetensors(model.state_dict(), self.dev / "fused/model.safetensors")
-        model = gpumem.from_pretrained(self.auto, self.dev / "fused")
+        model = gpumem.from_pretrained(self.auto, self.dev / "fused", mode="write")
         self.assert_in_place(model)
         self.assert_same_outputs(usual, model)
 

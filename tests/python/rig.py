@@ -69,6 +69,14 @@ class Case(unittest.TestCase):
         self.assertEqual((0, ""), (done.returncode, done.stderr))
         return done.stdout.strip()
 
+    def as_user(self, uid: int, code: str, *args: object, first: str = "") -> str:
+        """The same as another user, who may not be able to read modules: import them ``first``."""
+        if os.geteuid():
+            self.skipTest("only root can act as other users")
+        self.mount.scratch.chmod(0o755)
+        switch = f"import os; os.setgroups([]); os.setgid({uid}); os.setuid({uid})"
+        return self.python(f"{first}\n{switch}\n{code}", *args)
+
 
 def pack(header: object, data: bytes = b"", padding: int = 0) -> bytes:
     """A safetensors file with any header at all."""
@@ -83,3 +91,15 @@ def entry(begin: object, end: object, shape: object = None, dtype: object = "U8"
 
 def is_inside(address: int, buffer: gpumem.Buffer) -> bool:
     return buffer.ptr <= address < buffer.ptr + buffer.size
+
+
+def contents(weights: gpumem.Weights, name: str) -> bytes:
+    """The bytes of a tensor that was loaded as a DLPack view."""
+    view = weights[name]
+    buffer = next(buffer for buffer in weights.buffers if is_inside(view.ptr, buffer))
+    return buffer.read(view.nbytes, view.offset)
+
+
+def tree(folder: Path) -> list[str]:
+    """The files under a folder."""
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())

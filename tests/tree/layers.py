@@ -283,8 +283,11 @@ class Python(unittest.TestCase):
             nodes = list(ast.walk(ast.parse(code(file))))
             imported = {a.name for n in nodes if isinstance(n, ast.Import) for a in n.names}
             imported |= {n.module for n in nodes if isinstance(n, ast.ImportFrom) and not n.level}
-            self.assertEqual(set(), imported & {"fcntl", "socket", "subprocess", "mmap"}, file)
-            self.assertEqual([], re.findall(r"libcuda|\bcu[A-Z]\w+\(|setxattr", code(file)), file)
+            found = sorted(imported & {"fcntl", "socket", "subprocess", "mmap"})
+            found += re.findall(r"libcuda|\bcu[A-Z]\w+\(|setxattr|fcntl\.ioctl", code(file))
+            # It locks files, and marks those that the package makes.
+            allowed = ["fcntl", "setxattr"] if file == "python/gpumem/_place.py" else []
+            self.assertEqual(allowed, found, file)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,299 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Giving a transformers model its tensors, and converting them once if transformers must.
+
+transformers first loads stand-ins on the meta device, which have shapes and no data. A stand-in
+that reaches the model untouched shows where the file's tensor goes. Any other was cast, fused or
+split. If more than a few bytes are, the conversion runs on the host, and the result is saved as a
+model folder that this process and all later ones attach instead of the original.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import functools
+import hashlib
+import importlib
+import os
+from collections.abc import Iterator
+from typing import Any, Callable
+
+from . import _convert, _derived, _files, _select
+from ._align import is_few
+from ._checkpoint import Checkpoint, Folder, Shard
+from ._convert import Piece
+from ._format import Entry
+from ._frameworks import torch_dtype, torch_shape
+from ._load import Mode, Weights, attach_checkpoint, check_dtypes
+from ._modules import Slot, install, slots_of, tied_groups
+from ._mount import Mount
+from ._place import attribute
+
+_CONVERTED = "gpumem.converted"  # in the metadata of a file whose tensors are as the model has them
+_FILE = "model.safetensors"
+
+# transformers' loader. It takes the tensors by name, and its settings.
+Loader = Callable[[dict[str, Any], Any], Any]
+
+
+@functools.cache
+def _anchored_class() -> type:
+    """Tensors that stay on their device. With no device_map, transformers moves all to the CPU."""
+    from . import _guard
+
+    torch = importlib.import_module("torch")
+
+    def index(self: Any, key: object) -> Any:
+        return self if key is Ellipsis else torch.Tensor.__getitem__(self, key)
+
+    def to(self: Any, *args: object, dtype: object = None, **_: object) -> Any:
+        dtype = next((arg for arg in args if isinstance(arg, torch.dtype)), dtype)
+        return _guard.guard_views(
+            self.as_subclass(torch.Tensor).to(dtype=dtype), _guard.SharedTensor
+        )
+
+    plain_results = torch.nn.Parameter.__torch_function__
+    members = {"__torch_function__": plain_results, "__getitem__": index, "to": to}
+    return type("Anchored", (torch.Tensor,), members)
+
+
+class _Stored:
+    """A tensor in an open file. Indexing reads it into host memory, as with a safetensors slice."""
+
+    def __init__(self, shard: Shard, entry: Entry) -> None:
+        self.shard = shard
+        self.entry = entry
+
+    def __getitem__(self, key: object) -> Any:
+        return _convert.read_tensor(self.shard.path, self.shard.fd, self.entry)[key]
+
+    def stand_in(self) -> Any:
+        _, _, _, dtype, shape = self.entry
+        empty = importlib.import_module("torch").empty
+        tensor = empty(torch_shape(dtype, shape), dtype=torch_dtype(dtype), device="meta")
+        return tensor.as_subclass(_anchored_class())
+
+    def copy_to(self, fd: int, offset: int) -> None:
+        _convert.copy_bytes(
+            self.shard.path, self.shard.fd, self.entry.begin, fd, offset, self.entry.size
+        )
+
+
+def _settings_files(top: str, prefix: str = "", depth: int = 2) -> Iterator[str]:
+    """A model's config, tokenizer and the like, including those in folders with no weights."""
+    with os.scandir(os.path.join(top, prefix)) as found:
+        entries = sorted(found, key=lambda entry: entry.name)
+    if prefix and any(_select.is_weights(entry.name) for entry in entries):
+        return
+    for entry in entries:
+        if entry.name.startswith((".", "adapter_", "gpumem-")) or not os.access(entry, os.R_OK):
+            continue
+        if entry.is_file():
+            if _select.is_settings(entry.name) and attribute(entry.path, "user.gpumem.handle"):
+                yield prefix + entry.name
+        elif depth and entry.is_dir(follow_symlinks=False) and not _derived.is_derived(entry.path):
+            yield from _settings_files(top, f"{prefix}{entry.name}/", depth - 1)
+
+
+def _numbers(config: dict[str, Any]) -> list[object]:
+    """What a conversion may read of a config, such as the number of heads."""
+    return [
+        (key, _numbers(value) if isinstance(value, dict) else value)
+        for key, value in sorted(config.items(), key=repr)
+        if (type(value) is int and not str(key).endswith("_id")) or str(key).endswith("_config")
+    ]
+
+
+class Supply:
+    """The tensors of one checkpoint, on their way into one model."""
+
+    def __init__(self, mount: Mount, folder: Folder, checkpoint: Checkpoint, mode: Mode) -> None:
+        self.mount = mount
+        self.folder = folder
+        self.checkpoint = checkpoint
+        self.mode = mode
+        self.weights: Weights | None = None
+        self.placed: set[str] = set()  # the model's tensors that call for no warning
+        self.obstacle = "The checkpoint lacks them."  # why others are not shared
+        self.stored: dict[str, _Stored] = {}
+        for shard in checkpoint.shards:
+            check_dtypes(shard, "torch")
+            entries = {entry.name: entry for entry in shard.header.entries}
+            for name in shard.names:
+                self.stored[name] = _Stored(shard, entries[shard.header.tied.get(name, name)])
+
+    def _attach(self, path: str, checkpoint: Checkpoint) -> Weights:
+        self.weights = attach_checkpoint(self.mount, path, checkpoint, "torch", self.mode)
+        return self.weights
+
+    def fill(self, model: Any, settings: Any, load: Loader) -> Any:
+        """Do what transformers' loader would, and return what it returns."""
+        if all(_CONVERTED in shard.header.metadata for shard in self.checkpoint.shards):
+            settings = dataclasses.replace(settings, weight_mapping=[])
+        if self.mode != "read":
+            self.obstacle = "Writes to them do not reach the file."
+        elif settings.hf_quantizer or any(name.endswith("_extra_state") for name in self.stored):
+            self.obstacle = "Save the model once with gpumem.bind(), to share what it became."
+        elif (result := self._fill_by_stand_ins(model, settings, load)) is not None:
+            return result
+        weights = self._attach(self.folder.path, self.checkpoint)
+        result = load({k: t.as_subclass(_anchored_class()) for k, t in weights.items()}, settings)
+        if self.mode == "read":
+            from . import _guard
+
+            for group in tied_groups(slots_of(model)):
+                if type(group[0].tensor) is _guard.SharedTensor:
+                    install(group, group[0].tensor)
+        return result
+
+    def _fill_by_stand_ins(self, model: Any, settings: Any, load: Loader) -> Any:
+        stand_ins = {name: stored.stand_in() for name, stored in self.stored.items()}
+        before = {slot.name: slot.tensor for slot in slots_of(model)}
+        try:
+            result = load(stand_ins, settings)
+        except (RuntimeError, NotImplementedError):
+            result = None
+        if result is None or result[0].conversion_errors:
+            self.obstacle = "The conversion depends on the weights' values."
+            return None
+        origins = {tensor.untyped_storage()._cdata: name for name, tensor in stand_ins.items()}
+        groups = tied_groups(s for s in slots_of(model) if s.tensor is not before.get(s.name))
+        sources: dict[str, str] = {}  # for each tensor of the model that is the file's as it is
+        for slot, *_ in groups:
+            tensor = slot.tensor
+            if (name := origins.get(tensor.untyped_storage()._cdata)) is not None:
+                given = stand_ins[name]
+                same = (given.dtype, given.numel(), given._version) == (
+                    tensor.dtype,
+                    tensor.numel(),
+                    0,
+                )
+                if same and tensor.is_contiguous():
+                    sources[slot.name] = name
+        _Filling(self, model, settings, load, groups, sources).run()
+        return result
+
+    def finish(self, model: Any) -> None:
+        """Move what was made on the CPU, such as rotary tables, to the weights' device."""
+        device = next((tensor.device for tensor in (self.weights or {}).values()), None)
+        if device is not None and device.type != "cpu":
+            for group in tied_groups(slots_of(model)):
+                if group[0].tensor.device != device:
+                    install(group, group[0].tensor.detach().to(device))
+
+
+@dataclasses.dataclass
+class _Filling:
+    """Replaces the stand-ins in a model with real tensors."""
+
+    supply: Supply
+    model: Any
+    settings: Any
+    load: Loader
+    groups: list[list[Slot]]
+    sources: dict[str, str]
+
+    def _converted(self) -> list[Slot]:
+        return [group[0] for group in self.groups if group[0].name not in self.sources]
+
+    def _convert_on_host(self) -> None:
+        used, stored = set(self.sources.values()), self.supply.stored
+        conversions = getattr(self.model, "_weight_conversions", None)
+        # A tensor may be used both as it is and in a conversion, which takes the second try.
+        for tensors in ({k: v for k, v in stored.items() if k not in used}, stored):
+            if any(slot.tensor.is_meta for slot in self._converted()):
+                errors = self.load(tensors, self.settings)[0].conversion_errors
+        self.model._weight_conversions = conversions  # save_pretrained() undoes these
+        if left := [slot.name for slot in self._converted() if slot.tensor.is_meta]:
+            raise RuntimeError(f"transformers could not convert {left[0]!r}: {errors}")
+
+    def _recipe(self) -> str:
+        """All that decides the converted tensors, besides the files."""
+        transformers = importlib.import_module("transformers")
+        tensors = [(s.name, s.tensor.dtype, s.tensor.shape) for s, *_ in self.groups]
+        steps = [
+            (type(step).__name__, step.source_patterns, step.target_patterns)
+            for step in getattr(self.model, "_weight_conversions", None) or ()
+        ]
+        computes = any(kind == "WeightConverter" for kind, _, _ in steps)
+        how = computes and (transformers.__version__, _numbers(self.model.config.to_dict()))
+        return repr((tensors, self.sources, steps, how))
+
+    def _write(self, path: str, settings_files: dict[str, int]) -> None:
+        supply, dtype = self.supply, str(self.settings.dtype).removeprefix("torch.")
+        self._convert_on_host()
+        for shard in supply.checkpoint.shards:
+            _derived.swap_out(shard.fd)  # so that other files need not make room for the copy
+        pieces = {}
+        for slot, *_ in self.groups:
+            if (source := self.sources.get(slot.name)) is None:
+                pieces[slot.name] = _convert.piece_of(slot.tensor)
+                continue
+            stored = supply.stored[source]
+            reshaped = slot.tensor.shape != torch_shape(stored.entry.dtype, stored.entry.shape)
+            shape = tuple(slot.tensor.shape) if reshaped else stored.entry.shape
+            pieces[slot.name] = Piece(stored.entry.dtype, shape, stored.copy_to)
+        os.mkdir(path)
+        tied = {slot.name: group[0].name for group in self.groups for slot in group[1:]}
+        _convert.write_safetensors(os.path.join(path, _FILE), pieces, {_CONVERTED: "1"}, tied)
+        for name, fd in settings_files.items():
+            target = os.path.join(path, name)
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            if name == "config.json":
+                config = _convert.with_dtype(_convert.read_json(name, fd), dtype)
+                config.pop("transformers_weights", None)
+                _convert.write_json(target, config)
+            else:
+                with open(target, "xb", buffering=0) as file:
+                    _convert.copy_bytes(name, fd, 0, file.fileno(), 0, os.fstat(fd).st_size)
+
+    def _attach_converted(self) -> Weights:
+        supply, shards = self.supply, self.supply.checkpoint.shards
+        if any(_files.stat(f"/proc/self/fd/{shard.fd}").writers for shard in shards):
+            raise OSError(errno.EBUSY, "the file is attached for writing")
+        base = os.path.dirname(shards[0].path)
+        top = os.path.realpath(base)
+        is_device = os.path.dirname(top) == str(supply.mount.root)
+        names = _settings_files(top, depth=0 if is_device else 2)
+        inner = os.path.relpath(base, supply.folder.path)
+        others = {name: supply.folder.open(os.path.join(inner, name)) for name in names}
+        recipe = self._recipe()
+        files = [os.path.basename(shard.path) for shard in shards]
+        digest = hashlib.sha256(repr((files, recipe)).encode()).hexdigest()[:8]
+        name = f"converted-{str(self.settings.dtype).removeprefix('torch.')}-{digest}"
+        fds = [*(shard.fd for shard in shards), *others.values()]
+        derived = _derived.Derived(supply.mount, fds, top, name, repr((recipe, list(others))))
+        for shard, now in zip(shards, derived.stats):
+            if now.st_mtime_ns != shard.stat.st_mtime_ns:
+                raise _derived.changed(shard.path)
+        path = derived.get(lambda new: self._write(new, others))
+        for shard in shards:
+            _derived.swap_out(shard.fd)
+        with Folder(path) as folder:
+            weights = supply._attach(path, folder.checkpoint(_FILE))
+        if not derived.is_current():
+            raise _derived.changed(shards[0].path)
+        return weights
+
+    def run(self) -> None:
+        supply, converted = self.supply, self._converted()
+        total = sum(slot.tensor.nbytes for slot, *_ in self.groups)
+        quiet = is_few(sum(slot.tensor.nbytes for slot in converted), total)
+        weights, sources = None, self.sources
+        if not quiet:
+            try:
+                weights = self._attach_converted()
+                sources = {slot.name: slot.name for slot, *_ in self.groups}
+            except OSError as error:
+                if error.errno not in (*_derived.CANNOT_MAKE, errno.EBUSY):
+                    raise
+                supply.obstacle = f"Converting once for all processes failed: {error.strerror}."
+        if weights is None:
+            self._convert_on_host()
+            weights = supply._attach(supply.folder.path, supply.checkpoint)
+        for group in self.groups:
+            if (source := sources.get(group[0].name)) is not None:
+                tensor, shape = weights[source], group[0].tensor.shape
+                install(group, tensor if tensor.shape == shape else tensor.view(shape))
+            if quiet or source is not None:
+                supply.placed.update(slot.name for slot in group)
