@@ -59,6 +59,21 @@ test_failures_crashes_and_timeouts_fail_the_run() {
 	assert_contains "fourth" "$OUTPUT"
 }
 
+test_an_interrupted_run_ends_its_steps_and_keeps_their_logs() {
+	local runner
+
+	bundle <<<"first suite 100 tests/long.sh"
+	step long 'echo "ok 1 so far"; mkfifo alive; exec sleep 100 >alive'
+	setsid ./run >/dev/null &
+	runner=$!
+	until [[ -p alive ]]; do sleep 0.01; done
+	exec 3<alive
+	kill -- -$runner
+	wait $runner || true
+	assert_status 0 timeout 10 cat <&3
+	assert_eq "ok 1 so far" "$(tar -xOf out/logs.tar.gz logs/tests-long.sh.log)"
+}
+
 test_a_gpu_without_fuse_fails_but_runs_the_rest() {
 	local hidden=(unshare -rm sh -c 'mount --bind -o ro steps /dev/fuse 2>&-; ./run --quick')
 
