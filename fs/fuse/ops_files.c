@@ -126,7 +126,7 @@ static void read_file(fuse_req_t req, struct gm_file *file, uint64_t offset, siz
 	ssize_t got = fill ? gm_cache_prepare_fill(fill) : 0;
 	struct gm_view view;
 
-	if (!got)
+	if (got >= 0)
 		got = gm_file_read(op, gm_req_fs(req), file, offset, size, &view);
 	gm_worker_end();
 	if (got < 0) {

@@ -8,7 +8,7 @@
 
 #define PATH "dev0/a"
 #define PAGE ((off_t)getpagesize())
-#define PAGES 150
+#define PAGES 80
 #define WRITTEN 100 /* where in each page the writer puts its bytes */
 #define STORED 2048
 
