@@ -43,6 +43,15 @@ test_quick_leaves_a_report_and_an_archive() {
 	assert_eq "speed 1 MISSED" "$(tar -xOf out/logs.tar.gz logs/tests-miss.sh.log)"
 }
 
+test_the_report_names_the_frameworks_versions() {
+	command -v "$PYTHON" >/dev/null || skip "no $PYTHON"
+	bundle <<<"first suite 30 tests/good.sh"
+	mkdir cupy_test-1.2.dist-info
+	printf 'Name: cupy-test\nVersion: 1.2\n' >cupy_test-1.2.dist-info/METADATA
+	PYTHONPATH=$PWD assert_status 0 ./run
+	assert_contains ", cupy-test 1.2" "$OUTPUT"
+}
+
 test_failures_crashes_and_timeouts_fail_the_run() {
 	bundle <<-END
 		first suite 30 tests/{bad,crash}.sh
