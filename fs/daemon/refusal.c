@@ -282,7 +282,7 @@ bool gm_refusal_explain(struct gm_fs *fs, const struct gm_caller *caller, int er
 		print_staging(fs, figures, out);
 	} else if (err == -EFBIG && cause == GM_CAUSE_FILE_SIZE) {
 		fprintf(out,
-			"%s is larger than the device's limit of %s; use another device, or raise size=",
+			"larger than the device's limit: it needs %s of %s; use another device, or raise size=",
 			SIZE(figures->asked), SIZE(figures->limit));
 	} else {
 		return err == -ENOSPC && explain_names(fs, out);
