@@ -200,7 +200,6 @@ struct gm_stats {
 	uint64_t alloc_failures, copy_failures;
 	uint64_t waiters; /* requests that wait for room */
 	bool lost;
-	bool swap_dir_full; /* its disk had no room the last time that staging grew */
 };
 
 void gm_device_stats(struct gm_device *device, struct gm_stats *stats);

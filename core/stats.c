@@ -69,7 +69,6 @@ static void device_describe(const struct gm_device *device, struct gm_stats *sta
 	stats->swap_warm_bytes = device->core->config.swap_warm;
 	stats->warm_bytes = gm_warm_unused(&device->core->warm, true);
 	stats->host_bytes = (uint64_t)device->core->mapped_bytes;
-	stats->swap_dir_full = device->core->disk_full;
 	stats->extents = device->extents;
 	stats->regions = device->region_count;
 	stats->lost = device->lost;

@@ -168,7 +168,7 @@ static int disk_full_step(struct gm_op *op, struct search *search)
 	search->in_memory = core->off_disk_bytes + (int64_t)search->size <= op->off_disk_most;
 	if (search->in_memory)
 		return 1;
-	op->swap_dir_full = core->disk_full = true;
+	op->swap_dir_full = true;
 	return -ENOSPC;
 }
 
@@ -188,7 +188,6 @@ static int new_chunk_step(struct gm_op *op, struct search *search, struct gm_chu
 	step = gm_chunk_create_unlocks(core, search->size, search->in_memory, chunk);
 	if (step)
 		return step == -ENOSPC ? disk_full_step(op, search) : step;
-	core->disk_full = search->in_memory;
 	(*chunk)->device = device;
 	(*chunk)->host.in_parts = true;
 	step = gm_chunk_prepare(op, device, *chunk);

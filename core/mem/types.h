@@ -373,7 +373,6 @@ struct gm_core {
 	int64_t mapped_bytes;
 	int64_t mapped_most; /* the highest bound since packing last got within the bound */
 	int64_t off_disk_bytes; /* of @mapped_bytes: in memory, though there is a swap_dir */
-	bool disk_full; /* swap_dir had no room for the latest chunk */
 	struct gm_chunk *filling; /* the newest that small stages share, or NULL */
 	struct gm_chunk *packing; /* or NULL */
 	struct gm_stage *packing_stage; /* where the packer is in it; it is not freed meanwhile */
