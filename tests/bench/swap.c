@@ -416,19 +416,26 @@ static void *prefetch_large(void *unused)
 	return unused;
 }
 
+/* What fills the device. A file that is sized first has equal extents; one that grows does not. */
+enum filler {
+	NO_FILLER,
+	SIZED_FILLER,
+	GROWN_FILLER,
+	FILLERS
+};
+
 /* Return: the seconds that a small swap-in takes, once the link is busy with a large one or not. */
-static double time_small(bool behind, bool full)
+static double time_small(bool behind, enum filler filler)
 {
 	double before, seconds;
 	pthread_t thread;
 
 	move_file("small", OUT);
 	move_file("large", OUT);
-	if (full) {
-		/* Sized first, its extents are all alike, so the victim is as large each time. */
+	if (filler != NO_FILLER) {
 		int fd = open_file("filler", O_WRONLY | O_CREAT | O_TRUNC);
 
-		if (ftruncate(fd, DEVICE_SIZE) || close(fd))
+		if (ftruncate(fd, filler == SIZED_FILLER ? DEVICE_SIZE : 0) || close(fd))
 			err(EXIT_FAILURE, "sizing the filler");
 		write_file("filler", DEVICE_SIZE);
 	}
@@ -449,20 +456,25 @@ static double time_small(bool behind, bool full)
 
 static void small_behind_large(void)
 {
+	static const char *const names[FILLERS] = {
+		"4 MiB swap-in during one of 240 MiB / alone",
+		"the same, on a device full of equal extents",
+		"the same, on a device full of unequal extents",
+	};
+
 	write_file("large", 240 * MIB);
 	write_file("small", 4 * MIB);
-	for (int full = 0; full < 2; full++) {
+	for (enum filler filler = 0; filler < FILLERS; filler++) {
 		double behind[ROUNDS], alone[ROUNDS];
 
 		for (int round = 0; round < ROUNDS; round++) {
-			behind[round] = time_small(true, full);
-			alone[round] = time_small(false, full);
+			behind[round] = time_small(true, filler);
+			alone[round] = time_small(false, filler);
 		}
 		printf("%s4 MiB swap-in alone: %.1f ms\n", label,
 		       1e3 * bench_median(alone, ROUNDS));
-		judge(full ? "4 MiB swap-in during one of 240 MiB / alone, on a full device" :
-			     "4 MiB swap-in during one of 240 MiB / alone",
-		      bench_median(behind, ROUNDS) / bench_median(alone, ROUNDS), BENCH_AT_MOST, 3);
+		judge(names[filler], bench_median(behind, ROUNDS) / bench_median(alone, ROUNDS),
+		      BENCH_AT_MOST, 3);
 	}
 }
 
