@@ -27,6 +27,7 @@ from ._format import (
     read_bytes,
 )
 from ._frameworks import torch_dtype, torch_shape
+from ._native import refusal
 from ._sources import gather, source_of
 
 CHUNK = 8 << 20
@@ -67,7 +68,10 @@ def _memory(address: int, size: int) -> memoryview:
 def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:
     rest = memoryview(data)
     while rest:
-        done = os.pwrite(fd, rest, offset)
+        try:
+            done = os.pwrite(fd, rest, offset)
+        except OSError as error:
+            raise refusal(error.errno or errno.EIO, fd) from None
         rest, offset = rest[done:], offset + done
 
 
@@ -112,7 +116,10 @@ def write_safetensors(
     header = build_header(entries, {"format": "pt", **metadata}, tied)
     with open(path, "xb", buffering=0) as file:
         write_all(file.fileno(), header, 0)
-        file.truncate(len(header) + (entries[-1].end if entries else 0))
+        try:
+            file.truncate(len(header) + (entries[-1].end if entries else 0))
+        except OSError as error:
+            raise refusal(error.errno or errno.EIO, file.fileno()) from None
         for entry in entries:
             if entry.size:
                 pieces[entry.name].write(file.fileno(), len(header) + entry.begin)

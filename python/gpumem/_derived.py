@@ -21,7 +21,7 @@ from typing import Callable
 
 from . import _place
 from ._mount import Mount
-from ._native import encode, lib
+from ._native import encode, lib, refusal
 from ._place import SHARE, Trust, attribute
 
 MARK = "user.gpumem-derived"
@@ -56,7 +56,7 @@ def copy_range(source: int, begin: int, target: int, offset: int, size: int) -> 
         places = ctypes.byref(ctypes.c_int64(begin)), ctypes.byref(ctypes.c_int64(offset))
         done = _copy_file_range(source, places[0], target, places[1], size, 0)
         if done < 0 and (code := ctypes.get_errno()) != errno.EINTR:
-            raise OSError(code, os.strerror(code), real_path(source))
+            raise refusal(code, target)
         if not done:
             raise changed(real_path(source))
         done = max(done, 0)

@@ -142,7 +142,7 @@ def bind(module: Module, path: StrPath, swappable: bool = False) -> Module:
     module stays as it was. Buffers are private, and so is a parameter once it is written.
     """
     if swappable:
-        problem = "bind() does not support swappable=True yet"
+        problem = "bind() does not support swappable=True"
         raise ValueError(f"{problem}; call gpumem.weights_of(module).release() while it is idle")
     name, groups = os.fsdecode(path), _check_module(module)
     _save_if_new(groups, name)

@@ -29,6 +29,7 @@ _INT_MAX = 2**31 - 1
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "gpumem_version": (c_char_p,),
     "gpumem_error": (c_char_p,),
+    "gpumem_explain": (c_int, c_int, c_char_p),
     "gpumem_open_primary": (c_int, c_char_p, c_void_p),
     "gpumem_root": (c_char_p, c_void_p),
     "gpumem_close": (None, c_void_p),
@@ -115,6 +116,13 @@ def call(function: Callable[..., int], *args: object, path: StrPath | None = Non
     if result < 0:
         raise _failure(-result, path)
     return result
+
+
+def refusal(code: int, fd: int) -> OSError:
+    """The error of a write to an open file of a mount, with the daemon's reason for it."""
+    path = os.readlink(f"/proc/self/fd/{fd}")
+    lib.gpumem_explain(-code, encode(path))
+    return _failure(code, path)
 
 
 def text(function: Callable[..., int], *args: object, path: StrPath | None = None) -> str:

@@ -1,11 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Benchmarks of load_safetensors and of gpumem load."""
+"""Benchmarks of load_safetensors, from_pretrained and gpumem load."""
 
+import functools
 import gc
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import unittest
 from pathlib import Path
@@ -13,6 +15,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "python"))
 
 import tap
+from hub import Hub
 from rig import COMMAND, MIB, Case, entry, gpumem, pack
 
 LINK = 512 * MIB  # bytes a second
@@ -82,6 +85,48 @@ def bench_tensors(case):
     verdict("load_safetensors of GPT-2, times as fast as stock", theirs / ours, ">=", 30)
 
 
+def bench_copies(case):
+    """Nothing is attached between runs, so each does what a second process would."""
+    size = 2**21
+    spans = {f"t{i}": entry(8 + i * size, 8 + (i + 1) * size) for i in range(255)}
+    header = pack({"first": entry(0, 8), **spans})
+    (case.dev / "shifted").write_bytes(header)
+    os.truncate(case.dev / "shifted", len(header) + 8 + 255 * size)
+    make(case.dev / "plain", 256, size)
+    actions = [
+        functools.partial(gpumem.load_safetensors, case.dev / name) for name in ("plain", "shifted")
+    ]
+    tap.need("torch")
+    medians(*actions, runs=1)
+    plain, aligned = medians(*actions, runs=25)
+    print(f"256 tensors: {plain * 1e3:.1f} ms as stored, {aligned * 1e3:.1f} ms aligned")
+    verdict("attaching an aligned copy, times an original", aligned / plain, "<=", 1.25)
+
+
+def bench_models(case):
+    home = tempfile.TemporaryDirectory(prefix="gpumem-hub.")
+    case.addCleanup(home.cleanup)
+    hub = Hub(home.name)
+    os.environ.update(GPUMEM_ROOT=str(case.mount.root), TRANSFORMERS_VERBOSITY="error")
+    transformers = tap.need("transformers")
+    auto, source = transformers.AutoModelForCausalLM, case.mount.scratch / "llama"
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": 8000}
+    config = transformers.LlamaConfig(num_hidden_layers=12, num_attention_heads=4, **sizes)
+    auto.from_config(config).save_pretrained(source)
+    hub.publish("owner/llama", source)
+    path, other = gpumem.load("owner/llama"), gpumem.load(source)
+    actions = (
+        lambda: gpumem.from_pretrained(auto, path),
+        lambda: gpumem.from_pretrained(auto, "owner/llama"),
+        lambda: gpumem.from_pretrained(auto, other, dtype="bfloat16"),
+    )
+    medians(*actions, runs=1)
+    plain, named, converted = (1e3 * seconds for seconds in medians(*actions, runs=15))
+    print(f"from_pretrained: {plain:.1f} ms, {named:.1f} by name, {converted:.1f} converted")
+    verdict("attaching a converted copy, times an original", converted / plain, "<=", 1.25)
+    verdict("milliseconds more for a cached name than its path", named - plain, "<=", 10)
+
+
 def bench_load(case):
     target = case.dev / "model"
 
@@ -118,7 +163,7 @@ def bench_load(case):
 def main():
     print(f"Driver: {'CUDA' if tap.ON_GPU else 'the emulator'}")
     ran = False
-    for bench in (bench_load, bench_tensors):
+    for bench in (bench_load, bench_tensors, bench_copies, bench_models):
         case = Case()
         case.options = "size=2G"
         try:

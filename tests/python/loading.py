@@ -153,6 +153,13 @@ class Folders(LoadCase):
             gpumem.load(self.mount.scratch / "models--b--m")
         self.assertEqual(b"a", first_byte(self.dev / "m"))
 
+    def test_a_model_that_does_not_fit_leaves_nothing(self):
+        source = self.folder("m", {"a": bytes(40 << 20), "b": bytes(40 << 20)})
+        os.setxattr(self.dev, "user.gpumem.pin", b"1")
+        with self.fails(errno.ENOSPC, source):
+            gpumem.load(source)
+        self.eventually(lambda: self.mount.stat("files") == 0)
+
     def test_mistakes_are_explained(self):
         source = self.folder("m", {"model.safetensors": weights(b"1")})
         with self.fails(errno.ENOENT, "check the path"):
