@@ -43,6 +43,8 @@ enum gm_cause {
  * @own: the part of @used that is the request's own allocations, and not @held
  * @reserve_cap: the most that the device may have while room is kept for another program
  * @ceiling: the most that it can have, given other programs and the headroom
+ * @grows: it wanted new memory, and not to swap in, which can exchange when staging is full
+ * @staging_tight: staging was overdrawn, or had too little room for some of the victims
  * @disk_full: the file system of swap_dir had no room
  * @could_not_wait: gm_op.park refused
  */
@@ -52,7 +54,7 @@ struct gm_refusal {
 	uid_t uid;
 	uint64_t asked, used, limit;
 	uint64_t held, own, reserve_cap, ceiling, staging_room, swap_limit;
-	bool disk_full, could_not_wait;
+	bool grows, staging_tight, disk_full, could_not_wait;
 };
 
 /**

@@ -117,6 +117,8 @@ bool gm_dry_run_take(struct gm_dry_run *dry_run, int64_t bytes, bool small)
 void gm_op_refuse(struct gm_op *op, struct gm_device *device, enum gm_cause cause, uint64_t asked)
 {
 	const struct gm_core *core = device->core;
+	int64_t victim_most = MIN((int64_t)gm_device_extent_max(device),
+				  device->tally.used - device->tally.pinned);
 
 	op->refusal = (struct gm_refusal){
 		.cause = cause,
@@ -129,6 +131,7 @@ void gm_op_refuse(struct gm_op *op, struct gm_device *device, enum gm_cause caus
 		.ceiling = (uint64_t)gm_device_ceiling(device),
 		.staging_room = (uint64_t)MAX(0, gm_staging_room(core)),
 		.swap_limit = core->config.swap_limit,
+		.staging_tight = device->overdraft || gm_staging_room(core) < victim_most,
 		.disk_full = op->swap_dir_full,
 		.could_not_wait = op->cannot_wait,
 	};

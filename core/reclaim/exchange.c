@@ -59,6 +59,7 @@ int gm_exchange_admit(struct gm_claim *claim, uint64_t bytes)
 	       free_room(device) - MAX(device->overdraft, device->overdraft_room) <
 		       (int64_t)bytes) {
 		claim->asked = bytes;
+		claim->wait.growth = (int64_t)bytes;
 		if (!gm_device_discard_one(device))
 			return -ENOSPC;
 	}

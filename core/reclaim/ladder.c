@@ -19,8 +19,7 @@
  * its last swap-ins end, and a much smaller claim may make its own room beside the gate's holder.
  *
  * Steps 4 and 5 (queue.c) come after the request has left every gate, so a waiter blocks nobody.
- * An attempt
- * that ends in -EAGAIN found the device smaller than it seemed, and is repeated at once.
+ * An attempt that ends in -EAGAIN found the device smaller than it seemed, and is repeated at once.
  */
 #include "core/reclaim/reclaim.h"
 
@@ -587,6 +586,7 @@ static void note_no_room(const struct gm_claim *claim, struct gm_alloc *const *s
 	const struct gm_piece *piece;
 
 	gm_op_refuse(claim->op, claim->device, GM_CAUSE_ROOM, claim->asked);
+	claim->op->refusal.grows = claim->wait.growth;
 	for (size_t i = 0; i < count; i++)
 		if (set[i]->device == claim->device && !gm_alloc_pinned(set[i]))
 			gm_for_each_piece(piece, set[i])

@@ -174,9 +174,11 @@ static void explain_room(struct gm_fs *fs, uid_t asker, const struct gm_refusal 
 	bool within_limit = figures->held + needs <= figures->limit;
 	bool others = within_limit && figures->ceiling < MIN(figures->limit, after);
 	bool reserve = within_limit && figures->reserve_cap < MIN(figures->limit, after);
-	bool staging = figures->disk_full || (figures->held + figures->asked <= cap &&
-					      after > cap + figures->staging_room);
 	bool held = figures->held && figures->held + needs > cap && needs <= figures->limit;
+	bool unexplained = within_limit && !held && !others && !reserve;
+	bool eviction_helps = figures->held + (figures->grows ? figures->asked : needs) <= cap;
+	bool staging = figures->disk_full || (unexplained && figures->staging_tight) ||
+		       (eviction_helps && after > cap + figures->staging_room);
 
 	fprintf(out, "no room for %s on dev%u, whose limit is %s", SIZE(figures->asked),
 		figures->device, SIZE(figures->limit));
@@ -194,7 +196,7 @@ static void explain_room(struct gm_fs *fs, uid_t asker, const struct gm_refusal 
 			SIZE(figures->reserve_cap));
 	if (staging)
 		print_staging(fs, figures, out);
-	if (within_limit && !held && !others && !reserve && !staging)
+	if (unexplained && !staging)
 		fprintf(out,
 			"; %s is in use, and other requests have claimed the rest or the driver refused it: try again",
 			SIZE(figures->used));

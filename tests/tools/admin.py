@@ -164,6 +164,23 @@ class Errors(Admin):
         self.assertIn("limit is 8 MiB; 4 MiB is held, including dev0/he?ld (4 MiB, pinned)", text)
         self.assertNotRegex(text, "swap|other programs")
 
+    def test_full_staging_is_not_blamed_for_a_swap_in(self) -> None:
+        self.mount("size=8M,swap=2M")
+        wanted, held = self.make("wanted", 6 * MIB), self.make("held", 4 * MIB)
+        self.out("pin", held)
+        text = self.err("pin", wanted)
+        self.assertIn("4 MiB is held", text)
+        self.assertNotIn("swap", text)
+
+    def test_staging_too_small_for_any_victim(self) -> None:
+        self.mount("size=8M,swap=1M")
+        self.make("a", 8 * MIB)
+        source = self.scratch / "source"
+        source.write_bytes(b"small")
+        text = self.err("load", source, self.dev / "b")
+        self.assertIn("staging has only 1 MiB left of swap=1 MiB", text)
+        self.assertNotIn("try again", text)
+
     def test_other_programs(self) -> None:
         self.mount("emu_memory=64M,headroom=0")
         path = self.make("a", 16 * MIB)
