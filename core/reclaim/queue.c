@@ -16,6 +16,8 @@
 #include "core/reclaim/reclaim.h"
 
 #define POLL_MS 100 /* to notice room that nobody announces, such as on the swap_dir's disk */
+#define REST_FIRST_MS 500
+#define REST_MOST_MS 8000
 
 /** struct room - bytes of the two kinds that eviction cannot make more of. */
 struct room {
@@ -208,7 +210,7 @@ static struct gm_claim *dispatch(struct gm_core *core, uint64_t now)
 		core->polls++;
 	}
 	TAILQ_FOREACH(claim, &core->queue, wait.link) {
-		if (poll && !claim->wait.held_back)
+		if (poll && !claim->wait.held_back && now >= claim->wait.poll_from)
 			claim->wait.polled |= core->polls % ++nth == 0;
 		if (!claim->wait.asleep)
 			continue;
@@ -254,6 +256,16 @@ static void sleep_until_ready(struct gm_claim *claim)
 		pthread_cond_signal(&next->wait.wake);
 }
 
+/* No dry run foresees a refusal by the driver, so each such attempt swaps data in and out again. */
+static void rest_if_refused(struct gm_claim *claim)
+{
+	struct gm_waiter *wait = &claim->wait;
+	uint64_t longer = MIN(MAX(2 * wait->rest_ms, REST_FIRST_MS), REST_MOST_MS);
+
+	wait->rest_ms = claim->refused_by ? longer : 0;
+	wait->poll_from = gm_now_ms() + wait->rest_ms;
+}
+
 int gm_queue_wait(struct gm_claim *claim)
 {
 	struct gm_core *core = claim->device->core;
@@ -263,6 +275,7 @@ int gm_queue_wait(struct gm_claim *claim)
 	wait->placed = NULL;
 	wait->polled = false;
 	wait->prospects = prospects(claim->device);
+	rest_if_refused(claim);
 	if (!wait->deadline)
 		wait->deadline = gm_now_ms() + allowed_ms(claim);
 	/* One that was only held back gets a last attempt, in which it takes what room there is. */

@@ -27,6 +27,7 @@ struct gm_waiter {
 	bool holds; /* what it gets will be pinned or held */
 	bool held_back; /* it had to yield to an earlier waiter */
 	int64_t prospects; /* how much room there was when it failed */
+	uint64_t poll_from, rest_ms; /* if the driver refused it, polls leave it out for a while */
 	const struct gm_device *placed; /* it has its memory here, and on all earlier devices */
 
 	bool paused; /* it does not reserve for now */

@@ -66,13 +66,18 @@ static int load_piece(struct gm_claim *claim, struct gm_piece *piece, uint64_t *
 	return err ? err : gm_move_start(claim->op, &claim->in, piece, &place);
 }
 
-static int swap_in(struct gm_claim *claim, struct gm_alloc *const *set, size_t count)
+/* Claim room for @lacking bytes of the set, and do the dry run. Follow with gm_exchange_close(). */
+static int set_claim(struct gm_claim *claim, struct gm_alloc *const *set, size_t count,
+		     uint64_t lacking)
 {
-	struct gm_piece *piece;
-	struct survey survey;
-	int err = 0;
+	int err;
 
+	gm_op_park(claim->op, claim->device->core);
+	err = gm_claim_gate(claim, gm_round_up(lacking, claim->device->granule));
+	if (err)
+		return err;
 	gm_exchange_begin(claim, 0);
+	/* Mark them only once claimed for, or two sets could each keep half the room. */
 	for (size_t i = 0; i < count; i++)
 		gm_alloc_set_loading(set[i], true);
 	/* Nothing new can be evicted from them now, but moves under way have to end. */
@@ -81,8 +86,15 @@ static int swap_in(struct gm_claim *claim, struct gm_alloc *const *set, size_t c
 	while (!set_would_fit(claim, set, count))
 		if (!gm_reclaim_await_others(claim))
 			return -ENOSPC;
+	return 0;
+}
 
-	survey = set_survey(set, count);
+static int swap_in(struct gm_claim *claim, struct gm_alloc *const *set, size_t count)
+{
+	struct survey survey = set_survey(set, count);
+	struct gm_piece *piece;
+	int err = 0;
+
 	for (size_t i = 0; i < count; i++)
 		gm_for_each_piece(piece, set[i])
 			if (!err && !gm_piece_resident(piece))
@@ -110,7 +122,6 @@ static int set_admit(struct gm_claim *claim, struct gm_alloc *const *set, size_t
  */
 int gm_set_load(struct gm_claim *claim, struct gm_alloc *const *set, size_t count, bool to_pin)
 {
-	struct gm_device *device = claim->device;
 	struct survey survey = set_survey(set, count);
 	uint64_t lacking = survey.extent_bytes + survey.block_bytes;
 	int err = set_admit(claim, set, count, to_pin);
@@ -123,13 +134,30 @@ int gm_set_load(struct gm_claim *claim, struct gm_alloc *const *set, size_t coun
 		for (size_t i = 0; i < count; i++)
 			gm_alloc_set_loading(set[i], true);
 	} else {
-		/* Mark them only once claimed for, or two sets could each keep half the room. */
-		gm_op_park(claim->op, device->core);
-		err = gm_claim_gate(claim, gm_round_up(lacking, device->granule));
+		err = set_claim(claim, set, count, lacking);
 		err = gm_exchange_close(claim, err ? err : swap_in(claim, set, count));
 	}
 	for (size_t i = 0; i < count && !err; i++)
 		gm_policy_use(set[i], !to_pin);
+	return err;
+}
+
+/* Return what gm_set_load() would, as far as a dry run can tell. Nothing is moved or kept. */
+static int set_check(struct gm_claim *claim, struct gm_alloc *const *set, size_t count, bool to_pin)
+{
+	struct survey survey = set_survey(set, count);
+	uint64_t lacking = survey.extent_bytes + survey.block_bytes;
+	int err = set_admit(claim, set, count, to_pin);
+
+	/* The first device is loaded first, so its own dry run comes in time. */
+	if (err || !lacking || set[0] == claim->set[0])
+		return err;
+	claim->asked = lacking;
+	err = set_claim(claim, set, count, lacking);
+	for (size_t i = 0; i < count; i++)
+		gm_alloc_set_loading(set[i], false);
+	/* Closing with an error tells the queue that the claim has not got its memory. */
+	gm_exchange_close(claim, -ECANCELED);
 	return err;
 }
 
@@ -147,7 +175,14 @@ struct load {
 	size_t given_count;
 	struct gm_alloc *const *set; /* by handle, and so by device; each once */
 	size_t count;
+	bool had_name; /* a pin's file was not deleted when the request came */
 };
+
+/* Deleting a file unpins it, and so also undoes a pin that is still under way. */
+static bool pin_undone(const struct load *load)
+{
+	return load->had_name && load->set[0]->deleted;
+}
 
 static int each_device(struct gm_claim *claim, const struct load *load,
 		       int (*act)(struct gm_claim *, struct gm_alloc *const *, size_t, bool))
@@ -170,11 +205,13 @@ static ssize_t try_load(struct gm_claim *claim, struct gm_alloc *first, const vo
 	const struct load *load = request;
 	int err = 0;
 
+	if (pin_undone(load))
+		return 0;
 	for (size_t i = 0; i < load->given_count && !err; i++)
 		err = gm_alloc_check(load->given[i], load->generations ? load->generations[i] : 0);
 	/* Evict nothing on one device for a set that another will refuse. */
 	if (!err && first->device != load->set[load->count - 1]->device)
-		err = each_device(claim, load, set_admit);
+		err = each_device(claim, load, set_check);
 	if (!err)
 		err = each_device(claim, load, gm_set_load);
 	if (err)
@@ -182,7 +219,7 @@ static ssize_t try_load(struct gm_claim *claim, struct gm_alloc *first, const vo
 	for (size_t i = 0; i < load->given_count && !err; i++) {
 		struct gm_alloc *alloc = load->given[i];
 
-		if (load->purpose == PIN) {
+		if (load->purpose == PIN && !pin_undone(load)) {
 			gm_account_pin(alloc, claim->op->uid);
 			gm_alloc_set_pins(alloc, true, alloc->holds);
 		} else if (load->purpose == HOLD) {
@@ -195,8 +232,14 @@ static ssize_t try_load(struct gm_claim *claim, struct gm_alloc *first, const vo
 
 static int load_one(struct gm_op *op, struct gm_alloc *alloc, enum purpose purpose)
 {
-	return gm_alloc_request(op, alloc, try_load,
-				&(struct load){ purpose, &alloc, NULL, 1, &alloc, 1 });
+	struct load load = { purpose, &alloc, NULL, 1, &alloc, 1, false };
+	int err;
+
+	gm_lock(alloc->device->core);
+	load.had_name = purpose == PIN && !alloc->deleted;
+	err = (int)gm_claim_run(op, &alloc, 1, try_load, &load);
+	gm_unlock(alloc->device->core);
+	return err;
 }
 
 int gm_alloc_pin(struct gm_op *op, struct gm_alloc *alloc)
@@ -225,7 +268,7 @@ static int by_handle(const void *left, const void *right)
 int gm_alloc_hold(struct gm_op *op, struct gm_alloc *const *set, const uint64_t *generations,
 		  size_t count)
 {
-	struct load load = { HOLD, set, generations, count, NULL, 0 };
+	struct load load = { HOLD, set, generations, count, NULL, 0, false };
 	struct gm_alloc **sorted;
 	int err;
 

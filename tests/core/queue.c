@@ -330,6 +330,71 @@ TEST_F(queue, waiters_do_not_wake_each_other)
 		EXPECT_EQ(0, job_join(&jobs[i]));
 }
 
+/* A failed attempt gives back what it swapped in, so it must not get that far at every poll. */
+TEST_F(queue, a_set_that_waits_for_one_device_swaps_nothing_on_the_other)
+{
+	struct job job = { 0 };
+
+	start(self, 512, FOREVER);
+	for (unsigned int i = 0; i < 2; i++)
+		job.set[i] = swapped(add(self, i, 8));
+	add(self, 0, 64);
+	self->rig.emu->devices[1].foreign_bytes = 1024 * MIB;
+	enqueue(self, &job);
+	usleep(250000);
+	EXPECT_EQ(0, rig_stats(&self->rig).swap_in_bytes);
+	EXPECT_EQ(8 * G, rig_stats(&self->rig).swap_out_bytes);
+	self->rig.emu->devices[1].foreign_bytes = 0;
+	EXPECT_EQ(0, job_join(&job));
+}
+
+TEST_F(queue, a_waiter_that_the_driver_refuses_tries_less_and_less_often)
+{
+	struct job job = { 0 };
+	uint64_t once;
+	double began;
+
+	start(self, 512, FOREVER);
+	job.set[0] = swapped(add(self, 0, 32));
+	self->rig.emu->devices[0].hidden_bytes = 1024 * MIB - 20 * G;
+	ASSERT_EQ(-ENOSPC, gm_alloc_pin(NOW, job.set[0]));
+	once = rig_stats(&self->rig).swap_in_bytes;
+	ASSERT_LT(0, once);
+	began = now_ms();
+	enqueue(self, &job);
+	usleep(1000000);
+	/* The pauses are 0.5 s, 1 s, 2 s and so on, so this allows for any delay of the test. */
+	EXPECT_GE(once * (2 + (now_ms() - began) / 500), rig_stats(&self->rig).swap_in_bytes);
+	self->rig.emu->devices[0].hidden_bytes = 0;
+	EXPECT_EQ(0, job_join(&job));
+}
+
+static void *pin_job(void *argument)
+{
+	struct job *job = argument;
+
+	job->result = gm_alloc_pin(&job->op, job->set[0]);
+	return NULL;
+}
+
+/* With no name left, nobody could unpin it. */
+TEST_F(queue, a_waiting_pin_ends_when_its_file_is_deleted)
+{
+	struct gm_alloc *blocker;
+	struct job job = { 0 };
+
+	start(self, 512, FOREVER);
+	job.set[0] = swapped(add(self, 0, 56));
+	blocker = pinned(add(self, 0, 12));
+	ASSERT_EQ(0, pthread_create(&job.thread, NULL, pin_job, &job));
+	ASSERT_SOON(waiters(self) == 1);
+	gm_alloc_set_deleted(job.set[0], true);
+	gm_alloc_unpin(blocker);
+	EXPECT_EQ(0, job_join(&job));
+	EXPECT_EQ(0, rig_stats(&self->rig).pinned_bytes);
+	EXPECT_EQ(0, rig_stats(&self->rig).swap_in_bytes);
+}
+
 TEST_F(queue, room_that_no_counter_shows_is_found)
 {
 	struct job job = { .size = 8 * G };
