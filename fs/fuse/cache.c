@@ -21,7 +21,6 @@ struct gm_cache {
 	pthread_cond_t changed; /* one has left, or has been written */
 	uint64_t last_write_through; /* when it ended */
 	unsigned int refs, mappable, gpu_writers; /* @mappable: descriptors that are O_RDWR */
-	bool filled; /* the kernel has read a page since the first of those was opened */
 	UT_hash_handle hh;
 };
 
@@ -122,10 +121,8 @@ void gm_cache_close(struct gm_cache *cache, int flags)
 	struct gm_caches *caches = cache->caches;
 
 	gm_mutex_lock(&caches->lock);
-	if (is_mappable(flags) && !--cache->mappable) {
+	if (is_mappable(flags) && !--cache->mappable)
 		gm_pages_forget(&cache->pages, 0, WHOLE_FILE, tick(cache));
-		cache->filled = false;
-	}
 	put(cache);
 	gm_mutex_unlock(&caches->lock);
 }
@@ -140,20 +137,6 @@ void gm_cache_truncated(struct gm_caches *caches, const struct gm_node *node, ui
 		gm_pages_forget(&cache->pages, roundup(size, page_size(cache)), WHOLE_FILE,
 				tick(cache));
 	gm_mutex_unlock(&caches->lock);
-}
-
-/* A short copy costs little through the host, so it is not even trusted to an unused mapping. */
-bool gm_cache_can_copy(struct gm_cache *cache, uint64_t offset, uint64_t size, uint64_t file_size)
-{
-	uint64_t page = page_size(cache), end = offset + size;
-	bool shares_a_page = (offset % page && offset - offset % page < file_size) ||
-			     (end % page && end < file_size);
-	bool at_risk;
-
-	lock(cache);
-	at_risk = shares_a_page && cache->mappable && (cache->filled || size <= GM_IO_MAX);
-	unlock(cache);
-	return !at_risk;
 }
 
 /* Waiting. A function whose name ends in _relock drops the lock for a while. */
@@ -228,6 +211,19 @@ static int retrieve_relock(struct gm_cache *cache, struct gm_retrieval *retrieva
 		gm_cond_wait(&caches->changed, &caches->lock);
 	LIST_REMOVE(retrieval, link);
 	return err || retrieval->answered ? err : -ESHUTDOWN;
+}
+
+/* Storing no bytes at @size makes the kernel take the file to be that long, and locks no page. */
+static int extend_relock(struct gm_cache *cache, uint64_t size)
+{
+	struct fuse_bufvec nothing = FUSE_BUFVEC_INIT(0);
+	struct gm_caches *caches = cache->caches;
+	int err = begin_notifying(caches);
+
+	if (err)
+		return err;
+	err = fuse_lowlevel_notify_store(caches->session, cache->id, (off_t)size, &nothing, 0);
+	return end_notifying(caches, err);
 }
 
 static void add_stale(struct gm_retrieval *retrieval, uint64_t from, uint64_t to)
@@ -453,8 +449,6 @@ int gm_cache_prepare_fill(struct gm_cache_io *io)
 
 	lock(io->cache);
 	err = track_relock(io, io->from, io->to);
-	if (io->cache->mappable)
-		io->cache->filled = true;
 	unlock(io->cache);
 	return err;
 }
@@ -479,8 +473,8 @@ void gm_cache_filled(struct gm_cache_io *io, const struct iovec *iov, int count)
  * dropped, since the writer may hold the last page locked, so the kernel is first asked what it
  * has.
  *
- * It does not tell of bytes beyond the file's old end. Those are taken to be stale if their page
- * was read during the write, which also proves that the writer does not hold it.
+ * It tells only of bytes within the file, so it must first be told of an append. A page that it no
+ * longer has counts as stale, since a write-back of that page may still be on its way.
  */
 static int find_stale_relock(struct gm_cache_io *io, const char *data, struct gm_retrieval *found)
 {
@@ -491,7 +485,7 @@ static int find_stale_relock(struct gm_cache_io *io, const char *data, struct gm
 
 	if (at == io->to)
 		return 0;
-	err = park_relock(cache, io->uid);
+	err = park_relock(cache, io->uid) ?: extend_relock(cache, io->to);
 	if (!err)
 		await_relock(cache, 1u << GM_CACHE_FILL, io->from, io->to, tick(cache));
 	while (!err && at < io->to) {
@@ -500,7 +494,7 @@ static int find_stale_relock(struct gm_cache_io *io, const char *data, struct gm
 		found->size = io->to - at;
 		err = retrieve_relock(cache, found);
 		at += found->size;
-		if (at < io->to && gm_pages_stamp_at(&cache->pages, at) > io->began)
+		if (at < io->to && gm_pages_stamp_at(&cache->pages, at) > since)
 			add_stale(found, at, MIN(io->to, next_page(cache, at)));
 		at = gm_pages_find(&cache->pages, next_page(cache, at), io->to, since);
 	}

@@ -61,14 +61,6 @@ void gm_cache_detach(struct gm_caches *caches, const struct gm_node *node, bool 
 /** gm_cache_truncated() - the kernel is about to drop the pages beyond a file's new @size. */
 void gm_cache_truncated(struct gm_caches *caches, const struct gm_node *node, uint64_t size);
 
-/**
- * gm_cache_can_copy() - whether copy_file_range() may write this range of a file of @file_size.
- *
- * Afterwards the kernel discards every page that the range touches, and with the first and last
- * any stores beside the range. Ask again after the copy, as a mapping may have been used meanwhile.
- */
-bool gm_cache_can_copy(struct gm_cache *cache, uint64_t offset, uint64_t size, uint64_t file_size);
-
 enum gm_cache_io_kind {
 	GM_CACHE_FILL, /* a read into the page cache */
 	GM_CACHE_WRITE, /* a change that goes around it */

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
+#include <unistd.h>
 
 #include "fs/daemon/refusal.h"
 #include "fs/fuse/invalidate.h"
@@ -303,6 +304,18 @@ static void op_fallocate(fuse_req_t req, fuse_ino_t id, int mode, off_t offset, 
 	gm_cache_leave(&io);
 }
 
+/*
+ * After a copy the kernel discards every page that it touched, and with the first and the last any
+ * stores that a mapping has made beside the range. A mapping can appear at any moment.
+ */
+static bool shares_a_page(uint64_t offset, uint64_t size, uint64_t file_size)
+{
+	uint64_t page = (uint64_t)getpagesize(), end = offset + size;
+
+	return (offset % page && offset - offset % page < file_size) ||
+	       (end % page && end < file_size);
+}
+
 /* After EOPNOTSUPP the kernel makes the copy itself, by reading and writing. */
 static void op_copy_file_range(fuse_req_t req, fuse_ino_t source_id, off_t source_offset,
 			       struct fuse_file_info *source_info, fuse_ino_t target_id,
@@ -316,8 +329,7 @@ static void op_copy_file_range(fuse_req_t req, fuse_ino_t source_id, off_t sourc
 	struct gm_op *op;
 	ssize_t count;
 
-	if (source->sys || target->sys ||
-	    !gm_cache_can_copy(target->cache, offset, size, old_size)) {
+	if (source->sys || target->sys || shares_a_page(offset, size, old_size)) {
 		gm_reply_status(req, -EOPNOTSUPP);
 		return;
 	}
@@ -327,7 +339,7 @@ static void op_copy_file_range(fuse_req_t req, fuse_ino_t source_id, off_t sourc
 	count = gm_file_copy(op, gm_req_fs(req), target, offset, source, (uint64_t)source_offset,
 			     size);
 	count = end_change(&io, NULL, count);
-	if (count > 0 && !gm_cache_can_copy(target->cache, offset, (uint64_t)count, old_size))
+	if (count > 0 && shares_a_page(offset, (uint64_t)count, old_size))
 		count = -EOPNOTSUPP;
 	reply_count(req, count);
 	gm_cache_leave(&io);

@@ -228,7 +228,25 @@ MOUNT_TEST(a_store_during_a_direct_write, "size=4M,swap=0,wait=3600")
 	store_during_a_write(100, O_DIRECT);
 }
 
-MOUNT_TEST(long_copies_stay_on_the_gpu_if_no_store_is_at_risk, "size=32M")
+/* An old kernel keeps the last page locked during this write, so the daemon must not drop it. */
+MOUNT_TEST(an_append_to_a_page_that_was_read_and_dropped, "size=4M")
+{
+	int fd = make_file(100);
+	volatile char *shared = map(fd, PAGE, MAP_SHARED);
+
+	for (off_t end = 100; end < 104; end++) {
+		close(file_open(PATH, O_RDONLY));
+		ASSERT_EQ('A', shared[0]);
+		if (end % 2)
+			close(file_open(PATH, O_RDONLY));
+		ASSERT_EQ(1, pwrite(fd, "W", 1, end));
+		shared[1] = 'M';
+	}
+	unmap(shared, PAGE);
+	EXPECT_STREQ("AWWWW", text_read(PATH) + 99);
+}
+
+MOUNT_TEST(copies_stay_on_the_gpu_only_if_no_store_is_at_risk, "size=32M")
 {
 	const struct gm_emu_control *emu = mount_emulator(mount);
 	int fd = make_file(MIB(8)), source;
@@ -238,7 +256,7 @@ MOUNT_TEST(long_copies_stay_on_the_gpu_if_no_store_is_at_risk, "size=32M")
 	source = file_open("dev0/source", O_RDONLY);
 	ASSERT_EQ(MIB(2), copy_file_range(source, &(off_t){ 3 }, fd, &(off_t){ 3 }, MIB(2), 0));
 	ASSERT_OK(fsync(fd));
-	EXPECT_EQ(0, emu->devices[0].copied[GM_EMU_DOWNLOAD]);
+	EXPECT_LE(MIB(2), emu->devices[0].copied[GM_EMU_DOWNLOAD]);
 
 	ASSERT_EQ('A', map(fd, PAGE, MAP_SHARED)[0]);
 	local = emu->devices[0].copied[GM_EMU_LOCAL];
