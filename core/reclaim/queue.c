@@ -64,35 +64,46 @@ static bool precedes(const struct gm_claim *a, const struct gm_claim *b)
 	return a->op->arrival < b->op->arrival;
 }
 
-/* Whether granting @claim would leave too little for the waiters before it. */
-static bool must_yield(const struct gm_claim *claim)
+/* Add to @reserved what a waiter keeps from later requests on @device. */
+static void reserve(struct room *reserved, const struct gm_claim *waiter,
+		    const struct gm_device *device)
+{
+	struct room demand;
+
+	if (waiter->wait.paused || (waiter->wait.placed && waiter->wait.placed >= device))
+		return;
+	demand = demand_on(waiter, device);
+	if (demand.firm > gm_device_cap(device))
+		return;
+	reserved->firm += demand.firm;
+	reserved->total += demand.total;
+}
+
+/* What the waiters before @claim reserve on its device. */
+static struct room reserved_before(const struct gm_claim *claim)
+{
+	struct room reserved = { 0 };
+	const struct gm_claim *other;
+
+	TAILQ_FOREACH(other, &claim->device->core->queue, wait.link) {
+		if (!precedes(other, claim))
+			break;
+		reserve(&reserved, other, claim->device);
+	}
+	return reserved;
+}
+
+/* Whether granting @claim would leave less than is @reserved. */
+static bool must_yield(const struct gm_claim *claim, struct room reserved)
 {
 	const struct gm_device *device = claim->device;
-	struct room own = demand_on(claim, device), left = room_on(device);
-	const struct gm_claim *other;
+	struct room own = demand_on(claim, device), room = room_on(device);
 
 	/* With no swap, nothing could be evicted anyway, so a hold takes nothing away. */
 	if (!claim->wait.holds || !gm_staging_limit(device->core))
 		own.firm = 0;
-	if (!own.firm && !own.total)
-		return false;
-	TAILQ_FOREACH(other, &device->core->queue, wait.link) {
-		struct room demand;
-
-		if (!precedes(other, claim))
-			break;
-		if (other->wait.paused || (other->wait.placed && other->wait.placed >= device))
-			continue;
-		demand = demand_on(other, device);
-		if (demand.firm > gm_device_cap(device))
-			continue;
-		left.firm -= demand.firm;
-		left.total -= demand.total;
-		if ((own.firm && demand.firm && own.firm > left.firm) ||
-		    (own.total && demand.total && own.total > left.total))
-			return true;
-	}
-	return false;
+	return (own.firm && reserved.firm && own.firm + reserved.firm > room.firm) ||
+	       (own.total && reserved.total && own.total + reserved.total > room.total);
 }
 
 static uint64_t allowed_ms(const struct gm_claim *claim)
@@ -121,7 +132,7 @@ int gm_queue_admit(struct gm_claim *claim, uint64_t growth, bool holds)
 	if (wait->placed == claim->device)
 		wait->placed = NULL;
 	wait->held_back = !TAILQ_EMPTY(&core->queue) && !core->stopping && may_wait(claim) &&
-			  must_yield(claim);
+			  must_yield(claim, reserved_before(claim));
 	return wait->held_back ? -ENOSPC : 0;
 }
 
@@ -184,7 +195,7 @@ static void pause_or_resume(struct gm_core *core, struct gm_waiter *wait, uint64
 }
 
 /* Whether the waiter's sleep should end. */
-static bool is_ready(const struct gm_claim *claim)
+static bool is_ready(const struct gm_claim *claim, struct room reserved)
 {
 	const struct gm_device *device = claim->device;
 	const struct gm_waiter *wait = &claim->wait;
@@ -192,7 +203,7 @@ static bool is_ready(const struct gm_claim *claim)
 	if (claim->op->cancelled || device->core->stopping || device->lost)
 		return true;
 	return (wait->polled || wait->held_back || prospects(device) > wait->prospects) &&
-	       !must_yield(claim);
+	       !must_yield(claim, reserved);
 }
 
 /*
@@ -201,10 +212,12 @@ static bool is_ready(const struct gm_claim *claim)
  */
 static struct gm_claim *dispatch(struct gm_core *core, uint64_t now)
 {
+	struct room reserved[GM_MAX_DEVICES]; /* by the waiters so far */
 	struct gm_claim *claim, *sleeper = NULL;
 	bool poll = now >= core->poll_at;
 	uint64_t nth = 0;
 
+	memset(reserved, 0, core->config.device_count * sizeof(reserved[0]));
 	if (poll) {
 		core->poll_at = now + POLL_MS;
 		core->polls++;
@@ -212,12 +225,16 @@ static struct gm_claim *dispatch(struct gm_core *core, uint64_t now)
 	TAILQ_FOREACH(claim, &core->queue, wait.link) {
 		if (poll && !claim->wait.held_back && now >= claim->wait.poll_from)
 			claim->wait.polled |= core->polls % ++nth == 0;
-		if (!claim->wait.asleep)
-			continue;
-		if (is_ready(claim))
+		if (claim->wait.asleep && is_ready(claim, reserved[claim->device->index]))
 			pthread_cond_signal(&claim->wait.wake);
-		else
+		else if (claim->wait.asleep)
 			sleeper = claim;
+		for (size_t i = 0; i < claim->count; i++) {
+			const struct gm_device *device = claim->set[i]->device;
+
+			if (!i || device != claim->set[i - 1]->device)
+				reserve(&reserved[device->index], claim, device);
+		}
 	}
 	return sleeper;
 }
@@ -241,7 +258,7 @@ static void sleep_until_ready(struct gm_claim *claim)
 			cond = &core->room;
 			until = MIN(until, core->poll_at);
 		}
-		if (is_ready(claim))
+		if (is_ready(claim, reserved_before(claim)))
 			break;
 		wait->asleep = true;
 		gm_wait_ms_unlocks(core, cond, MIN(until, wait->switch_at) - now);

@@ -317,6 +317,8 @@ FIXTURE_VARIANT_ADD(model, swap_dir){ { .swap = 2 * LIMIT, .swap_dir = true } };
 FIXTURE_VARIANT_ADD(model, warm){ { .swap = LIMIT, .swap_warm = LIMIT / 2, .devices = 2 } };
 FIXTURE_VARIANT_ADD(model, peers){ { .swap = LIMIT, .devices = 2 } };
 FIXTURE_VARIANT_ADD(model, strangers){ { .swap = LIMIT, .devices = 2, .no_peers = true } };
+FIXTURE_VARIANT_ADD(model,
+		    waiting){ { .swap = LIMIT / 2, .devices = 2, .wait_ms = 5, .recall_ms = 2 } };
 
 FIXTURE_SETUP(model)
 {
