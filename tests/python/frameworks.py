@@ -290,7 +290,7 @@ class Transformers(TorchCase):
 
     def test_converted_weights_warn_if_writable_until_they_are_saved_again(self):
         usual, folder = self.save("mixtral", num_local_experts=2)
-        with self.assertWarnsRegex(gpumem.CopyWarning, f"{2 * 3 * 32 * 64 * 4} bytes"):
+        with self.warns(gpumem.CopyWarning, f"{2 * 3 * 32 * 64 * 4} bytes"):
             model = gpumem.from_pretrained(self.auto, folder, mode="write")
         self.assert_same_outputs(usual, model)
         model.config.save_pretrained(self.dev / "fused")

@@ -143,7 +143,7 @@ class AsTransformers(ModelCase):
         name, index = "model.norm.weight", json.loads((self.disk / INDEX).read_text())
         tap.need("safetensors.torch").save_file({name: torch.rand(32)}, self.disk / "a.safetensors")
         edit_json(self.disk / INDEX, weight_map={**index["weight_map"], name: "a.safetensors"})
-        with self.assertWarnsRegex(UserWarning, "transformers takes it from"):
+        with self.warns(UserWarning, "transformers takes it from"):
             model = gpumem.from_pretrained(self.auto, self.copy_in())
         self.assert_same(self.auto.from_pretrained(self.disk), model)
 
@@ -153,7 +153,7 @@ class AsTransformers(ModelCase):
         lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
         peft.get_peft_model(self.tiny(), lora).save_pretrained(self.disk)
         path = self.copy_in()
-        with self.assertWarnsRegex(gpumem.CopyWarning, "lora_A"):
+        with self.warns(gpumem.CopyWarning, "lora_A"):
             model = gpumem.from_pretrained(self.auto, path)
         self.assert_same(self.auto.from_pretrained(self.disk), model)
         for name in "model.safetensors", "config.json":
@@ -221,7 +221,7 @@ class Converting(ModelCase):
         self.tiny().save_pretrained(self.disk)
         full = OSError(errno.ENOSPC, "the device is full")
         failing = unittest.mock.patch("gpumem._convert.write_all", side_effect=full)
-        with failing, self.assertWarnsRegex(gpumem.CopyWarning, "the device is full"):
+        with failing, self.warns(gpumem.CopyWarning, "the device is full"):
             model = gpumem.from_pretrained(self.auto, self.copy_in(), dtype="float16")
         self.assert_same(self.auto.from_pretrained(self.disk, dtype="float16"), model)
 
@@ -336,7 +336,7 @@ class Writing(ModelCase):
             unittest.mock.patch(
                 "torch.UntypedStorage.clone", side_effect=RuntimeError("no memory")
             ),
-            self.assertWarns(gpumem.CopyWarning),
+            self.warns(gpumem.CopyWarning),
         ):
             self.assertRaisesRegex(RuntimeError, "mode='copy'", module.weight.data.zero_)
         self.assertEqual([], self.private(module))
@@ -359,7 +359,7 @@ class Writing(ModelCase):
             state = {number: gpumem.load_safetensors(self.dev / f"{number}") for number in (0, 1)}
             resumed.load_state_dict({**first.state_dict(), "state": state})
             step(usual, first)
-            with self.assertWarns(gpumem.CopyWarning):
+            with self.warns(gpumem.CopyWarning):
                 step(module, resumed)
             self.assert_same(usual, module)
 
@@ -378,7 +378,7 @@ class Writing(ModelCase):
     def test_merging_a_lora_copies_only_what_it_changes(self):
         peft, merged = tap.need("peft"), []
         self.tiny().save_pretrained(self.disk)
-        with self.assertWarns(gpumem.CopyWarning):
+        with self.warns(gpumem.CopyWarning):
             for model in self.tiny().to(DEVICE), gpumem.from_pretrained(self.auto, self.copy_in()):
                 torch.manual_seed(1)
                 lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)

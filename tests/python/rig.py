@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import unittest
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -58,6 +59,15 @@ class Case(unittest.TestCase):
         self.assertEqual(code, caught.exception.errno, caught.exception)
         for word in words:
             self.assertIn(str(word), str(caught.exception))
+
+    @contextlib.contextmanager
+    def warns(self, category: type[Warning], pattern: str = "") -> Iterator[None]:
+        """assertWarns() looks into every module, which makes transformers import all of its own."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield
+        said = [str(warning.message) for warning in caught if warning.category is category]
+        self.assertRegex("\n".join(said), pattern or ".")
 
     def eventually(self, condition) -> None:
         self.assertTrue(mount.eventually(condition))
