@@ -79,7 +79,8 @@ class Architectures(Case):
         private = (p for p in model.parameters() if not any(p.data_ptr() in s for s in spans))
         counts["loads with over 64 KiB private"] += sum(p.nbytes for p in private) > 64 << 10
         counts["loads converted"] += "converted" in str(buffers[0].path)
-        for parameter in usual.to(DEVICE).parameters():  # a sum's last bit depends on alignment
+        # A product's last bit depends on alignment, and on whether a weight requires a gradient.
+        for parameter in usual.to(DEVICE).requires_grad_(False).parameters():
             parameter.data = parameter.data.clone()
 
         def forward(module):
