@@ -281,6 +281,7 @@ int64_t gm_victim_rank(const struct gm_piece *piece, enum gm_order order);
 void gm_victims_begin(struct gm_victims *victims, struct gm_device *device);
 struct gm_piece *gm_victims_next(struct gm_victims *victims);
 struct gm_piece *gm_victim_pick(struct gm_device *device);
+struct gm_piece *gm_victim_fit(struct gm_device *device, int64_t missing);
 
 /* policy.c */
 void gm_policy_use(struct gm_alloc *alloc, bool ahead);

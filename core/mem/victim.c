@@ -2,7 +2,7 @@
 /*
  * The order in which pieces are swapped out: those of deleted files first, the least recently used
  * first, and then the others by rank. The ladder and its dry run both follow gm_victims_next(), so
- * they agree.
+ * they agree. In a cycle, gm_victim_fit() may reorder the pieces of the file whose turn it is.
  *
  * A rank follows from a piece's age and its file's gap, in one of three ways, between which
  * policy.c chooses. Pieces with about the same gap share a list, in order of age. Under each of the
@@ -10,6 +10,8 @@
  * among the ends of a fixed number of lists, and a change of order moves nothing.
  */
 #include "core/mem/mem.h"
+
+#define RUN_MOST 64 /* pieces among which gm_victim_fit() chooses */
 
 static void list_remove(struct gm_piece *piece)
 {
@@ -160,4 +162,58 @@ struct gm_piece *gm_victim_pick(struct gm_device *device)
 			return piece;
 	}
 	return NULL;
+}
+
+/*
+ * Fill @run with the next victims, largest first, as long as they are extents of one file that can
+ * all be swapped out now. Return how many there are: none, unless the order is the cycle's.
+ */
+static unsigned int next_run(struct gm_device *device, struct gm_piece *run[RUN_MOST])
+{
+	int64_t room = gm_staging_room(device->core);
+	struct gm_victims victims;
+	struct gm_piece *piece;
+	unsigned int count = 0, at;
+
+	gm_victims_begin(&victims, device);
+	if (victims.order != GM_ORDER_CYCLE)
+		return 0;
+	while (count < RUN_MOST && (piece = gm_victims_next(&victims))) {
+		room -= gm_piece_stage_size(piece);
+		if (room < 0 || piece->small || piece->motion != GM_STILL ||
+		    (count && piece->alloc != run[0]->alloc))
+			break;
+		for (at = count++; at && run[at - 1]->granted < piece->granted; at--)
+			run[at] = run[at - 1];
+		run[at] = piece;
+	}
+	return count;
+}
+
+/*
+ * A victim for a request that lacks @missing bytes. A cycle swaps in again whatever leaves beyond
+ * the need, in every round. So if the next file's extents are enough, take the largest of a set of
+ * them that exceeds @missing by little. A file that grew by doubling has a set for any size.
+ *
+ * This only reorders victims that come next anyway and that staging can take together, so the room
+ * that a dry run found by taking them in order is still there.
+ */
+struct gm_piece *gm_victim_fit(struct gm_device *device, int64_t missing)
+{
+	struct gm_piece *run[RUN_MOST], *largest = NULL, *best = NULL;
+	unsigned int count = missing > 0 ? next_run(device, run) : 0;
+	int64_t taken = 0, least = INT64_MAX;
+
+	for (unsigned int i = 0; i < count; i++) {
+		int64_t total = taken + run[i]->granted;
+
+		if (total < missing) {
+			taken = total;
+			largest = largest ?: run[i];
+		} else if (total < least) {
+			least = total;
+			best = largest ?: run[i];
+		}
+	}
+	return best ?: gm_victim_pick(device);
 }

@@ -99,27 +99,37 @@ static bool satisfied(const struct gm_claim *claim, struct need need)
 	       (room >= 0 && gm_spare_find(device, extent, MAX(extent, need.most)));
 }
 
-static bool wants_eviction(const struct gm_claim *claim, struct need need)
+/* Room in whole granules that the claim will have with no further eviction. */
+static int64_t room_to_come(const struct gm_claim *claim)
 {
 	const struct gm_device *device = claim->device;
 	int64_t holes = gm_round_down(gm_reclaim_holes(claim), device->granule);
 	int64_t whole = gm_reclaim_whole(claim);
 
-	if (gm_moves_full(&claim->out))
-		return false;
 	/* It would have to wait for the larger claim's swap-outs, so it counts only its own. */
 	if (claim->overtaking)
 		whole -= MAX(0, device->tally.leaving[false] - (int64_t)claim->out.bytes);
+	return whole + holes;
+}
+
+static bool wants_eviction(const struct gm_claim *claim, struct need need)
+{
+	const struct gm_device *device = claim->device;
+
+	if (gm_moves_full(&claim->out))
+		return false;
 	if (!need.small)
-		return whole + holes < claim->bytes;
+		return room_to_come(claim) < claim->bytes;
 	/* Any large enough hole will do for a block, so evict a little and look again. */
 	return !satisfied(claim, need) && claim->out.bytes < need.size && !device->retired_bytes &&
-	       !device->tally.tails[true] && whole + holes < (int64_t)device->granule;
+	       !device->tally.tails[true] && room_to_come(claim) < (int64_t)device->granule;
 }
 
 static int evict_step(struct gm_claim *claim)
 {
-	struct gm_piece *victim = gm_victim_pick(claim->device);
+	/* With no bytes claimed it sheds, and must take the very victims that room.c has listed. */
+	int64_t missing = claim->bytes ? claim->bytes - room_to_come(claim) : 0;
+	struct gm_piece *victim = gm_victim_fit(claim->device, missing);
 	int err;
 
 	if (!victim || (claim->exchange.disk_full && !victim->stage))

@@ -47,6 +47,7 @@ static struct {
 static int step_count, file_count;
 static long sizes[FILES_MOST];
 static enum action usual; /* how the pattern in hand asks for a file */
+static bool presized; /* it gives each file its size before writing it */
 static uint64_t seed;
 
 /* Patterns */
@@ -128,6 +129,21 @@ static void cycle_unequal(int files)
 {
 	unequal_sizes(files);
 	cycle(files);
+}
+
+/* With the usual granule, these are files of 64 MiB. */
+static void cycle_large(int files)
+{
+	for (int i = 0; i < files; i++)
+		sizes[i] = 32 * GRANULE;
+	cycle(files);
+}
+
+/* Such files have no small extents. */
+static void cycle_presized(int files)
+{
+	presized = true;
+	cycle_large(files);
 }
 
 static void cycle_small(int files)
@@ -306,6 +322,9 @@ static const struct pattern {
 	{ "cycle with reads and writes", cycle_with_reads, 11, 100, ATTACH, CYCLE_TARGET },
 	{ "cycle of working sets", cycle, 11, 100, PAIR, CYCLE_TARGET },
 	{ "cycle of 11 in 10.5", cycle, 11, 105, PREFETCH, CYCLE_TARGET },
+	{ "cycle 2% over", cycle_large, 8, 250, ATTACH, CYCLE_TARGET },
+	{ "cycle 2% over, presized", cycle_presized, 8, 250, PIN, CYCLE_TARGET },
+	{ "cycle 10% over, presized", cycle_presized, 8, 230, PREFETCH, CYCLE_TARGET },
 	{ "cycle that skips 10%", cycle_with_skips, 12, 100, PIN, CYCLE_TARGET },
 	{ "cycle with scratch files", cycle_with_scratch, 11, 100, PIN, 0 },
 	{ "short cycles that fit", cycles_in_turn, 8, 80, PIN, 0 },
@@ -399,6 +418,8 @@ static void transfer(const char *path, long size, int flags)
 	static char data[4 * GRANULE] = "data";
 	int fd = open(path, flags | O_CLOEXEC, 0600);
 
+	if (presized && flags & O_CREAT && ftruncate(fd, size))
+		err(EXIT_FAILURE, "%s", path);
 	for (long done = 0, moved; done < size; done += moved) {
 		size_t part = MIN(sizeof(data), (size_t)(size - done));
 
@@ -484,6 +505,7 @@ static struct result measure(const struct pattern *pattern)
 	seed = strtoull(bench_setting("POLICY_SEED") ?: "1", NULL, 0);
 	step_count = file_count = 0;
 	usual = pattern->usual;
+	presized = false;
 	for (int file = 0; file < FILES_MOST; file++)
 		sizes[file] = MODEL;
 	pattern->make(pattern->argument);

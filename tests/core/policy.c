@@ -135,6 +135,50 @@ TEST_F(policy, changes_while_running)
 	EXPECT_EQ(11 * SIZE, cycle(self, 0, ROOM + 1, 10, attach));
 }
 
+/* Three files, in extents of 1, 1, 2, 4 and 8 granules, that exceed the device by @excess. */
+static void add_doubled(FIXTURE_DATA(policy) * self, uint64_t excess)
+{
+	gm_device_set_limit(OP, self->rig.device, 256 * G);
+	for (int i = 0; i < 3; i++) {
+		add(self, 1, G);
+		for (uint64_t size = G; size < 16 * G; size *= 2)
+			ASSERT_EQ(size, file_write(self->files[i], size, size));
+		ASSERT_EQ(5, self->files[i]->alloc->count);
+	}
+	gm_device_set_limit(OP, self->rig.device, 48 * G - excess);
+}
+
+/* The least possible is the excess, once in two requests. */
+TEST_F(policy, a_cycle_swaps_only_its_excess)
+{
+	add_doubled(self, 0);
+	for (uint64_t excess = G; excess < 16 * G; excess += G) {
+		gm_device_set_limit(OP, self->rig.device, 48 * G - excess);
+		cycle(self, 0, 3, 4, pin);
+		EXPECT_EQ(3 * excess, cycle(self, 0, 3, 2, pin));
+	}
+}
+
+/* The extent that fits the need best is of no use if staging cannot take it. */
+TEST_F(policy, growth_in_a_cycle_gets_all_the_room_that_staging_allows)
+{
+	add_doubled(self, G);
+	for (uint64_t room = G; room < 16 * G; room += G) {
+		struct file *file = file_new(self->rig.device, 0);
+
+		cycle(self, 0, 3, 4, pin);
+		ASSERT_EQ(GM_ORDER_CYCLE, self->rig.device->policy.leader);
+		ASSERT_EQ(G, rig_stats(&self->rig).swapped_bytes);
+		ASSERT_EQ(0, gm_core_set_swap(OP, self->rig.core, G + room, 0));
+		ASSERT_EQ(0, gm_alloc_pin(OP, file->alloc));
+		EXPECT_EQ(0, file_resize(file, room));
+		EXPECT_EQ(G + room, rig_stats(&self->rig).swapped_bytes);
+		ASSERT_AUDIT(&self->rig);
+		file_free(file);
+		ASSERT_EQ(0, gm_core_set_swap(OP, self->rig.core, 256 * MIB, 0));
+	}
+}
+
 TEST_F(policy, keeps_what_was_prefetched_for_a_hold)
 {
 	add(self, ROOM + 2, SIZE);
