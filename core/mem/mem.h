@@ -282,9 +282,10 @@ void gm_victims_begin(struct gm_victims *victims, struct gm_device *device);
 struct gm_piece *gm_victims_next(struct gm_victims *victims);
 struct gm_piece *gm_victim_pick(struct gm_device *device);
 struct gm_piece *gm_victim_fit(struct gm_device *device, int64_t missing);
+struct gm_piece *gm_victim_to_split(struct gm_alloc *alloc, int64_t excess, int64_t lacking);
 
 /* policy.c */
-void gm_policy_use(struct gm_alloc *alloc, bool ahead);
+void gm_policy_use(struct gm_alloc *const *set, size_t count, bool ahead);
 void gm_policy_grow(struct gm_alloc *alloc, uint32_t bytes);
 void gm_policy_forget(struct gm_alloc *alloc);
 

@@ -244,11 +244,7 @@ static uint32_t count_use(struct gm_alloc *alloc)
 	return MAX(gap, 1);
 }
 
-/*
- * The whole file was wanted on the device, and is there. With @ahead it was only prefetched, and
- * a hold that follows is part of this one.
- */
-void gm_policy_use(struct gm_alloc *alloc, bool ahead)
+static void use_file(struct gm_alloc *alloc, bool ahead)
 {
 	struct gm_sample *sample;
 	struct gm_piece *piece, *first = &alloc->first;
@@ -268,6 +264,28 @@ void gm_policy_use(struct gm_alloc *alloc, bool ahead)
 	}
 	if (sample)
 		simulate_use(sample);
+}
+
+/*
+ * These whole files were wanted on their device, and are there. With @ahead they were only
+ * prefetched, and a hold that follows is part of this use.
+ */
+void gm_policy_use(struct gm_alloc *const *set, size_t count, bool ahead)
+{
+	const struct gm_policy_state *policy = &set[0]->device->policy;
+	uint16_t before = (uint16_t)(policy->now / GM_GAP_UNIT);
+
+	/* Files that the previous request used too go first, so that their two uses are one. */
+	for (size_t i = 0; i < count; i++)
+		if (set[i]->first.uses && set[i]->used_at == before)
+			use_file(set[i], ahead);
+	for (size_t i = 0; i < count; i++)
+		if (!set[i]->first.uses || set[i]->used_at != before)
+			use_file(set[i], ahead);
+	/* A set has no order, so none of it was used before the rest. */
+	for (size_t i = 0; i < count && count > 1; i++)
+		if (!gm_alloc_pinned(set[i]))
+			set[i]->used_at = (uint16_t)(policy->now / GM_GAP_UNIT);
 }
 
 /* The file takes @bytes more than it did. */

@@ -12,6 +12,8 @@
 #include "core/mem/mem.h"
 
 #define RUN_MOST 64 /* pieces among which gm_victim_fit() chooses */
+#define SPLIT_BELOW 32 /* pieces in a file; attaching pays for each one */
+#define EXCESS_SHARE 16 /* an excess of less than one part in this many is not worth an extent */
 
 static void list_remove(struct gm_piece *piece)
 {
@@ -98,11 +100,15 @@ int64_t gm_victim_rank(const struct gm_piece *piece, enum gm_order order)
 	return order == GM_ORDER_RARE ? age + gap : age;
 }
 
+static enum gm_order device_order(const struct gm_device *device)
+{
+	return device->core->policy == GM_POLICY_LRU ? GM_ORDER_LRU : device->policy.leader;
+}
+
 void gm_victims_begin(struct gm_victims *victims, struct gm_device *device)
 {
 	gm_assert_locked(device->core);
-	victims->order =
-		device->core->policy == GM_POLICY_LRU ? GM_ORDER_LRU : device->policy.leader;
+	victims->order = device_order(device);
 	for (int i = 0; i < GM_LRU_NONE; i++) {
 		victims->oldest[i] = TAILQ_FIRST(&device->lru[i]);
 		victims->newest[i] = TAILQ_LAST(&device->lru[i], gm_piece_list);
@@ -166,7 +172,7 @@ struct gm_piece *gm_victim_pick(struct gm_device *device)
 
 /*
  * Fill @run with the next victims, largest first, as long as they are extents of one file that can
- * all be swapped out now. Return how many there are: none, unless the order is the cycle's.
+ * all be swapped out now. Return how many there are.
  */
 static unsigned int next_run(struct gm_device *device, struct gm_piece *run[RUN_MOST])
 {
@@ -176,8 +182,6 @@ static unsigned int next_run(struct gm_device *device, struct gm_piece *run[RUN_
 	unsigned int count = 0, at;
 
 	gm_victims_begin(&victims, device);
-	if (victims.order != GM_ORDER_CYCLE)
-		return 0;
 	while (count < RUN_MOST && (piece = gm_victims_next(&victims))) {
 		room -= gm_piece_stage_size(piece);
 		if (room < 0 || piece->small || piece->motion != GM_STILL ||
@@ -201,7 +205,8 @@ static unsigned int next_run(struct gm_device *device, struct gm_piece *run[RUN_
 struct gm_piece *gm_victim_fit(struct gm_device *device, int64_t missing)
 {
 	struct gm_piece *run[RUN_MOST], *largest = NULL, *best = NULL;
-	unsigned int count = missing > 0 ? next_run(device, run) : 0;
+	bool cycle = device_order(device) == GM_ORDER_CYCLE;
+	unsigned int count = cycle && missing > 0 ? next_run(device, run) : 0;
 	int64_t taken = 0, least = INT64_MAX;
 
 	for (unsigned int i = 0; i < count; i++) {
@@ -216,4 +221,18 @@ struct gm_piece *gm_victim_fit(struct gm_device *device, int64_t missing)
 		}
 	}
 	return best ?: gm_victim_pick(device);
+}
+
+/* A piece to split, or NULL, for a swap-in of @lacking bytes that finds @excess free. */
+struct gm_piece *gm_victim_to_split(struct gm_alloc *alloc, int64_t excess, int64_t lacking)
+{
+	struct gm_piece *piece;
+
+	if (device_order(alloc->device) != GM_ORDER_CYCLE || alloc->count >= SPLIT_BELOW ||
+	    excess >= lacking || excess * EXCESS_SHARE < lacking)
+		return NULL;
+	gm_for_each_piece(piece, alloc)
+		if (!gm_piece_resident(piece) && !piece->small && piece->size > excess)
+			return piece;
+	return NULL;
 }

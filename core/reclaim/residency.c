@@ -66,6 +66,33 @@ static int load_piece(struct gm_claim *claim, struct gm_piece *piece, uint64_t *
 	return err ? err : gm_move_start(claim->op, &claim->in, piece, &place);
 }
 
+/*
+ * In a cycle, the room that is free before a swap-in is what the last eviction took in excess, for
+ * want of a smaller extent. Bring the end of a piece into that room, as an extent of its own, so
+ * that the rest is of the size that has to leave when this file's turn comes again.
+ */
+static int load_excess(struct gm_claim *claim, struct gm_alloc *const *set, size_t count,
+		       uint64_t *extent_bytes)
+{
+	int64_t excess = gm_round_down(gm_reclaim_whole(claim), claim->device->granule);
+	struct gm_piece *piece = NULL;
+	struct gm_place place;
+	int err;
+
+	for (size_t i = 0; i < count && !piece && claim->gated; i++)
+		piece = gm_victim_to_split(set[i], excess, (int64_t)*extent_bytes);
+	if (!piece)
+		return 0;
+	gm_claim_set(claim, (int64_t)*extent_bytes);
+	*extent_bytes -= (uint64_t)excess;
+	err = gm_claim_extent(claim, (uint64_t)excess, (uint64_t)excess, &place);
+	if (!err)
+		err = gm_move_end_in(claim->op, piece, &place);
+	if (!err)
+		gm_piece_at(piece->alloc, piece->offset + piece->size)->fetched = true;
+	return err;
+}
+
 /* Claim room for @lacking bytes of the set, and do the dry run. Follow with gm_exchange_close(). */
 static int set_claim(struct gm_claim *claim, struct gm_alloc *const *set, size_t count,
 		     uint64_t lacking)
@@ -93,7 +120,7 @@ static int swap_in(struct gm_claim *claim, struct gm_alloc *const *set, size_t c
 {
 	struct survey survey = set_survey(set, count);
 	struct gm_piece *piece;
-	int err = 0;
+	int err = load_excess(claim, set, count, &survey.extent_bytes);
 
 	for (size_t i = 0; i < count; i++)
 		gm_for_each_piece(piece, set[i])
@@ -137,8 +164,8 @@ int gm_set_load(struct gm_claim *claim, struct gm_alloc *const *set, size_t coun
 		err = set_claim(claim, set, count, lacking);
 		err = gm_exchange_close(claim, err ? err : swap_in(claim, set, count));
 	}
-	for (size_t i = 0; i < count && !err; i++)
-		gm_policy_use(set[i], !to_pin);
+	if (!err)
+		gm_policy_use(set, count, !to_pin);
 	return err;
 }
 

@@ -135,15 +135,16 @@ TEST_F(policy, changes_while_running)
 	EXPECT_EQ(11 * SIZE, cycle(self, 0, ROOM + 1, 10, attach));
 }
 
-/* Three files, in extents of 1, 1, 2, 4 and 8 granules, that exceed the device by @excess. */
-static void add_doubled(FIXTURE_DATA(policy) * self, uint64_t excess)
+/* Three files of 16 granules. The first @doubled have extents of 1, 1, 2, 4 and 8, the rest one. */
+static void add_large(FIXTURE_DATA(policy) * self, int doubled, uint64_t excess)
 {
 	gm_device_set_limit(OP, self->rig.device, 256 * G);
+	add(self, 3, 0);
 	for (int i = 0; i < 3; i++) {
-		add(self, 1, G);
-		for (uint64_t size = G; size < 16 * G; size *= 2)
-			ASSERT_EQ(size, file_write(self->files[i], size, size));
-		ASSERT_EQ(5, self->files[i]->alloc->count);
+		for (uint64_t size = i < doubled ? G : 16 * G; size <= 16 * G; size *= 2)
+			ASSERT_EQ(0, file_resize(self->files[i], size));
+		ASSERT_EQ(16 * G, file_write(self->files[i], 0, 16 * G));
+		ASSERT_EQ(i < doubled ? 5 : 1, self->files[i]->alloc->count);
 	}
 	gm_device_set_limit(OP, self->rig.device, 48 * G - excess);
 }
@@ -151,7 +152,7 @@ static void add_doubled(FIXTURE_DATA(policy) * self, uint64_t excess)
 /* The least possible is the excess, once in two requests. */
 TEST_F(policy, a_cycle_swaps_only_its_excess)
 {
-	add_doubled(self, 0);
+	add_large(self, 3, 0);
 	for (uint64_t excess = G; excess < 16 * G; excess += G) {
 		gm_device_set_limit(OP, self->rig.device, 48 * G - excess);
 		cycle(self, 0, 3, 4, pin);
@@ -159,24 +160,68 @@ TEST_F(policy, a_cycle_swaps_only_its_excess)
 	}
 }
 
-/* The extent that fits the need best is of no use if staging cannot take it. */
-TEST_F(policy, growth_in_a_cycle_gets_all_the_room_that_staging_allows)
+/* Beside a cycle with an excess of one granule, pin @size bytes. Exactly so many must leave. */
+static void grow_beside_cycle(FIXTURE_DATA(policy) * self, uint64_t size, uint64_t swap)
 {
-	add_doubled(self, G);
-	for (uint64_t room = G; room < 16 * G; room += G) {
-		struct file *file = file_new(self->rig.device, 0);
+	struct file *file = file_new(self->rig.device, 0);
 
-		cycle(self, 0, 3, 4, pin);
-		ASSERT_EQ(GM_ORDER_CYCLE, self->rig.device->policy.leader);
-		ASSERT_EQ(G, rig_stats(&self->rig).swapped_bytes);
-		ASSERT_EQ(0, gm_core_set_swap(OP, self->rig.core, G + room, 0));
-		ASSERT_EQ(0, gm_alloc_pin(OP, file->alloc));
-		EXPECT_EQ(0, file_resize(file, room));
-		EXPECT_EQ(G + room, rig_stats(&self->rig).swapped_bytes);
-		ASSERT_AUDIT(&self->rig);
-		file_free(file);
-		ASSERT_EQ(0, gm_core_set_swap(OP, self->rig.core, 256 * MIB, 0));
+	cycle(self, 0, 3, 6, pin);
+	ASSERT_EQ(GM_ORDER_CYCLE, self->rig.device->policy.leader);
+	ASSERT_EQ(G, rig_stats(&self->rig).swapped_bytes);
+	ASSERT_EQ(0, gm_core_set_swap(OP, self->rig.core, swap, 0));
+	ASSERT_EQ(0, gm_alloc_pin(OP, file->alloc));
+	EXPECT_EQ(0, file_resize(file, size));
+	EXPECT_EQ(G + size, rig_stats(&self->rig).swapped_bytes);
+	file_free(file);
+}
+
+TEST_F(policy, a_cycle_gives_up_the_extents_that_fit)
+{
+	add_large(self, 3, G);
+	for (uint64_t size = G; size < 16 * G; size += G)
+		grow_beside_cycle(self, size, 256 * MIB);
+}
+
+/* The next file's large extent would cover the need, but the dry run has passed over it. */
+TEST_F(policy, an_extent_that_fits_must_fit_staging_too)
+{
+	add_large(self, 2, G);
+	grow_beside_cycle(self, 3 * G, 4 * G);
+}
+
+TEST_F(policy, a_cycle_splits_large_extents_once)
+{
+	add_large(self, 0, 3 * G);
+	cycle(self, 0, 3, 6, attach);
+	EXPECT_EQ(15 * 3 * G, cycle(self, 0, 3, 10, attach));
+	for (int i = 0; i < 3; i++)
+		EXPECT_EQ(2, self->files[i]->alloc->count);
+}
+
+TEST_F(policy, lru_splits_nothing)
+{
+	gm_core_set_policy(self->rig.core, GM_POLICY_LRU);
+	add_large(self, 0, 3 * G);
+	EXPECT_EQ(18 * 16 * G, cycle(self, 0, 3, 6, attach));
+	for (int i = 0; i < 3; i++)
+		EXPECT_EQ(1, self->files[i]->alloc->count);
+}
+
+/* Each set shares a file with the last. Both stay, so at best two files come in for ten sets. */
+TEST_F(policy, learns_a_cycle_of_overlapping_sets)
+{
+	add(self, ROOM + 2, SIZE);
+	for (int i = 0; i < 40 * self->count; i++) {
+		struct gm_alloc *set[] = { self->files[i % self->count]->alloc,
+					   self->files[(i + 1) % self->count]->alloc };
+
+		if (i == 10 * self->count)
+			swapped_in(self);
+		ASSERT_EQ(0, gm_alloc_hold(OP, set, NULL, 2));
+		gm_alloc_unhold(set[0]);
+		gm_alloc_unhold(set[1]);
 	}
+	EXPECT_EQ(72 * SIZE, swapped_in(self));
 }
 
 TEST_F(policy, keeps_what_was_prefetched_for_a_hold)
