@@ -9,7 +9,8 @@
  * The driver cannot shrink a handle, so a victim has to leave whole, and the overdraft can reach
  * the size of the piece that comes in plus that of a victim. It never exceeds the device's free
  * room by more than lasting_most(). No file may grow into that room, or the next exchange would be
- * stuck. If swap_dir's disk is what is full, the victim waits in memory until the disk has room.
+ * stuck. If swap_dir's disk is what is full, the victim waits in memory until the disk has room,
+ * and counts as an overdraft meanwhile.
  */
 #include "core/reclaim/reclaim.h"
 
@@ -19,6 +20,27 @@
 static int64_t lasting_most(const struct gm_core *core)
 {
 	return (int64_t)(core->config.swap_limit / LASTING_SHARE + core->shared_chunk_size);
+}
+
+/* The device's data that waits in memory for room on swap_dir's disk. */
+static int64_t off_disk(const struct gm_device *device)
+{
+	const struct gm_core *core = device->core;
+	const struct gm_chunk *chunk;
+	int64_t bytes = 0;
+
+	if (!core->off_disk_bytes)
+		return 0;
+	TAILQ_FOREACH(chunk, &core->chunks, link)
+		if (chunk->device == device && gm_chunk_off_disk(core, chunk))
+			bytes += chunk->staged;
+	return bytes;
+}
+
+/* What the device has staged beyond the limit or the disk. */
+static int64_t owed(const struct gm_device *device)
+{
+	return MAX(device->overdraft, off_disk(device));
 }
 
 /* Let the claim exchange. Its request adds @growth bytes to what the files take in all. */
@@ -47,7 +69,15 @@ static int64_t free_room(const struct gm_device *device)
 /* Some of the free room is holes that fit no block, so none of it is to be given away. */
 void gm_exchange_keep_room(struct gm_device *device)
 {
-	device->overdraft_room = free_room(device);
+	if (owed(device))
+		device->overdraft_room = free_room(device);
+}
+
+static bool is_needed(const struct gm_device *device, uint64_t bytes)
+{
+	int64_t debt = bytes ? owed(device) : 0;
+
+	return debt && free_room(device) - MAX(debt, device->overdraft_room) < (int64_t)bytes;
 }
 
 /* Return: 0, or -ENOSPC if growing by @bytes would take room that the overdraft needs. */
@@ -55,9 +85,11 @@ int gm_exchange_admit(struct gm_claim *claim, uint64_t bytes)
 {
 	struct gm_device *device = claim->device;
 
-	while (bytes && device->overdraft &&
-	       free_room(device) - MAX(device->overdraft, device->overdraft_room) <
-		       (int64_t)bytes) {
+	/* The disk may have room by now. */
+	if (is_needed(device, bytes) && device->core->off_disk_bytes)
+		gm_staging_settle(claim->op, device->core);
+	while (is_needed(device, bytes)) {
+		claim->op->swap_dir_full = off_disk(device) > 0;
 		claim->asked = bytes;
 		claim->wait.growth = (int64_t)bytes;
 		if (!gm_device_discard_one(device))
@@ -95,6 +127,10 @@ int gm_exchange_step(struct gm_claim *claim, uint64_t size, int64_t missing)
 	int err;
 
 	if (!victim)
+		return 0;
+	/* A dry run cannot foresee a full disk, so rounding up meets its limit only here. */
+	if (exchange->growth && !exchange->victim &&
+	    off_disk(device) + exchange->growth > free_room(device) + lasting_most(device->core))
 		return 0;
 	most = (int64_t)MAX(gm_device_extent_max(device), MAX(size, victim->granted));
 	most = 2 * most + lasting_most(device->core);

@@ -115,8 +115,7 @@ int gm_exchange_close(struct gm_claim *claim, int err)
 		gm_alloc_unref(exchange.victim);
 	}
 	err = gm_claim_close(claim, err);
-	if (device->overdraft)
-		gm_exchange_keep_room(device);
+	gm_exchange_keep_room(device);
 	if (exchange.victim || device->core->off_disk_bytes)
 		gm_staging_settle(claim->op, device->core);
 	return err;

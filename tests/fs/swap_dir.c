@@ -100,6 +100,34 @@ TEST_F(swap_dir, a_full_disk_locks_nothing_out)
 		EXPECT_TRUE(file_holds(th_format("dev0/%d", i), MIB(4), i));
 }
 
+/* A large victim leaves room behind, and if files took it, ever more would wait in memory. */
+TEST_F(swap_dir, nor_does_it_when_writers_keep_the_device_full)
+{
+	uint64_t seed = 1;
+	int count = 0;
+
+	use_small_disk(self->dir);
+	mount_start(&self->mount, th_format("size=8M,swap=64M,swap_dir=%s", self->dir));
+	for (int round = 0; round < 150; round++) {
+		const char *path;
+		int err;
+
+		do {
+			uint64_t sizes[] = { 1 + th_random(&seed) % 5000,
+					     1 + th_random(&seed) % MIB(2), MIB(2), MIB(2) };
+
+			path = th_format("dev0/%d", count++);
+			err = file_make(path, sizes[th_random(&seed) % 4], 1);
+		} while (!err);
+		ASSERT_EQ(ENOSPC, err);
+		do
+			path = th_format("dev0/%d", (int)(th_random(&seed) % (uint64_t)count));
+		while (!strcmp("resident", attr_get(path, "state")));
+		ASSERT_EQ(0, attr_set(path, "state", "resident"));
+		ASSERT_GE(MIB(5 + 4), mount_stat(0, "swapped_bytes"));
+	}
+}
+
 TEST_F(swap_dir, gaps_make_way_on_a_full_disk)
 {
 	int count = 0;

@@ -211,6 +211,19 @@ class Errors(Admin):
             self.assertIn("the disk of swap_dir is full", text)
             self.assertNotIn("raise", text)
 
+    def test_attaching_stops_before_a_full_disk_locks_files_out(self) -> None:
+        disk = self.scratch / "disk"
+        disk.mkdir()
+        if subprocess.run(["mount", "-ttmpfs", "-osize=5M", "none", disk], check=False).returncode:
+            self.skipTest("cannot mount a tmpfs")
+        self.addCleanup(subprocess.run, ["umount", disk], check=True)
+        self.mount(f"size=8M,swap=64M,swap_dir={disk}")
+        paths = [self.make(str(i), 8) for i in range(16)]
+        for path in paths:
+            done = subprocess.run([COUNTER, path], capture_output=True, text=True, timeout=PATIENCE)
+        self.assertIn("the disk of swap_dir is full", done.stderr)
+        self.out("prefetch", *paths)
+
     def test_a_daemon_out_of_descriptors(self) -> None:
         self.mount()
         path = self.make("a", 4 * MIB)
