@@ -213,19 +213,6 @@ static int retrieve_relock(struct gm_cache *cache, struct gm_retrieval *retrieva
 	return err || retrieval->answered ? err : -ESHUTDOWN;
 }
 
-/* Storing no bytes at @size makes the kernel take the file to be that long, and locks no page. */
-static int extend_relock(struct gm_cache *cache, uint64_t size)
-{
-	struct fuse_bufvec nothing = FUSE_BUFVEC_INIT(0);
-	struct gm_caches *caches = cache->caches;
-	int err = begin_notifying(caches);
-
-	if (err)
-		return err;
-	err = fuse_lowlevel_notify_store(caches->session, cache->id, (off_t)size, &nothing, 0);
-	return end_notifying(caches, err);
-}
-
 static void add_stale(struct gm_retrieval *retrieval, uint64_t from, uint64_t to)
 {
 	if (!retrieval->stale_to)
@@ -473,8 +460,8 @@ void gm_cache_filled(struct gm_cache_io *io, const struct iovec *iov, int count)
  * dropped, since the writer may hold the last page locked, so the kernel is first asked what it
  * has.
  *
- * It tells only of bytes within the file, so it must first be told of an append. A page that it no
- * longer has counts as stale, since a write-back of that page may still be on its way.
+ * It does not tell of bytes beyond the file's old end. Those are taken to be stale if their page
+ * was read during the write, which also proves that the writer does not hold it.
  */
 static int find_stale_relock(struct gm_cache_io *io, const char *data, struct gm_retrieval *found)
 {
@@ -485,7 +472,7 @@ static int find_stale_relock(struct gm_cache_io *io, const char *data, struct gm
 
 	if (at == io->to)
 		return 0;
-	err = park_relock(cache, io->uid) ?: extend_relock(cache, io->to);
+	err = park_relock(cache, io->uid);
 	if (!err)
 		await_relock(cache, 1u << GM_CACHE_FILL, io->from, io->to, tick(cache));
 	while (!err && at < io->to) {
@@ -494,7 +481,7 @@ static int find_stale_relock(struct gm_cache_io *io, const char *data, struct gm
 		found->size = io->to - at;
 		err = retrieve_relock(cache, found);
 		at += found->size;
-		if (at < io->to && gm_pages_stamp_at(&cache->pages, at) > since)
+		if (at < io->to && gm_pages_stamp_at(&cache->pages, at) > io->began)
 			add_stale(found, at, MIN(io->to, next_page(cache, at)));
 		at = gm_pages_find(&cache->pages, next_page(cache, at), io->to, since);
 	}
