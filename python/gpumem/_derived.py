@@ -50,6 +50,15 @@ def is_derived(path: str) -> bool:
     return attribute(path, MARK) is not None
 
 
+def is_copy_beside(path: str) -> bool:
+    """Whether this is a copy that lies among a model's files, and is no part of the model.
+
+    The files in a converted folder are marked too, and ``cp -a`` keeps marks, so the name counts.
+    """
+    name = os.path.basename(path)
+    return (name.endswith(".aligned") or "converted-" in name) and is_derived(path)
+
+
 def copy_range(source: int, begin: int, target: int, offset: int, size: int) -> None:
     """Copy between two files of a mount. The daemon does it, and neither file is held."""
     while size:

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import copy
 import importlib
+import sys
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -33,9 +34,11 @@ _HARMLESS = """as_strided_ detach_ rename_ requires_grad_ set_ squeeze_ swapaxes
     transpose_ unsqueeze_"""
 _OPERATORS = """__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ifloordiv__ __imod__
     __ipow__ __iand__ __ior__ __ixor__ __ilshift__ __irshift__"""
-_VIEWING = """__getitem__ adjoint as_strided chunk detach diagonal expand expand_as flatten movedim
-    narrow permute ravel reshape reshape_as select split split_with_sizes squeeze swapaxes swapdims
-    t tensor_split transpose unbind unflatten unfold unsqueeze view view_as"""
+_VIEWING = """__getitem__ adjoint as_strided broadcast_to chunk conj detach diagonal dsplit expand
+    expand_as flatten hsplit moveaxis movedim narrow permute ravel reshape reshape_as select
+    slice_inverse split split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind
+    unflatten unfold unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze view view_as
+    vsplit"""
 _WRITING = {
     name
     for name in dir(_Tensor)
@@ -165,6 +168,25 @@ def _detach(self: Any) -> Any:
     return guard_views(_Tensor.detach(self), SharedTensor)
 
 
+def _detach_parameter(self: Any) -> Any:
+    # There too, but to any other caller a detached parameter must be no parameter.
+    if torch.compiler.is_compiling():
+        return _Tensor.detach(self)
+    if sys._getframe(1).f_code is _Parameter.__new__.__code__:
+        return _copy(self, requires_grad=False)
+    return guard_views(_Tensor.detach(self), SharedView)
+
+
+def _copy(self: Any, requires_grad: bool | None = None) -> Any:
+    """Another tensor of the same class on the same memory."""
+    wanted = self.requires_grad if requires_grad is None else requires_grad
+    with torch._C.DisableTorchFunctionSubclass():
+        twin = _Tensor._make_subclass(type(self), _Tensor.detach(self), wanted)
+    if requires_grad is None:
+        twin.__dict__.update(self.__dict__)
+    return sharing.add(twin) if (sharing := _sharing_of(twin)) else twin
+
+
 def _ordinary(self: Any) -> Any:
     """The same memory under PyTorch's own class, to be copied or printed."""
     with torch._C.DisableTorchFunctionSubclass():
@@ -200,11 +222,14 @@ def _dispatch(_: type, function: Any, types: Any, args: Any = (), options: Any =
 
 _MEMBERS: dict[str, Any] = {
     **{name: _writer(name) for name in _WRITING},
-    **{name: _viewer(getattr(_Tensor, name)) for name in _VIEWING.split()},
+    **{name: _viewer(getattr(_Tensor, name)) for name in _VIEWING.split() if name in dir(_Tensor)},
     "T": _view_property("T", lambda self: torch.permute(self, list(range(self.dim()))[::-1])),
     "mT": _view_property("mT", lambda self: torch.transpose(self, -2, -1)),
+    "H": _view_property("H", torch.adjoint),
+    "mH": _view_property("mH", torch.adjoint),
     "data": _view_property("data", torch.detach).setter(_set_data),
     "numpy": _numpy,
+    "__copy__": _copy,
     "__deepcopy__": lambda self, memo: copy.deepcopy(_ordinary(self), memo),
     "__reduce_ex__": lambda self, protocol: _ordinary(self).__reduce_ex__(protocol),
     "__repr__": lambda self: repr(_ordinary(self)),
@@ -222,7 +247,9 @@ _Plain = type(
         "__hash__": type.__hash__,
     },
 )
-SharedParameter = _Plain("SharedParameter", (_Parameter,), _MEMBERS)
+SharedParameter = _Plain(
+    "SharedParameter", (_Parameter,), {**_MEMBERS, "detach": _detach_parameter}
+)
 SharedTensor = _Plain("SharedTensor", (_Tensor,), {**_MEMBERS, "detach": _detach})
 SharedView = _Plain(
     "SharedView", (_Tensor,), {**_MEMBERS, "__torch_function__": classmethod(_dispatch)}
@@ -250,7 +277,7 @@ def _before_step(optimizer: Any, *_: object) -> None:
         for weight in group["params"]:
             if weight.grad is not None:
                 for tensor in (weight, *optimizer.state.get(weight, {}).values()):
-                    if isinstance(type(tensor), _Plain):
+                    if type(tensor) in (_Tensor, _Parameter):  # as after own.data = shared
                         make_private(tensor)
 
 

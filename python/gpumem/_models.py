@@ -150,12 +150,19 @@ def read_record(folder: str) -> dict[str, Any]:
         return _convert.read_json(file.name, file.fileno())
 
 
+def _is_closed(trust: Trust, folder: str) -> bool:
+    """Sticky is not enough for a model's own folder: an adapter put there would be applied."""
+    return trust.allows_folder(folder) and not os.lstat(folder).st_mode & 0o022
+
+
 def _is_loaded(trust: Trust, folder: str, asked: dict[str, Any]) -> bool:
     """Whether a folder has this model as it was loaded, from someone whom the caller trusts."""
     try:
-        if not trust.allows_folder(folder) or not trust.allows(os.lstat(f"{folder}/{RECORD}")):
+        if not _is_closed(trust, folder) or not trust.allows(os.lstat(f"{folder}/{RECORD}")):
             return False
         record = read_record(folder)
+        if record["include"] == ["*"] and not record["exclude"] and not asked["include"]:
+            record["include"] = []  # all of a repository serves for its usual files
         if {key: record.get(key) for key in asked} != asked:
             return False
         for name in record["files"]:
@@ -177,7 +184,7 @@ def _may_replace(trust: Trust, path: str) -> bool:
     if not os.path.lexists(path):
         return True
     return (
-        trust.allows_folder(path)
+        _is_closed(trust, path)
         and (trust.is_admin or os.lstat(path).st_uid == os.geteuid())
         and all(trust.allows(os.lstat(file)) for file in Path(path).rglob("*"))
     )

@@ -91,7 +91,9 @@ def _settings_files(top: str, prefix: str = "", depth: int = 2) -> Iterator[str]
         if entry.is_file():
             if _select.is_settings(entry.name) and attribute(entry.path, "user.gpumem.handle"):
                 yield prefix + entry.name
-        elif depth and entry.is_dir(follow_symlinks=False) and not _derived.is_derived(entry.path):
+        elif _derived.is_copy_beside(entry.path):
+            continue
+        elif depth and entry.is_dir(follow_symlinks=False):
             yield from _settings_files(top, f"{prefix}{entry.name}/", depth - 1)
 
 
@@ -126,9 +128,12 @@ class Supply:
         self.weights = attach_checkpoint(self.mount, path, checkpoint, "torch", self.mode)
         return self.weights
 
-    def fill(self, model: Any, settings: Any, load: Loader) -> Any:
-        """Do what transformers' loader would, and return what it returns."""
-        if all(_CONVERTED in shard.header.metadata for shard in self.checkpoint.shards):
+    def fill(self, model: Any, settings: Any, load: Loader, renames: bool) -> Any:
+        """Do what transformers' loader would, and return what it returns.
+
+        ``renames`` says that the caller gave a ``key_mapping``, which a converted file obeys too.
+        """
+        if not renames and all(_CONVERTED in s.header.metadata for s in self.checkpoint.shards):
             settings = dataclasses.replace(settings, weight_mapping=[])
         if self.mode != "read":
             self.obstacle = "Writes to them do not reach the file."

@@ -69,6 +69,7 @@ class _Call:
         self.named = named
         self.index: dict[str, str] = {}
         self.guessed = False
+        self.renames = False
         self.files: list[str] | None = None
         self.supply: Supply | None = None
 
@@ -155,7 +156,10 @@ class _Call:
             return original(*args, **options)
         model, _, files, settings = args
         result = self.supply.fill(
-            model, settings, lambda tensors, how: original(model, tensors, files, how, **options)
+            model,
+            settings,
+            lambda tensors, how: original(model, tensors, files, how, **options),
+            self.renames,
         )
         if self.guessed and result[0].missing_keys - set(model.all_tied_weights_keys):
             problem = (
@@ -213,6 +217,7 @@ def _check_folder(folder: Folder, options: dict[str, Any]) -> None:
 def _build(model_class: Any, call: _Call, options: dict[str, Any]) -> tuple[Any, Weights]:
     torch = importlib.import_module("torch")
     _check_folder(call.folder, options)
+    call.renames = bool(options.get("key_mapping"))
     with contextlib.ExitStack() as stack:
         stack.callback(_current.reset, _current.set(call))
         stack.enter_context(torch.inference_mode(False))

@@ -64,7 +64,7 @@ def walk(top: str, prefix: str = "", above: tuple[tuple[int, int], ...] = ()) ->
         raise OSError(errno.ELOOP, problem, folder)
     for file in sorted(os.listdir(folder)):
         name, path = prefix + file, folder + file
-        if _select.is_leftover(name) or _derived.is_derived(path) or _place.is_lock(file):
+        if _select.is_leftover(name) or _derived.is_copy_beside(path) or _place.is_lock(file):
             continue
         if os.path.isdir(path):
             yield from walk(top, f"{name}/", (*above, (found.st_dev, found.st_ino)))

@@ -203,6 +203,18 @@ class Names(LoadCase):
         hub.requests.clear()
         self.assertEqual((path, []), (gpumem.load("hf:owner/m"), hub.requests))
 
+    def test_a_whole_repository_is_not_cut_down_by_the_next_call(self):
+        self.publish("owner/m", {"model.safetensors": weights(b"1"), "extra.pt": b"x"})
+        self.assertEqual(0, self.command("hf:owner/m", "--include", "*").returncode)
+        hub.requests.clear()
+        self.assertIn("extra.pt", tree(gpumem.load("owner/m")))
+        self.assertEqual([], hub.requests)
+
+    def test_a_model_to_which_others_can_add_files_is_not_used(self):
+        self.publish("owner/m", {"model.safetensors": weights(b"1")})
+        gpumem.load("owner/m").chmod(0o1777)
+        self.assertEqual(self.dev / f"models-{os.geteuid()}/owner/m", gpumem.load("owner/m"))
+
     def test_a_pipeline_has_the_weights_of_each_part(self):
         needed = "model_index.json", "unet/diffusion_pytorch_model.safetensors", "scheduler/c.json"
         others = "v1.safetensors", "unet/diffusion_pytorch_model.fp16.safetensors"

@@ -11,13 +11,14 @@ import itertools
 import json
 import os
 import shutil
+import subprocess
 import tempfile
 import unittest.mock
 import warnings
 
 import tap
 from hub import Hub
-from rig import Case, gpumem, is_inside, tree
+from rig import COMMAND, Case, gpumem, is_inside, tree
 
 DEVICE = "cuda" if tap.ON_GPU else "cpu"
 INDEX = "model.safetensors.index.json"
@@ -249,6 +250,28 @@ class Converting(ModelCase):
             self.assertEqual("float16", json.loads((path / "config.json").read_text())["dtype"])
         self.assert_same(usual, gpumem.from_pretrained(self.auto, "owner/pickled"))
 
+    def test_a_converted_folder_is_a_source_like_any_other(self):
+        self.tiny().save_pretrained(self.disk)
+        converted = gpumem.load(self.copy_in(), dtype="float16")
+        self.assertEqual(converted, gpumem.load(converted))
+        marked = shutil.copytree(converted, self.dev / "marked")  # with attributes, as by cp -a
+        for number, source in enumerate((converted, marked, converted.parent)):
+            by_command = self.dev / f"command{number}"
+            subprocess.run([COMMAND, "load", "-q", source, by_command], check=True)
+            for path in by_command, gpumem.load(source, self.dev / f"call{number}"):
+                self.assertEqual(tree(self.disk), tree(path))
+
+    def test_a_converted_folder_obeys_key_mapping(self):
+        self.tiny(kind="mixtral", num_local_experts=2).save_pretrained(self.disk)
+        first = gpumem.from_pretrained(self.auto, self.copy_in())
+        converted = gpumem.weights_of(first).buffers[0].path.parent
+        swap = {"key_mapping": {"q_proj": "aside", "o_proj": "q_proj", "aside": "o_proj"}}
+        outside = shutil.copytree(converted, self.disk.with_name("outside"))
+        usual = self.auto.from_pretrained(outside, **swap)
+        before, after = (model.model.layers[0].self_attn for model in (first, usual))
+        self.assertTrue(torch.equal(before.q_proj.weight.cpu(), after.o_proj.weight))
+        self.assert_same(usual, gpumem.from_pretrained(self.auto, converted, **swap))
+
     def test_a_pickle_runs_no_code(self):
         class Maker:
             def __reduce__(_):
@@ -276,6 +299,14 @@ class Writing(ModelCase):
             "m.weight[1] = 0",
             "m.weight[1].zero_()",
             "m.weight.T[2:4].zero_()",
+            "m.weight.H[2:4].zero_()",
+            "m.weight.mH[2:4].zero_()",
+            "m.weight.hsplit(2)[1].zero_()",
+            "m.weight.moveaxis(0, 1)[1].zero_()",
+            "m.weight.broadcast_to(1, 8, 8).zero_()",
+            "copy.copy(m.weight).zero_()",
+            "copy.copy(m.weight.data).zero_()",
+            "torch.nn.Parameter(m.weight).zero_()",
             "m.weight.data[1, 2] = 5",
             "m.weight.detach().view(-1)[3:].clamp_(min=0)",
             "m.weight.chunk(2)[1].fill_(3)",
@@ -296,7 +327,7 @@ class Writing(ModelCase):
             with self.subTest(write), warnings.catch_warnings(record=True) as caught, context():
                 warnings.simplefilter("always")
                 for m in usual, module:
-                    exec(write, {"m": m, "torch": torch, "ones": ones})
+                    exec(write, {"m": m, "copy": copy, "torch": torch, "ones": ones})
                 self.assert_same(usual, module)
                 self.assertIs(weight, module.weight)
                 self.assertTrue(torch.equal(earlier, weight[1]))
@@ -304,6 +335,31 @@ class Writing(ModelCase):
                 module.bias.zero_()
                 self.assertEqual([gpumem.CopyWarning], [warning.category for warning in caught])
         self.assertEqual(saved, (self.dev / "linear").read_bytes())
+
+    def test_every_method_that_pytorch_declares_a_view_is_guarded(self):
+        weight = self.linear().weight
+        views = {
+            schema.name.removeprefix("aten::")
+            for schema in torch._C._jit_get_all_schemas()
+            if schema.name.startswith("aten::")
+            and any(out.alias_info and not out.alias_info.is_write for out in schema.returns)
+        }
+        views = {name for name in views if hasattr(torch.Tensor, name) and name[0] != "_"}
+        self.assertIn("narrow", views)
+        itself_or_a_copy = """coalesce contiguous cpu cuda pin_memory positive resolve_conj
+            resolve_neg to"""
+        not_of_real_weights = """align_as align_to ccol_indices col_indices crow_indices imag
+            indices real refine_names rename row_indices values"""
+        left = {*itself_or_a_copy.split(), *not_of_real_weights.split()}
+        self.assertEqual(set(), views - left - set(vars(type(weight))))
+
+    def test_an_optimizer_may_write_a_parameter_that_was_given_shared_data(self):
+        shared, own = self.linear(), self.linear(bound=False)
+        own.weight.data = gpumem.load_safetensors(self.dev / "linear")["weight"]
+        own.weight.grad = torch.ones_like(own.weight)
+        with self.assertWarns(gpumem.CopyWarning):
+            torch.optim.SGD([own.weight], lr=1).step()
+        self.assertTrue(torch.equal(shared.weight - 1, own.weight))
 
     def test_reading_copying_and_compiling_leave_it_shared(self):
         module, data = self.linear(), torch.ones(2, 8, device=DEVICE)

@@ -117,10 +117,15 @@ static bool is_left_out(const struct gm_load *load, const FTSENT *entry, const c
 	return load->include.count && !matches(&load->include, path);
 }
 
-/* The Python package keeps aligned and converted copies beside a model on the mount. */
+/*
+ * The Python package keeps aligned and converted copies beside a model on the mount. The files in
+ * a converted folder have the attribute too, and "cp -a" keeps it, so the name must also match.
+ */
 static bool is_derived(const FTSENT *entry)
 {
-	return getxattr(entry->fts_path, "user.gpumem-derived", NULL, 0) >= 0;
+	return (!fnmatch("*.aligned", entry->fts_name, 0) ||
+		strstr(entry->fts_name, "converted-")) &&
+	       getxattr(entry->fts_path, "user.gpumem-derived", NULL, 0) >= 0;
 }
 
 /* A folder's fts_number says that something in it was left out. If all was, so is the folder. */
