@@ -7,6 +7,7 @@
 #include <sys/param.h>
 #include <unistd.h>
 
+#include "common/thread.h"
 #include "fs/daemon/hash.h"
 #include "fs/fuse/workers.h"
 
@@ -387,6 +388,8 @@ void gm_cache_leave(struct gm_cache_io *io)
 {
 	struct gm_caches *caches = io->cache->caches;
 
+	if (io->extender.started)
+		pthread_join(io->extender.thread, NULL);
 	gm_mutex_lock(&caches->lock);
 	TAILQ_REMOVE(&io->cache->requests, io, link);
 	pthread_cond_broadcast(&io->cache->changed);
@@ -453,6 +456,42 @@ void gm_cache_filled(struct gm_cache_io *io, const struct iovec *iov, int count)
 	unlock(io->cache);
 }
 
+static void *extend(void *data)
+{
+	struct gm_cache_io *io = data;
+
+	gm_compat_extend(io->cache->caches->session, io->cache->id, io->extender.size);
+	io->extender.done = true;
+	return NULL;
+}
+
+/* Return: 1 if the kernel shows the byte at @offset, 0 if not, or an error. */
+static int is_cached_relock(struct gm_cache *cache, uint64_t offset)
+{
+	struct gm_retrieval byte = { .offset = offset, .expected = "", .size = 1 };
+
+	return retrieve_relock(cache, &byte) ?: (int)byte.size;
+}
+
+/*
+ * A retrieval stops at what the kernel takes for the end of the file. If it has the page of @at,
+ * tell it that the file now goes on there. That call does not return while the writer holds the
+ * page locked, so another thread makes it. Return: 1 if the kernel has been told, 0 or an error.
+ */
+static int extend_relock(struct gm_cache_io *io, uint64_t at)
+{
+	int result = is_cached_relock(io->cache, at - at % page_size(io->cache));
+
+	if (result <= 0)
+		return result;
+	io->extender.size = MIN(io->to, next_page(io->cache, at));
+	result = gm_thread_start_lean(&io->extender.thread, extend, io);
+	io->extender.started = !result;
+	while (!result && !io->extender.done)
+		result = is_cached_relock(io->cache, at);
+	return result ?: 1;
+}
+
 /*
  * The kernel unlocks a page before it sends the bytes that it wrote there. In between, an open or a
  * change of mtime can drop the page, and a fault can read it again from a file that lacks them.
@@ -460,8 +499,8 @@ void gm_cache_filled(struct gm_cache_io *io, const struct iovec *iov, int count)
  * dropped, since the writer may hold the last page locked, so the kernel is first asked what it
  * has.
  *
- * It does not tell of bytes beyond the file's old end. Those are taken to be stale if their page
- * was read during the write, which also proves that the writer does not hold it.
+ * A page that it does not show may have a write-back on its way. That is taken to be stale if the
+ * page was read during the write, which also proves that the writer does not hold it.
  */
 static int find_stale_relock(struct gm_cache_io *io, const char *data, struct gm_retrieval *found)
 {
@@ -481,6 +520,13 @@ static int find_stale_relock(struct gm_cache_io *io, const char *data, struct gm
 		found->size = io->to - at;
 		err = retrieve_relock(cache, found);
 		at += found->size;
+		if (!err && at < io->to && !io->extender.size &&
+		    gm_pages_stamp_at(&cache->pages, at) > since)
+			err = extend_relock(io, at);
+		if (err > 0) {
+			err = 0;
+			continue;
+		}
 		if (at < io->to && gm_pages_stamp_at(&cache->pages, at) > io->began)
 			add_stale(found, at, MIN(io->to, next_page(cache, at)));
 		at = gm_pages_find(&cache->pages, next_page(cache, at), io->to, since);

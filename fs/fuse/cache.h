@@ -76,6 +76,12 @@ struct gm_cache_io {
 	uint64_t from, to;
 	uint64_t began, written; /* logical times; from @written on, the range is the stale bytes */
 	bool added_snapshots;
+	struct {
+		pthread_t thread; /* tells the kernel of a new @size */
+		uint64_t size;
+		bool started;
+		_Atomic bool done;
+	} extender;
 	TAILQ_ENTRY(gm_cache_io) link;
 };
 

@@ -218,3 +218,19 @@ void gm_compat_parallel_writes(struct fuse_file_info *info)
 }
 
 #endif
+
+/*
+ * Only a store changes the size while a write is under way. This one has no bytes behind it, so it
+ * fails with EFAULT after that, and changes no page. libfuse would print that failure.
+ */
+void gm_compat_extend(struct fuse_session *session, uint64_t id, uint64_t size)
+{
+	struct {
+		struct fuse_out_header header;
+		struct fuse_notify_store_out store;
+	} message = { { .len = sizeof(message) + 1, .error = FUSE_NOTIFY_STORE },
+		      { .nodeid = id, .offset = size - 1, .size = 1 } };
+	struct iovec parts[] = { { &message, sizeof(message) }, { NULL, 1 } };
+
+	(void)!writev(fuse_session_fd(session), parts, 2);
+}

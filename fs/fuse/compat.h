@@ -56,4 +56,11 @@ void gm_compat_parallel_writes(struct fuse_file_info *info);
 /** gm_compat_write_drops_setid() - given a write's data: whether the writer is unprivileged. */
 bool gm_compat_write_drops_setid(const char *data);
 
+/**
+ * gm_compat_extend() - make the kernel take file @id to be at least @size bytes long.
+ *
+ * That takes effect at once. The call then waits until it can lock the page of the last byte.
+ */
+void gm_compat_extend(struct fuse_session *session, uint64_t id, uint64_t size);
+
 #endif
