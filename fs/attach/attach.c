@@ -11,6 +11,7 @@
 
 #include "common/clock.h"
 #include "fs/fuse/invalidate.h"
+#include "fs/fuse/cache.h"
 
 struct batch {
 	struct gm_op *op;

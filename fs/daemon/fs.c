@@ -16,6 +16,7 @@
 #include "fs/tree/file.h"
 #include "fs/tree/derived.h"
 #include "fs/tree/reaper.h"
+#include "fs/fuse/cache.h"
 
 static int load_driver(struct gm_fs *fs)
 {

@@ -13,7 +13,7 @@
 #include "cuda/gpus.h"
 #include "fs/attach/ticket.h"
 #include "fs/daemon/options.h"
-#include "fs/fuse/cache.h"
+#include "fs/fuse/caches.h"
 #include "fs/tree/node.h"
 
 #define GM_RETRY_SLOTS 256

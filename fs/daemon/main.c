@@ -11,6 +11,7 @@
 #include "fs/fuse/invalidate.h"
 #include "fs/fuse/mount.h"
 #include "fs/fuse/workers.h"
+#include "fs/fuse/cache.h"
 
 #define EXIT_USAGE 2
 #define TRIM_INTERVAL_MS 2000 /* longer than the core keeps idle memory and its records of it */

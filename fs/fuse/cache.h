@@ -18,23 +18,9 @@
 
 #include <sys/uio.h>
 
-#include "fs/fuse/pages.h"
+#include "fs/fuse/caches.h"
 
-struct fuse_session;
 struct gm_node;
-
-/** struct gm_caches - the state of a mount. @session is set while it is mounted. */
-struct gm_caches {
-	struct fuse_session *session;
-	struct gm_mutex lock; /* guards the rest, and every struct gm_cache and gm_cache_io */
-	pthread_cond_t changed; /* a notification has ended, or been answered */
-	struct gm_cache *files; /* those that are open or attached */
-	struct gm_page_pool pool;
-	LIST_HEAD(, gm_retrieval) retrievals;
-	uint64_t clock;
-	unsigned int notifying;
-	bool stopping;
-};
 
 void gm_caches_init(struct gm_caches *caches, struct gm_quotas *quotas);
 

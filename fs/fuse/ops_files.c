@@ -13,6 +13,7 @@
 #include "fs/fuse/ops.h"
 #include "fs/ioctl/ioctl.h"
 #include "fs/sys/sys.h"
+#include "fs/fuse/cache.h"
 
 static bool has_gpu_writer(const struct gm_file *file)
 {

@@ -11,6 +11,7 @@
 #include "common/safetensors.h"
 #include "fs/daemon/process.h"
 #include "fs/fuse/invalidate.h"
+#include "fs/fuse/cache.h"
 
 #define MAX_COPY (1u << 30) /* in one request, whose reply has 32 bits for the count */
 
