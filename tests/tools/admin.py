@@ -240,7 +240,7 @@ class Errors(Admin):
         subprocess.run([COUNTER, path], capture_output=True, check=True, timeout=PATIENCE)
 
     def test_nothing_to_validate(self) -> None:
-        for text in b"", b"\n", b"id,lower,upper,size,offset\n":
+        for text in b"", b"\n", b"\xef\xbb\xbf ,,\r\n":
             _, err = self.run_gpumem("plan", "--validate", status=1, input=text)
             self.assertNotIn("PASS", err)
 

@@ -462,7 +462,8 @@ void plan_read_csv(struct plan_table *table, const char *text)
 	struct reader reader = { .table = table };
 
 	table->header = "id,lower,upper,size,";
-	if (!text[strspn(text, SEPARATORS "\r\n")])
+	table->is_blank = !text[strspn(text, SEPARATORS "\r\n")];
+	if (table->is_blank)
 		return;
 	reader.cells = gm_need(calloc(MAX_COLUMNS, sizeof(*reader.cells)));
 	obstack_init(&reader.scratch);

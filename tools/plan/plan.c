@@ -364,8 +364,8 @@ int gm_command_plan(int argc, char **argv)
 	request.start = gm_now();
 	plan_read(&table, text, &request.selection);
 	free(text);
-	if (request.validate && !table.count)
-		plan_die(table.source, 0, "there are no buffers, so there is no plan to validate");
+	if (request.validate && table.is_blank)
+		plan_die(table.source, 0, "the input is empty, so there is no plan to validate");
 	status = run(&table, &request);
 	obstack_free(&table.strings, NULL);
 	free(table.rows);

@@ -30,6 +30,7 @@ struct plan_table {
 	const char *source; /* the input's name, for messages */
 	struct gpumem_plan *plan;
 	const char *header; /* in the form of a row's cells */
+	bool is_blank; /* the input has not even a header */
 	bool has_offsets; /* the input has an offset column */
 	struct plan_row *rows;
 	size_t count;
