@@ -142,21 +142,23 @@ TEST_F(copy, requests_take_turns_on_the_link)
 	struct gm_transfer large = rig_transfer(GM_SWAP_IN, &self->memory, &self->data, 0, SIZE);
 	struct gm_transfer small = rig_transfer(GM_SWAP_IN, &self->memory, &self->data, 0, 4096);
 	struct gm_fence *fences[64], *fence;
+	const bool sync = variant->config.sync_copies;
 
-	if (!rig.emu || variant->config.sync_copies)
-		SKIP(return, "it needs a slow link, and copies that overlap");
-	/* The large request would take a minute. */
-	gm_emu_set_link(rig.emu, SIZE);
+	rig_emulator();
+	/* The large request would take a minute. If copies are synchronous, it has ended by then.
+	 */
+	gm_emu_set_link(rig.emu, sync ? 0 : SIZE);
 	large.request = &large;
 	small.request = &small;
 	for (size_t i = 0; i < COUNT(fences); i++)
 		ASSERT_EQ(0, backend.submit(rig.gpu, &large, &fences[i]));
 	ASSERT_EQ(0, backend.submit(rig.gpu, &small, &fence));
 	EXPECT_EQ(0, backend.finish(rig.gpu, fence, true));
-	ASSERT_EQ(-EAGAIN, backend.finish(rig.gpu, fences[COUNT(fences) - 1], false));
+	if (!sync)
+		ASSERT_EQ(-EAGAIN, backend.finish(rig.gpu, fences[COUNT(fences) - 1], false));
 	gm_emu_set_link(rig.emu, 0);
 	for (size_t i = 0; i < COUNT(fences); i++)
-		EXPECT_EQ(0, backend.finish(rig.gpu, fences[i], true));
+		EXPECT_EQ(0, backend.finish(rig.gpu, fences[i], !sync));
 }
 
 TEST_F(copy, can_be_polled)
