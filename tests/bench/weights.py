@@ -161,7 +161,9 @@ def bench_load(case):
 
 
 def main():
-    print(f"Driver: {'CUDA' if tap.ON_GPU else 'the emulator'}")
+    costs = os.environ.get("GPUMEM_EMU_COSTS")
+    emulator = f"the emulator; every figure is modelled ({costs})" if costs else "the emulator"
+    print(f"Driver: {'CUDA' if tap.ON_GPU else emulator}")
     ran = False
     for bench in (bench_load, bench_tensors, bench_copies, bench_models):
         case = Case()
