@@ -78,7 +78,7 @@ static int append(struct gm_fs *fs, const struct gm_gpu_info *gpu, uint64_t limi
 		return gm_fail(-ENOMEM, "out of memory");
 	fs->devices = devices;
 	devices[fs->device_count++] = (struct gm_fs_device){
-		.config = { gm_cuda_gpu(fs->cuda, gpu->ordinal), gpu->granularity, limit },
+		.config = { gm_cuda_gpu(fs->cuda, gpu->ordinal), gpu->granularity, .limit = limit },
 		.gpu = gpu,
 		.is_virtual = is_virtual,
 	};

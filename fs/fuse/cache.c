@@ -285,7 +285,7 @@ void gm_caches_init(struct gm_caches *caches, struct gm_quotas *quotas)
 {
 	*caches = (struct gm_caches){ .lock = GM_MUTEX_INITIALIZER(GM_RANK_CACHES),
 				      .changed = PTHREAD_COND_INITIALIZER,
-				      .pool = { quotas, (uint64_t)getpagesize() } };
+				      .pool = { quotas, .page_size = (uint64_t)getpagesize() } };
 	TAILQ_INIT(&caches->pool.snapshots);
 }
 

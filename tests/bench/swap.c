@@ -487,7 +487,7 @@ static void *wait_for_room(void *name)
 static void waiters(void)
 {
 	pthread_t threads[WAITERS];
-	char names[WAITERS][16];
+	char names[WAITERS][24];
 	clockid_t clock;
 	double used;
 
