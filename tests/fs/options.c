@@ -231,10 +231,13 @@ TEST_F(command, errors_name_the_option_and_what_it_takes)
 /* In place of the C library's, to play a machine with large pages. */
 static int page_size = 4096;
 
-int getpagesize(void)
+/* NOLINTBEGIN(bugprone-reserved-identifier) */
+int __wrap_getpagesize(void);
+int __wrap_getpagesize(void)
 {
 	return page_size;
 }
+/* NOLINTEND(bugprone-reserved-identifier) */
 
 TEST_F(command, max_read_is_at_least_a_page)
 {
