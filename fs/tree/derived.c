@@ -69,17 +69,32 @@ int gm_derived_set(struct gm_fs *fs, struct gm_node *file, uid_t caller, const c
 	return err;
 }
 
+static bool is_marked_folder(struct gm_node *node)
+{
+	const char *mark;
+
+	return S_ISDIR(node->type) && gm_xattr_get(node, FOLDER_MARK, &mark) >= 0;
+}
+
+void gm_derived_keep(struct gm_tree *tree, struct gm_node *node)
+{
+	struct gm_entry *entry = is_marked_folder(node) ? gm_dir_seek(node, UINT64_MAX) : NULL;
+
+	gm_watch_forget(&tree->watches, node);
+	for (; entry; entry = gm_dir_next(entry))
+		gm_watch_forget(&tree->watches, entry->node);
+}
+
 /* Remove one name, and the marked folders of the same owner that this leaves empty. */
 static void remove_name(struct gm_tree *tree, struct gm_entry *entry)
 {
 	const uid_t owner = entry->node->uid;
-	const char *mark;
 
 	for (;;) {
 		struct gm_node *dir = entry->parent;
 
 		if (gm_unlink_and_invalidate(tree, entry) || dir->fixed || dir->uid != owner ||
-		    gm_dir_parent(dir)->fixed || gm_xattr_get(dir, FOLDER_MARK, &mark) < 0)
+		    gm_dir_parent(dir)->fixed || !is_marked_folder(dir))
 			return;
 		entry = dir->names;
 	}

@@ -7,6 +7,7 @@
 
 #include "fs/daemon/process.h"
 #include "fs/fuse/invalidate.h"
+#include "fs/tree/derived.h"
 
 /* After this many clashes someone is taking the names on purpose, so use random suffixes. */
 #define COUNTED_SUFFIXES 16
@@ -54,7 +55,7 @@ bool gm_temp_may_vanish(const struct gm_node *node)
 /* A node that is about to get a name in another place. */
 struct mover {
 	struct gm_node *node;
-	bool unmark, was_finalized;
+	bool unmark, was_finalized, was_temporary;
 };
 
 /* Return: 0, or -ENOENT if its contents are already discarded: it must not replace a good file. */
@@ -74,6 +75,7 @@ static int move_begin(struct mover *mover, const struct gm_entry *entry, const s
 	const struct gm_node *new_root;
 
 	mover->node = node;
+	mover->was_temporary = gm_temp_root(node);
 	if (!node->temporary)
 		return 0;
 	new_root = root_above(dir);
@@ -84,12 +86,15 @@ static int move_begin(struct mover *mover, const struct gm_entry *entry, const s
 	return unfinalize(mover);
 }
 
-static void move_end(const struct mover *mover, int err)
+static void move_end(struct gm_tree *tree, const struct mover *mover, int err)
 {
 	if (err && mover->was_finalized)
 		gm_alloc_finalize(mover->node->alloc, 0, true);
 	if (!err && mover->unmark)
 		mover->node->temporary = mover->node->temp_root = false;
+	/* A copy's maker builds it as a temporary, and then gives it its name. */
+	if (!err && !mover->was_temporary)
+		gm_derived_keep(tree, mover->node);
 }
 
 int gm_temp_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *dir,
@@ -104,7 +109,7 @@ int gm_temp_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *
 	if (!err)
 		err = gm_dir_rename(tree, from, dir, name, flags);
 	for (size_t i = 0; i < 2 && movers[i].node; i++) {
-		move_end(&movers[i], err);
+		move_end(tree, &movers[i], err);
 		if (!err)
 			gm_node_record_event(tree, GM_ACT_RENAME, movers[i].node, 0);
 	}
@@ -114,12 +119,13 @@ int gm_temp_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *
 int gm_temp_link(struct gm_tree *tree, struct gm_node *dir, const char *name, struct gm_node *node,
 		 uid_t payer)
 {
-	struct mover mover = { .node = node, .unmark = !gm_temp_root(node) };
+	const bool temporary = gm_temp_root(node);
+	struct mover mover = { .node = node, .unmark = !temporary, .was_temporary = temporary };
 	int err = !mover.unmark && node->nlink >= GM_MAX_TEMP_LINKS ? -EMLINK : unfinalize(&mover);
 
 	if (!err)
 		err = gm_dir_link(tree, dir, name, node, payer);
-	move_end(&mover, err);
+	move_end(tree, &mover, err);
 	return err;
 }
 

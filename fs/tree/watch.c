@@ -61,7 +61,7 @@ static void drop_sources(struct gm_watches *watches, struct gm_derived *derived)
 			RB_REMOVE(gm_watch_tree, &watches->by_node, &derived->sources[i]);
 }
 
-static void forget(struct gm_watches *watches, struct gm_node *file)
+void gm_watch_forget(struct gm_watches *watches, struct gm_node *file)
 {
 	struct gm_derived *derived = find(watches, file, false);
 
@@ -93,7 +93,7 @@ int gm_watch_set(struct gm_watches *watches, struct gm_node *file, struct gm_nod
 		free(derived);
 		return err;
 	}
-	forget(watches, file);
+	gm_watch_forget(watches, file);
 	derived->self = (struct gm_watch){ .node = file, .derived = derived };
 	derived->payer = payer;
 	derived->count = count;
@@ -131,7 +131,7 @@ void gm_watch_access_changed(struct gm_watches *watches, struct gm_node *node)
 void gm_watch_data_changed(struct gm_watches *watches, struct gm_node *node)
 {
 	gm_watch_access_changed(watches, node);
-	forget(watches, node);
+	gm_watch_forget(watches, node);
 }
 
 struct gm_node *gm_watch_oldest(const struct gm_watches *watches, uint64_t *since_ns)

@@ -35,6 +35,9 @@ void gm_watches_init(struct gm_watches *watches, struct gm_quotas *quotas);
 int gm_watch_set(struct gm_watches *watches, struct gm_node *file, struct gm_node *const *sources,
 		 unsigned int count, uid_t payer);
 
+/** gm_watch_forget() - if @file is derived, it is an ordinary file from now on. */
+void gm_watch_forget(struct gm_watches *watches, struct gm_node *file);
+
 /** gm_watch_count() - how many sources @file has: 0 if it is not derived, or is outdated. */
 unsigned int gm_watch_count(struct gm_watches *watches, struct gm_node *file);
 

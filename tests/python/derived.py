@@ -233,6 +233,25 @@ class Attribute(Case):
         self.eventually(lambda: sorted(os.listdir(self.dev)) == ["b", "edited"])
         self.eventually(lambda: not os.listdir(self.dev / "b"))
 
+    def test_a_copy_that_was_moved_or_linked_outlives_its_source(self):
+        names = "moved", "linked", "folder/inside", "model/beside", "stuck"
+        source = self.put("model/source", b"x")
+        for name in names:
+            os.setxattr(self.put(name, b"y"), SOURCES, os.getxattr(source, "user.gpumem.handle"))
+        os.setxattr(self.dev / "folder", "user.gpumem-derived", b"")
+        for name in "moved", "folder", "model":
+            os.rename(self.dev / name, self.dev / f"{name}2")
+        os.link(self.dev / "linked", self.dev / "linked2")
+        with self.fails(errno.EISDIR):
+            os.rename(self.dev / "stuck", self.dev / "folder2")
+        (self.dev / "model2/source").unlink()
+        kept = ["folder2", "linked", "linked2", "model2", "moved2"]
+        self.eventually(lambda: sorted(os.listdir(self.dev)) == kept)
+        self.eventually(lambda: not os.listdir(self.dev / "model2"))
+        for name in "moved2", "linked2", "folder2/inside":
+            self.assertEqual(b"0", os.getxattr(self.dev / name, SOURCES))
+            self.assertEqual(b"y", (self.dev / name).read_bytes())
+
 
 if __name__ == "__main__":
     tap.main()
