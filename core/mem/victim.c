@@ -2,7 +2,7 @@
 /*
  * The order in which pieces are swapped out: those of deleted files first, the least recently used
  * first, and then the others by rank. The ladder and its dry run both follow gm_victims_next(), so
- * they agree. In a cycle, gm_victim_fit() may reorder the pieces of the file whose turn it is.
+ * they agree. gm_victim_fit() may reorder the pieces of the file whose turn it is.
  *
  * A rank follows from a piece's age and its file's gap, in one of three ways, between which
  * policy.c chooses. Pieces with about the same gap share a list, in order of age. Under each of the
@@ -172,9 +172,10 @@ struct gm_piece *gm_victim_pick(struct gm_device *device)
 
 /*
  * Fill @run with the next victims, largest first, as long as they are extents of one file that can
- * all be swapped out now. Return how many there are.
+ * all be swapped out now, and have at most @bytes together. Return how many there are.
  */
-static unsigned int next_run(struct gm_device *device, struct gm_piece *run[RUN_MOST])
+static unsigned int next_run(struct gm_device *device, int64_t bytes,
+			     struct gm_piece *run[RUN_MOST])
 {
 	int64_t room = gm_staging_room(device->core);
 	struct gm_victims victims;
@@ -184,7 +185,8 @@ static unsigned int next_run(struct gm_device *device, struct gm_piece *run[RUN_
 	gm_victims_begin(&victims, device);
 	while (count < RUN_MOST && (piece = gm_victims_next(&victims))) {
 		room -= gm_piece_stage_size(piece);
-		if (room < 0 || piece->small || piece->motion != GM_STILL ||
+		bytes -= piece->granted;
+		if (room < 0 || bytes < 0 || piece->small || piece->motion != GM_STILL ||
 		    (count && piece->alloc != run[0]->alloc))
 			break;
 		for (at = count++; at && run[at - 1]->granted < piece->granted; at--)
@@ -199,6 +201,9 @@ static unsigned int next_run(struct gm_device *device, struct gm_piece *run[RUN_
  * the need, in every round. So if the next file's extents are enough, take the largest of a set of
  * them that exceeds @missing by little. A file that grew by doubling has a set for any size.
  *
+ * Under the other orders, take the largest of the extents that have to leave anyway. The small ones
+ * are then still there for a small request that comes meanwhile.
+ *
  * This only reorders victims that come next anyway and that staging can take together, so the room
  * that a dry run found by taking them in order is still there.
  */
@@ -206,9 +211,11 @@ struct gm_piece *gm_victim_fit(struct gm_device *device, int64_t missing)
 {
 	struct gm_piece *run[RUN_MOST], *largest = NULL, *best = NULL;
 	bool cycle = device_order(device) == GM_ORDER_CYCLE;
-	unsigned int count = cycle && missing > 0 ? next_run(device, run) : 0;
+	unsigned int count = missing > 0 ? next_run(device, cycle ? INT64_MAX : missing, run) : 0;
 	int64_t taken = 0, least = INT64_MAX;
 
+	if (!cycle && count)
+		return run[0];
 	for (unsigned int i = 0; i < count; i++) {
 		int64_t total = taken + run[i]->granted;
 

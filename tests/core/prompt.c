@@ -54,6 +54,18 @@ static int stoppable_finish(struct gm_gpu *gpu, struct gm_fence *fence, bool wai
 	return gm_cuda_backend.finish(gpu, fence, wait);
 }
 
+static _Atomic uint64_t first_out, last_out; /* the sizes of swap-outs */
+
+static int noting_submit(struct gm_gpu *gpu, const struct gm_transfer *transfer,
+			 struct gm_fence **fence)
+{
+	if (transfer->kind == GM_SWAP_OUT) {
+		first_out = first_out ? first_out : transfer->size;
+		last_out = transfer->size;
+	}
+	return gm_cuda_backend.submit(gpu, transfer, fence);
+}
+
 FIXTURE(prompt)
 {
 	struct gm_backend backend;
@@ -68,6 +80,7 @@ FIXTURE_SETUP(prompt)
 	self->backend.open = stoppable_open;
 	self->backend.create = stoppable_create;
 	self->backend.release = stoppable_release;
+	self->backend.submit = noting_submit;
 	self->backend.finish = stoppable_finish;
 	rig_start(&self->rig, (struct rig_config){ .backend = &self->backend,
 						   .limit = 64 * G,
@@ -167,6 +180,21 @@ TEST_F(prompt, a_small_request_makes_its_own_room_beside_a_large_one)
 	EXPECT_EQ(GM_RESIDENT, file_stat(empty).state);
 	EXPECT_GE(64 * G, rig_stats(&self->rig).device_bytes);
 	EXPECT_EQ(0, finish(&large));
+}
+
+TEST_F(prompt, a_large_request_swaps_small_extents_out_last)
+{
+	struct file *large = add(self, 48, GM_SWAPPED), *grown = add(self, 0, GM_RESIDENT);
+
+	/* It grows by doubling, so its oldest extents are its smallest. */
+	for (uint64_t size = G; size <= 64 * G; size += G)
+		ASSERT_EQ(0, file_fill(grown, size));
+	settle(self);
+	first_out = 0;
+	attach_and_detach(large);
+	EXPECT_EQ(4 * G, first_out);
+	EXPECT_EQ(G, last_out);
+	EXPECT_EQ(48 * G, rig_stats(&self->rig).swapped_bytes);
 }
 
 TEST_F(prompt, one_that_must_wait_for_a_swap_in_blocks_no_other)
