@@ -336,7 +336,7 @@ void gm_alloc_unhold(struct gm_alloc *alloc)
 
 /*
  * Swap out whatever @next names, until it names nothing. This takes no device gate, so it runs
- * beside a swap-in.
+ * beside a swap-in. What has left goes back to the driver while the rest is being copied.
  */
 static int evict_each(struct gm_op *op, struct gm_piece *(*next)(void *), void *context)
 {
@@ -349,7 +349,8 @@ static int evict_each(struct gm_op *op, struct gm_piece *(*next)(void *), void *
 		if (op->cancelled)
 			err = -EINTR;
 		else if (gm_moves_full(&moves) || (piece->motion != GM_STILL && moves.count))
-			err = gm_moves_step(op, &moves, true);
+			err = gm_spare_step(op, piece->alloc->device, UINT64_MAX) ?:
+				      gm_moves_step(op, &moves, true);
 		else if (piece->motion != GM_STILL)
 			gm_op_sleep(op, piece->alloc->device->core);
 		else

@@ -242,12 +242,28 @@ static void await_warm_staging(void)
 	}
 }
 
+/*
+ * A virtual machine may give its free memory back to its host, and is then slow to touch it again.
+ * The emulator's device memory comes from there, so touch as much just before timing a move.
+ */
+static void touch_free_memory(size_t size)
+{
+	char *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (memory == MAP_FAILED)
+		err(EXIT_FAILURE, "mmap");
+	madvise(memory, size, MADV_HUGEPAGE);
+	memset(memory, 1, size);
+	munmap(memory, size);
+}
+
 /* Return: the seconds that a move takes. It must copy just the bytes given, each way. */
 static double time_move(const char *name, int direction, double in_bytes, double out_bytes)
 {
 	double in = moved(IN), out = moved(OUT), seconds;
 
 	await_warm_staging();
+	touch_free_memory((size_t)(in_bytes + out_bytes));
 	slow_link(true);
 	seconds = bench_now();
 	move_file(name, direction);
