@@ -11,6 +11,7 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "common/clock.h"
 #include "cuda/internal.h"
 
 static _Atomic uint64_t last_epoch;
@@ -132,8 +133,11 @@ static void release_context(struct gm_gpu *gpu)
 static int retain_context(struct gm_gpu *gpu)
 {
 	const char *call = "cuDevicePrimaryCtxRetain";
+	uint64_t began = gm_now_ns();
 	CUresult code = gpu->driver->cuDevicePrimaryCtxRetain(&gpu->context, gpu->device);
 
+	if (code == CUDA_SUCCESS)
+		gpu->context_us = (gm_now_ns() - began) / 1000;
 	if (code != CUDA_ERROR_UNKNOWN)
 		return gm_on_device(gm_gpu_check(gpu, call, code));
 	/* From this call it means the prohibited compute mode, which is not permanent. */
@@ -199,6 +203,11 @@ void gm_gpu_close(struct gm_gpu *gpu)
 bool gm_gpu_has_context(struct gm_gpu *gpu)
 {
 	return gpu->ready;
+}
+
+uint64_t gm_gpu_context_us(struct gm_gpu *gpu)
+{
+	return gpu->context_us;
 }
 
 /* For an integrated GPU the driver gives MemFree, in which the page cache counts as used. */

@@ -63,6 +63,9 @@ int gm_gpu_probe(struct gm_gpu *gpu, uint64_t *free_bytes);
 /** gm_gpu_has_context() - whether the GPU is open. */
 bool gm_gpu_has_context(struct gm_gpu *gpu);
 
+/** gm_gpu_context_us() - the microseconds that its latest context took to make, or 0. */
+uint64_t gm_gpu_context_us(struct gm_gpu *gpu);
+
 /** gm_gpu_uses_rdma() - whether new memory gets the RDMA flag. The first may turn that off. */
 bool gm_gpu_uses_rdma(struct gm_gpu *gpu);
 

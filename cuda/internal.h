@@ -109,6 +109,7 @@ struct gm_gpu {
 
 	atomic_bool ready; /* the streams exist; cleared with pin_lock held exclusively */
 	atomic_bool lost;
+	_Atomic uint64_t context_us;
 	atomic_uint next_lane[GM_DIRECTIONS];
 	_Atomic uint64_t granted; /* the address of the peer's memory that it last got access to */
 	double link_rate[GM_DIRECTIONS]; /* bytes a second; each pump's own, kept across a close */

@@ -46,6 +46,7 @@ static void show_health(const struct gm_fs_device *device, FILE *out)
 
 	gm_device_stats(device->core, &stats);
 	fprintf(out, "context %d\n", gm_gpu_has_context(device->config.gpu));
+	fprintf(out, "context_us %" PRIu64 "\n", gm_gpu_context_us(device->config.gpu));
 	fprintf(out, "status %s\n", stats.lost ? "lost" : "ok");
 	if (gm_gpu_last_error(device->config.gpu, error, sizeof(error)))
 		fprintf(out, "error %s\n", error);

@@ -154,7 +154,8 @@ def bench_load(case):
     race("200 files of 100 KiB", folder(200, os.urandom(100 * 1024)), runs=25)
     if os.environ.get("GPUMEM_TEST_MODEL"):
         race("GPT-2's folder", os.environ["GPUMEM_TEST_MODEL"])
-    if not tap.ON_GPU:
+    # This slows only a load that attaches its files, which with a GPU's costs this one would not.
+    if not tap.ON_GPU and not os.environ.get("GPUMEM_EMU_COSTS"):
         slowed = {"GPUMEM_EMU_BANDWIDTH": str(LINK)}
         (slow,) = medians(lambda: load(shards, **slowed), runs=3, before=remove)
         verdict("gpumem load, % of a link of 512 MiB/s", 100 * 1024 * MIB / slow / LINK, ">=", 90)

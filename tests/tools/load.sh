@@ -248,6 +248,26 @@ test_a_signal_leaves_nothing() {
 	mount_stop
 }
 
+# A load that starts the driver fails, because the emulator refuses this setting.
+load_without_driver() {
+	GPUMEM_EMU_STRICT=invalid load -q "$@"
+}
+
+test_a_slow_context_is_made_only_for_a_source_that_repays_it() {
+	! on_gpu || skip "only for the emulator"
+	echo 'context_us 50000' >costs
+	GPUMEM_EMU_SLOWDOWN=1 start "size=3G,emu_costs=$PWD/costs"
+	fill model/big 67108865 3
+	load_without_driver --pin model "$DEV"
+	diff -r model "$DEV/model"
+	assert_eq 1 "$(attribute pin "$DEV/model/a")"
+	us=$(awk '$1 == "context_us" { print $2 }' "$MNT/sys/dev0/info")
+	((us >= 50000))
+	truncate -s $((us * 6000)) model/b
+	assert_contains GPUMEM_EMU_STRICT "$(load_without_driver --force model "$DEV" 2>&1 || true)"
+	mount_stop
+}
+
 is_swapping_in() {
 	(($(mount_stat 0 swap_in_bytes) > 0)) || [[ $(attribute pins "$DEV/model/a") != 0 ]]
 }

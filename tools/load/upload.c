@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * gpumem load: moving one file's bytes. A large file is attached, and threads copy it in
- * chunks. Each has two pinned buffers, and reads into one while the other is being uploaded.
+ * gpumem load: moving one file's bytes. Threads copy a large file in chunks. If it is attached,
+ * each has two pinned buffers, and reads into one while the other is being uploaded.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -18,6 +18,10 @@
 /* Bytes for each thread. With fewer, pinning its buffers costs more time than the thread saves. */
 #define THREAD_SHARE (32u << 20)
 #define FUSE_CHUNK (1u << 20)
+/* A context that takes less than this to make is not worth avoiding. */
+#define QUICK_CONTEXT_US 50000
+/* write() moves about 3 GB/s, and starting the driver takes about as long again as the context. */
+#define BYTES_PER_CONTEXT_US 6000
 #define LFS_POINTER "version https://git-lfs"
 
 struct transfer {
@@ -27,6 +31,7 @@ struct transfer {
 	int fd, copy; /* the source, and its copy once that is open */
 	uint64_t size;
 	struct gpumem_buffer *buffer;
+	bool shows_progress; /* only one of the files that are written at once may */
 	_Atomic uint64_t next; /* the first offset that no thread has taken */
 };
 
@@ -82,11 +87,14 @@ static void send_chunks(void *context, unsigned int thread)
 			check(transfer, gpumem_stage_wait(stages[i]));
 }
 
+static unsigned int threads_for(const struct transfer *transfer)
+{
+	return (unsigned int)MIN(transfer->load->jobs, transfer->size / THREAD_SHARE + 1);
+}
+
 static bool upload_attached(struct transfer *transfer)
 {
-	unsigned int jobs =
-		(unsigned int)MIN(transfer->load->jobs, transfer->size / THREAD_SHARE + 1);
-	bool ok = gm_load_run_workers(jobs, send_chunks, transfer);
+	bool ok = gm_load_run_workers(threads_for(transfer), send_chunks, transfer);
 
 	return check(transfer, gpumem_detach(transfer->buffer)) && ok;
 }
@@ -102,23 +110,38 @@ static bool write_failed(const struct transfer *transfer)
 			    gpumem_error() + strlen(transfer->path) + strlen(": "));
 }
 
-static bool write_through(struct transfer *transfer, char *data, unsigned int thread)
+static bool write_chunk(struct transfer *transfer, char *data, uint64_t offset)
 {
-	for (uint64_t offset = 0; offset < transfer->size;) {
-		size_t size = MIN(FUSE_CHUNK, transfer->size - offset);
-		ssize_t written;
+	size_t size = MIN(FUSE_CHUNK, transfer->size - offset);
 
-		if (!read_fully(transfer, data, size, offset))
-			return false;
-		written = write(transfer->copy, data, size);
+	if (!read_fully(transfer, data, size, offset))
+		return false;
+	for (size_t done = 0; done < size;) {
+		ssize_t written =
+			pwrite(transfer->copy, data + done, size - done, (off_t)(offset + done));
+
 		if (written < 0)
 			return write_failed(transfer);
-		offset += (uint64_t)written;
-		transfer->load->done_bytes += (uint64_t)written;
-		if (!thread)
+		done += (size_t)written;
+	}
+	transfer->load->done_bytes += size;
+	return true;
+}
+
+static void write_chunks(void *context, unsigned int thread)
+{
+	struct transfer *transfer = context;
+	char *data = gm_need(malloc(MIN(FUSE_CHUNK, transfer->size + 1)));
+
+	while (!gm_load_failed) {
+		uint64_t offset = atomic_fetch_add(&transfer->next, FUSE_CHUNK);
+
+		if (offset >= transfer->size || !write_chunk(transfer, data, offset))
+			break;
+		if (!thread && transfer->shows_progress)
 			gm_load_progress(transfer->load);
 	}
-	return true;
+	free(data);
 }
 
 static bool pin_if_asked(struct transfer *transfer, const char *path)
@@ -135,12 +158,10 @@ static bool open_copy(struct transfer *transfer, const struct gm_load_copy *copy
 
 static bool upload_by_write(struct transfer *transfer, const struct gm_load_copy *copy, int flags)
 {
-	char *data = gm_need(malloc(MIN(FUSE_CHUNK, transfer->size + 1)));
-	bool ok = open_copy(transfer, copy, O_WRONLY | flags) &&
-		  write_through(transfer, data, copy->thread) && pin_if_asked(transfer, copy->path);
-
-	free(data);
-	return ok;
+	transfer->shows_progress = !copy->thread;
+	return open_copy(transfer, copy, O_WRONLY | flags) &&
+	       gm_load_run_workers(threads_for(transfer), write_chunks, transfer) &&
+	       pin_if_asked(transfer, copy->path);
 }
 
 static bool create(struct transfer *transfer, const struct gm_load_copy *copy, uint32_t start)
@@ -149,12 +170,27 @@ static bool create(struct transfer *transfer, const struct gm_load_copy *copy, u
 					     copy->mode, NULL));
 }
 
+/* Attaching needs a context of our own. The daemon has made one by now, and knows its cost. */
+static bool attaching_pays(const struct gm_load *load)
+{
+	struct gpumem_device *device;
+	uint64_t us = 0;
+
+	if (load->stages[0][0] || gpumem_device_read(load->mount, load->device, &device))
+		return true;
+	gpumem_device_number(device, "context_us", &us);
+	gpumem_device_free(device);
+	return us < QUICK_CONTEXT_US || load->total_bytes > us * BYTES_PER_CONTEXT_US;
+}
+
 static bool upload_large(struct transfer *transfer, const struct gm_load_copy *copy, uint32_t start)
 {
 	int err;
 
 	if (!create(transfer, copy, start) || !pin_if_asked(transfer, copy->path))
 		return false;
+	if (!attaching_pays(copy->load))
+		return upload_by_write(transfer, copy, 0);
 	err = gpumem_attach(copy->load->mount, copy->path, GPUMEM_WRITE, &transfer->buffer);
 	/* The old version may be pinned on the device. A write() can go to host memory instead. */
 	if (err == -ENOSPC)
