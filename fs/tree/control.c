@@ -94,7 +94,7 @@ static int format(struct gm_fs *fs, struct gm_node *node, enum control control,
 	case SHARE:
 		return snprintf(value, GM_CONTROL_MAX, "%s", share_name(node->share_readers));
 	case SOURCES:
-		return snprintf(value, GM_CONTROL_MAX, "%u",
+		return snprintf(value, GM_CONTROL_MAX, "%d",
 				gm_watch_count(&fs->tree.watches, node));
 	case START:
 		return snprintf(value, GM_CONTROL_MAX, "%" PRIu32, stat.start);

@@ -82,14 +82,17 @@ void gm_derived_keep(struct gm_tree *tree, struct gm_node *node)
 
 	gm_watch_forget(&tree->watches, node);
 	for (; entry; entry = gm_dir_next(entry))
-		gm_watch_forget(&tree->watches, entry->node);
+		gm_derived_keep(tree, entry->node);
 }
 
-/* Remove one name, and the marked folders of the same owner that this leaves empty. */
-static void remove_name(struct gm_tree *tree, struct gm_entry *entry)
+/* Remove the oldest name, and the marked folders of the same owner that this leaves empty. */
+static void remove_first_name(struct gm_tree *tree, struct gm_node *file)
 {
-	const uid_t owner = entry->node->uid;
+	struct gm_entry *entry = file->names;
+	const uid_t owner = file->uid;
 
+	while (entry->next)
+		entry = entry->next;
 	for (;;) {
 		struct gm_node *dir = entry->parent;
 
@@ -100,7 +103,7 @@ static void remove_name(struct gm_tree *tree, struct gm_entry *entry)
 	}
 }
 
-/* A file leaves the queue when it loses its last name. */
+/* A file leaves the queue when it loses its first name. */
 static void remove_outdated(void *context)
 {
 	struct gm_tree *tree = context;
@@ -114,7 +117,7 @@ static void remove_outdated(void *context)
 		file = gm_watch_oldest(&tree->watches, &since);
 		due = file && gm_now_ns() >= since + DELAY_NS;
 		if (due)
-			remove_name(tree, file->names);
+			remove_first_name(tree, file);
 		gm_tree_unlock(tree);
 		if (!file || (!due && !gm_task_sleep(&tree->watches.remover, since + DELAY_NS)))
 			return;

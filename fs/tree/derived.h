@@ -19,7 +19,7 @@ int gm_derived_set(struct gm_fs *fs, struct gm_node *file, uid_t caller, const c
 		   size_t size);
 
 /**
- * gm_derived_keep() - a user has renamed or linked @node. If it is a copy, or a marked folder of
+ * gm_derived_keep() - a user has renamed @node. If it is a copy, or a marked folder of
  * copies, they want to keep it, so it no longer goes with its sources. This needs the tree's lock.
  */
 void gm_derived_keep(struct gm_tree *tree, struct gm_node *node);

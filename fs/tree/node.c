@@ -590,6 +590,10 @@ static void entry_delete(struct gm_tree *tree, struct gm_entry *entry)
 		node->names = entry;
 	gm_mutex_unlock(&tree->paths);
 	if (node->names != entry) {
+		/* A derived file that loses its first name lives on under those that users gave it.
+		 */
+		if (!entry->next)
+			gm_watch_forget(&tree->watches, node);
 		entry_free(tree, entry);
 		return;
 	}

@@ -86,15 +86,12 @@ static int move_begin(struct mover *mover, const struct gm_entry *entry, const s
 	return unfinalize(mover);
 }
 
-static void move_end(struct gm_tree *tree, const struct mover *mover, int err)
+static void move_end(const struct mover *mover, int err)
 {
 	if (err && mover->was_finalized)
 		gm_alloc_finalize(mover->node->alloc, 0, true);
 	if (!err && mover->unmark)
 		mover->node->temporary = mover->node->temp_root = false;
-	/* A copy's maker builds it as a temporary, and then gives it its name. */
-	if (!err && !mover->was_temporary)
-		gm_derived_keep(tree, mover->node);
 }
 
 int gm_temp_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *dir,
@@ -109,9 +106,13 @@ int gm_temp_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *
 	if (!err)
 		err = gm_dir_rename(tree, from, dir, name, flags);
 	for (size_t i = 0; i < 2 && movers[i].node; i++) {
-		move_end(tree, &movers[i], err);
-		if (!err)
-			gm_node_record_event(tree, GM_ACT_RENAME, movers[i].node, 0);
+		move_end(&movers[i], err);
+		if (err)
+			continue;
+		gm_node_record_event(tree, GM_ACT_RENAME, movers[i].node, 0);
+		/* A copy's maker builds it as a temporary, and then gives it its name. */
+		if (!movers[i].was_temporary)
+			gm_derived_keep(tree, movers[i].node);
 	}
 	return err;
 }
@@ -119,13 +120,12 @@ int gm_temp_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *
 int gm_temp_link(struct gm_tree *tree, struct gm_node *dir, const char *name, struct gm_node *node,
 		 uid_t payer)
 {
-	const bool temporary = gm_temp_root(node);
-	struct mover mover = { .node = node, .unmark = !temporary, .was_temporary = temporary };
+	struct mover mover = { .node = node, .unmark = !gm_temp_root(node) };
 	int err = !mover.unmark && node->nlink >= GM_MAX_TEMP_LINKS ? -EMLINK : unfinalize(&mover);
 
 	if (!err)
 		err = gm_dir_link(tree, dir, name, node, payer);
-	move_end(tree, &mover, err);
+	move_end(&mover, err);
 	return err;
 }
 

@@ -109,11 +109,13 @@ int gm_watch_set(struct gm_watches *watches, struct gm_node *file, struct gm_nod
 	return 0;
 }
 
-unsigned int gm_watch_count(struct gm_watches *watches, struct gm_node *file)
+int gm_watch_count(struct gm_watches *watches, struct gm_node *file)
 {
 	const struct gm_derived *derived = find(watches, file, false);
 
-	return derived && !derived->outdated_ns ? derived->count : 0;
+	if (!derived)
+		return 0;
+	return derived->outdated_ns ? -1 : (int)derived->count;
 }
 
 void gm_watch_access_changed(struct gm_watches *watches, struct gm_node *node)

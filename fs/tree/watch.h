@@ -38,8 +38,8 @@ int gm_watch_set(struct gm_watches *watches, struct gm_node *file, struct gm_nod
 /** gm_watch_forget() - if @file is derived, it is an ordinary file from now on. */
 void gm_watch_forget(struct gm_watches *watches, struct gm_node *file);
 
-/** gm_watch_count() - how many sources @file has: 0 if it is not derived, or is outdated. */
-unsigned int gm_watch_count(struct gm_watches *watches, struct gm_node *file);
+/** gm_watch_count() - how many sources @file has: 0 if it is not derived, -1 if it is outdated. */
+int gm_watch_count(struct gm_watches *watches, struct gm_node *file);
 
 /** gm_watch_access_changed() - @node's mode, owner or sharing has changed: outdate its copies. */
 void gm_watch_access_changed(struct gm_watches *watches, struct gm_node *node);

@@ -9,7 +9,6 @@ of what was made and from which version of which files, and is how a copy is rec
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import errno
 import hashlib
@@ -46,14 +45,24 @@ def name_for(source: str, suffix: str) -> str:
     return (source if len(raw) <= 200 else hashlib.sha256(raw).hexdigest()) + suffix
 
 
+def _files(folder: str) -> list[str]:
+    return [os.path.join(top, name) for top, _, names in os.walk(folder) for name in names]
+
+
 def is_derived(path: str) -> bool:
-    return attribute(path, MARK) is not None
+    """Whether this goes with its sources. A copy that was moved or written only keeps its mark."""
+    if attribute(path, MARK) is None:
+        return False
+    if not os.path.isdir(path):
+        return attribute(path, _SOURCES) != b"0"
+    files = _files(path)
+    return not files or any(map(is_derived, files))
 
 
 def is_copy_beside(path: str) -> bool:
     """Whether this is a copy that lies among a model's files, and is no part of the model.
 
-    The files in a converted folder are marked too, and ``cp -a`` keeps marks, so the name counts.
+    The files in a converted folder are derived too, so the name counts.
     """
     name = os.path.basename(path)
     return (name.endswith(".aligned") or "converted-" in name) and is_derived(path)
@@ -131,7 +140,7 @@ class Derived:
                 return whole and all(map(self._is_good, ours))
             return (
                 attribute(path, MARK) == self.mark
-                and attribute(path, _SOURCES) != b"0"  # outdated, or written since
+                and attribute(path, _SOURCES) not in (b"0", b"-1")  # someone's own, or outdated
                 and self.trust.can_attach(path, found)
             )
         except (FileNotFoundError, PermissionError):
@@ -209,9 +218,8 @@ class Derived:
 
 
 def _remove_outdated(folder: str) -> None:
-    with contextlib.suppress(FileNotFoundError):  # the daemon may be removing it too
-        for name in os.listdir(folder):
-            if not is_derived(path := os.path.join(folder, name)) and os.path.lexists(path):
-                problem = "it is in an outdated converted copy, which has to go; move it elsewhere"
-                raise FileExistsError(errno.EEXIST, problem, path)
+    for path in _files(folder):
+        if not is_derived(path) and os.path.lexists(path):  # the daemon may be removing it too
+            problem = "it is in an outdated converted copy, which has to go; move it elsewhere"
+            raise FileExistsError(errno.EEXIST, problem, path)
     shutil.rmtree(folder, ignore_errors=True)

@@ -220,7 +220,7 @@ class Attribute(Case):
         self.assertEqual(b"1024", os.getxattr(file, SOURCES))
         self.assertNotIn(SOURCES, os.listxattr(file))
 
-    def test_all_names_and_marked_folders_go_but_not_what_was_written_since(self):
+    def test_a_copy_and_marked_folders_go_but_not_links_or_what_was_written_since(self):
         source, copy, edited = (self.put(name, b"x") for name in ("source", "a/copy", "edited"))
         (self.dev / "b").mkdir()
         os.link(copy, self.dev / "b/link")
@@ -229,26 +229,31 @@ class Attribute(Case):
             os.setxattr(file, SOURCES, os.getxattr(source, "user.gpumem.handle"))
         edited.write_bytes(b"mine")
         source.unlink()
-        self.assertEqual(b"0", os.getxattr(copy, SOURCES))
+        self.assertEqual(b"-1", os.getxattr(copy, SOURCES))
         self.eventually(lambda: sorted(os.listdir(self.dev)) == ["b", "edited"])
-        self.eventually(lambda: not os.listdir(self.dev / "b"))
+        self.assertEqual(b"0", os.getxattr(self.dev / "b/link", SOURCES))
 
     def test_a_copy_that_was_moved_or_linked_outlives_its_source(self):
-        names = "moved", "linked", "folder/inside", "model/beside", "stuck"
+        names = "moved", "linked", "folder/sub/inside", "model/beside", "stuck"
         source = self.put("model/source", b"x")
+        (self.dev / "folder").mkdir()
         for name in names:
             os.setxattr(self.put(name, b"y"), SOURCES, os.getxattr(source, "user.gpumem.handle"))
-        os.setxattr(self.dev / "folder", "user.gpumem-derived", b"")
+        for name in "folder", "folder/sub":
+            os.setxattr(self.dev / name, "user.gpumem-derived", b"")
         for name in "moved", "folder", "model":
             os.rename(self.dev / name, self.dev / f"{name}2")
         os.link(self.dev / "linked", self.dev / "linked2")
+        (self.dev / "linked").unlink()
+        os.link(self.dev / "stuck", self.dev / "passing")
+        (self.dev / "passing").unlink()
         with self.fails(errno.EISDIR):
             os.rename(self.dev / "stuck", self.dev / "folder2")
         (self.dev / "model2/source").unlink()
-        kept = ["folder2", "linked", "linked2", "model2", "moved2"]
+        kept = ["folder2", "linked2", "model2", "moved2"]
         self.eventually(lambda: sorted(os.listdir(self.dev)) == kept)
         self.eventually(lambda: not os.listdir(self.dev / "model2"))
-        for name in "moved2", "linked2", "folder2/inside":
+        for name in "moved2", "linked2", "folder2/sub/inside":
             self.assertEqual(b"0", os.getxattr(self.dev / name, SOURCES))
             self.assertEqual(b"y", (self.dev / name).read_bytes())
 

@@ -261,6 +261,19 @@ class Converting(ModelCase):
             for path in by_command, gpumem.load(source, self.dev / f"call{number}"):
                 self.assertEqual(tree(self.disk), tree(path))
 
+    def test_a_converted_folder_that_was_kept_is_neither_left_out_nor_replaced(self):
+        self.tiny().save_pretrained(self.disk)
+        source = self.copy_in()
+        kept = gpumem.load(source, dtype="float16")
+        weights = (kept / "model.safetensors").read_bytes()
+        kept.rename(self.dev / "aside").rename(kept)
+        self.tiny(1).save_pretrained(self.disk)
+        shutil.copy(self.disk / "model.safetensors", source)
+        self.assertNotEqual(kept, gpumem.load(source, dtype="float16"))
+        subprocess.run([COMMAND, "load", "-q", source, self.dev / "command"], check=True)
+        for path in source, self.dev / "command", gpumem.load(source, self.dev / "call"):
+            self.assertEqual(weights, (path / kept.name / "model.safetensors").read_bytes())
+
     def test_a_converted_folder_obeys_key_mapping(self):
         self.tiny(kind="mixtral", num_local_experts=2).save_pretrained(self.disk)
         first = gpumem.from_pretrained(self.auto, self.copy_in())

@@ -117,15 +117,23 @@ static bool is_left_out(const struct gm_load *load, const FTSENT *entry, const c
 	return load->include.count && !matches(&load->include, path);
 }
 
-/*
- * The Python package keeps aligned and converted copies beside a model on the mount. The files in
- * a converted folder have the attribute too, and "cp -a" keeps it, so the name must also match.
- */
-static bool is_derived(const FTSENT *entry)
+/* Whether the daemon deletes the file @path with its sources. */
+static bool follows_sources(const char *path)
 {
-	return (!fnmatch("*.aligned", entry->fts_name, 0) ||
-		strstr(entry->fts_name, "converted-")) &&
-	       getxattr(entry->fts_path, "user.gpumem-derived", NULL, 0) >= 0;
+	char count[8];
+
+	return getxattr(path, "user.gpumem.sources", count, sizeof(count)) > 0 && *count != '0';
+}
+
+/*
+ * The Python package keeps aligned and converted copies beside a model on the mount. A converted
+ * folder may itself be the source, so only what lies in one below the top is left out.
+ */
+static bool is_derived(const FTSENT *entry, const char *path)
+{
+	return entry->fts_info == FTS_F &&
+	       (!fnmatch("*.aligned", path, 0) || !fnmatch("*converted-*/*", path, 0)) &&
+	       follows_sources(entry->fts_path);
 }
 
 /* A folder's fts_number says that something in it was left out. If all was, so is the folder. */
@@ -148,8 +156,8 @@ static bool visit(const struct gm_load *load, struct gm_load_list *list, FTS *wa
 			end_folder(list, entry);
 		return true;
 	}
-	if (entry->fts_level &&
-	    (is_left_out(load, entry, entry->fts_path + top_length + 1) || is_derived(entry))) {
+	if (entry->fts_level && (is_left_out(load, entry, entry->fts_path + top_length + 1) ||
+				 is_derived(entry, entry->fts_path + top_length + 1))) {
 		entry->fts_parent->fts_number = true;
 		return !fts_set(walk, entry, FTS_SKIP);
 	}
