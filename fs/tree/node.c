@@ -590,8 +590,7 @@ static void entry_delete(struct gm_tree *tree, struct gm_entry *entry)
 		node->names = entry;
 	gm_mutex_unlock(&tree->paths);
 	if (node->names != entry) {
-		/* A derived file that loses its first name lives on under those that users gave it.
-		 */
+		/* A derived file that loses its first name stays, under its other ones. */
 		if (!entry->next)
 			gm_watch_forget(&tree->watches, node);
 		entry_free(tree, entry);

@@ -101,22 +101,6 @@ static bool matches(const struct gm_load_patterns *patterns, const char *path)
 	return found;
 }
 
-/* @path is relative to the source folder. */
-static bool is_left_out(const struct gm_load *load, const FTSENT *entry, const char *path)
-{
-	/* Git LFS keeps a second copy of the weights in .git. The rest are huggingface_hub's. */
-	static char *folders[] = { ".git", ".cache/huggingface", ".huggingface" };
-	const struct gm_load_patterns clutter = { folders, sizeof(folders) / sizeof(*folders) };
-
-	if (matches(&load->exclude, path))
-		return true;
-	if (entry->fts_info == FTS_D)
-		return matches(&clutter, path);
-	if (!fnmatch("*.incomplete", path, 0))
-		return true;
-	return load->include.count && !matches(&load->include, path);
-}
-
 /* Whether the daemon deletes the file @path with its sources. */
 static bool follows_sources(const char *path)
 {
@@ -127,13 +111,29 @@ static bool follows_sources(const char *path)
 
 /*
  * The Python package keeps aligned and converted copies beside a model on the mount. A converted
- * folder may itself be the source, so only what lies in one below the top is left out.
+ * folder may itself be the source, so only the path below the top counts.
  */
 static bool is_derived(const FTSENT *entry, const char *path)
 {
 	return entry->fts_info == FTS_F &&
-	       (!fnmatch("*.aligned", path, 0) || !fnmatch("*converted-*/*", path, 0)) &&
+	       (!fnmatch("*.aligned", path, 0) || strstr(path, "converted-")) &&
 	       follows_sources(entry->fts_path);
+}
+
+/* @path is relative to the source folder. */
+static bool is_left_out(const struct gm_load *load, const FTSENT *entry, const char *path)
+{
+	/* Git LFS keeps a second copy of the weights in .git. The rest are huggingface_hub's. */
+	static char *folders[] = { ".git", ".cache/huggingface", ".huggingface" };
+	const struct gm_load_patterns clutter = { folders, sizeof(folders) / sizeof(*folders) };
+
+	if (matches(&load->exclude, path) || is_derived(entry, path))
+		return true;
+	if (entry->fts_info == FTS_D)
+		return matches(&clutter, path);
+	if (!fnmatch("*.incomplete", path, 0))
+		return true;
+	return load->include.count && !matches(&load->include, path);
 }
 
 /* A folder's fts_number says that something in it was left out. If all was, so is the folder. */
@@ -156,8 +156,7 @@ static bool visit(const struct gm_load *load, struct gm_load_list *list, FTS *wa
 			end_folder(list, entry);
 		return true;
 	}
-	if (entry->fts_level && (is_left_out(load, entry, entry->fts_path + top_length + 1) ||
-				 is_derived(entry, entry->fts_path + top_length + 1))) {
+	if (entry->fts_level && is_left_out(load, entry, entry->fts_path + top_length + 1)) {
 		entry->fts_parent->fts_number = true;
 		return !fts_set(walk, entry, FTS_SKIP);
 	}
