@@ -46,7 +46,9 @@ def name_for(source: str, suffix: str) -> str:
 
 
 def _files(folder: str) -> list[str]:
-    return [os.path.join(top, name) for top, _, names in os.walk(folder) for name in names]
+    """All that lies under a folder, but for its subfolders. A link to a folder counts as a file."""
+    paths = (os.path.join(top, n) for top, dirs, files in os.walk(folder) for n in dirs + files)
+    return [path for path in paths if os.path.islink(path) or not os.path.isdir(path)]
 
 
 def is_derived(path: str) -> bool:

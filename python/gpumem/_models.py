@@ -262,6 +262,10 @@ def _convert_in_place(mount: Mount, source: str, items: list[Item], request: Req
     if not any(_needs_converting(item, request.dtype) for item in items):
         return source
     _upload.check_whole(source, items)
+    for item in items:
+        if not _place.attribute(item.source, "user.gpumem.handle"):
+            problem = "it is unreadable, or a link out of the mount; name a destination for a copy"
+            raise OSError(errno.EXDEV, problem, item.source)
     real, label = os.path.realpath(source), f"converted-{request.dtype or 'safetensors'}"
     if items[0].name:
         folder, name = real, label

@@ -254,6 +254,7 @@ class Converting(ModelCase):
         self.tiny().save_pretrained(self.disk)
         converted = gpumem.load(self.copy_in(), dtype="float16")
         self.assertEqual(converted, gpumem.load(converted))
+        gpumem.load(converted.parent / "model.safetensors", dtype="float16")  # a copy of one file
         marked = shutil.copytree(converted, self.dev / "marked")  # with attributes, as by cp -a
         for number, source in enumerate((converted, marked, converted.parent)):
             by_command = self.dev / f"command{number}"
@@ -273,6 +274,24 @@ class Converting(ModelCase):
         subprocess.run([COMMAND, "load", "-q", source, self.dev / "command"], check=True)
         for path in source, self.dev / "command", gpumem.load(source, self.dev / "call"):
             self.assertEqual(weights, (path / kept.name / "model.safetensors").read_bytes())
+
+    def test_an_outdated_converted_folder_is_not_replaced_over_a_users_link(self):
+        self.tiny().save_pretrained(self.disk)
+        source = self.copy_in()
+        converted = gpumem.load(source, dtype="float16")
+        (self.dev / "empty").mkdir()
+        (converted / "mine").symlink_to(self.dev / "empty")
+        shutil.copy(self.disk / "model.safetensors", source)
+        self.eventually(lambda: os.listdir(converted) == ["mine"])
+        self.assertNotEqual(converted, gpumem.load(source, dtype="float16"))
+        self.assertTrue((converted / "mine").is_symlink())
+
+    def test_converting_in_place_names_a_link_out_of_the_mount(self):
+        self.tiny().save_pretrained(self.disk)
+        source = self.copy_in()
+        (source / "outside.json").symlink_to(self.disk / "config.json")
+        with self.fails(errno.EXDEV, "outside.json", "link out of the mount"):
+            gpumem.load(source, dtype="float16")
 
     def test_a_converted_folder_obeys_key_mapping(self):
         self.tiny(kind="mixtral", num_local_experts=2).save_pretrained(self.disk)
