@@ -55,6 +55,7 @@ enum gm_rank {
 	GM_RANK_TICKETS, /* gm_tickets.lock: the tickets that have not been redeemed */
 	GM_RANK_QUOTAS, /* gm_quotas.lock: what each user has taken of the daemon */
 	GM_RANK_TASK, /* gm_task.lock: whether a background task is due */
+	GM_RANK_JOURNAL, /* gm_journal.lock: one transaction */
 
 	GM_RANKS,
 };
@@ -83,6 +84,8 @@ static inline void gm_rank_drop(const enum gm_rank *rank)
 	gm_locks_held[*rank] = NULL;
 }
 
+#define gm_assert(condition) assert(condition)
+
 /** gm_assert_rank_held() - this thread holds some lock of @rank. */
 #define gm_assert_rank_held(rank) assert(gm_locks_held[rank] && "the lock is not held")
 
@@ -92,6 +95,7 @@ static inline void gm_rank_drop(const enum gm_rank *rank)
 #define gm_assert_not_held(lock) \
 	assert(gm_locks_held[(lock)->rank] != &(lock)->rank && "the lock is held")
 #else
+#define gm_assert(condition) ((void)sizeof(condition))
 #define gm_assert_none_from(rank) ((void)sizeof(rank))
 #define gm_assert_rank_held(rank) ((void)sizeof(rank))
 #define gm_rank_take(rank) ((void)sizeof(rank))

@@ -122,6 +122,7 @@ struct gm_device_config {
  * @linger_ms: how long a GPU that holds nothing stays open
  * @swap_dir: a directory to keep staging files in, or -1; it stays the caller's
  * @admin: who, besides root, is free of the users' limits
+ * @lasting: NULL, or where the state outlives the process; see core/restart.h
  * @notify: if set, called under the core's lock: it must neither sleep nor call the core
  */
 struct gm_config {
@@ -132,6 +133,7 @@ struct gm_config {
 	int swap_dir;
 	uint64_t wait_ms, recall_ms, linger_ms;
 	uid_t admin;
+	struct gm_lasting *lasting;
 	void (*notify)(void *context, const struct gm_event *event);
 	void *context;
 };
@@ -369,6 +371,7 @@ static inline uint64_t gm_gpu_memory_other(const struct gm_gpu_memory *memory, u
  * struct gm_room - a request that the driver have @bytes free. Zero what follows @unpin.
  * @hold_ms: how long afterwards no device on the GPU may grow into that room
  * @owner: identifies that reserve to gm_device_end_reserves()
+ * @owner_id: stands for @owner across a restart, or 0 if the reserve needs no owner then
  * @dry_run: only work out what would be done
  * @unpin: if all else is too little, clear pins, least recently used first
  * @free_bytes: what the driver last reported as free
@@ -378,6 +381,7 @@ static inline uint64_t gm_gpu_memory_other(const struct gm_gpu_memory *memory, u
 struct gm_room {
 	uint64_t bytes, hold_ms;
 	const void *owner;
+	uint64_t owner_id;
 	bool dry_run, unpin;
 	uint64_t free_bytes, possible_bytes, evicted_bytes;
 	uint32_t unpinned, victim_count;
