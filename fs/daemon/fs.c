@@ -141,7 +141,8 @@ static int start_parts(struct gm_fs *fs)
 	return err ? gm_fail(err, "cannot start: %s", strerror(-err)) : 0;
 }
 
-int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *mountpoint)
+int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *mountpoint,
+		const struct gm_supervision *supervision)
 {
 	int err;
 
@@ -156,6 +157,10 @@ int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *
 		.refusals.lock = GM_MUTEX_INITIALIZER(GM_RANK_REFUSALS),
 		.tickets = { .quotas = &fs->quotas, .lock = GM_MUTEX_INITIALIZER(GM_RANK_TICKETS) },
 	};
+	if (supervision) {
+		fs->supervision = *supervision;
+		fs->instance = supervision->instance;
+	}
 	gm_quotas_init(&fs->quotas, options, fs->uid);
 	gm_caches_init(&fs->caches, &fs->quotas);
 	err = load_driver(fs);

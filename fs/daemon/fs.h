@@ -50,9 +50,23 @@ struct gm_fs_device {
 	bool is_virtual; /* made by split= */
 };
 
+/**
+ * struct gm_supervision - what a supervised daemon starts with. Without supervision it is all zero.
+ * @journal: open, and not yet started
+ * @restarts: how many daemons have served this mount before
+ * @memory_dies: the trial found that exported device memory ends with its exporter
+ */
+struct gm_supervision {
+	struct gm_keeper *keeper;
+	struct gm_journal *journal;
+	uint64_t instance, restarts;
+	bool memory_dies;
+};
+
 /** struct gm_fs - once requests are served, only the members from @tree on change. */
 struct gm_fs {
 	const struct gm_options *options; /* as mounted; gm_settings_get() has the changes since */
+	struct gm_supervision supervision;
 	uid_t uid; /* of the mounting user */
 	gid_t gid;
 	struct gm_cuda *cuda;
@@ -64,7 +78,7 @@ struct gm_fs {
 	struct gm_reporter *reporter;
 	struct gm_events *events;
 	struct gm_reaper *reaper;
-	uint64_t instance; /* random, so that clients notice a restart */
+	uint64_t instance; /* random, so that clients notice a new mount */
 	const char *mountpoint, *chardev; /* @chardev may be NULL */
 	char socket[sizeof(((struct sockaddr_un *)0)->sun_path)];
 	struct gm_node *ctl;
@@ -87,9 +101,11 @@ struct gm_fs {
 /**
  * gm_fs_start() - load the driver, choose the devices and build the tree. It logs what it chose,
  * or why it failed.
- * @mountpoint: resolved; nothing is mounted there yet
+ * @mountpoint: resolved; nothing is mounted there yet, unless this daemon succeeds another
+ * @supervision: or NULL
  */
-int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *mountpoint);
+int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *mountpoint,
+		const struct gm_supervision *supervision);
 
 /** gm_fs_stop() - free everything, once no request runs. Return: false after logging a leak. */
 bool gm_fs_stop(struct gm_fs *fs);

@@ -135,7 +135,7 @@ static int run(const struct gm_options *options)
 
 	configure_heap();
 	if (gm_mount_prepare(options->mountpoint, mountpoint) ||
-	    gm_daemon_start(&daemon, options->foreground) || gm_fs_start(&fs, options, mountpoint))
+	    gm_daemon_start(&daemon, options->foreground) || gm_fs_start(&fs, options, mountpoint, NULL))
 		return EXIT_FAILURE;
 
 	err = mount_and_serve(&daemon, &fs);

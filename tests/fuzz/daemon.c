@@ -43,7 +43,7 @@ struct gm_fs *daemon_fs(void)
 	watch_emulator();
 	REQUIRE(!setenv("GPUMEM_EMU_GRANULARITY", "65536", true));
 	REQUIRE(!gm_options_parse(&options, COUNT(argv), argv));
-	REQUIRE(!gm_fs_start(&fs, &options, options.mountpoint));
+	REQUIRE(!gm_fs_start(&fs, &options, options.mountpoint, NULL));
 	fixed_entries = fs.tree.entries;
 	fixed_text = fs.tree.text_bytes;
 	/* As when root mounts, whoever we are. */

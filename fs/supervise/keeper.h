@@ -1,0 +1,55 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The keeper: the daemon's link to its supervisor, which holds descriptors for the next daemon.
+ *
+ * A descriptor is kept under a kind and a key. Keeping or dropping one takes a single message, and
+ * holds from the moment that the call returns, wherever the daemon dies. Any thread may call these,
+ * under any lock but the journal's. Without supervision the keeper is NULL, and they do nothing.
+ *
+ * A new daemon is on trial until gm_keeper_commit(), since its predecessor may only be paused. What
+ * it keeps or drops meanwhile takes effect at the commit, or never.
+ */
+#ifndef GM_FS_SUPERVISE_KEEPER_H
+#define GM_FS_SUPERVISE_KEEPER_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* These numbers never change. docs/journal.md says what each kind's keys mean. */
+enum gm_kept_kind {
+	GM_KEPT_MOUNT = 1, /* the keys are enum gm_mount_key */
+	GM_KEPT_GPU = 2, /* an open /dev/nvidiaN, by N */
+	GM_KEPT_CORE = 3, /* extents and staging */
+	GM_KEPT_DRIVER = 4, /* what the back end needs besides */
+	GM_KEPT_CONNECTION = 5, /* a client of the attach socket */
+};
+
+struct gm_keeper;
+
+/**
+ * gm_keeper_keep() - have a duplicate of @fd kept, in place of any with this kind and key.
+ *
+ * Return: 0, -EMFILE if the supervisor has no room for it, or another negative errno.
+ */
+int gm_keeper_keep(struct gm_keeper *keeper, enum gm_kept_kind kind, uint64_t key, int fd);
+
+/** gm_keeper_drop() - have the duplicate closed soon, if there is one. */
+void gm_keeper_drop(struct gm_keeper *keeper, enum gm_kept_kind kind, uint64_t key);
+
+/** gm_keeper_sync() - wait until all that has been dropped is closed. */
+void gm_keeper_sync(struct gm_keeper *keeper);
+
+/* For a new daemon, before the commit. Whatever it has not taken by then is dropped. */
+
+/**
+ * gm_keeper_take() - get what an earlier daemon had kept. It stays kept, and can be taken once.
+ *
+ * Return: a close-on-exec descriptor, which is the caller's, or -ENOENT.
+ */
+int gm_keeper_take(struct gm_keeper *keeper, enum gm_kept_kind kind, uint64_t key);
+
+/** gm_keeper_take_next() - the same for any one of @kind that is left, and set its @key. */
+int gm_keeper_take_next(struct gm_keeper *keeper, enum gm_kept_kind kind, uint64_t *key);
+
+#endif
