@@ -91,7 +91,8 @@ int gpumem_explain(int error, const char *path);
  * DOC: Mounts
  *
  * A struct gpumem is one client of one mount. It keeps at most two descriptors open, however many
- * files it attaches. It opens them, and loads the driver, only when it first needs them.
+ * files it attaches. It opens them, and loads the driver, only when it first needs them. Swappable
+ * buffers add one descriptor and two threads.
  */
 
 /**
@@ -258,14 +259,16 @@ int gpumem_wait(const char *path, uint64_t generation, int timeout_ms, uint64_t 
  * DOC: Buffers
  *
  * A buffer is a file mapped into this process, at one contiguous device address in the primary
- * context of its GPU. While it is attached the file is resident and its size cannot change.
+ * context of its GPU. While it is attached the file's size cannot change, and unless the buffer is
+ * swappable the file is resident.
  */
 
 /**
  * gpumem_attach() - map a file
  * @mount: the mount that holds it, else -EXDEV
  * @path: the file
- * @flags: GPUMEM_WRITE, or 0 to map it read-only
+ * @flags: GPUMEM_WRITE to map it writable. GPUMEM_SWAPPABLE to make the buffer swappable: the call
+ *	then only reserves its addresses, and needs no room.
  * @buffer: receives the buffer
  *
  * Return: 0; -EACCES unless the caller may write the file, owns it, or may read it and it is
@@ -338,6 +341,8 @@ int gpumem_buffer_ordinal(const struct gpumem_buffer *buffer);
 #define GPUMEM_BUFFER_HOST 0x2u /* the CPU can use the pointer; set for empty files too */
 #define GPUMEM_BUFFER_RELEASED 0x4u
 #define GPUMEM_BUFFER_TEMPORARY 0x8u /* from gpumem_alloc(), and not published */
+#define GPUMEM_BUFFER_SWAPPABLE 0x10u
+#define GPUMEM_BUFFER_UNMAPPED 0x20u /* swappable, and the next use has to bring it in */
 
 unsigned int gpumem_buffer_flags(const struct gpumem_buffer *buffer);
 
@@ -362,9 +367,11 @@ int gpumem_grant(struct gpumem_buffer *buffer, int ordinal);
  * gpumem_release() - wait for queued work, then unmap buffers but keep their addresses reserved
  *
  * Using a released pointer is fatal to the CUDA context. Buffers already released are skipped. A
- * released file is not held, so it can be swapped out, and deleting it frees it.
+ * released file is not held, so it can be swapped out, and deleting it frees it. The call first
+ * waits for the uses under way. A swappable buffer is swappable again after gpumem_acquire().
  *
- * Return: 0, or -ENOTCONN, with nothing released, if a buffer's daemon has gone.
+ * Return: 0. With nothing released: -ENOTCONN if a buffer's daemon has gone, -EDEADLK if this
+ * thread is inside a use of one, or -EINTR.
  */
 int gpumem_release(struct gpumem_buffer *const *buffers, size_t count);
 
@@ -396,6 +403,112 @@ void gpumem_set_free_limit(struct gpumem *mount, uint64_t bytes);
 
 /** gpumem_flush() - wait for pending gpumem_free_async() calls, and retry failed detaches */
 void gpumem_flush(struct gpumem *mount);
+
+/**
+ * DOC: Swappable buffers
+ *
+ * A swappable buffer is certain to be mapped only during a "use". Between uses, the daemon may
+ * recall it to make room, and a thread of the library then waits for the GPU's queued work and
+ * unmaps it. Its addresses stay reserved, and the next use maps it there again. Touching it outside
+ * a use can be fatal to the CUDA context. Work that was queued during a use may finish after it.
+ *
+ * Mapped or not, it keeps its file alive, fixes its size and sees what others write. If the file is
+ * replaced, the buffer keeps the old one. If it is deleted, the next use fails with -ESTALE. If the
+ * daemon dies, mapped buffers stay usable, and the others fail with -ESTALE.
+ *
+ * Waiting for the GPU would invalidate a graph capture, so a recall waits until no use is open on
+ * that GPU in this process, and holds back new ones for up to the mount's recall= time. Therefore
+ * put every capture, and every launch of a graph, inside a use of all the buffers that it touches.
+ * A use does not count as open while its thread waits for room in this library.
+ *
+ * The copies below make their own use. Every other call works on a swappable buffer as on a "firm"
+ * (not swappable) one, mapped or not.
+ */
+
+#define GPUMEM_SWAPPABLE 0x10u
+#define GPUMEM_NESTED 0x20u
+#define GPUMEM_TRY 0x40u
+
+/**
+ * gpumem_make_swappable() - let the daemon recall buffers, all or none
+ *
+ * Those that are swappable already are skipped. A released one becomes swappable when acquired.
+ *
+ * Return: 0; -EOPNOTSUPP if the daemon predates leases; -EDQUOT past 65,536 for one struct gpumem.
+ */
+int gpumem_make_swappable(struct gpumem_buffer *const *buffers, size_t count);
+
+/**
+ * gpumem_make_firm() - bring swappable buffers in, all or none, and keep them mapped from now on
+ *
+ * Return: as gpumem_use_begin(), or -EDQUOT past the mount's user_hold=.
+ */
+int gpumem_make_firm(struct gpumem_buffer *const *buffers, size_t count, int timeout_ms);
+
+/**
+ * gpumem_use_begin() - have buffers mapped, all or none, until gpumem_use_end()
+ * @buffers: swappable or firm, and one may be listed twice. The swappable ones must be from one
+ *	struct gpumem, else -EXDEV.
+ * @count: up to 4096, else -E2BIG; 0 is allowed
+ * @flags: GPUMEM_TRY to fail with -EAGAIN, and no message, unless the use can begin with no wait
+ *and no system call. GPUMEM_NESTED if another thread's use may be waiting for this one, as for a
+ *	helper thread: a recall then does not hold it back.
+ * @timeout_ms: how long to wait for room; usually GPUMEM_FOREVER. Even 0 waits for idle buffers to
+ *	be recalled, and for the transfer.
+ *
+ * Uses are counted, so any number of threads may use a buffer at once. If all the buffers are
+ * mapped, beginning and ending make no system call. A thread that is inside a use may begin
+ * another, which no recall holds back. The outer buffers then count towards whether it can fit.
+ *
+ * Return: a positive number for gpumem_use_end(). -ENOSPC at once if the buffers could never fit,
+ * or else at the timeout; -EDEADLK if nested uses wait for each other; -ESTALE if a file was
+ * deleted or lost with its daemon; -ENXIO if a buffer is released; -EINTR; -EBADF in a forked
+ *child.
+ */
+int gpumem_use_begin(struct gpumem_buffer *const *buffers, size_t count, unsigned int flags,
+		     int timeout_ms);
+
+/**
+ * gpumem_use_end() - end a use, from any thread and in any order. It never waits.
+ *
+ * Its buffers may have been detached meanwhile.
+ *
+ * Return: 0, or -EBADF if @use is not under way.
+ */
+int gpumem_use_end(int use);
+
+/**
+ * struct gpumem_rebinding - one buffer of gpumem_rebind()
+ * @buffer: swappable or firm; from gpumem_attach(), gpumem_attach_fd() or gpumem_create()
+ * @shift: what to add to its pointer. For byte N of the new file to lie where byte M of the old one
+ *	does, pass M - N.
+ * @fd: the new file, open as for gpumem_attach_fd(), on the same GPU
+ * @reserved: zero
+ */
+struct gpumem_rebinding {
+	struct gpumem_buffer *buffer;
+	int64_t shift;
+	int fd;
+	uint32_t reserved[3];
+};
+
+/**
+ * gpumem_rebind() - map other files at buffers' addresses, between uses, all or none
+ * @list: buffers of one struct gpumem, each listed once
+ * @count: up to 4096
+ * @timeout_ms: how long to wait for room for the firm buffers. Swappable ones need none.
+ *
+ * It waits for the uses under way and for queued work. The old and the new files need not fit
+ * together. Each buffer keeps its flags, grants and path, and takes the new file's size, handle and
+ * generation, so other threads may ask for those, or for its pointer, only inside a use. A new file
+ * may reach up to 16 MiB beyond either end of the buffer's first file.
+ *
+ * Return: 0. With the old files kept: -ERANGE if a file reaches too far; -EBUSY if someone has it
+ * attached at an alignment that does not suit; -EDEADLK if this thread is inside a use of a buffer;
+ * -ENXIO if one is released; -EXDEV; -ENOSPC; -EINTR. If a firm buffer's old file cannot be brought
+ * back after a failure, the buffer is left swappable.
+ */
+int gpumem_rebind(const struct gpumem_rebinding *list, size_t count, int timeout_ms);
 
 /**
  * DOC: Copies

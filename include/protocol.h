@@ -17,6 +17,8 @@
  * An attachment that is not acquired does not keep its file alive, so keep the file open until the
  * first ACQUIRE is answered. Later ones need no descriptor and no path.
  *
+ * Leases are attachments that the daemon may ask the client to release; see "DOC: Leases" below.
+ *
  * GPUMEM_IOC_INFO names the socket. The default name depends only on the mount point, and its
  * folder is never removed, so both outlast a restart. A client that sees the folder elsewhere looks
  * for the same name in it.
@@ -57,9 +59,33 @@ enum gm_wire_op {
 	GM_WIRE_FORGET,
 	/* Makes the waiting ACQUIRE with the same @tag fail with -EINTR, if it is still waiting. */
 	GM_WIRE_CANCEL,
+	/*
+	 * The reply has @count 2 and two descriptors: a SOCK_SEQPACKET socket for recalls, and a
+	 * sparse memfd, sealed in size, of GM_WIRE_MAX_LEASES struct gm_wire_record. Asking again
+	 * replaces both, and is -EBUSY if the connection has a lease.
+	 */
+	GM_WIRE_SUBSCRIBE,
+	/*
+	 * Makes @id a lease, acquired or not, with the record number @first. It needs no room. The
+	 * reply describes the file as for EXPORT, but with no extents, and @span is the most that
+	 * it can ever map. With GM_WIRE_START, the file's start first becomes @count, which is less
+	 * than a granule; its bytes move if need be, and its generation stays.
+	 *
+	 * -EBADF if @id is unknown, being acquired or a lease already; -EINVAL before SUBSCRIBE, or
+	 * if the record is out of range; -ESTALE if the file is gone; -EBUSY if the start has to
+	 * change while anyone has the file attached or leased.
+	 */
+	GM_WIRE_LEASE,
+	/*
+	 * Makes the lease @id a plain attachment again: a firm hold if it is acquired, and released
+	 * if not. A recall of it is void. The reply has @version. -EBADF unless it is a lease that
+	 * no waiting ACQUIRE names; -EDQUOT, with no change, past user_hold=.
+	 */
+	GM_WIRE_UNLEASE,
 };
 
 #define GM_WIRE_TIMEOUT 1u /* ACQUIRE: wait for memory for @timeout_ms, not the mount's wait= */
+#define GM_WIRE_START 2u /* LEASE */
 
 /** struct gm_wire_request - unused fields are zero. @tag: any value; the reply repeats it. */
 struct gm_wire_request {
@@ -73,6 +99,7 @@ struct gm_wire_request {
 };
 
 #define GM_WIRE_UNCHANGED 1u /* the contents must still be at @version, with no writer attached */
+#define GM_WIRE_OUTER 2u /* not asked for: the caller is inside a use of it */
 
 /** struct gm_wire_wish - one attachment in an ACQUIRE. @generation: the expected one, or 0. */
 struct gm_wire_wish {
@@ -105,6 +132,68 @@ struct gm_wire_reply {
 	uint32_t start, extents;
 	uint32_t failed, count;
 	uint64_t sizes[GM_WIRE_MAX_FDS];
+};
+
+/**
+ * DOC: Leases
+ *
+ * Acquired or not, a lease keeps its file alive and fixes its size. FORGET ends it in any state,
+ * unless a waiting ACQUIRE names it. A lease has a "serial": LEASE sets it to 1 if the attachment
+ * is acquired and to 0 if not, and each successful ACQUIRE that asks for the lease adds 1. Both
+ * ends count it, which settles every race between the two sockets.
+ *
+ * ACQUIRE. The items that it asks for are all leases or all plain attachments, else -EINVAL. A
+ * lease may be asked for in any state: released, acquired, recalled, or named by other waiting
+ * ACQUIREs. While the request waits, the leases that it asks for can be recalled and RELEASEd as
+ * usual. On success all are acquired, and the client has begun a use of them. Items with
+ * GM_WIRE_OUTER are acquired attachments of either kind that stay mapped until the reply. They
+ * count towards whether the request could ever fit, and make it a nested one if any is a lease.
+ * No attachment is listed twice. A timeout of UINT32_MAX or more has no limit. The errors are:
+ *
+ *   -ENOSPC   at once if it could never fit, or else at the timeout
+ *   -EDEADLK  only the outer leases of other waiting requests are in the way
+ *   -ESTALE   a file was deleted; @failed says which
+ *   -EAGAIN   it would have to wait, and too many requests wait already; the client asks again
+ *
+ * After an error, the bytes of the reply's @sizes may hold "cause; remedy", ended by a NUL: the
+ * sizes that do not fit, or what is in the way.
+ *
+ * Recalls. The daemon sends a struct gm_wire_recall for an acquired lease, and the client sends the
+ * same message back at once, to show that it is alive. It does so even for a lease that it has
+ * released since. The recall then stands, through any further ACQUIRE, until the lease is released.
+ *
+ * RELEASE of a lease has the low 32 bits of the client's serial in @first. If the daemon's serial
+ * differs, the reply to an ACQUIRE has crossed the request. It then fails with -EAGAIN, the lease
+ * stays acquired, and the client releases it after that use. A RELEASE needs no recall.
+ */
+
+#define GM_WIRE_MAX_LEASES 65536u /* records per connection */
+
+/**
+ * struct gm_wire_recall - the only message on the recall socket, in both directions.
+ * @id: the lease
+ * @serial: its serial when the daemon sent this
+ * @patience_ms: the mount's recall= option
+ */
+struct gm_wire_recall {
+	uint64_t id, serial;
+	uint32_t patience_ms, reserved;
+};
+
+#define GM_WIRE_DELETED 1u /* the file has been deleted (not replaced), so no new use begins */
+
+/**
+ * struct gm_wire_record - what a client publishes about one lease. Each field is read and written
+ * atomically. The client resets the record before LEASE. The daemon trusts none of it.
+ * @uses: how many are under way
+ * @flags: written by the daemon, before the unlink returns
+ * @ended: how many uses have ended
+ * @last_ns: when the last one ended, on the client's CLOCK_MONOTONIC, or 0
+ */
+struct gm_wire_record {
+	uint32_t uses, flags;
+	uint64_t ended, last_ns;
+	uint64_t reserved[5];
 };
 
 #endif
