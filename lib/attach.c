@@ -9,7 +9,13 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "lib/internal.h"
+#include "lib/lease.h"
+
+/* Flags beside the caller's. */
+#define MARGIN 0x40000000u /* reserve spare addresses for gpumem_rebind() */
+#define BARE 0x80000000u /* only redeem the ticket */
+
+#define CALLERS_FLAGS (GPUMEM_WRITE | GPUMEM_SWAPPABLE)
 
 static struct gpumem_buffer *new_buffer(struct gpumem *mount, struct gm_session *session,
 					const char *name)
@@ -54,28 +60,43 @@ static int hold(struct gpumem_buffer *buffer)
 	return gm_error(gm_wire_call(buffer->session, &call), buffer->name);
 }
 
+static int lease(struct gpumem_buffer *buffer)
+{
+	struct gm_call call = { 0 };
+	int err = gm_lease_make(buffer, false, &call) ?: gm_card_enter(buffer->card, buffer->name);
+
+	if (err)
+		return err;
+	buffer->flags |= GPUMEM_BUFFER_SWAPPABLE;
+	err = gm_mapping_reserve(buffer, &call.reply);
+	gm_card_leave(buffer->card);
+	return err;
+}
+
 /* Redeem the ticket first, because starting a GPU can take so long that the ticket expires. */
-static int fill(struct gpumem_buffer *buffer, const struct gpumem_ioc_ticket *ticket)
+static int fill(struct gpumem_buffer *buffer, const struct gpumem_ioc_ticket *ticket,
+		unsigned int flags)
 {
 	int err = redeem(buffer, ticket);
 
 	if (!err)
 		err = gm_card_of_device(buffer->mount, buffer->session,
 					gpumem_buffer_device(buffer), &buffer->card);
-	if (err)
+	if (err || flags & BARE)
 		return err;
 	if (buffer->card->host_pointers)
 		buffer->flags |= GPUMEM_BUFFER_HOST;
 	err = gm_card_retain(buffer->card, buffer->name);
 	if (!err)
 		err = gm_mapping_add_grant(buffer, buffer->card->ordinal);
-	if (!err)
-		err = hold(buffer);
-	return err ?: gm_mapping_make(buffer);
+	if (err)
+		return err;
+	return flags & GPUMEM_SWAPPABLE ? lease(buffer) : hold(buffer) ?: gm_mapping_make(buffer);
 }
 
 static int attach_ticket(struct gpumem *mount, struct gm_session *session, const char *name,
-			 const struct gpumem_ioc_ticket *ticket, struct gpumem_buffer **result)
+			 const struct gpumem_ioc_ticket *ticket, unsigned int flags,
+			 struct gpumem_buffer **result)
 {
 	struct gpumem_buffer *buffer = new_buffer(mount, session, name);
 	int err;
@@ -85,12 +106,14 @@ static int attach_ticket(struct gpumem *mount, struct gm_session *session, const
 	buffer->handle = ticket->handle;
 	if (ticket->flags & GPUMEM_IOC_WRITABLE)
 		buffer->flags = GPUMEM_BUFFER_WRITABLE;
-	err = fill(buffer, ticket);
+	buffer->margin = flags & MARGIN;
+	err = fill(buffer, ticket, flags);
 	if (err) {
 		gm_attachment_end(buffer, 0);
 		return err;
 	}
-	gm_attachment_list(buffer);
+	if (!(flags & BARE))
+		gm_attachment_list(buffer);
 	*result = buffer;
 	return 0;
 }
@@ -123,15 +146,13 @@ static int attach_file(struct gpumem *mount, int fd, const char *name, unsigned 
 {
 	struct gpumem_ioc_ticket ticket = blank_ticket(0, flags);
 	struct gm_session *session;
-	int err = gm_error_flags(flags, GPUMEM_WRITE, name);
+	int err = gm_file_ioctl(fd, name, GPUMEM_IOC_TICKET, &ticket);
 
-	if (!err)
-		err = gm_file_ioctl(fd, name, GPUMEM_IOC_TICKET, &ticket);
 	if (!err)
 		err = session_of(mount, name, ticket.instance, &session);
 	if (err)
 		return err;
-	err = attach_ticket(mount, session, name, &ticket, buffer);
+	err = attach_ticket(mount, session, name, &ticket, flags | MARGIN, buffer);
 	gm_session_put(session);
 	return err;
 }
@@ -144,19 +165,37 @@ int gpumem_attach(struct gpumem *mount, const char *path, unsigned int flags,
 
 	if (err)
 		return err;
-	err = attach_file(mount, fd.number, path, flags, buffer);
+	err = gm_error_flags(flags, CALLERS_FLAGS, path) ?:
+		      attach_file(mount, fd.number, path, flags, buffer);
 	gm_fd_close(&fd);
 	return err;
+}
+
+static struct gm_name name_of_fd(int fd)
+{
+	struct gm_name name = { "" };
+	char link[32];
+
+	snprintf(link, sizeof(link), GM_FD_PATH, fd);
+	if (readlink(link, name.text, PATH_MAX - 1) <= 0)
+		snprintf(name.text, sizeof(name.text), "%s", link);
+	return name;
 }
 
 int gpumem_attach_fd(struct gpumem *mount, int fd, unsigned int flags,
 		     struct gpumem_buffer **buffer)
 {
-	char link[32], path[PATH_MAX] = "";
+	const struct gm_name name = name_of_fd(fd);
 
-	snprintf(link, sizeof(link), GM_FD_PATH, fd);
-	return attach_file(mount, fd, readlink(link, path, sizeof(path) - 1) > 0 ? path : link,
-			   flags, buffer);
+	return gm_error_flags(flags, CALLERS_FLAGS, name.text) ?:
+		       attach_file(mount, fd, name.text, flags, buffer);
+}
+
+int gm_attach_bare(const struct gpumem_buffer *like, int fd, struct gpumem_buffer **buffer)
+{
+	return attach_file(like->mount, fd, name_of_fd(fd).text,
+			   BARE | (like->flags & GPUMEM_BUFFER_WRITABLE ? GPUMEM_WRITE : 0),
+			   buffer);
 }
 
 int gm_attach_own(struct gpumem *mount, const char *name, uint64_t handle, unsigned int flags,
@@ -164,13 +203,13 @@ int gm_attach_own(struct gpumem *mount, const char *name, uint64_t handle, unsig
 {
 	struct gpumem_ioc_ticket ticket = blank_ticket(handle, flags);
 	struct gm_session *session;
-	int err = gm_error_flags(flags, GPUMEM_WRITE, name);
+	int err = gm_error_flags(flags, CALLERS_FLAGS, name);
 
 	if (!err)
 		err = gm_control(mount, name, GPUMEM_IOC_TICKET, &ticket, &session);
 	if (err)
 		return err;
-	err = attach_ticket(mount, session, name, &ticket, buffer);
+	err = attach_ticket(mount, session, name, &ticket, flags, buffer);
 	gm_session_put(session);
 	return err;
 }
@@ -207,7 +246,9 @@ int gpumem_create(struct gpumem *mount, const char *path, uint64_t size, uint32_
 	err = gm_fd_open(&fd, path, O_RDWR | O_CREAT | O_EXCL, mode);
 	if (err)
 		return err == -EPERM && device < 0 ? device : gm_error_making(err, path);
+	gm_use_pause();
 	err = shape(fd.number, path, size, start);
+	gm_use_resume();
 	if (!err && buffer)
 		err = attach_file(mount, fd.number, path, GPUMEM_WRITE, buffer);
 	if (err)

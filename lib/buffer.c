@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * A buffer's properties, locking and destruction. Several copies may use a buffer at once, but a
- * call that changes its mapping must first claim it exclusively.
+ * A buffer's properties, locking and destruction. It may have many uses at once, but a call that
+ * changes its mapping must first claim it.
  */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "lib/internal.h"
+#include "lib/lease.h"
 
 static LIST_HEAD(, gpumem_buffer) all_buffers; /* under the lock */
 
@@ -42,6 +42,11 @@ unsigned int gpumem_buffer_device(const struct gpumem_buffer *buffer)
 	return GPUMEM_IOC_HANDLE_DEVICE(buffer->handle);
 }
 
+uint64_t gm_buffer_granule(const struct gpumem_buffer *buffer)
+{
+	return buffer->session->granules[gpumem_buffer_device(buffer)];
+}
+
 int gpumem_buffer_ordinal(const struct gpumem_buffer *buffer)
 {
 	return buffer->card->ordinal;
@@ -70,6 +75,16 @@ void gm_attachment_list(struct gpumem_buffer *buffer)
 	gm_process_unlock();
 }
 
+static struct gpumem_buffer *find(uint64_t address)
+{
+	struct gpumem_buffer *buffer;
+
+	LIST_FOREACH(buffer, &all_buffers, link)
+		if (address - gpumem_buffer_pointer(buffer) < buffer->size)
+			break;
+	return buffer;
+}
+
 int gpumem_locate(uint64_t address, char *path, size_t size, uint64_t *offset)
 {
 	const struct gpumem_buffer *buffer;
@@ -77,12 +92,10 @@ int gpumem_locate(uint64_t address, char *path, size_t size, uint64_t *offset)
 	int err = 0;
 
 	gm_process_lock();
-	LIST_FOREACH(buffer, &all_buffers, link) {
-		if (address - gpumem_buffer_pointer(buffer) < buffer->size) {
-			*offset = address - gpumem_buffer_pointer(buffer);
-			err = gm_text_copy(path, size, buffer->published ?: buffer->name);
-			break;
-		}
+	buffer = find(address);
+	if (buffer) {
+		*offset = address - gpumem_buffer_pointer(buffer);
+		err = gm_text_copy(path, size, buffer->published ?: buffer->name);
 	}
 	gm_process_unlock();
 	if (buffer)
@@ -91,26 +104,34 @@ int gpumem_locate(uint64_t address, char *path, size_t size, uint64_t *offset)
 	return gm_error_say(-ENOENT, name, "not in any file that this process has attached");
 }
 
-static bool all_idle(struct gpumem_buffer *const *buffers, size_t count)
+struct gpumem_buffer *gm_attachment_leased_at(const struct gm_session *session, uint64_t address)
 {
-	for (size_t i = 0; i < count; i++)
-		if (buffers[i]->claimed || buffers[i]->users)
-			return false;
-	return true;
+	struct gpumem_buffer *buffer;
+
+	gm_process_lock();
+	buffer = session->subscription ? find(address) : NULL;
+	if (buffer && (buffer->session != session || !buffer->lease))
+		buffer = NULL;
+	gm_process_unlock();
+	return buffer;
 }
 
-int gm_attachment_claim(struct gpumem_buffer *const *buffers, size_t count,
-			struct gpumem_buffer **first)
+static int check_all(struct gpumem_buffer *const *buffers, size_t count)
 {
-	for (size_t i = 0; i < count; i++) {
-		int err = gm_process_check(buffers[i]->session->epoch, buffers[i]->name);
+	int err = 0;
 
-		if (err)
-			return err;
-	}
-	gm_process_lock();
-	while (!all_idle(buffers, count))
-		gm_process_wait();
+	for (size_t i = 0; !err && i < count; i++)
+		err = gm_process_check(buffers[i]->session->epoch, buffers[i]->name);
+	return err;
+}
+
+/* With the lock, claim all the buffers or none. Return: whether it did. */
+static bool try_claim(struct gpumem_buffer *const *buffers, size_t count, bool unused,
+		      struct gpumem_buffer **first)
+{
+	for (size_t i = 0; i < count; i++)
+		if (buffers[i]->claimed || (unused && (buffers[i]->uses || buffers[i]->askers)))
+			return false;
 	for (size_t i = 0; i < count; i++) {
 		if (buffers[i]->claimed)
 			continue;
@@ -119,8 +140,59 @@ int gm_attachment_claim(struct gpumem_buffer *const *buffers, size_t count,
 		first = &buffers[i]->next_claimed;
 	}
 	*first = NULL;
+	return true;
+}
+
+int gm_attachment_claim(struct gpumem_buffer *const *buffers, size_t count,
+			struct gpumem_buffer **first)
+{
+	int err = check_all(buffers, count);
+
+	if (err)
+		return err;
+	gm_process_lock();
+	while (!try_claim(buffers, count, false, first))
+		gm_process_wait();
 	gm_process_unlock();
 	return 0;
+}
+
+/* With the lock. New uses are held back meanwhile, or busy threads could keep it waiting. */
+static int await_unused(struct gpumem_buffer *const *buffers, size_t count,
+			struct gpumem_buffer **first)
+{
+	int err = 0;
+
+	for (size_t i = 0; i < count; i++)
+		if (buffers[i]->uses && gm_use_inside(buffers[i]))
+			return gm_error_say(-EDEADLK, buffers[i]->name,
+					    "this thread is inside a use of it; end that first");
+	for (size_t i = 0; i < count; i++)
+		if (!buffers[i]->barred++)
+			buffers[i]->barred_ns = gm_now_ns();
+	gm_use_watch(1);
+	gm_use_pause_locked(GM_PAUSE_AFTER_NS);
+	while (!err && !try_claim(buffers, count, true, first))
+		err = gm_error(gm_process_sleep(GM_NEVER), buffers[0]->name);
+	gm_use_resume_locked();
+	gm_use_watch(-1);
+	for (size_t i = 0; i < count; i++)
+		buffers[i]->barred--;
+	return err;
+}
+
+int gm_attachment_claim_unused(struct gpumem_buffer *const *buffers, size_t count,
+			       struct gpumem_buffer **first)
+{
+	int err = check_all(buffers, count);
+
+	if (err)
+		return err;
+	gm_process_lock();
+	if (!try_claim(buffers, count, true, first))
+		err = await_unused(buffers, count, first);
+	gm_process_unlock();
+	return err;
 }
 
 void gm_attachment_unclaim(struct gpumem_buffer *first)
@@ -131,38 +203,6 @@ void gm_attachment_unclaim(struct gpumem_buffer *first)
 	gm_for_each_claimed(buffer, first)
 		buffer->claimed = false;
 	gm_process_wake();
-	gm_process_unlock();
-}
-
-int gm_attachment_use(struct gpumem_buffer *buffer, uint64_t offset, size_t size, bool write)
-{
-	int err = gm_process_check(buffer->session->epoch, buffer->name);
-
-	if (err)
-		return err;
-	if (offset > buffer->size || size > buffer->size - offset)
-		return gm_error_say(-ERANGE, buffer->name,
-				    "%zu bytes at %" PRIu64 " lie outside its %" PRIu64, size,
-				    offset, buffer->size);
-	if (write && !(buffer->flags & GPUMEM_BUFFER_WRITABLE))
-		return gm_error_say(-EBADF, buffer->name,
-				    "it is attached read-only; attach it writable");
-	gm_process_lock();
-	while (buffer->claimed)
-		gm_process_wait();
-	if (buffer->flags & GPUMEM_BUFFER_RELEASED)
-		err = gm_error_say(-ENXIO, buffer->name, "it is released; acquire it first");
-	else
-		buffer->users++;
-	gm_process_unlock();
-	return err;
-}
-
-void gm_attachment_unuse(struct gpumem_buffer *buffer)
-{
-	gm_process_lock();
-	if (!--buffer->users)
-		gm_process_wake();
 	gm_process_unlock();
 }
 
@@ -204,7 +244,8 @@ static void let_go(struct gpumem_buffer *buffer, unsigned long disposal)
 	struct gpumem_ioc_file file = { .handle = buffer->handle };
 
 	if (buffer->reserved && !gm_mapping_clear(buffer))
-		buffer->card->driver->cuMemAddressFree(buffer->base, buffer->reserved);
+		buffer->card->driver->cuMemAddressFree(buffer->base - buffer->front,
+						       buffer->front + buffer->reserved);
 	if (buffer->id)
 		gm_wire_call(buffer->session, &forget);
 	if (buffer->flags & GPUMEM_BUFFER_TEMPORARY)
@@ -214,11 +255,13 @@ static void let_go(struct gpumem_buffer *buffer, unsigned long disposal)
 void gm_attachment_end(struct gpumem_buffer *buffer, unsigned long disposal)
 {
 	gm_process_lock();
+	gm_lease_withdraw(buffer);
 	if (buffer->listed)
 		LIST_REMOVE(buffer, link);
 	gm_process_unlock();
 	if (buffer->session->epoch == gm_process_epoch())
 		let_go(buffer, disposal);
+	gm_lease_free(buffer);
 	gm_session_put(buffer->session);
 	gm_mount_put(buffer->mount);
 	free(buffer->published);

@@ -3,6 +3,7 @@
  * Synchronous copies. The driver's "blocking" copies do not wait for non-blocking streams, and some
  * return before they finish, so we synchronize the context before and after each.
  */
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "lib/internal.h"
@@ -137,18 +138,57 @@ static int from_device(struct gpumem *mount, struct copy copy)
 	return perform(&copy);
 }
 
-static int on_buffer(struct gpumem_buffer *buffer, uint64_t offset, struct copy *copy)
+static int check_range(const struct gpumem_buffer *buffer, uint64_t offset, size_t size)
 {
-	int err = gm_attachment_use(buffer, offset, copy->size, copy->run != download);
+	uint64_t whole;
 
+	gm_process_lock();
+	whole = buffer->size;
+	gm_process_unlock();
+	if (offset > whole || size > whole - offset)
+		return gm_error_say(-ERANGE, buffer->name,
+				    "%zu bytes at %" PRIu64 " lie outside its %" PRIu64, size,
+				    offset, whole);
+	return 0;
+}
+
+int gm_copy_begin(struct gpumem_buffer *buffer, uint64_t offset, size_t size, bool write,
+		  struct gpumem_buffer *source)
+{
+	struct gpumem_buffer *const both[] = { buffer, source };
+	int use, err = gm_process_check(buffer->session->epoch, buffer->name);
+
+	if (!err)
+		err = check_range(buffer, offset, size);
 	if (err)
 		return err;
+	if (write && !(buffer->flags & GPUMEM_BUFFER_WRITABLE))
+		return gm_error_say(-EBADF, buffer->name,
+				    "it is attached read-only; attach it writable");
+	use = gpumem_use_begin(both, source ? 2 : 1, 0, GPUMEM_FOREVER);
+	if (use < 0)
+		return use;
+	/* It may have been rebound meanwhile. */
+	err = check_range(buffer, offset, size);
+	if (err)
+		gpumem_use_end(use);
+	return err ?: use;
+}
+
+static int on_buffer(struct gpumem_buffer *buffer, uint64_t offset, struct copy *copy)
+{
+	struct gpumem_buffer *source =
+		copy->from ? gm_attachment_leased_at(buffer->session, copy->from) : NULL;
+	int err = 0, use = gm_copy_begin(buffer, offset, copy->size, copy->run != download, source);
+
+	if (use < 0)
+		return use;
 	copy->name = buffer->name;
 	copy->card = buffer->card;
 	copy->address = gpumem_buffer_pointer(buffer) + offset;
 	if (copy->size)
 		err = copy->run == within_gpu ? from_device(buffer->mount, *copy) : perform(copy);
-	gm_attachment_unuse(buffer);
+	gpumem_use_end(use);
 	return err;
 }
 

@@ -78,6 +78,9 @@ int gpumem_detach(struct gpumem_buffer *buffer)
 
 	if (!buffer)
 		return 0;
+	gm_process_lock();
+	gm_lease_withdraw(buffer);
+	gm_process_unlock();
 	waited = wait_for_gpus(buffer);
 	if (!waited && buffer->mapped)
 		retry_stranded(buffer->mount);
@@ -188,12 +191,13 @@ static int enqueue(struct gpumem_buffer *buffer)
 	int err = 0;
 
 	lock_list(mount);
-	while (mount->deferred.bytes &&
-	       mount->deferred.bytes + buffer->mapped > mount->deferred.limit)
+	while (buffer->claimed || (mount->deferred.bytes &&
+				   mount->deferred.bytes + buffer->mapped > mount->deferred.limit))
 		gm_process_wait();
 	if (!mount->deferred.running)
 		err = gm_error(start_thread(mount), buffer->name);
 	if (!err) {
+		gm_lease_withdraw(buffer);
 		mount->deferred.bytes += buffer->mapped;
 		TAILQ_INSERT_TAIL(&mount->deferred.buffers, buffer, deferred);
 	}

@@ -155,6 +155,30 @@ int gm_error_flags(unsigned int flags, unsigned int known, const char *name)
 	return 0;
 }
 
+int gm_error_released(const struct gpumem_buffer *buffer)
+{
+	return gm_error_say(-ENXIO, buffer->name, "it is released; acquire it first");
+}
+
+int gm_error_lost(const struct gpumem_buffer *buffer)
+{
+	return gm_error_say(-ESTALE, buffer->name,
+			    "it was lost with its daemon; load it and attach it again");
+}
+
+struct gm_name gm_error_save(void)
+{
+	struct gm_name saved;
+
+	snprintf(saved.text, sizeof(saved.text), "%.*s", (int)sizeof(saved.text) - 1, message);
+	return saved;
+}
+
+void gm_error_restore(const struct gm_name *saved)
+{
+	snprintf(message, sizeof(message), "%s", saved->text);
+}
+
 int gm_errno(void)
 {
 	return errno == ECONNABORTED ? -ENOTCONN : -errno;

@@ -60,6 +60,9 @@ int gm_error_making(int err, const char *path);
 /** gm_error_flags() - refuse any of @flags that are not @known. */
 int gm_error_flags(unsigned int flags, unsigned int known, const char *name);
 
+int gm_error_released(const struct gpumem_buffer *buffer);
+int gm_error_lost(const struct gpumem_buffer *buffer);
+
 /** gm_errno() - -errno, with ECONNABORTED (a dead FUSE daemon) turned into ENOTCONN. */
 int gm_errno(void);
 
@@ -70,6 +73,10 @@ int gm_text_copy(char *to, size_t size, const char *text);
 struct gm_name {
 	char text[PATH_MAX + 128];
 };
+
+/** gm_error_save() - the message, to restore after a cleanup that is not silent. */
+struct gm_name gm_error_save(void);
+void gm_error_restore(const struct gm_name *saved);
 
 struct gm_name gm_name_device(const struct gpumem *mount, unsigned int device);
 struct gm_name gm_name_handle(const struct gpumem *mount, uint64_t handle);
@@ -82,6 +89,11 @@ void gm_process_unlock(void);
 /** gm_process_wait() - drop the lock, sleep until gm_process_wake(), and take it again. */
 void gm_process_wait(void);
 void gm_process_wake(void);
+
+#define GM_NEVER UINT64_MAX
+
+/** gm_process_sleep() - gm_process_wait() until a monotonic time. Return: 0 or -EINTR. Silent. */
+int gm_process_sleep(uint64_t until_ns);
 
 /** gm_process_epoch() - a number that a fork changes in the child. */
 unsigned int gm_process_epoch(void);
@@ -155,6 +167,7 @@ bool gm_mount_is_trusted(dev_t device);
 struct gm_session {
 	struct gpumem_ioc_info info;
 	char (*uuids)[GM_UUID_SIZE];
+	uint64_t *granules;
 	dev_t device;
 	unsigned int epoch;
 	struct gm_fd control, socket;
@@ -164,6 +177,9 @@ struct gm_session {
 	uint64_t last_tag;
 	bool reading; /* some thread is reading replies for all callers */
 	bool broken;
+	bool subscribing;
+	struct gm_subscription *subscription; /* to recalls; set once */
+	void (*unsubscribe)(struct gm_subscription *subscription);
 };
 
 /** gm_session_get() - the latest session. With @verify, ask whether its daemon is still there. */
@@ -197,7 +213,7 @@ struct gm_call {
 	struct gm_wire_request request;
 	const struct gm_wire_wish *items;
 	struct gm_wire_reply reply;
-	struct gm_fd *fds; /* room for the @request.count of an EXPORT */
+	struct gm_fd *fds; /* room for the @request.count of an EXPORT, or SUBSCRIBE's two */
 	unsigned int fd_count;
 	struct gm_waiter *waiter;
 	LIST_ENTRY(gm_call) link;
@@ -222,6 +238,12 @@ struct gm_card {
 	CUcontext context;
 	bool host_pointers;
 };
+
+/** gm_gpu_bit() - a GPU's bit in a mask. GPUs that share a bit are paused and drained together. */
+static inline uint64_t gm_gpu_bit(int ordinal)
+{
+	return UINT64_C(1) << (ordinal & 63);
+}
 
 struct gm_cuda_state {
 	struct gm_driver driver;
@@ -286,8 +308,14 @@ void gm_stat_convert(struct gpumem_stat *to, const struct gpumem_ioc_stat *from)
 /**
  * struct gpumem_buffer - an attachment and its mapping.
  * @id: the attachment's number on @session's connection
- * @base: the start of the reserved addresses: @reserved bytes, of which the first @mapped are
- *   mapped
+ * @base: where the first extent is mapped. @front bytes of addresses are reserved before it, and
+ *   @reserved from it on, of which the first @mapped are mapped.
+ * @margin: whether it reserves spare addresses on both sides, for gpumem_rebind()
+ * @gpus: the mask of those that can use it
+ * @lease: NULL unless it is swappable and not released. Changing it needs the claim too.
+ * @askers: the uses that are waiting for the daemon to bring it in
+ * @barred: the threads that wait for it to have no use, the first of them since @barred_ns
+ * @mark: for finding repeats in a list
  * @name: its original path, for messages
  */
 struct gpumem_buffer {
@@ -297,7 +325,8 @@ struct gpumem_buffer {
 	uint64_t id, handle, generation, size;
 	uint32_t start;
 	CUdeviceptr base;
-	uint64_t reserved;
+	uint64_t front, reserved;
+	bool margin;
 	atomic_uint flags;
 	/* Only the thread that has claimed the buffer may use these. */
 	uint64_t mapped, version;
@@ -308,7 +337,9 @@ struct gpumem_buffer {
 	unsigned long disposal; /* passed to gm_attachment_end() after the wait */
 	/* These are under the lock. */
 	char *published;
-	unsigned int users;
+	struct gm_lease *lease;
+	uint64_t gpus, barred_ns, mark;
+	unsigned int uses, askers, barred;
 	bool claimed, listed;
 	LIST_ENTRY(gpumem_buffer) link;
 	TAILQ_ENTRY(gpumem_buffer) deferred;
@@ -320,25 +351,64 @@ struct gpumem_buffer {
 void gm_attachment_list(struct gpumem_buffer *buffer);
 
 /**
- * gm_attachment_claim() - wait for exclusive use of all the buffers at once.
+ * gm_attachment_claim() - wait for the sole right to change all the buffers. No use begins until
+ * gm_attachment_unclaim(), but those under way go on.
  * @first: receives a list through @next_claimed, in order, with no buffer twice
  */
 int gm_attachment_claim(struct gpumem_buffer *const *buffers, size_t count,
 			struct gpumem_buffer **first);
 void gm_attachment_unclaim(struct gpumem_buffer *first);
 
+/** gm_attachment_claim_unused() - gm_attachment_claim(), once the buffers have no use. */
+int gm_attachment_claim_unused(struct gpumem_buffer *const *buffers, size_t count,
+			       struct gpumem_buffer **first);
+
+/** gm_attachment_leased_at() - the lease of @session that holds @address, or NULL. */
+struct gpumem_buffer *gm_attachment_leased_at(const struct gm_session *session, uint64_t address);
+
+uint64_t gm_buffer_granule(const struct gpumem_buffer *buffer);
+
 #define gm_for_each_claimed(buffer, first) \
 	for ((buffer) = (first); (buffer); (buffer) = (buffer)->next_claimed)
-
-/** gm_attachment_use() - check a copy's range, and keep it mapped until gm_attachment_unuse(). */
-int gm_attachment_use(struct gpumem_buffer *buffer, uint64_t offset, size_t size, bool write);
-void gm_attachment_unuse(struct gpumem_buffer *buffer);
 
 /**
  * gm_attachment_end() - unmap and free a buffer that the GPU has finished with. Silent.
  * @disposal: the ioctl that releases or finalizes it, if it is a temporary
  */
 void gm_attachment_end(struct gpumem_buffer *buffer, unsigned long disposal);
+
+/* copy.c */
+
+/**
+ * gm_copy_begin() - check a copy's range, and begin a use of @buffer and of @source, if not NULL.
+ *
+ * Return: as gpumem_use_begin().
+ */
+int gm_copy_begin(struct gpumem_buffer *buffer, uint64_t offset, size_t size, bool write,
+		  struct gpumem_buffer *source);
+
+/* use.c and lease.c; the rest of those is in lease.h */
+
+/**
+ * gm_use_pause() - say that this thread may wait for room until gm_use_resume().
+ *
+ * The room may have to come from a lease of this process, whose recall waits for the thread's own
+ * uses. So if the wait goes on, those stop counting as open. A short call leaves a capture whole.
+ */
+void gm_use_pause(void);
+void gm_use_resume(void);
+
+/** gm_lease_resume() - make a claimed buffer that is acquired and mapped a lease. */
+int gm_lease_resume(struct gpumem_buffer *buffer);
+
+/** gm_lease_release() - release a claimed, unused lease that the GPU has finished with. */
+int gm_lease_release(struct gpumem_buffer *buffer);
+
+/** gm_lease_withdraw() - with the lock, keep uses and recalls off a buffer that is to be freed. */
+void gm_lease_withdraw(struct gpumem_buffer *buffer);
+
+/** gm_lease_free() - free the buffer's lease, if any, once the daemon has forgotten it. Silent. */
+void gm_lease_free(struct gpumem_buffer *buffer);
 
 /* defer.c */
 
@@ -351,7 +421,16 @@ int gm_free_async(struct gpumem_buffer *buffer, CUstream stream, unsigned long d
 int gm_attach_own(struct gpumem *mount, const char *name, uint64_t handle, unsigned int flags,
 		  struct gpumem_buffer **buffer);
 
+/** gm_attach_bare() - a buffer for @fd that is writable if @like is, and holds nothing yet. */
+int gm_attach_bare(const struct gpumem_buffer *like, int fd, struct gpumem_buffer **buffer);
+
 /* mapping.c */
+
+/** gm_mapping_is_sane() - whether a reply's description of a file agrees with itself. */
+bool gm_mapping_is_sane(const struct gm_wire_reply *file);
+
+/** gm_mapping_reserve() - reserve addresses for @file, or check that it fits those reserved. */
+int gm_mapping_reserve(struct gpumem_buffer *buffer, const struct gm_wire_reply *file);
 
 /** gm_mapping_make() - map an acquired attachment, at its old address if it has one. */
 int gm_mapping_make(struct gpumem_buffer *buffer);

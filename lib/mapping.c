@@ -4,15 +4,25 @@
  * alive, so each descriptor and handle is given up as soon as it has been used.
  */
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "lib/internal.h"
 
-/* Reserve addresses from the first EXPORT reply. After a reacquire, the file must fit them. */
-static int reserve(struct gpumem_buffer *buffer, const struct gm_wire_reply *file)
+#define MARGIN (UINT64_C(16) << 20)
+
+bool gm_mapping_is_sane(const struct gm_wire_reply *file)
 {
+	return file->generation && file->span <= INT64_MAX && file->size <= file->span &&
+	       (!file->size || file->start <= file->span - file->size);
+}
+
+int gm_mapping_reserve(struct gpumem_buffer *buffer, const struct gm_wire_reply *file)
+{
+	const uint64_t margin =
+		buffer->margin && file->span ? roundup(MARGIN, gm_buffer_granule(buffer)) : 0;
 	int err = 0;
 
-	if (file->size > file->span || (file->size && file->start > file->span - file->size))
+	if (!gm_mapping_is_sane(file))
 		return gm_error(-EPROTO, buffer->name);
 	if (buffer->generation) {
 		bool same = file->generation == buffer->generation && file->start == buffer->start;
@@ -21,10 +31,12 @@ static int reserve(struct gpumem_buffer *buffer, const struct gm_wire_reply *fil
 	}
 	if (file->span)
 		err = GM_CUDA(buffer->card->driver, buffer->name, cuMemAddressReserve,
-			      &buffer->base, file->span, 0, 0, 0);
+			      &buffer->base, file->span + 2 * margin, 0, 0, 0);
 	if (err)
 		return err;
-	buffer->reserved = file->span;
+	buffer->base += margin;
+	buffer->front = margin;
+	buffer->reserved = file->span + margin;
 	buffer->generation = file->generation;
 	buffer->size = file->size;
 	buffer->start = file->start;
@@ -61,7 +73,7 @@ static int map_batch(struct gpumem_buffer *buffer, struct gm_call *call)
 		err = -EPROTO;
 	err = gm_error(err, buffer->name);
 	if (!err && !call->request.first)
-		err = reserve(buffer, reply);
+		err = gm_mapping_reserve(buffer, reply);
 	for (unsigned int i = 0; i < call->fd_count; i++) {
 		if (!err)
 			err = map_extent(buffer, call->fds[i].number, reply->sizes[i]);
@@ -159,9 +171,13 @@ int gm_mapping_add_grant(struct gpumem_buffer *buffer, int ordinal)
 				 CU_MEM_ACCESS_FLAGS_PROT_READ,
 	};
 	err = apply_grants(buffer, count + 1);
-	if (!err)
-		buffer->grant_count++;
-	return err;
+	if (err)
+		return err;
+	buffer->grant_count++;
+	gm_process_lock();
+	buffer->gpus |= gm_gpu_bit(ordinal);
+	gm_process_unlock();
+	return 0;
 }
 
 CUresult gm_mapping_wait(const struct gpumem_buffer *buffer, const struct gm_card **synced)
@@ -169,6 +185,8 @@ CUresult gm_mapping_wait(const struct gpumem_buffer *buffer, const struct gm_car
 	struct gm_card *cards = buffer->card - buffer->card->ordinal;
 	CUresult worst = CUDA_SUCCESS;
 
+	if (buffer->flags & GPUMEM_BUFFER_UNMAPPED)
+		return CUDA_SUCCESS;
 	for (size_t i = 0; i < buffer->grant_count; i++) {
 		const struct gm_card *card = &cards[buffer->grants[i].location.id];
 		CUresult code = card == *synced ? CUDA_SUCCESS : gm_card_wait(card);

@@ -8,17 +8,21 @@
  * closed.
  */
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <sys/ioctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "common/clock.h"
 #include "lib/internal.h"
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+/* It spins briefly, so that threads which begin uses at the same moment make no system call. */
+static pthread_mutex_t lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static LIST_HEAD(, gm_fd) descriptors;
-static unsigned int in_transit, forks_waiting, epoch;
+static unsigned int in_transit, forks_waiting, epoch, sleepers;
+static atomic_uint wakes; /* a futex, since a signal does not interrupt a condition variable */
 
 static void before_fork(void)
 {
@@ -45,7 +49,7 @@ static void in_child(void)
 	}
 	LIST_INIT(&descriptors);
 	epoch++;
-	forks_waiting = 0;
+	forks_waiting = sleepers = 0;
 	/* The threads that waited on it do not exist in the child. */
 	changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
 	pthread_mutex_unlock(&lock);
@@ -77,6 +81,27 @@ void gm_process_wait(void)
 void gm_process_wake(void)
 {
 	pthread_cond_broadcast(&changed);
+	if (sleepers) {
+		wakes++;
+		syscall(SYS_futex, &wakes, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+	}
+}
+
+int gm_process_sleep(uint64_t until_ns)
+{
+	const struct timespec until = gm_timespec(until_ns);
+	const unsigned int seen = wakes;
+	bool interrupted;
+
+	sleepers++;
+	pthread_mutex_unlock(&lock);
+	/* Because it has a deadline, a signal interrupts it even with SA_RESTART. */
+	interrupted = syscall(SYS_futex, &wakes, FUTEX_WAIT_BITSET_PRIVATE, seen, &until, NULL,
+			      FUTEX_BITSET_MATCH_ANY) &&
+		      errno == EINTR;
+	pthread_mutex_lock(&lock);
+	sleepers--;
+	return interrupted ? -EINTR : 0;
 }
 
 unsigned int gm_process_epoch(void)

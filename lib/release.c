@@ -2,7 +2,7 @@
 /* Unmapping buffers so that they can be swapped out, and mapping them at the same address. */
 #include <stdlib.h>
 
-#include "lib/internal.h"
+#include "lib/lease.h"
 
 static bool is_released(const struct gpumem_buffer *buffer)
 {
@@ -51,14 +51,14 @@ static int release_claimed(struct gpumem_buffer *first)
 	}
 	gm_for_each_claimed(buffer, first)
 		if (!err && !is_released(buffer))
-			err = release_one(buffer);
+			err = buffer->lease ? gm_lease_release(buffer) : release_one(buffer);
 	return err;
 }
 
 int gpumem_release(struct gpumem_buffer *const *buffers, size_t count)
 {
 	struct gpumem_buffer *first;
-	int err = gm_attachment_claim(buffers, count, &first);
+	int err = gm_attachment_claim_unused(buffers, count, &first);
 
 	if (err)
 		return err;
@@ -67,16 +67,10 @@ int gpumem_release(struct gpumem_buffer *const *buffers, size_t count)
 	return err;
 }
 
-static int lost_with_daemon(const struct gpumem_buffer *buffer)
-{
-	return gm_error_say(-ESTALE, buffer->name,
-			    "it was lost with its daemon; load it and attach it again");
-}
-
 static int explain(int err, const struct gpumem_buffer *buffer, unsigned int flags)
 {
 	if (err == -ENOTCONN)
-		return lost_with_daemon(buffer);
+		return gm_error_lost(buffer);
 	if (err != -ESTALE)
 		return gm_error(err, buffer->name);
 	if (flags & GPUMEM_ACCEPT_WRITES)
@@ -122,10 +116,15 @@ static int map_all(struct gpumem_buffer **wanted, size_t count)
 {
 	int err = 0;
 
-	for (size_t i = 0; !err && i < count; i++)
+	for (size_t i = 0; !err && i < count; i++) {
 		err = gm_mapping_make(wanted[i]);
+		if (!err && wanted[i]->flags & GPUMEM_BUFFER_SWAPPABLE)
+			err = gm_lease_resume(wanted[i]);
+	}
 	for (size_t i = 0; i < count; i++) {
-		if (err) {
+		if (err && wanted[i]->lease) {
+			gm_lease_release(wanted[i]);
+		} else if (err) {
 			gm_mapping_clear(wanted[i]);
 			drop_hold(wanted[i]);
 		} else {
@@ -150,8 +149,7 @@ static int gather(struct gpumem_buffer *first, struct gpumem_buffer **wanted)
 				"it was attached through another struct gpumem than the "
 				"rest; acquire it apart");
 		if (count && buffer->session != wanted[0]->session)
-			return lost_with_daemon(gm_wire_is_up(buffer->session) ? wanted[0] :
-										 buffer);
+			return gm_error_lost(gm_wire_is_up(buffer->session) ? wanted[0] : buffer);
 		if (count == GM_WIRE_MAX_ACQUIRE)
 			return gm_error_say(-E2BIG, buffer->name,
 					    "too many buffers; acquire at most %u at once", count);

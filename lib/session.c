@@ -29,18 +29,22 @@ void gm_session_put(struct gm_session *session)
 	gm_process_unlock();
 	if (!last)
 		return;
+	if (session->subscription)
+		session->unsubscribe(session->subscription);
 	gm_fd_close(&session->socket);
 	gm_fd_close(&session->control);
 	free(session->uuids);
+	free(session->granules);
 	free(session);
 }
 
-static int read_uuids(struct gm_session *session, int fd)
+static int read_devices(struct gm_session *session, int fd)
 {
 	if (!session->info.devices || session->info.devices > MAX_DEVICES)
 		return -EPROTO;
 	session->uuids = calloc(session->info.devices, sizeof(*session->uuids));
-	if (!session->uuids)
+	session->granules = calloc(session->info.devices, sizeof(*session->granules));
+	if (!session->uuids || !session->granules)
 		return -ENOMEM;
 	for (unsigned int i = 0; i < session->info.devices; i++) {
 		struct gpumem_ioc_device device = { .device = i };
@@ -48,6 +52,9 @@ static int read_uuids(struct gm_session *session, int fd)
 
 		if (err)
 			return err;
+		if (!device.granularity || device.granularity > UINT32_MAX)
+			return -EPROTO;
+		session->granules[i] = device.granularity;
 		memcpy(session->uuids[i], device.uuid, GM_UUID_SIZE - 1);
 	}
 	return 0;
@@ -63,7 +70,7 @@ static int describe(struct gm_session *session, const char *root)
 		return err;
 	err = gm_fd_ioctl(fd.number, GPUMEM_IOC_INFO, &session->info);
 	if (!err)
-		err = fstat(fd.number, &st) ? gm_errno() : read_uuids(session, fd.number);
+		err = fstat(fd.number, &st) ? gm_errno() : read_devices(session, fd.number);
 	if (!err)
 		session->device = st.st_dev;
 	gm_fd_close(&fd);
@@ -173,8 +180,11 @@ static int open_control(const struct gpumem *mount, struct gm_session *session)
 
 int gm_session_ioctl(struct gm_session *session, unsigned long request, void *argument)
 {
-	int err = gm_fd_ioctl(session->control.number, request, argument);
+	int err;
 
+	gm_use_pause();
+	err = gm_fd_ioctl(session->control.number, request, argument);
+	gm_use_resume();
 	/* EBADF means a read-only descriptor, which we have only on a read-only mount. */
 	return err == -EBADF ? -EROFS : err;
 }

@@ -86,7 +86,7 @@ static int submit(struct gpumem_stage *stage, const char *name, CUdeviceptr to, 
 int gpumem_stage_upload(struct gpumem_stage *stage, struct gpumem_buffer *buffer, uint64_t offset,
 			size_t size)
 {
-	int err;
+	int use, err = 0;
 
 	if (size > stage->size)
 		return gm_error_say(-ERANGE, buffer->name, "%zu bytes exceed the stage's %zu", size,
@@ -95,12 +95,12 @@ int gpumem_stage_upload(struct gpumem_stage *stage, struct gpumem_buffer *buffer
 		return gm_error_say(
 			-EXDEV, buffer->name,
 			"the stage is for another GPU or struct gpumem; make one for this");
-	err = gm_attachment_use(buffer, offset, size, true);
-	if (err)
-		return err;
+	use = gm_copy_begin(buffer, offset, size, true, NULL);
+	if (use < 0)
+		return use;
 	if (size)
 		err = submit(stage, buffer->name, gpumem_buffer_pointer(buffer) + offset, size);
-	gm_attachment_unuse(buffer);
+	gpumem_use_end(use);
 	return err;
 }
 

@@ -125,8 +125,10 @@ static int send_request(int fd, const struct gm_wire_request *request,
 /* Give @call, which may be NULL, as many of the received descriptors as it asked for. */
 static void take_descriptors(struct msghdr *message, struct gm_call *call)
 {
-	unsigned int room = call && call->fds ? call->request.count : 0;
+	unsigned int room = 0;
 
+	if (call && call->fds)
+		room = call->request.op == GM_WIRE_SUBSCRIBE ? 2 : call->request.count;
 	for (struct cmsghdr *c = CMSG_FIRSTHDR(message); c; c = CMSG_NXTHDR(message, c)) {
 		if (c->cmsg_level != SOL_SOCKET || c->cmsg_type != SCM_RIGHTS)
 			continue;
@@ -251,9 +253,12 @@ static int await_reply(struct gm_session *session, struct gm_call *call)
 
 int gm_wire_call(struct gm_session *session, struct gm_call *call)
 {
+	const bool needs_room = call->request.op == GM_WIRE_ACQUIRE;
 	struct gm_waiter waiter = { 0 };
 	int err;
 
+	if (needs_room)
+		gm_use_pause();
 	sem_init(&waiter.wake, 0, 0);
 	call->waiter = &waiter;
 	call->fd_count = 0;
@@ -276,5 +281,7 @@ int gm_wire_call(struct gm_session *session, struct gm_call *call)
 	pass_on_reading(session);
 	gm_process_unlock();
 	sem_destroy(&waiter.wake);
+	if (needs_room)
+		gm_use_resume();
 	return err;
 }
