@@ -451,8 +451,8 @@ int gpumem_make_firm(struct gpumem_buffer *const *buffers, size_t count, int tim
  *	struct gpumem, else -EXDEV.
  * @count: up to 4096, else -E2BIG; 0 is allowed
  * @flags: GPUMEM_TRY to fail with -EAGAIN, and no message, unless the use can begin with no wait
- *and no system call. GPUMEM_NESTED if another thread's use may be waiting for this one, as for a
- *	helper thread: a recall then does not hold it back.
+ *	and no system call. GPUMEM_NESTED if another thread's use may be waiting for this one, as
+ *	for a helper thread: a recall then does not hold it back.
  * @timeout_ms: how long to wait for room; usually GPUMEM_FOREVER. Even 0 waits for idle buffers to
  *	be recalled, and for the transfer.
  *
@@ -462,8 +462,7 @@ int gpumem_make_firm(struct gpumem_buffer *const *buffers, size_t count, int tim
  *
  * Return: a positive number for gpumem_use_end(). -ENOSPC at once if the buffers could never fit,
  * or else at the timeout; -EDEADLK if nested uses wait for each other; -ESTALE if a file was
- * deleted or lost with its daemon; -ENXIO if a buffer is released; -EINTR; -EBADF in a forked
- *child.
+ * deleted or lost with its daemon; -ENXIO if a buffer is released; -EINTR; -EBADF after a fork.
  */
 int gpumem_use_begin(struct gpumem_buffer *const *buffers, size_t count, unsigned int flags,
 		     int timeout_ms);

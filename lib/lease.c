@@ -200,7 +200,7 @@ static int ask(struct gm_session *session, struct gm_call *call, int timeout_ms,
 int gm_lease_acquire(struct gpumem_buffer *const *buffers, size_t wanted,
 		     struct gm_wire_wish *items, size_t count, int timeout_ms, uint64_t deadline)
 {
-	struct gm_call call = { .request.count = (uint32_t)count, .wishes = items };
+	struct gm_call call = { .request.count = (uint32_t)count, .items = items };
 	int err;
 
 	for (size_t i = 0; i < wanted; i++)
