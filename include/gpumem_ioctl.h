@@ -128,6 +128,12 @@ struct gpumem_ioc_scope {
 	__u64 reserved[2];
 };
 
+/** struct gpumem_ioc_mode - a request that has no arguments. */
+struct gpumem_ioc_mode {
+	__u32 flags;
+	__u32 reserved[7];
+};
+
 /** struct gpumem_ioc_victim - a file that loses @bytes to eviction. @unpinned: 1 if unpinned. */
 struct gpumem_ioc_victim {
 	__u64 handle;
@@ -327,6 +333,13 @@ struct gpumem_ioc_explain {
  * device's GPU. EPERM unless the caller is root or the mounting user.
  */
 #define GPUMEM_IOC_END_HOLDS GPUMEM_IOC_(0x05, scope)
+
+/**
+ * GPUMEM_IOC_DELETE_KILLS - control: until the descriptor is closed, what the calling process
+ * deletes is treated as under delete=kill. Every field is zero. ESRCH if the process is outside the
+ * daemon's PID namespace.
+ */
+#define GPUMEM_IOC_DELETE_KILLS GPUMEM_IOC_(0x06, mode)
 
 /**
  * GPUMEM_IOC_EXPLAIN - anywhere: why the calling thread has just had ENOSPC, EDQUOT, EFBIG, ENFILE,

@@ -76,7 +76,7 @@ static int find(const struct batch *batch, uint32_t i)
 static void lose(const struct batch *batch, uint32_t i)
 {
 	gm_tree_lock(&batch->fs->tree);
-	gm_holder_remove(&batch->fs->tree, &batch->set[i]->holder);
+	gm_holder_sleep(&batch->fs->tree, &batch->set[i]->holder);
 	gm_tree_unlock(&batch->fs->tree);
 }
 
@@ -274,7 +274,7 @@ uint64_t gm_attach_release(struct gm_fs *fs, struct gm_attachment *attachment)
 	gm_cache_detach(&fs->caches, node, attachment->right.writable);
 	gm_fs_invalidate(fs, node);
 	gm_tree_lock(&fs->tree);
-	gm_holder_remove(&fs->tree, &attachment->holder);
+	gm_holder_sleep(&fs->tree, &attachment->holder);
 	gm_tree_unlock(&fs->tree);
 	return version;
 }

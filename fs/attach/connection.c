@@ -14,6 +14,7 @@
 #include "common/thread.h"
 #include "fs/attach/attach.h"
 #include "fs/daemon/hash.h"
+#include "fs/daemon/peer.h"
 #include "fs/daemon/refusal.h"
 #include "fs/daemon/settings.h"
 
@@ -41,6 +42,7 @@ struct gm_connection {
 	struct gm_fs *fs;
 	int fd;
 	struct ucred peer;
+	struct gm_peer *process; /* or NULL */
 	struct slot *slots;
 	uint64_t last_id;
 	unsigned int threads;
@@ -108,6 +110,9 @@ static void release_slot(struct gm_connection *connection, struct slot *slot)
 
 static void free_slot(struct gm_connection *connection, struct slot *slot)
 {
+	gm_tree_lock(&connection->fs->tree);
+	gm_holder_forget(&connection->fs->tree, &slot->attachment.holder);
+	gm_tree_unlock(&connection->fs->tree);
 	HASH_DEL(connection->slots, slot); /* NOLINT(clang-analyzer-unix.Malloc): the head moves */
 	give(connection, GM_QUOTA_HOLDS);
 	free(slot);
@@ -120,6 +125,8 @@ static int add_slot(struct gm_connection *connection, struct gm_right right, uin
 	if (!slot)
 		return -ENOMEM;
 	slot->attachment = (struct gm_attachment){ .right = right, .pid = connection->peer.pid };
+	slot->attachment.holder.kind = GM_HOLD_ATTACH;
+	slot->attachment.holder.peer = connection->process;
 	slot->id = ++connection->last_id;
 	if (!GM_HASH_ADD(connection->slots, id, slot)) {
 		free(slot);
@@ -347,6 +354,9 @@ static void connection_free(struct gm_connection *connection)
 		release_slot(connection, connection->slots);
 		free_slot(connection, connection->slots);
 	}
+	gm_tree_lock(&connection->fs->tree);
+	gm_peer_put(connection->fs, connection->process);
+	gm_tree_unlock(&connection->fs->tree);
 	give(connection, GM_QUOTA_CONNECTIONS);
 	close(connection->fd);
 	free(connection);
@@ -439,6 +449,14 @@ static int admit(struct gm_connection *connection)
 	if (!gm_fs_serves(connection->fs, connection->peer.uid))
 		return -EACCES;
 	err = take(connection, GM_QUOTA_CONNECTIONS);
+	if (!err) {
+		gm_tree_lock(&connection->fs->tree);
+		err = gm_peer_get(connection->fs, connection->peer.pid, connection->peer.uid,
+				  &connection->process);
+		gm_tree_unlock(&connection->fs->tree);
+		if (err)
+			give(connection, GM_QUOTA_CONNECTIONS);
+	}
 	return err == -EDQUOT ? -EUSERS : err;
 }
 

@@ -24,6 +24,8 @@ enum gm_act {
 	GM_ACT_RENAME,
 	GM_ACT_DELETE,
 	GM_ACT_FREE,
+	GM_ACT_TERMINATE,
+	GM_ACT_KILL,
 	/* These concern a device, and everyone sees them. */
 	GM_ACT_COMPACT,
 	GM_ACT_OUT_OF_MEMORY,

@@ -15,6 +15,7 @@
 #include "fs/sys/sys.h"
 #include "fs/tree/file.h"
 #include "fs/tree/derived.h"
+#include "fs/tree/ender.h"
 #include "fs/tree/reaper.h"
 #include "fs/fuse/cache.h"
 
@@ -138,6 +139,8 @@ static int start_parts(struct gm_fs *fs)
 		err = build_tree(fs);
 	if (!err)
 		err = gm_derived_start(fs);
+	if (!err)
+		err = gm_ender_start(fs);
 	return err ? gm_fail(err, "cannot start: %s", strerror(-err)) : 0;
 }
 
@@ -153,6 +156,7 @@ int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *
 		.instance = gm_random(),
 		.mountpoint = mountpoint,
 		.threads = gm_options_threads(options),
+		.ender = GM_TASK_INITIALIZER,
 		.refusals.lock = GM_MUTEX_INITIALIZER(GM_RANK_REFUSALS),
 		.tickets = { .quotas = &fs->quotas, .lock = GM_MUTEX_INITIALIZER(GM_RANK_TICKETS) },
 	};
@@ -205,8 +209,10 @@ bool gm_fs_stop(struct gm_fs *fs)
 		gm_reporter_stop(fs->reporter);
 	if (fs->reaper)
 		gm_reaper_stop(fs->reaper);
-	if (fs->tree.root)
+	if (fs->tree.root) {
 		gm_task_stop(&fs->tree.watches.remover);
+		gm_ender_stop(fs);
+	}
 	if (fs->events)
 		gm_events_stop(fs->events);
 	gm_tickets_clear(&fs->tickets);

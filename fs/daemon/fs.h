@@ -81,6 +81,9 @@ struct gm_fs {
 	struct gm_options settings;
 	struct gm_mutex settings_lock, changing_lock; /* see settings.c */
 	LIST_HEAD(, gm_file) files; /* the open ones, under the tree's lock */
+	struct gm_peer *peers; /* by pid, likewise */
+	struct gm_ending *endings; /* likewise */
+	struct gm_task ender;
 	atomic_uint retrying[GM_RETRY_SLOTS]; /* threads that got ESTALE; see gm_reply_status() */
 };
 

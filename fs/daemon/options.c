@@ -159,6 +159,10 @@ static const char *const policies[] = {
 	[GM_POLICY_ADAPTIVE] = "adaptive", [GM_POLICY_LRU] = "lru", NULL
 };
 
+static const char *const delete_modes[] = {
+	[GM_DELETE_KEEP] = "keep", [GM_DELETE_KILL] = "kill", NULL
+};
+
 static const struct option table[] = {
 	{ "driver", "NAME", parse_driver, FIELD(driver), "auto, cuda, emu or a library's path",
 	  .help = "auto (the default), cuda, emu, or a library's path" },
@@ -191,6 +195,9 @@ static const struct option table[] = {
 	{ "wait", "SECONDS", parse_seconds, FIELD(wait_ms),
 	  "seconds, such as 30 or 0.5, up to a year",
 	  .help = "how long an allocation may wait for room (0)", .live = true },
+	{ "delete", "MODE", parse_choice, FIELD(delete_mode), "keep or kill",
+	  .choices = delete_modes,
+	  .help = "what rm does to a file's holders: keep (the default) or kill", .live = true },
 	{ "share", "WHO", parse_share, FIELD(share_readers), "writers or readers",
 	  .help = "who may attach: writers (the default) or readers" },
 	{ "chardev", "NAME", parse_chardev, FIELD(chardev), "a name for /dev, or none",

@@ -21,6 +21,11 @@ struct gm_user_option {
 	const char *value; /* a size, "none" or "default" */
 };
 
+enum gm_delete_mode {
+	GM_DELETE_KEEP,
+	GM_DELETE_KILL,
+};
+
 /** struct gm_options - what was asked for. Text is NULL, and a count 0, where it was not given. */
 struct gm_options {
 	const char *source, *mountpoint;
@@ -31,6 +36,7 @@ struct gm_options {
 	const char *size, *user_size, *user_hold, *headroom, *split, *swap, *swap_warm;
 	uint64_t wait_ms, linger_ms, emu_memory;
 	enum gm_policy policy;
+	enum gm_delete_mode delete_mode;
 	unsigned int min_sms; /* GM_AUTO_SMS if not given */
 	unsigned int copy_streams, threads, emu_devices, nr_inodes, max_open, max_read;
 	bool share_readers, sync_copies, emu_strict, noatime, allow_root;

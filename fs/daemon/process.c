@@ -3,6 +3,7 @@
 #include "fs/daemon/process.h"
 
 #include <errno.h>
+#include <linux/capability.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -92,6 +93,26 @@ bool gm_process_in_group(pid_t thread, gid_t gid)
 	snprintf(word, sizeof(word), " %u ", gid);
 	found = strstr(line, word);
 	free(line);
+	return found;
+}
+
+bool gm_process_credentials(pid_t thread, struct gm_credentials *credentials)
+{
+	char *ids = status_line(thread, "Uid:"), *capabilities = status_line(thread, "CapEff:");
+	bool found = ids && capabilities;
+
+	if (found) {
+		char *at = ids + strlen("Uid:");
+
+		credentials->real = (uid_t)strtoul(at, &at, 10);
+		credentials->effective = (uid_t)strtoul(at, &at, 10);
+		credentials->saved = (uid_t)strtoul(at, &at, 10);
+		credentials->has_cap_kill =
+			strtoull(capabilities + strlen("CapEff:"), NULL, 16) >> CAP_KILL & 1;
+		found = *at == '\t'; /* a fourth ID follows */
+	}
+	free(ids);
+	free(capabilities);
 	return found;
 }
 

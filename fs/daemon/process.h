@@ -19,6 +19,15 @@ void gm_process_name(pid_t pid, char name[GM_COMM_SIZE]);
 /** gm_process_in_group() - whether @gid is among the thread's supplementary groups. */
 bool gm_process_in_group(pid_t thread, gid_t gid);
 
+/** struct gm_credentials - @has_cap_kill: in its own user namespace. The IDs are of ours. */
+struct gm_credentials {
+	uid_t real, effective, saved;
+	bool has_cap_kill;
+};
+
+/** gm_process_credentials() - Return: false if the thread cannot be seen. */
+bool gm_process_credentials(pid_t thread, struct gm_credentials *credentials);
+
 /**
  * gm_process_is_signalled() - whether the thread has a signal to handle or to die of, as opposed to
  * none or one that only stops it. True also if the thread cannot be seen.

@@ -34,15 +34,15 @@ static struct gm_limit per_user(uint64_t each)
 	return (struct gm_limit){ each, USERS_AT_LIMIT * each, false };
 }
 
-/* Half of the daemon's descriptors are left for the driver, for staging and for root. */
-static struct gm_limit connection_limit(void)
+/* All users together get 1/@part of the daemon's descriptors, and one user half of that. */
+static struct gm_limit descriptor_limit(unsigned int part)
 {
 	struct rlimit files = { RLIM_INFINITY, RLIM_INFINITY };
 	struct gm_limit limit;
 
 	getrlimit(RLIMIT_NOFILE, &files);
-	limit = per_user(MIN(GM_WIRE_MAX_CONNECTIONS, files.rlim_cur / SHARES));
-	limit.all_users = MIN(limit.all_users, files.rlim_cur / 2);
+	limit = per_user(MIN(GM_WIRE_MAX_CONNECTIONS, files.rlim_cur / part / 2));
+	limit.all_users = MIN(limit.all_users, files.rlim_cur / part);
 	return limit;
 }
 
@@ -56,7 +56,9 @@ void gm_quotas_init(struct gm_quotas *quotas, const struct gm_options *options, 
 	limits[GM_QUOTA_TEXT] = share_of(GM_MAX_TEXT_BYTES, true);
 	limits[GM_QUOTA_PARKED] = share_of(GM_MAX_PARKED, false);
 	limits[GM_QUOTA_FILES] = per_user(options->max_open);
-	limits[GM_QUOTA_CONNECTIONS] = connection_limit();
+	/* The other descriptors are left for the driver, for staging and for root. */
+	limits[GM_QUOTA_CONNECTIONS] = descriptor_limit(2);
+	limits[GM_QUOTA_PEERS] = descriptor_limit(4);
 	limits[GM_QUOTA_WAITS] = per_user(MAX_WAITS);
 	limits[GM_QUOTA_STREAMS] = per_user(MAX_STREAMS);
 	limits[GM_QUOTA_SNAPSHOTS] = per_user(MAX_SNAPSHOT_PAGES);

@@ -19,6 +19,7 @@ enum gm_quota {
 	GM_QUOTA_TEXT, /* in bytes */
 	GM_QUOTA_FILES, /* open ones */
 	GM_QUOTA_CONNECTIONS,
+	GM_QUOTA_PEERS, /* processes that the daemon has a pidfd for */
 	GM_QUOTA_PARKED, /* FUSE requests that wait on a thread of their own */
 	GM_QUOTA_WAITS, /* requests that may keep a thread for as long as their caller likes */
 	GM_QUOTA_STREAMS, /* open files in sys/ that are read line by line, and so have a buffer */

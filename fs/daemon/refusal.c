@@ -225,6 +225,7 @@ static void explain_quota(const struct gm_fs *fs, enum gm_quota quota, FILE *out
 		[GM_QUOTA_TEXT] = "bytes of extended attributes and symbolic links",
 		[GM_QUOTA_FILES] = "open files (max_open=)",
 		[GM_QUOTA_CONNECTIONS] = "connections",
+		[GM_QUOTA_PEERS] = "connected processes",
 		[GM_QUOTA_PARKED] = "waiting requests",
 		[GM_QUOTA_WAITS] = "waiting calls",
 		[GM_QUOTA_STREAMS] = "open listings, event streams and control descriptors",

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "fs/fuse/ops.h"
+#include "fs/tree/delete.h"
 #include "fs/tree/merge.h"
 #include "fs/tree/temp.h"
 
@@ -125,6 +126,7 @@ static void op_link(fuse_req_t req, fuse_ino_t id, fuse_ino_t parent, const char
 /* This serves rmdir too: the kernel has checked that the call suits the node's type. */
 static void op_unlink(fuse_req_t req, fuse_ino_t parent, const char *name)
 {
+	const struct gm_caller caller = gm_req_caller(req);
 	struct gm_node *dir = gm_req_node(req, parent);
 	struct gm_tree *tree = gm_req_tree(req);
 	struct gm_entry *entry;
@@ -133,7 +135,7 @@ static void op_unlink(fuse_req_t req, fuse_ino_t parent, const char *name)
 	gm_tree_lock(tree);
 	err = dir->fixed ? -EPERM : find(dir, name, &entry);
 	if (!err)
-		err = gm_dir_unlink(tree, entry);
+		err = gm_delete(gm_req_fs(req), &caller, entry);
 	gm_tree_unlock(tree);
 	gm_reply_status(req, err);
 }

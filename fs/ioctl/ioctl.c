@@ -41,6 +41,7 @@ static const struct entry table[] = {
 	{ ON_DEVICE(MAKE_ROOM, make_room, room), .needs = CONTROL | ADMIN,
 	  .flags = GPUMEM_IOC_DRY_RUN | GPUMEM_IOC_CLEAR_PINS | GPUMEM_IOC_KEEP },
 	{ ON_DEVICE(END_HOLDS, end_holds, scope), .needs = CONTROL | ADMIN },
+	{ CALL(DELETE_KILLS, delete_kills, mode), .needs = CONTROL },
 
 	{ ON_FILE(STAT, stat, stat), .needs = READ_ONLY },
 	{ ON_FILE(PIN, pin, file), TIMED, .needs = WRITER | NO_VALUE },

@@ -59,6 +59,7 @@ struct gm_client {
 	struct gm_mutex lock; /* guards the rest */
 	struct gm_set *sets; /* by number */
 	uint64_t last_set;
+	struct gm_peer *remover; /* who has used DELETE_KILLS; under the tree's lock */
 	bool keep;
 	atomic_bool has_reserves; /* it has used MAKE_ROOM; this needs no lock */
 	struct gm_node *roots[]; /* by device; see fs/tree/temp.h */
@@ -75,7 +76,7 @@ void gm_client_end_sets(struct gm_fs *fs, struct gm_client *client);
 typedef int gm_handler(struct gm_ioctl_call *call);
 gm_handler gm_ioctl_explain;
 gm_handler gm_ioctl_info, gm_ioctl_device, gm_ioctl_evict_device, gm_ioctl_compact,
-	gm_ioctl_make_room, gm_ioctl_end_holds;
+	gm_ioctl_make_room, gm_ioctl_end_holds, gm_ioctl_delete_kills;
 gm_handler gm_ioctl_stat, gm_ioctl_pin, gm_ioctl_unpin, gm_ioctl_prefetch, gm_ioctl_evict,
 	gm_ioctl_set_start, gm_ioctl_share, gm_ioctl_ticket;
 gm_handler gm_ioctl_alloc, gm_ioctl_release, gm_ioctl_release_all, gm_ioctl_directory,

@@ -123,6 +123,7 @@ static int find_members(const struct gm_ioctl_call *call, struct gm_set *set)
 		gm_tree_lock(tree);
 		err = gm_ioctl_find(call, member->wanted.handle, member->wanted.generation, &node);
 		if (!err && i == set->held) {
+			member->holder = (struct gm_holder){ .kind = GM_HOLD_SET };
 			err = gm_holder_add(tree, &member->holder, node, pid);
 			set->held += !err;
 		}

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "fs/daemon/peer.h"
 #include "fs/daemon/process.h"
 #include "fs/ioctl/ioctl.h"
 #include "fs/tree/reaper.h"
@@ -21,8 +22,36 @@ struct gm_client *gm_client_new(const struct gm_fs *fs)
 	return client;
 }
 
+/* This takes over the reference to @peer, which may be NULL. */
+static void set_remover(struct gm_fs *fs, struct gm_client *client, struct gm_peer *peer)
+{
+	if (client->remover)
+		client->remover->kill_requests--;
+	gm_peer_put(fs, client->remover);
+	client->remover = peer;
+	if (peer)
+		peer->kill_requests++;
+}
+
+int gm_ioctl_delete_kills(struct gm_ioctl_call *call)
+{
+	pid_t pid = gm_process_of(call->caller.thread);
+	struct gm_peer *peer;
+	int err;
+
+	gm_tree_lock(&call->fs->tree);
+	err = gm_peer_get(call->fs, pid, call->caller.uid, &peer);
+	if (peer)
+		set_remover(call->fs, call->client, peer);
+	gm_tree_unlock(&call->fs->tree);
+	return err || peer ? err : -ESRCH;
+}
+
 void gm_client_free(struct gm_fs *fs, struct gm_client *client)
 {
+	gm_tree_lock(&fs->tree);
+	set_remover(fs, client, NULL);
+	gm_tree_unlock(&fs->tree);
 	gm_client_end_sets(fs, client);
 	for (unsigned int i = 0; client->has_reserves && i < fs->device_count; i++)
 		gm_device_end_reserves(fs->devices[i].core, client);

@@ -3,11 +3,13 @@
 
 #define ORDER(a, b) (((a) > (b)) - ((a) < (b)))
 
+/* Of one process's holders of a file, those that are asleep come last. */
 static int compare(const struct gm_holder *a, const struct gm_holder *b)
 {
-	if (a->node != b->node)
-		return ORDER((uintptr_t)a->node, (uintptr_t)b->node);
-	return a->pid != b->pid ? ORDER(a->pid, b->pid) : ORDER((uintptr_t)a, (uintptr_t)b);
+	return ORDER(a->ino, b->ino)		   ?:
+		       ORDER(a->pid, b->pid)	   ?:
+		       ORDER(a->asleep, b->asleep) ?:
+						     ORDER((uintptr_t)a, (uintptr_t)b);
 }
 
 /* NOLINTNEXTLINE */
@@ -19,7 +21,9 @@ int gm_holder_add(struct gm_tree *tree, struct gm_holder *holder, struct gm_node
 
 	if (err)
 		return err;
+	gm_holder_forget(tree, holder);
 	holder->node = node;
+	holder->ino = node->ino;
 	holder->pid = pid;
 	RB_INSERT(gm_holders, &tree->holders, holder);
 	return 0;
@@ -31,29 +35,52 @@ void gm_holder_remove(struct gm_tree *tree, struct gm_holder *holder)
 	gm_node_close(tree, holder->node);
 }
 
-/* Return: the lowest pid above @after that holds @node, or 0. */
-static pid_t next_pid(struct gm_tree *tree, const struct gm_node *node, pid_t after)
+void gm_holder_sleep(struct gm_tree *tree, struct gm_holder *holder)
 {
-	struct gm_holder *at = RB_ROOT(&tree->holders);
-	pid_t pid = 0;
+	gm_holder_remove(tree, holder);
+	holder->asleep = true;
+	RB_INSERT(gm_holders, &tree->holders, holder);
+}
 
-	while (at) {
-		bool beyond =
-			at->node == node ? at->pid > after : (uintptr_t)at->node > (uintptr_t)node;
+void gm_holder_forget(struct gm_tree *tree, struct gm_holder *holder)
+{
+	gm_assert_held(&tree->lock);
+	if (holder->asleep)
+		RB_REMOVE(gm_holders, &tree->holders, holder);
+	holder->asleep = false;
+}
 
-		if (beyond && at->node == node)
-			pid = at->pid;
-		at = beyond ? RB_LEFT(at, link) : RB_RIGHT(at, link);
+struct gm_holder *gm_holder_first(struct gm_tree *tree, uint64_t ino, pid_t pid)
+{
+	struct gm_holder *first = NULL;
+
+	gm_assert_held(&tree->lock);
+	for (struct gm_holder *at = RB_ROOT(&tree->holders); at;) {
+		bool reached = at->ino == ino ? at->pid >= pid : at->ino > ino;
+
+		if (reached && at->ino == ino)
+			first = at;
+		at = reached ? RB_LEFT(at, link) : RB_RIGHT(at, link);
 	}
-	return pid;
+	return first;
+}
+
+struct gm_holder *gm_holder_next(struct gm_holder *holder)
+{
+	struct gm_holder *next = RB_NEXT(gm_holders, NULL, holder);
+
+	return next && next->ino == holder->ino ? next : NULL;
 }
 
 size_t gm_holder_list(struct gm_tree *tree, struct gm_node *node, pid_t *pids, size_t room)
 {
+	const struct gm_holder *holder;
 	size_t count = 0;
 
-	gm_assert_held(&tree->lock);
-	for (pid_t pid = 0; node->opens && count < room && (pid = next_pid(tree, node, pid));)
-		pids[count++] = pid;
+	for (pid_t pid = 0; count < room && (holder = gm_holder_first(tree, node->ino, pid + 1));) {
+		pid = holder->pid;
+		if (!holder->asleep)
+			pids[count++] = pid;
+	}
 	return count;
 }

@@ -12,22 +12,32 @@
 
 #define DIRENT_SIZE 20 /* what each name adds to a directory's size, as in tmpfs */
 
+struct gm_event_record gm_node_event(const struct gm_node *node)
+{
+	struct gm_alloc_stat stat;
+
+	gm_alloc_stat(node->alloc, &stat);
+	return (struct gm_event_record){
+		.handle = stat.handle,
+		.generation = stat.generation,
+		.size = stat.size,
+		.uid = node->uid,
+		.device = node->device,
+	};
+}
+
 void gm_node_record_event(struct gm_tree *tree, enum gm_act act, const struct gm_node *node,
 			  pid_t pid)
 {
-	struct gm_event_record record = {
-		.act = act, .device = node->device, .uid = node->uid, .pid = pid
-	};
-	struct gm_alloc_stat stat;
+	struct gm_event_record record;
 	char path[PATH_MAX];
 
 	gm_assert_held(&tree->lock);
 	if (!gm_node_is_file(node))
 		return;
-	gm_alloc_stat(node->alloc, &stat);
-	record.handle = stat.handle;
-	record.generation = stat.generation;
-	record.size = stat.size;
+	record = gm_node_event(node);
+	record.act = act;
+	record.pid = pid;
 	gm_events_push(tree->events, &record, gm_node_path(node, path, sizeof(path)));
 }
 

@@ -131,6 +131,7 @@ struct gm_dir {
 	uint32_t height; /* at least the number of levels of directories below */
 	struct gm_versions *versions; /* NULL if it has had no part in a merge */
 	enum gm_merge_mode merge;
+	pid_t maker; /* of a control descriptor's directory: the process that it is named after */
 };
 
 struct gm_tree {
@@ -220,6 +221,9 @@ void gm_node_put(struct gm_tree *tree, struct gm_node *node, uint64_t count);
 /** gm_node_open() - keep the node and its allocation. Return: 0, or -ESTALE if that has gone. */
 int gm_node_open(struct gm_node *node);
 void gm_node_close(struct gm_tree *tree, struct gm_node *node);
+
+/** gm_node_event() - the part of an event that describes a file. */
+struct gm_event_record gm_node_event(const struct gm_node *node);
 
 /** gm_node_record_event() - if @node is a file, add an event for it. @pid: who acted, or 0. */
 void gm_node_record_event(struct gm_tree *tree, enum gm_act act, const struct gm_node *node,

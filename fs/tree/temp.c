@@ -165,6 +165,7 @@ int gm_temp_make_root(struct gm_fs *fs, unsigned int device, const struct gm_cal
 	if (err)
 		return err;
 	gm_tree_lock(&fs->tree);
+	(*root)->dir->maker = pid;
 	gm_node_close(&fs->tree, *root);
 	gm_tree_unlock(&fs->tree);
 	gm_fs_invalidate(fs, top);

@@ -9,11 +9,11 @@ of what was made and from which version of which files, and is how a copy is rec
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import hashlib
 import os
-import shutil
 import stat
 from collections.abc import Sequence
 from typing import Callable
@@ -214,14 +214,16 @@ class Derived:
                 if found := self.find():  # another user's process was faster
                     return found
                 if os.path.isdir(target):
-                    _remove_outdated(target)
+                    _remove_outdated(target, scratch)
                 os.rename(new, target)
         return target
 
 
-def _remove_outdated(folder: str) -> None:
+def _remove_outdated(folder: str, scratch: str) -> None:
     for path in _files(folder):
         if not is_derived(path) and os.path.lexists(path):  # the daemon may be removing it too
             problem = "it is in an outdated converted copy, which has to go; move it elsewhere"
             raise FileExistsError(errno.EEXIST, problem, path)
-    shutil.rmtree(folder, ignore_errors=True)
+    # Deleting it here would take it from those who use it. In the scratch folder that is replacing.
+    with contextlib.suppress(OSError):
+        os.rename(folder, os.path.join(scratch, "old"))

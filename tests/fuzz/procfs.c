@@ -48,6 +48,15 @@ static void check_groups(void)
 	REQUIRE(!gm_process_in_group(1, 100) || named);
 }
 
+static void check_credentials(void)
+{
+	bool named = memmem(files.data, files.size, "Uid:", 4) &&
+		     memmem(files.data, files.size, "CapEff:", 7);
+	struct gm_credentials credentials;
+
+	REQUIRE(!gm_process_credentials(1, &credentials) || named);
+}
+
 static void check_cgroups(void)
 {
 	struct gm_fs fs = { .options = &(struct gm_options){ .swap = "100%" } };
@@ -72,8 +81,8 @@ static void check_numa(void)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-	static void (*const checks[])(void) = { check_name, check_groups, check_cgroups,
-						check_numa };
+	static void (*const checks[])(void) = { check_name, check_groups, check_credentials,
+						check_cgroups, check_numa };
 
 	standing_in = true;
 	for (size_t i = 0; i < COUNT(checks); i++) {

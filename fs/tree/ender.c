@@ -1,0 +1,136 @@
+// SPDX-License-Identifier: Apache-2.0
+#include "fs/tree/ender.h"
+
+#include <signal.h>
+#include <sys/param.h>
+
+#include "common/clock.h"
+#include "fs/daemon/log.h"
+#include "fs/daemon/process.h"
+#include "fs/daemon/settings.h"
+#include "fs/tree/holder.h"
+
+#define TICK_NS (50 * GM_NS_PER_MS)
+#define LEAST_GRACE_MS 1000u
+#define MOST_GRACE_MS 10000u
+
+static void finish(struct gm_fs *fs, struct gm_ending *ending)
+{
+	gm_tree_lock(&fs->tree);
+	ending->peer->endings--;
+	if (ending->signal)
+		ending->peer->terminated = false;
+	gm_peer_put(fs, ending->peer);
+	gm_tree_unlock(&fs->tree);
+	free(ending);
+}
+
+/* Return: whether the process was still there. */
+static bool send_signal(struct gm_fs *fs, struct gm_ending *ending, int number)
+{
+	const struct gm_peer *peer = ending->peer;
+	char name[GM_COMM_SIZE];
+
+	gm_process_name(peer->pid, name);
+	ending->signal = number;
+	ending->due_ns = gm_now_ns() + ending->grace_ns;
+	if (!gm_peer_is_alive(peer) || gm_peer_signal(peer, number))
+		return false;
+	gm_log(LOG_NOTICE,
+	       "sent %s to process %d (%s), which held dev%u/%s when process %d of user %u deleted it",
+	       number == SIGTERM ? "SIGTERM" : "SIGKILL", peer->pid, name, ending->record.device,
+	       ending->path, ending->remover, ending->remover_uid);
+	ending->record.act = number == SIGTERM ? GM_ACT_TERMINATE : GM_ACT_KILL;
+	ending->record.pid = peer->pid;
+	gm_events_push(fs->events, &ending->record, ending->path);
+	return true;
+}
+
+/* A process that holds many deleted files gets one SIGTERM. Return: whether this sent it. */
+static bool terminate(struct gm_fs *fs, struct gm_ending *ending)
+{
+	bool first;
+
+	gm_tree_lock(&fs->tree);
+	first = !ending->peer->terminated;
+	ending->peer->terminated = true;
+	gm_tree_unlock(&fs->tree);
+	return first && send_signal(fs, ending, SIGTERM);
+}
+
+static bool has_answered(struct gm_fs *fs, const struct gm_ending *ending)
+{
+	return false;
+}
+
+/* Return: whether there is more to do. After SIGKILL it only shows as ending for a while. */
+static bool advance(struct gm_fs *fs, struct gm_ending *ending)
+{
+	if (!gm_peer_is_alive(ending->peer))
+		return false;
+	if (!ending->signal && ending->unless_answered && has_answered(fs, ending))
+		return false;
+	if (gm_now_ns() < ending->due_ns)
+		return true;
+	if (!ending->signal)
+		return terminate(fs, ending);
+	return ending->signal == SIGTERM && send_signal(fs, ending, SIGKILL);
+}
+
+static void advance_or_finish(struct gm_fs *fs, struct gm_ending *ending)
+{
+	if (!advance(fs, ending)) {
+		finish(fs, ending);
+		return;
+	}
+	gm_tree_lock(&fs->tree);
+	ending->next = fs->endings;
+	fs->endings = ending;
+	gm_tree_unlock(&fs->tree);
+	gm_task_schedule(&fs->ender);
+}
+
+void gm_ender_add(struct gm_fs *fs, struct gm_ending *ending)
+{
+	uint64_t recall_ms = 1000;
+
+	ending->grace_ns = MIN(MAX(recall_ms, LEAST_GRACE_MS), MOST_GRACE_MS) * GM_NS_PER_MS;
+	ending->due_ns = ending->unless_answered ? gm_now_ns() + recall_ms * GM_NS_PER_MS : 0;
+	gm_tree_lock(&fs->tree);
+	ending->peer->endings++;
+	gm_tree_unlock(&fs->tree);
+	advance_or_finish(fs, ending);
+}
+
+static void take_each(struct gm_fs *fs, void (*take)(struct gm_fs *fs, struct gm_ending *ending))
+{
+	struct gm_ending *ending, *next;
+
+	gm_tree_lock(&fs->tree);
+	ending = fs->endings;
+	fs->endings = NULL;
+	gm_tree_unlock(&fs->tree);
+	for (; ending; ending = next) {
+		next = ending->next;
+		take(fs, ending);
+	}
+}
+
+static void tick(void *context)
+{
+	struct gm_fs *fs = context;
+
+	if (gm_task_sleep(&fs->ender, gm_now_ns() + TICK_NS))
+		take_each(fs, advance_or_finish);
+}
+
+int gm_ender_start(struct gm_fs *fs)
+{
+	return gm_task_start(&fs->ender, tick, fs);
+}
+
+void gm_ender_stop(struct gm_fs *fs)
+{
+	gm_task_stop(&fs->ender);
+	take_each(fs, finish);
+}

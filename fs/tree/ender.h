@@ -1,0 +1,37 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Ending the holders of deleted files: SIGTERM, and SIGKILL after a grace period. Whether a holder
+ * may be ended is decided in delete.c; this keeps the time, signals and logs.
+ */
+#ifndef GM_FS_TREE_ENDER_H
+#define GM_FS_TREE_ENDER_H
+
+#include "fs/daemon/peer.h"
+
+/**
+ * struct gm_ending - the ending of one process, for one file. It has a reference to @peer.
+ * @remover: with @remover_uid, who deleted it
+ * @record: the file's figures, for the event
+ * @unless_answered: a lessee, which is spared if it acknowledges the recall in time
+ */
+struct gm_ending {
+	struct gm_ending *next;
+	struct gm_peer *peer;
+	uint64_t ino, due_ns, grace_ns;
+	pid_t remover;
+	uid_t remover_uid;
+	struct gm_event_record record;
+	bool unless_answered;
+	int signal; /* the last that was sent, or 0 */
+	char path[];
+};
+
+/** gm_ender_add() - take over @ending, which is from malloc(). Call it without the tree's lock. */
+void gm_ender_add(struct gm_fs *fs, struct gm_ending *ending);
+
+int gm_ender_start(struct gm_fs *fs);
+
+/** gm_ender_stop() - forget the endings that are under way. */
+void gm_ender_stop(struct gm_fs *fs);
+
+#endif
