@@ -2,6 +2,8 @@
 /* cuMemAlloc(), implemented as a reservation with one mapping, and the pointer queries. */
 #include "cuda/emu/emu.h"
 
+#define PITCH 512
+
 static CUresult map_allocation(struct emu_memory *memory, size_t requested, CUdeviceptr *address)
 {
 	size_t alignment = memory->size < EMU_HUGE_PAGE ? emu.page : EMU_HUGE_PAGE;
@@ -20,6 +22,7 @@ static CUresult map_allocation(struct emu_memory *memory, size_t requested, CUde
 		goto unmap;
 	emu_cost_add(EMU_COST_SET_ACCESS);
 	allocation->owner = memory->device;
+	allocation->context = emu_context_top();
 	allocation->requested = requested;
 	LIST_INSERT_HEAD(&memory->device->allocations, allocation, link);
 	*address = allocation->span.start;
@@ -32,25 +35,47 @@ unreserve:
 	return err;
 }
 
-CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size)
+CUresult emu_alloc_map(struct emu_memory *memory, size_t requested, CUdeviceptr *address)
 {
-	EMU_ENTER(cuMemAlloc_v2);
-	struct emu_device *device;
-	struct emu_memory *memory;
-	CUresult err = emu_context_current(&device);
+	CUresult err = map_allocation(memory, requested, address);
 
-	if (err)
-		return err;
+	emu_memory_put(memory);
+	return err;
+}
+
+CUresult emu_alloc_create(struct emu_device *device, size_t size, CUdeviceptr *address)
+{
+	struct emu_memory *memory;
+
 	if (!address || !size)
 		return emu_invalid("cuMemAlloc needs a size and a result pointer");
 	if (size > (size_t)device->memory)
 		return CUDA_ERROR_OUT_OF_MEMORY;
-	err = emu_memory_create(device, emu_round_up(size, emu.page), false, &memory);
-	if (err)
-		return err;
-	err = map_allocation(memory, size, address);
-	emu_memory_release(memory);
-	return err;
+	return emu_memory_create(device, emu_round_up(size, emu.page), false, &memory) ?:
+		       emu_alloc_map(memory, size, address);
+}
+
+CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size)
+{
+	EMU_ENTER(cuMemAlloc_v2);
+	struct emu_device *device;
+
+	return emu_context_current(&device) ?: emu_alloc_create(device, size, address);
+}
+
+CUresult cuMemAllocPitch_v2(CUdeviceptr *address, size_t *pitch, size_t width, size_t height,
+			    unsigned int element)
+{
+	EMU_ENTER(cuMemAllocPitch_v2);
+	struct emu_device *device;
+	size_t size;
+
+	if (!pitch || (element != 4 && element != 8 && element != 16))
+		return emu_invalid("cuMemAllocPitch has a bad argument");
+	*pitch = emu_round_up(width, PITCH);
+	if (__builtin_mul_overflow(*pitch, height, &size))
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	return emu_context_current(&device) ?: emu_alloc_create(device, size, address);
 }
 
 void emu_alloc_free(struct emu_reservation *allocation)
@@ -61,7 +86,7 @@ void emu_alloc_free(struct emu_reservation *allocation)
 	emu_reservation_destroy(allocation);
 }
 
-static CUresult drain_and_free(CUdeviceptr address)
+CUresult emu_alloc_drain_and_free(CUdeviceptr address)
 {
 	struct emu_mapping *mapping = emu_mapping_find(address);
 
@@ -69,7 +94,7 @@ static CUresult drain_and_free(CUdeviceptr address)
 		return CUDA_SUCCESS;
 	if (mapping && mapping->reservation->owner) {
 		/* Unlike cuMemUnmap(), cuMemFree() waits for queued work. */
-		emu_queue_drain(mapping->reservation->owner);
+		emu_queue_drain(mapping->reservation->owner, NULL);
 		mapping = emu_mapping_find(address);
 	}
 	if (!mapping || !mapping->reservation->owner || mapping->span.start != address)
@@ -83,38 +108,12 @@ CUresult cuMemFree_v2(CUdeviceptr address)
 	EMU_ENTER(cuMemFree_v2);
 	struct emu_device *device;
 
-	return emu_context_current(&device) ?: drain_and_free(address);
-}
-
-/* The emulator has no stream-ordered allocator, so it waits for the stream and then frees. */
-static CUresult free_in_order(CUdeviceptr address, CUstream handle)
-{
-	struct emu_stream *stream;
-	CUresult err = emu_stream_use(handle, &stream);
-
-	if (err)
-		return err;
-	if (stream->capture.status)
-		return emu_invalid("a capture can free only what its graph allocates");
-	emu_queue_drain(stream->device);
-	return drain_and_free(address);
-}
-
-CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream)
-{
-	EMU_ENTER(cuMemFreeAsync);
-	return free_in_order(address, stream);
-}
-
-CUresult cuMemFreeAsync_ptsz(CUdeviceptr address, CUstream stream)
-{
-	EMU_ENTER(cuMemFreeAsync_ptsz);
-	return free_in_order(address, emu_stream_of_thread(stream));
+	return emu_context_current(&device) ?: emu_alloc_drain_and_free(address);
 }
 
 struct pointer {
 	CUmemorytype type; /* 0 for an unknown pointer */
-	struct emu_device *context;
+	CUcontext context;
 	int ordinal;
 	struct emu_span range, mapped;
 };
@@ -127,15 +126,15 @@ static struct pointer inspect(uint64_t address)
 
 	if (mapping) {
 		pointer.type = CU_MEMORYTYPE_DEVICE;
-		pointer.context = mapping->reservation->owner;
+		pointer.context = mapping->reservation->context;
 		pointer.ordinal = mapping->memory->device->ordinal;
 		pointer.range = mapping->reservation->span;
 		pointer.mapped = mapping->span;
-		if (pointer.context)
+		if (mapping->reservation->owner)
 			pointer.range.size = pointer.mapped.size = mapping->reservation->requested;
 	} else if (host) {
 		pointer.type = CU_MEMORYTYPE_HOST;
-		pointer.context = host->owner;
+		pointer.context = (CUcontext)host->owner;
 		pointer.ordinal = host->owner->ordinal;
 		pointer.range = pointer.mapped = host->span;
 	}
@@ -166,7 +165,7 @@ static CUresult describe(const struct pointer *pointer, uint64_t address,
 {
 	switch (value ? (int)attribute : 0) {
 	case CU_POINTER_ATTRIBUTE_CONTEXT:
-		*(CUcontext *)value = (CUcontext)pointer->context;
+		*(CUcontext *)value = pointer->context;
 		break;
 	case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
 		*(unsigned int *)value = pointer->type;

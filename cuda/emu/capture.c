@@ -1,8 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Stream capture, emulated only for the calls that it forbids. Captured work is dropped, and the
- * graph is NULL. This matters because a library does not know of its program's captures, and one
- * forbidden call from any thread invalidates ("spoils") them.
+ * Stream capture, and the calls that it forbids. These matter because a library does not know of
+ * its program's captures, and one forbidden call from any thread invalidates ("spoils") them.
  */
 #include "cuda/emu/emu.h"
 
@@ -13,6 +12,7 @@ static bool is_unsafe(enum gm_emu_call call)
 {
 	switch (call) {
 	case GM_EMU_cuMemAlloc_v2:
+	case GM_EMU_cuMemAllocPitch_v2:
 	case GM_EMU_cuMemFree_v2:
 	case GM_EMU_cuMemHostAlloc:
 	case GM_EMU_cuMemFreeHost:
@@ -23,6 +23,7 @@ static bool is_unsafe(enum gm_emu_call call)
 	case GM_EMU_cuMemcpyHtoD_v2:
 	case GM_EMU_cuMemcpyDtoH_v2:
 	case GM_EMU_cuMemcpyDtoD_v2:
+	case GM_EMU_cuMemcpy:
 	case GM_EMU_cuStreamQuery:
 	case GM_EMU_cuStreamSynchronize:
 	case GM_EMU_cuEventQuery:
@@ -113,10 +114,13 @@ bool emu_capture_end(struct emu_stream *stream)
 
 	emu.captures -= status != CU_STREAM_CAPTURE_STATUS_NONE;
 	stream->capture.status = CU_STREAM_CAPTURE_STATUS_NONE;
+	if (stream->capture.owns_graph)
+		emu_graph_destroy(stream->capture.graph);
+	stream->capture.owns_graph = false;
 	return status == CU_STREAM_CAPTURE_STATUS_INVALIDATED;
 }
 
-static CUresult begin(CUstream handle, CUstreamCaptureMode mode)
+static CUresult begin(CUstream handle, CUgraph graph, CUstreamCaptureMode mode)
 {
 	struct emu_stream *stream;
 	CUresult err = emu_stream_find(handle, &stream);
@@ -125,11 +129,16 @@ static CUresult begin(CUstream handle, CUstreamCaptureMode mode)
 		return err;
 	if (mode > CU_STREAM_CAPTURE_MODE_RELAXED)
 		return emu_invalid("there is no such capture mode");
-	if (stream == stream->device->legacy)
+	if (emu_stream_is_legacy(handle))
 		return emu_refuse(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
 				  "the default stream cannot capture");
 	if (stream->capture.status)
 		return emu_refuse(CUDA_ERROR_ILLEGAL_STATE, "the stream captures already");
+	stream->capture.graph = (uintptr_t)graph;
+	err = graph ? CUDA_SUCCESS : emu_graph_create(&stream->capture.graph);
+	if (err)
+		return err;
+	stream->capture.owns_graph = !graph;
 	stream->capture.status = CU_STREAM_CAPTURE_STATUS_ACTIVE;
 	stream->capture.mode = mode;
 	stream->capture.thread = pthread_self();
@@ -140,21 +149,21 @@ static CUresult begin(CUstream handle, CUstreamCaptureMode mode)
 CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode)
 {
 	EMU_ENTER(cuStreamBeginCapture_v2);
-	return begin(stream, mode);
+	return begin(stream, NULL, mode);
 }
 
 CUresult cuStreamBeginCapture_v2_ptsz(CUstream stream, CUstreamCaptureMode mode)
 {
 	EMU_ENTER(cuStreamBeginCapture_v2_ptsz);
-	return begin(emu_stream_of_thread(stream), mode);
+	return begin(emu_stream_of_thread(stream), NULL, mode);
 }
 
 static CUresult begin_in(CUstream stream, CUgraph graph, const CUgraphNode *after,
 			 const CUgraphEdgeData *edges, size_t count, CUstreamCaptureMode mode)
 {
-	if (graph || after || edges || count)
-		return emu_invalid("the only graph here is NULL, and it has no nodes");
-	return begin(stream, mode);
+	if (!emu_id_find(EMU_ID_GRAPH, (uintptr_t)graph) || after || edges || count)
+		return emu_invalid("a capture needs a graph, and can only add to its end");
+	return begin(stream, graph, mode);
 }
 
 CUresult cuStreamBeginCaptureToGraph(CUstream stream, CUgraph graph, const CUgraphNode *after,
@@ -186,8 +195,12 @@ static CUresult end(CUstream handle, CUgraph *graph)
 	    !pthread_equal(stream->capture.thread, pthread_self()))
 		return emu_refuse(CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD,
 				  "only a relaxed capture can be ended by another thread");
-	if (graph)
+	if (graph && stream->capture.status == CU_STREAM_CAPTURE_STATUS_ACTIVE) {
+		*graph = (CUgraph)emu_pointer(stream->capture.graph);
+		stream->capture.owns_graph = false;
+	} else if (graph) {
 		*graph = NULL;
+	}
 	return emu_capture_end(stream) ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
 }
 

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
-/* Primary contexts, which are the only kind here, and each thread's stack of them. */
+/*
+ * Contexts, and each thread's stack of them. One that a program creates has streams and allocations
+ * of its own, but retains the primary one and shares all else with it.
+ */
 #include "cuda/emu/emu.h"
 
 #define MAX_DEPTH 64
@@ -9,15 +12,32 @@ static __thread struct {
 	CUcontext contexts[MAX_DEPTH];
 } stack;
 
-static CUcontext top(void)
+CUcontext emu_context_top(void)
 {
 	return stack.depth ? stack.contexts[stack.depth - 1] : NULL;
+}
+
+static struct emu_stream *further(CUcontext context)
+{
+	return emu_id_find(EMU_ID_CONTEXT, (uintptr_t)context);
+}
+
+static struct emu_device *device_of(CUcontext context)
+{
+	return further(context) ? further(context)->device : (struct emu_device *)context;
+}
+
+struct emu_stream *emu_context_legacy(CUcontext context)
+{
+	return further(context) ?: device_of(context)->legacy;
 }
 
 static CUresult check_handle(CUcontext context)
 {
 	uintptr_t offset = (uintptr_t)context - (uintptr_t)emu.devices;
 
+	if (further(context))
+		return CUDA_SUCCESS;
 	if (offset >= emu.device_count * sizeof(emu.devices[0]) || offset % sizeof(emu.devices[0]))
 		return emu_refuse(CUDA_ERROR_INVALID_CONTEXT, "the call has no context");
 	return CUDA_SUCCESS;
@@ -29,7 +49,7 @@ CUresult emu_context_find(CUcontext context, struct emu_device **device)
 
 	if (err)
 		return err;
-	*device = (struct emu_device *)context;
+	*device = device_of(context);
 	if (!(*device)->active)
 		return emu_refuse(CUDA_ERROR_CONTEXT_IS_DESTROYED,
 				  "the context was released or reset");
@@ -38,7 +58,7 @@ CUresult emu_context_find(CUcontext context, struct emu_device **device)
 
 CUresult emu_context_current(struct emu_device **device)
 {
-	return emu_context_find(top(), device);
+	return emu_context_find(emu_context_top(), device);
 }
 
 static CUresult open_context(struct emu_device *device)
@@ -52,7 +72,7 @@ static CUresult open_context(struct emu_device *device)
 						      .context = true };
 	if (!emu_device_charge(&device->context_charge))
 		return CUDA_ERROR_OUT_OF_MEMORY;
-	device->legacy = emu_queue_create(device, false);
+	device->legacy = emu_queue_create(device, (CUcontext)device, false);
 	if (!device->legacy) {
 		emu_device_refund(&device->context_charge);
 		return CUDA_ERROR_OUT_OF_MEMORY;
@@ -63,11 +83,34 @@ static CUresult open_context(struct emu_device *device)
 	return CUDA_SUCCESS;
 }
 
-/* Destroys all that was made in the context. Handles and mappings are the process's, and stay. */
-static void close_context(struct emu_device *device)
+static void close_streams(CUcontext context)
 {
 	struct emu_stream *stream, *next;
 
+	for (stream = LIST_FIRST(&emu.streams); stream; stream = next) {
+		next = LIST_NEXT(stream, link);
+		if (stream->context == context && !stream->closed)
+			emu_queue_close(stream);
+	}
+}
+
+/* Freeing may unlock, so each search starts again. */
+static void free_allocations(struct emu_device *device, CUcontext context)
+{
+	struct emu_reservation *allocation;
+
+	do {
+		LIST_FOREACH(allocation, &device->allocations, link)
+			if (allocation->context == context)
+				break;
+		if (allocation)
+			emu_alloc_free(allocation);
+	} while (allocation);
+}
+
+/* Destroys all that was made in the context. Handles and mappings are the process's, and stay. */
+static void close_context(struct emu_device *device)
+{
 	if (!device->active)
 		return;
 	device->active = false;
@@ -75,14 +118,10 @@ static void close_context(struct emu_device *device)
 	device->peers_enabled = 0;
 	for (int i = 0; i < emu.device_count; i++)
 		emu.devices[i].peers_enabled &= ~((uint64_t)1 << device->index);
-	emu_queue_drain(device);
+	emu_queue_drain(device, NULL);
 	while (!LIST_EMPTY(&device->events))
 		emu_event_destroy(LIST_FIRST(&device->events));
-	for (stream = LIST_FIRST(&emu.streams); stream; stream = next) {
-		next = LIST_NEXT(stream, link);
-		if (stream->device == device && !stream->closed)
-			emu_queue_close(stream);
-	}
+	close_streams((CUcontext)device);
 	device->legacy = NULL;
 	while (!LIST_EMPTY(&device->registrations))
 		emu_host_forget(LIST_FIRST(&device->registrations));
@@ -96,9 +135,8 @@ static void close_context(struct emu_device *device)
 	pthread_cond_broadcast(&emu.quiet);
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
+static CUresult retain(CUcontext *context, CUdevice device)
 {
-	EMU_ENTER(cuDevicePrimaryCtxRetain);
 	struct emu_device *found;
 	CUresult err = emu_device_find(device, &found);
 
@@ -118,6 +156,81 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 	return CUDA_SUCCESS;
 }
 
+static void release(struct emu_device *device)
+{
+	if (!--device->retains)
+		close_context(device);
+}
+
+static CUresult push(CUcontext context)
+{
+	if (stack.depth == MAX_DEPTH)
+		return emu_refuse(CUDA_ERROR_OUT_OF_MEMORY, "64 contexts are pushed already");
+	stack.contexts[stack.depth++] = context;
+	return CUDA_SUCCESS;
+}
+
+static CUresult create(CUcontext *context, CUdevice ordinal)
+{
+	CUresult err = retain(context, ordinal);
+	struct emu_device *device;
+	struct emu_stream *legacy;
+	uint64_t id;
+
+	if (err)
+		return err;
+	device = device_of(*context);
+	legacy = emu_queue_create(device, NULL, false);
+	id = legacy ? emu_id_add(EMU_ID_CONTEXT, legacy) : 0;
+	if (!id) {
+		if (legacy)
+			emu_queue_close(legacy);
+		release(device);
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	}
+	*context = legacy->context = (CUcontext)emu_pointer(id);
+	return push(*context);
+}
+
+CUresult cuCtxCreate_v2(CUcontext *context, unsigned int flags, CUdevice device)
+{
+	EMU_ENTER(cuCtxCreate_v2);
+	(void)flags;
+	return create(context, device);
+}
+
+CUresult cuCtxCreate_v4(CUcontext *context, CUctxCreateParams *parameters, unsigned int flags,
+			CUdevice device)
+{
+	EMU_ENTER(cuCtxCreate_v4);
+	(void)flags;
+	return parameters ? CUDA_ERROR_NOT_SUPPORTED : create(context, device);
+}
+
+CUresult cuCtxDestroy_v2(CUcontext context)
+{
+	EMU_ENTER(cuCtxDestroy_v2);
+	struct emu_device *device;
+
+	if (!further(context))
+		return emu_refuse(CUDA_ERROR_INVALID_CONTEXT,
+				  "the context is not from cuCtxCreate");
+	device = device_of(context);
+	close_streams(context);
+	emu_id_remove((uintptr_t)context);
+	emu_queue_drain(device, context);
+	free_allocations(device, context);
+	stack.depth -= emu_context_top() == context;
+	release(device);
+	return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
+{
+	EMU_ENTER(cuDevicePrimaryCtxRetain);
+	return retain(context, device);
+}
+
 CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device)
 {
 	EMU_ENTER(cuDevicePrimaryCtxRelease_v2);
@@ -128,8 +241,7 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device)
 		return err;
 	if (!found->retains)
 		return emu_refuse(CUDA_ERROR_INVALID_CONTEXT, "the context is not retained");
-	if (!--found->retains)
-		close_context(found);
+	release(found);
 	return CUDA_SUCCESS;
 }
 
@@ -177,7 +289,7 @@ CUresult cuCtxGetCurrent(CUcontext *context)
 
 	if (!context)
 		return emu_invalid("a result pointer is NULL");
-	*context = top();
+	*context = emu_context_top();
 	return CUDA_SUCCESS;
 }
 
@@ -198,14 +310,7 @@ CUresult cuCtxSetCurrent(CUcontext context)
 CUresult cuCtxPushCurrent_v2(CUcontext context)
 {
 	EMU_ENTER(cuCtxPushCurrent_v2);
-	CUresult err = check_handle(context);
-
-	if (err)
-		return err;
-	if (stack.depth == MAX_DEPTH)
-		return emu_refuse(CUDA_ERROR_OUT_OF_MEMORY, "64 contexts are pushed already");
-	stack.contexts[stack.depth++] = context;
-	return CUDA_SUCCESS;
+	return check_handle(context) ?: push(context);
 }
 
 CUresult cuCtxPopCurrent_v2(CUcontext *context)
@@ -215,7 +320,7 @@ CUresult cuCtxPopCurrent_v2(CUcontext *context)
 	if (!stack.depth)
 		return emu_refuse(CUDA_ERROR_INVALID_CONTEXT, "there is no context to pop");
 	if (context)
-		*context = top();
+		*context = emu_context_top();
 	stack.depth--;
 	return CUDA_SUCCESS;
 }
@@ -224,7 +329,7 @@ CUresult cuCtxPopCurrent_v2(CUcontext *context)
 CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned int flags)
 {
 	EMU_ENTER(cuCtxEnablePeerAccess);
-	struct emu_device *found, *other = (struct emu_device *)peer;
+	struct emu_device *found, *other = device_of(peer);
 	CUresult err = emu_context_current(&found);
 
 	if (!err)
@@ -243,12 +348,11 @@ CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned int flags)
 	return CUDA_SUCCESS;
 }
 
-CUresult cuCtxGetDevice(CUdevice *device)
+static CUresult get_device(CUdevice *device, CUcontext context)
 {
-	EMU_ENTER(cuCtxGetDevice);
 	struct emu_device *found;
 	/* Programs use this call to test for a context, so having none is not a violation. */
-	CUresult err = top() ? emu_context_current(&found) : CUDA_ERROR_INVALID_CONTEXT;
+	CUresult err = context ? emu_context_find(context, &found) : CUDA_ERROR_INVALID_CONTEXT;
 
 	if (err)
 		return err;
@@ -258,25 +362,48 @@ CUresult cuCtxGetDevice(CUdevice *device)
 	return CUDA_SUCCESS;
 }
 
-CUresult cuCtxSynchronize(void)
+CUresult cuCtxGetDevice(CUdevice *device)
 {
-	EMU_ENTER(cuCtxSynchronize);
+	EMU_ENTER(cuCtxGetDevice);
+	return get_device(device, emu_context_top());
+}
+
+CUresult cuCtxGetDevice_v2(CUdevice *device, CUcontext context)
+{
+	EMU_ENTER(cuCtxGetDevice_v2);
+	return get_device(device, context ?: emu_context_top());
+}
+
+static CUresult synchronize(CUcontext context)
+{
 	struct emu_device *device;
 	struct emu_stream *stream;
-	CUresult err = emu_context_current(&device);
+	CUresult err = emu_context_find(context, &device);
 
 	if (!err)
 		err = emu_capture_check_device(device);
 	if (err)
 		return err;
 	LIST_FOREACH(stream, &emu.streams, link) {
-		if (stream->device == device && stream->error) {
+		if (stream->context == context && stream->error) {
 			err = stream->error;
 			stream->error = CUDA_SUCCESS;
 		}
 	}
-	emu_queue_drain(device);
+	emu_queue_drain(device, context);
 	return emu_device_check(device) ? device->sticky : err;
+}
+
+CUresult cuCtxSynchronize(void)
+{
+	EMU_ENTER(cuCtxSynchronize);
+	return synchronize(emu_context_top());
+}
+
+CUresult cuCtxSynchronize_v2(CUcontext context)
+{
+	EMU_ENTER(cuCtxSynchronize_v2);
+	return synchronize(context ?: emu_context_top());
 }
 
 CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)

@@ -16,7 +16,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "cuda/abi.h"
+#include "cuda/abi_programs.h"
 
 #define GM_EMU_MAX_DEVICES 64
 #define GM_EMU_FOREVER (UINT64_MAX / 2)
@@ -27,9 +27,11 @@ typedef _Atomic uint64_t gm_emu_word;
 enum gm_emu_call {
 	GM_EMU_ANY, /* every driver call but those that only look up a name or the version */
 	GM_EMU_COPY, /* copies and fills; they fail when they run, not when submitted */
+	GM_EMU_STAND_IN, /* every call that is not emulated */
 #define GM_EMU_CALL(name, parameters) GM_EMU_##name,
 	GM_CUDA_FUNCTIONS(GM_EMU_CALL)
 	GM_CUDA_PROGRAM_FUNCTIONS(GM_EMU_CALL)
+	GM_CUDA_COMPUTE_FUNCTIONS(GM_EMU_CALL)
 #undef GM_EMU_CALL
 	GM_EMU_CALL_KINDS
 };

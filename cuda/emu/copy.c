@@ -108,7 +108,7 @@ static CUresult enqueue(struct emu_stream *stream, struct emu_work *work)
 	return emu_queue_add(stream, work);
 }
 
-static CUresult submit(struct emu_copy copy, CUstream handle, bool blocking)
+CUresult emu_copy_submit(struct emu_copy copy, CUstream handle, bool blocking)
 {
 	struct emu_work work = { .kind = EMU_WORK_COPY, .copy = copy };
 	struct emu_stream *stream;
@@ -118,7 +118,8 @@ static CUresult submit(struct emu_copy copy, CUstream handle, bool blocking)
 	if (err || !copy.size)
 		return err;
 	err = check(stream->device, &work.copy);
-	if (!err && emu.strict && copy.direction == GM_EMU_UPLOAD && !work.copy.pinned) {
+	if (!err && emu.strict && copy.direction == GM_EMU_UPLOAD && !work.copy.pinned &&
+	    !stream->capture.status) {
 		err = stage(&work.copy);
 		if (!err)
 			err = emu_stream_find(handle, &stream);
@@ -163,50 +164,70 @@ static struct emu_copy fill(CUdeviceptr to, unsigned char value, size_t size)
 
 CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void *from, size_t size)
 {
-	EMU_ENTER(cuMemcpyHtoD_v2);
-	return submit(upload(to, from, size), NULL, true);
+	EMU_ENTER_WORK(cuMemcpyHtoD_v2);
+	return emu_copy_submit(upload(to, from, size), NULL, true);
 }
 
 CUresult cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t size)
 {
-	EMU_ENTER(cuMemcpyDtoH_v2);
-	return submit(download(to, from, size), NULL, true);
+	EMU_ENTER_WORK(cuMemcpyDtoH_v2);
+	return emu_copy_submit(download(to, from, size), NULL, true);
 }
 
 CUresult cuMemcpyDtoD_v2(CUdeviceptr to, CUdeviceptr from, size_t size)
 {
-	EMU_ENTER(cuMemcpyDtoD_v2);
-	return submit(move(to, from, size), NULL, true);
+	EMU_ENTER_WORK(cuMemcpyDtoD_v2);
+	return emu_copy_submit(move(to, from, size), NULL, true);
 }
 
 CUresult cuMemsetD8_v2(CUdeviceptr to, unsigned char value, size_t size)
 {
-	EMU_ENTER(cuMemsetD8_v2);
-	return submit(fill(to, value, size), NULL, true);
+	EMU_ENTER_WORK(cuMemsetD8_v2);
+	return emu_copy_submit(fill(to, value, size), NULL, true);
 }
 
 CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t size, CUstream stream)
 {
-	EMU_ENTER(cuMemcpyHtoDAsync_v2);
-	return submit(upload(to, from, size), stream, false);
+	EMU_ENTER_WORK(cuMemcpyHtoDAsync_v2);
+	return emu_copy_submit(upload(to, from, size), stream, false);
 }
 
 CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t size, CUstream stream)
 {
-	EMU_ENTER(cuMemcpyDtoHAsync_v2);
-	return submit(download(to, from, size), stream, false);
+	EMU_ENTER_WORK(cuMemcpyDtoHAsync_v2);
+	return emu_copy_submit(download(to, from, size), stream, false);
 }
 
 CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream)
 {
-	EMU_ENTER(cuMemcpyDtoDAsync_v2);
-	return submit(move(to, from, size), stream, false);
+	EMU_ENTER_WORK(cuMemcpyDtoDAsync_v2);
+	return emu_copy_submit(move(to, from, size), stream, false);
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstream stream)
 {
-	EMU_ENTER(cuMemsetD8Async);
-	return submit(fill(to, value, size), stream, false);
+	EMU_ENTER_WORK(cuMemsetD8Async);
+	return emu_copy_submit(fill(to, value, size), stream, false);
+}
+
+/* With unified addresses, the addresses say which way a copy goes. */
+static struct emu_copy inferred(CUdeviceptr to, CUdeviceptr from, size_t size)
+{
+	if (!emu_mapping_find(to))
+		return download(emu_pointer(to), from, size);
+	return emu_mapping_find(from) ? move(to, from, size) : upload(to, emu_pointer(from), size);
+}
+
+CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t size)
+{
+	EMU_ENTER_WORK(cuMemcpy);
+	return emu_copy_submit(inferred(to, from, size), NULL, true);
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream)
+{
+	EMU_ENTER_WORK(cuMemcpyAsync);
+	return emu_copy_submit(inferred(to, from, size), stream, false);
 }
 
 static CUresult check_owner(CUdeviceptr address, CUcontext context)
@@ -223,10 +244,10 @@ static CUresult check_owner(CUdeviceptr address, CUcontext context)
 CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
 			   CUcontext from_context, size_t size, CUstream stream)
 {
-	EMU_ENTER(cuMemcpyPeerAsync);
+	EMU_ENTER_WORK(cuMemcpyPeerAsync);
 	CUresult err = check_owner(to, to_context);
 
 	if (!err)
 		err = check_owner(from, from_context);
-	return err ? err : submit(move(to, from, size), stream, false);
+	return err ? err : emu_copy_submit(move(to, from, size), stream, false);
 }

@@ -18,6 +18,8 @@
 #include <sys/queue.h>
 
 #include "cuda/emu/control.h"
+#include "cuda/emu/kernel.h"
+#include "cuda/emu/stand_ins.h"
 
 /* clang-format off */
 #pragma GCC visibility push(default)
@@ -26,7 +28,12 @@
 GM_CUDA_FUNCTIONS(EMU_DECLARE_CUDA)
 GM_CUDA_PROGRAM_FUNCTIONS(EMU_DECLARE_CUDA)
 GM_CUDA_LOOKUP_FUNCTIONS(EMU_DECLARE_CUDA)
+GM_CUDA_COMPUTE_FUNCTIONS(EMU_DECLARE_CUDA)
+GM_CUDA_PER_THREAD_FUNCTIONS(EMU_DECLARE_CUDA)
+EMU_STAND_INS(EMU_DECLARE_CUDA)
 GM_NVML_FUNCTIONS(EMU_DECLARE_NVML)
+GM_NVML_PROGRAM_FUNCTIONS(EMU_DECLARE_NVML)
+void gpumem_emu_touch(CUdeviceptr address, unsigned char value);
 int gpumem_emu_host_pointers(void);
 void gpumem_emu_preset(const char *settings);
 const char *gpumem_emu_share(void);
@@ -89,7 +96,7 @@ struct emu_charge {
 	LIST_ENTRY(emu_charge) link;
 };
 
-/** struct emu_device - a GPU and its primary context. A CUcontext points to one. */
+/** struct emu_device - a GPU and its primary context. That CUcontext points to one. */
 struct emu_device {
 	/* Fixed once the settings are read */
 	int index; /* among all emulated devices */
@@ -109,6 +116,7 @@ struct emu_device {
 	struct emu_charge context_charge;
 	uint64_t peers_enabled; /* a bit for each device's index */
 	struct emu_stream *legacy;
+	uint64_t default_pool, pool; /* ids */
 	LIST_HEAD(, emu_event) events;
 	LIST_HEAD(, emu_registration) registrations;
 	LIST_HEAD(, emu_reservation) allocations;
@@ -136,6 +144,7 @@ struct emu {
 
 extern struct emu emu;
 extern __thread bool emu_in_callback;
+extern __thread bool emu_default_per_thread; /* inside a _ptsz or _ptds call */
 
 /* driver.c */
 
@@ -144,6 +153,12 @@ extern __thread bool emu_in_callback;
 	CUresult entered __attribute__((cleanup(emu_leave))) = emu_enter(GM_EMU_##name); \
 	if (entered)                                                                     \
 	return entered
+
+/** EMU_ENTER_WORK() - EMU_ENTER() for a call that queues work on device memory. */
+#define EMU_ENTER_WORK(name) \
+	EMU_ENTER(name);     \
+	if (emu_touch.size)  \
+	return emu_touch_submit()
 
 CUresult emu_enter(enum gm_emu_call call);
 void emu_leave(const CUresult *entered);
@@ -241,6 +256,10 @@ enum emu_id_kind {
 	EMU_ID_MEMORY = 1,
 	EMU_ID_STREAM,
 	EMU_ID_EVENT,
+	EMU_ID_CONTEXT, /* the object is its legacy stream */
+	EMU_ID_GRAPH,
+	EMU_ID_INSTANCE,
+	EMU_ID_POOL,
 };
 
 /** emu_id_add() - Return: 0 if the host is out of memory. */
@@ -292,6 +311,10 @@ void emu_device_refund(struct emu_charge *charge);
 CUresult emu_context_find(CUcontext context, struct emu_device **device);
 /** emu_context_current() - emu_context_find() for the calling thread's current context. */
 CUresult emu_context_current(struct emu_device **device);
+/** emu_context_top() - the calling thread's current context, unchecked. */
+CUcontext emu_context_top(void);
+/** emu_context_legacy() - the legacy stream of a live @context. */
+struct emu_stream *emu_context_legacy(CUcontext context);
 
 /* memory.c */
 
@@ -299,8 +322,10 @@ CUresult emu_context_current(struct emu_device **device);
 struct emu_memory {
 	struct emu_device *device;
 	size_t size;
-	int fd; /* -1 once the handle is gone, unless it was exported */
+	int fd; /* -1 once the handle is gone, unless it can be exported */
 	unsigned int refs;
+	uint64_t id; /* of the handle, which is to be released @retains times */
+	unsigned int retains;
 	bool exportable, exported, imported;
 	bool refuses_access; /* made with an RDMA flag that the device only claims to support */
 	struct emu_charge charge; /* its device is NULL if this process is not charged */
@@ -315,9 +340,9 @@ int emu_memory_file(off_t size);
 /** emu_memory_create() - may unlock. */
 CUresult emu_memory_create(struct emu_device *device, size_t size, bool exportable,
 			   struct emu_memory **memory);
+/** emu_memory_adopt() - another process's memory, or NULL. It takes @fd in either case. */
+struct emu_memory *emu_memory_adopt(struct emu_device *device, size_t size, int fd);
 CUresult emu_memory_find(CUmemGenericAllocationHandle handle, struct emu_memory **memory);
-/** emu_memory_release() - drop the handle's reference; it cannot be mapped again. May unlock. */
-void emu_memory_release(struct emu_memory *memory);
 /** emu_memory_put() - may unlock. */
 void emu_memory_put(struct emu_memory *memory);
 /** emu_memory_reap() - free exported memory that no importer uses any longer. May unlock. */
@@ -342,8 +367,11 @@ void emu_pages_fill(const struct emu_place *to, unsigned char value, size_t size
 
 struct emu_reservation {
 	struct emu_span span;
-	struct emu_device *owner; /* only for cuMemAlloc(), as are the next two */
+	struct emu_device *owner; /* only for cuMemAlloc(), as is all that follows */
 	size_t requested;
+	CUcontext context; /* NULL if it is from a pool */
+	CUmemoryPool pool;
+	bool captured; /* it belongs to a graph */
 	LIST_ENTRY(emu_reservation) link;
 };
 
@@ -371,8 +399,17 @@ bool emu_mapping_allows(const struct emu_mapping *mapping, const struct emu_devi
 
 /* alloc.c */
 
-/** emu_alloc_free() - may unlock. */
+/** emu_alloc_create() - cuMemAlloc() on @device. May unlock, as may the next three. */
+CUresult emu_alloc_create(struct emu_device *device, size_t size, CUdeviceptr *address);
+/** emu_alloc_map() - give @memory an address of its own, and drop the caller's reference. */
+CUresult emu_alloc_map(struct emu_memory *memory, size_t requested, CUdeviceptr *address);
+CUresult emu_alloc_drain_and_free(CUdeviceptr address);
 void emu_alloc_free(struct emu_reservation *allocation);
+
+static inline bool emu_alloc_is_plain(const struct emu_reservation *reservation)
+{
+	return reservation->context;
+}
 
 /* host.c */
 
@@ -418,21 +455,26 @@ struct emu_work {
 		EMU_WORK_COPY,
 		EMU_WORK_WAIT,
 		EMU_WORK_CALL,
+		EMU_WORK_KERNEL,
 	} kind;
 	uint64_t born; /* by emu.clock */
 	struct emu_copy copy;
 	struct emu_point after;
 	CUhostFn function;
 	void *data;
+	const struct gm_emu_kernel *kernel;
+	uint64_t arguments[GM_EMU_MAX_ARGUMENTS];
 	uint64_t deadline; /* for a host function: the earliest time to run it */
 	STAILQ_ENTRY(emu_work) link;
 };
 
 struct emu_stream {
 	struct emu_device *device;
+	CUcontext context;
 	uint64_t id; /* 0 for the legacy stream, and once destroyed */
 	unsigned int refs;
 	bool blocking; /* ordered with the legacy stream */
+	bool per_thread;
 	bool running; /* some thread runs the head of the queue */
 	bool has_worker, closed;
 	bool polled; /* strict mode: a query has been told "not ready" */
@@ -444,19 +486,21 @@ struct emu_stream {
 		CUstreamCaptureStatus status;
 		CUstreamCaptureMode mode;
 		pthread_t thread;
+		uint64_t graph;
+		bool owns_graph;
 	} capture;
 	STAILQ_HEAD(, emu_work) queue;
 	pthread_cond_t progress, wake;
 	LIST_ENTRY(emu_stream) link;
 };
 
-struct emu_stream *emu_queue_create(struct emu_device *device, bool blocking);
+struct emu_stream *emu_queue_create(struct emu_device *device, CUcontext context, bool blocking);
 /** emu_queue_close() - drop the creator's reference. Queued work still runs. */
 void emu_queue_close(struct emu_stream *stream);
 /** emu_queue_add() - queue a copy of @work. May unlock, to do a small copy at once. */
 CUresult emu_queue_add(struct emu_stream *stream, const struct emu_work *work);
-/** emu_queue_drain() - wait for all work now queued on the device's streams. May unlock. */
-void emu_queue_drain(struct emu_device *device);
+/** emu_queue_drain() - wait for what is now queued in @context, or with NULL in any. May unlock. */
+void emu_queue_drain(struct emu_device *device, CUcontext context);
 
 /** emu_point_get() - the position after the last work now queued on @stream. */
 struct emu_point emu_point_get(struct emu_stream *stream);
@@ -492,8 +536,30 @@ CUresult emu_capture_check_device(const struct emu_device *device);
 CUresult emu_capture_check_stream(struct emu_stream *stream, CUresult code);
 /** emu_capture_check_legacy() - refuse the legacy stream while a blocking stream captures. */
 CUresult emu_capture_check_legacy(const struct emu_device *device);
-/** emu_capture_end() - Return: whether @stream had a capture that was spoiled. */
+/** emu_capture_end() - Return: whether @stream had a capture that was spoiled. It drops the graph.
+ */
 bool emu_capture_end(struct emu_stream *stream);
+
+/* copy.c */
+
+/** emu_copy_submit() - check @copy and queue it. May unlock. */
+CUresult emu_copy_submit(struct emu_copy copy, CUstream handle, bool blocking);
+
+/* stand_ins.c */
+
+extern __thread struct emu_copy emu_touch; /* see GM_EMU_TOUCH; its size is 0 if there is none */
+CUresult emu_touch_submit(void);
+
+/* kernel.c */
+
+/** emu_kernel_run() - run a kernel whose turn has come. May unlock. */
+void emu_kernel_run(struct emu_device *device, const struct emu_work *work);
+
+/* graph.c */
+
+CUresult emu_graph_create(uint64_t *id);
+CUresult emu_graph_append(uint64_t id, const struct emu_work *work);
+CUresult emu_graph_destroy(uint64_t id);
 
 /* event.c */
 

@@ -89,8 +89,11 @@ void emu_engine_run(struct emu_device *device, const struct emu_work *work)
 
 		size = copy->size - done;
 		if (!find_sides(&to, &from, device, work, done, &size))
-			device->sticky = emu_refuse(CUDA_ERROR_ILLEGAL_ADDRESS,
-						    "memory went away under a queued copy");
+			device->sticky =
+				emu_refuse(CUDA_ERROR_ILLEGAL_ADDRESS,
+					   work->kind == EMU_WORK_COPY ?
+						   "memory went away under a queued copy" :
+						   "a kernel touched memory that it cannot reach");
 		else
 			device->sticky = check_source(&from);
 		if (device->sticky)
@@ -101,7 +104,8 @@ void emu_engine_run(struct emu_device *device, const struct emu_work *work)
 			emu_pages_fill(&to.place, copy->value, size);
 		else
 			emu_pages_copy(&to.place, &from.place, size);
-		device->control->copied[copy->direction] += size;
+		if (work->kind == EMU_WORK_COPY)
+			device->control->copied[copy->direction] += size;
 		emu_lock();
 		count_users(device, &to, &from, -1);
 		pthread_cond_broadcast(&emu.quiet);

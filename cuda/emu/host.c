@@ -157,7 +157,7 @@ CUresult cuMemFreeHost(void *host)
 
 	if (err || !host)
 		return err;
-	emu_queue_drain(device);
+	emu_queue_drain(device, NULL);
 	registration = find_base(host, true);
 	if (!registration)
 		return emu_invalid("the address is not from cuMemHostAlloc");

@@ -285,3 +285,21 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc 
 		err = apply_grants(mapping, grants, count);
 	return err;
 }
+
+CUresult cuMemGetAccess(unsigned long long *flags, const CUmemLocation *location,
+			CUdeviceptr address)
+{
+	EMU_ENTER(cuMemGetAccess);
+	const struct emu_mapping *mapping = emu_mapping_find(address);
+	struct emu_device *device;
+	CUresult err;
+
+	if (!flags || !location || !mapping)
+		return emu_invalid("cuMemGetAccess needs a location and a mapped address");
+	err = emu_device_find(location->id, &device);
+	if (!err && emu_mapping_allows(mapping, device, true))
+		*flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+	else if (!err)
+		*flags = emu_mapping_allows(mapping, device, false);
+	return err;
+}

@@ -126,8 +126,10 @@ void emu_memory_reap(void)
 CUresult emu_memory_create(struct emu_device *device, size_t size, bool exportable,
 			   struct emu_memory **memory)
 {
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	struct emu_memory *made;
 
+	pthread_once(&once, raise_descriptor_limit);
 	emu_memory_reap();
 	if (!emu_device_fits(device, size))
 		return CUDA_ERROR_OUT_OF_MEMORY;
@@ -156,9 +158,18 @@ void emu_memory_put(struct emu_memory *memory)
 		retire(memory);
 }
 
-void emu_memory_release(struct emu_memory *memory)
+struct emu_memory *emu_memory_adopt(struct emu_device *device, size_t size, int fd)
 {
-	if (memory->refs > 1 && !memory->exported) {
+	struct emu_memory *memory = wrap(device, size, fd);
+
+	if (memory)
+		memory->imported = true;
+	return memory;
+}
+
+static void release(struct emu_memory *memory)
+{
+	if (memory->refs > 1 && !memory->exportable && memory->fd >= 0) {
 		close(memory->fd);
 		memory->fd = -1;
 	}
@@ -179,7 +190,8 @@ static CUresult publish(struct emu_memory *memory, CUmemGenericAllocationHandle 
 		emu_memory_put(memory);
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	}
-	*handle = id;
+	*handle = memory->id = id;
+	memory->retains = 1;
 	emu.handles++;
 	emu.control->handles++;
 	return CUDA_SUCCESS;
@@ -223,7 +235,6 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
 		     const CUmemAllocationProp *prop, unsigned long long flags)
 {
 	EMU_ENTER(cuMemCreate);
-	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	struct emu_device *device;
 	struct emu_memory *memory;
 	CUresult err = check_properties(prop, &device);
@@ -232,7 +243,6 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
 		return err;
 	if (!handle || flags || !size || size % emu.granularity)
 		return emu_invalid("cuMemCreate needs whole granules, and no flags");
-	pthread_once(&once, raise_descriptor_limit);
 	err = emu_device_check(device);
 	if (!err)
 		err = emu_memory_create(device, size, prop->requestedHandleTypes, &memory);
@@ -249,14 +259,48 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
 	struct emu_memory *memory;
 	CUresult err = emu_memory_find(handle, &memory);
 
-	if (err)
+	if (err || --memory->retains)
 		return err;
 	emu_id_remove(handle);
 	emu.handles--;
 	emu.control->handles--;
 	emu_cost_add(EMU_COST_RELEASE);
-	emu_memory_release(memory);
+	release(memory);
 	return CUDA_SUCCESS;
+}
+
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void *address)
+{
+	EMU_ENTER(cuMemRetainAllocationHandle);
+	const struct emu_mapping *mapping = emu_mapping_find((uintptr_t)address);
+
+	/* Programs use this call to tell the two kinds of memory apart, so it is no violation. */
+	if (!handle || !mapping || mapping->reservation->owner)
+		return CUDA_ERROR_INVALID_VALUE;
+	if (!mapping->memory->retains) {
+		mapping->memory->refs++;
+		return publish(mapping->memory, handle);
+	}
+	mapping->memory->retains++;
+	*handle = mapping->memory->id;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp *prop,
+						CUmemGenericAllocationHandle handle)
+{
+	EMU_ENTER(cuMemGetAllocationPropertiesFromHandle);
+	struct emu_memory *memory;
+	CUresult err =
+		prop ? emu_memory_find(handle, &memory) : emu_invalid("a result pointer is NULL");
+
+	if (!err)
+		*prop = (CUmemAllocationProp){
+			.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+			.requestedHandleTypes = memory->exportable || memory->imported,
+			.location = { CU_MEM_LOCATION_TYPE_DEVICE, memory->device->ordinal },
+		};
+	return err;
 }
 
 /* The driver does not promise close-on-exec, so strict mode leaves it off. */
@@ -333,10 +377,9 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
 	err = identify((intptr_t)fd, &device, &size);
 	if (err)
 		return err;
-	memory = wrap(device, size, fcntl((int)(intptr_t)fd, F_DUPFD_CLOEXEC, 0));
+	memory = emu_memory_adopt(device, size, fcntl((int)(intptr_t)fd, F_DUPFD_CLOEXEC, 0));
 	if (!memory)
 		return CUDA_ERROR_OUT_OF_MEMORY;
-	memory->imported = true;
 	emu_cost_add(EMU_COST_IMPORT);
 	return publish(memory, handle);
 }

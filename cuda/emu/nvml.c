@@ -52,6 +52,35 @@ static nvmlReturn_t check(nvmlDevice_t device, const void *result)
 	return NVML_ERROR_INVALID_ARGUMENT;
 }
 
+nvmlReturn_t nvmlDeviceGetCount_v2(unsigned int *count)
+{
+	nvmlReturn_t err = check((nvmlDevice_t)emu.devices, count);
+
+	if (!err)
+		*count = emu.device_count;
+	return err;
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned int index, nvmlDevice_t *device)
+{
+	nvmlDevice_t found = index < GM_EMU_MAX_DEVICES ? (nvmlDevice_t)&emu.devices[index] : NULL;
+	nvmlReturn_t err = check(found, device);
+
+	if (!err)
+		*device = found;
+	return err;
+}
+
+nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned int size)
+{
+	nvmlReturn_t err = check(device, uuid);
+
+	if (err || size < EMU_UUID_TEXT)
+		return err ?: NVML_ERROR_INSUFFICIENT_SIZE;
+	emu_device_uuid((struct emu_device *)device, uuid);
+	return NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
 {
 	struct emu_device *found = (struct emu_device *)device;
@@ -65,6 +94,17 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
 	memory->used = memory->total - memory->free;
 	emu_unlock();
 	return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory)
+{
+	nvmlMemory_t plain;
+	nvmlReturn_t err = check(device, memory) ?: nvmlDeviceGetMemoryInfo(device, &plain);
+
+	if (!err)
+		*memory = (nvmlMemory_v2_t){ memory->version, plain.total, 0, plain.free,
+					     plain.used };
+	return err;
 }
 
 static nvmlReturn_t list_programs(nvmlDevice_t device, bool mps, unsigned int *count,

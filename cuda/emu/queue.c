@@ -21,13 +21,14 @@ static __thread struct emu_stream *own_stream;
 
 static bool advance(struct emu_stream *stream, uint64_t position, bool block);
 
-struct emu_stream *emu_queue_create(struct emu_device *device, bool blocking)
+struct emu_stream *emu_queue_create(struct emu_device *device, CUcontext context, bool blocking)
 {
 	struct emu_stream *stream = calloc(1, sizeof(*stream));
 
 	if (!stream)
 		return NULL;
 	stream->device = device;
+	stream->context = context;
 	stream->refs = 1;
 	stream->blocking = blocking;
 	STAILQ_INIT(&stream->queue);
@@ -52,7 +53,7 @@ void emu_queue_close(struct emu_stream *stream)
 {
 	if (stream->id) {
 		emu_id_remove(stream->id);
-		emu.control->streams--;
+		emu.control->streams -= !stream->per_thread;
 		stream->id = 0;
 	}
 	emu_capture_end(stream);
@@ -144,6 +145,8 @@ static void run_head(struct emu_stream *stream)
 		emu_engine_run(stream->device, work);
 	} else if (work->kind == EMU_WORK_CALL) {
 		call_back(stream->device, work);
+	} else if (work->kind == EMU_WORK_KERNEL) {
+		emu_kernel_run(stream->device, work);
 	}
 	STAILQ_REMOVE_HEAD(&stream->queue, link);
 	stream->completed++;
@@ -218,10 +221,8 @@ CUresult emu_queue_add(struct emu_stream *stream, const struct emu_work *work)
 
 	if (stream->capture.status == CU_STREAM_CAPTURE_STATUS_INVALIDATED)
 		return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
-	if (stream->capture.status) {
-		free(work->copy.staged);
-		return CUDA_SUCCESS;
-	}
+	if (stream->capture.status)
+		return emu_graph_append(stream->capture.graph, work);
 	if (due && !start_worker(stream))
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	queued = malloc(sizeof(*queued));
@@ -263,20 +264,22 @@ bool emu_point_poll(const struct emu_point *point, bool first)
 	       (!point->deadline || emu_now() >= point->deadline);
 }
 
-static struct emu_stream *find_busy(const struct emu_device *device, uint64_t clock)
+static struct emu_stream *find_busy(const struct emu_device *device, CUcontext context,
+				    uint64_t clock)
 {
 	struct emu_stream *stream;
 
 	LIST_FOREACH(stream, &emu.streams, link) {
 		const struct emu_work *head = STAILQ_FIRST(&stream->queue);
 
-		if (stream->device == device && head && head->born <= clock)
+		if (stream->device == device && (!context || stream->context == context) && head &&
+		    head->born <= clock)
 			return stream;
 	}
 	return NULL;
 }
 
-void emu_queue_drain(struct emu_device *device)
+void emu_queue_drain(struct emu_device *device, CUcontext context)
 {
 	const uint64_t clock = emu.clock;
 	struct emu_stream *stream;
@@ -284,7 +287,7 @@ void emu_queue_drain(struct emu_device *device)
 
 	for (int i = 0; i < GM_EMU_DIRECTIONS; i++)
 		deadline = MAX(deadline, device->link_free[i]);
-	while ((stream = find_busy(device, clock))) {
+	while ((stream = find_busy(device, context, clock))) {
 		struct emu_point end = emu_point_get(stream);
 
 		emu_point_wait(&end);

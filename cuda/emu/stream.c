@@ -2,9 +2,17 @@
 /* The stream calls, and the order that the legacy stream imposes on blocking streams. */
 #include "cuda/emu/emu.h"
 
+/* The ids of this thread's default streams, in the contexts that it has used most lately. */
+static __thread struct {
+	uint64_t ids[GM_EMU_MAX_DEVICES];
+	unsigned int made;
+} own;
+static pthread_key_t own_key;
+
 bool emu_stream_is_legacy(CUstream handle)
 {
-	return !handle || handle == CU_STREAM_LEGACY; /* NOLINT(performance-no-int-to-ptr) */
+	/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+	return handle ? handle == CU_STREAM_LEGACY : !emu_default_per_thread;
 }
 
 CUstream emu_stream_of_thread(CUstream handle)
@@ -14,7 +22,60 @@ CUstream emu_stream_of_thread(CUstream handle)
 
 static bool is_default(CUstream handle)
 {
-	return emu_stream_is_legacy(handle) || handle == emu_stream_of_thread(NULL);
+	return (uintptr_t)handle <= (uintptr_t)emu_stream_of_thread(NULL);
+}
+
+static struct emu_stream *create(struct emu_device *device, bool blocking)
+{
+	struct emu_stream *created = emu_queue_create(device, emu_context_top(), blocking);
+
+	if (!created)
+		return NULL;
+	created->id = emu_id_add(EMU_ID_STREAM, created);
+	if (created->id)
+		return created;
+	emu_queue_close(created);
+	return NULL;
+}
+
+static void close_own(void *unused)
+{
+	(void)unused;
+	if (emu.forked)
+		return;
+	emu_lock();
+	for (size_t i = 0; i < EMU_COUNT(own.ids); i++) {
+		struct emu_stream *stream = emu_id_find(EMU_ID_STREAM, own.ids[i]);
+
+		if (stream)
+			emu_queue_close(stream);
+	}
+	emu_unlock();
+}
+
+static void make_key(void)
+{
+	pthread_key_create(&own_key, close_own);
+}
+
+static struct emu_stream *own_stream(struct emu_device *device)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	struct emu_stream *stream;
+
+	for (size_t i = 0; i < EMU_COUNT(own.ids); i++) {
+		stream = emu_id_find(EMU_ID_STREAM, own.ids[i]);
+		if (stream && stream->context == emu_context_top())
+			return stream;
+	}
+	stream = create(device, true);
+	if (!stream)
+		return NULL;
+	stream->per_thread = true;
+	own.ids[own.made++ % EMU_COUNT(own.ids)] = stream->id;
+	pthread_once(&once, make_key);
+	pthread_setspecific(own_key, &own);
+	return stream;
 }
 
 CUresult emu_stream_find(CUstream handle, struct emu_stream **stream)
@@ -24,8 +85,12 @@ CUresult emu_stream_find(CUstream handle, struct emu_stream **stream)
 
 	if (err)
 		return err;
-	*stream =
-		is_default(handle) ? device->legacy : emu_id_find(EMU_ID_STREAM, (uintptr_t)handle);
+	if (emu_stream_is_legacy(handle))
+		*stream = emu_context_legacy(emu_context_top());
+	else if (is_default(handle))
+		*stream = own_stream(device);
+	else
+		*stream = emu_id_find(EMU_ID_STREAM, (uintptr_t)handle);
 	if (!*stream)
 		return emu_refuse(CUDA_ERROR_INVALID_HANDLE, "no such stream");
 	return emu_device_check((*stream)->device);
@@ -55,13 +120,13 @@ static CUresult follow_all(struct emu_stream *stream, struct emu_stream *other)
 
 CUresult emu_stream_join(struct emu_stream *stream)
 {
-	struct emu_stream *legacy = stream->device->legacy, *other;
+	struct emu_stream *legacy = emu_context_legacy(stream->context), *other;
 	CUresult err = CUDA_SUCCESS;
 
 	if (stream != legacy)
 		return stream->blocking ? follow_all(stream, legacy) : CUDA_SUCCESS;
 	LIST_FOREACH(other, &emu.streams, link)
-		if (!err && other->blocking && other->device == stream->device)
+		if (!err && other->blocking && other->context == stream->context)
 			err = follow_all(legacy, other);
 	return err;
 }
@@ -88,14 +153,9 @@ CUresult cuStreamCreate(CUstream *stream, unsigned int flags)
 		return err;
 	if (!stream || flags > CU_STREAM_NON_BLOCKING)
 		return emu_invalid("cuStreamCreate has a bad argument");
-	created = emu_queue_create(device, flags != CU_STREAM_NON_BLOCKING);
+	created = create(device, flags != CU_STREAM_NON_BLOCKING);
 	if (!created)
 		return CUDA_ERROR_OUT_OF_MEMORY;
-	created->id = emu_id_add(EMU_ID_STREAM, created);
-	if (!created->id) {
-		emu_queue_close(created);
-		return CUDA_ERROR_OUT_OF_MEMORY;
-	}
 	emu.control->streams++;
 	*stream = (CUstream)emu_pointer(created->id);
 	return CUDA_SUCCESS;
@@ -126,7 +186,7 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext *context)
 		return err;
 	if (!context)
 		return emu_invalid("a result pointer is NULL");
-	*context = (CUcontext)found->device;
+	*context = found->context;
 	return CUDA_SUCCESS;
 }
 

@@ -16,64 +16,81 @@ static const struct symbol {
 	GM_CUDA_FUNCTIONS(SYMBOL)
 	GM_CUDA_PROGRAM_FUNCTIONS(SYMBOL)
 	GM_CUDA_LOOKUP_FUNCTIONS(SYMBOL)
+	GM_CUDA_COMPUTE_FUNCTIONS(SYMBOL)
+	GM_CUDA_PER_THREAD_FUNCTIONS(SYMBOL)
+	EMU_STAND_INS(SYMBOL)
 };
 /* clang-format on */
 
 /*
- * The CUDA versions in which a name without a suffix means one of our functions; @until is the
- * first version in which it no longer does.
+ * The CUDA version from which a name without a suffix means one of our functions, or its per-thread
+ * spelling. @until is the version of a successor that we lack.
  */
 static const struct era {
 	const char *name;
 	int since, until;
 } eras[] = {
-	{ "cuCtxGetDevice", 0, 13000 },
+	{ "cuCtxCreate_v2", V2_SINCE, 11040 },
+	{ "cuCtxCreate_v4", 12050, 0 },
+	{ "cuCtxDestroy_v2", 4000, 0 },
+	{ "cuCtxGetDevice_v2", 13000, 0 },
 	{ "cuCtxPopCurrent_v2", 4000, 0 },
 	{ "cuCtxPushCurrent_v2", 4000, 0 },
-	{ "cuCtxSynchronize", 0, 13000 },
-	{ "cuDeviceGetUuid", 0, 11040 },
+	{ "cuCtxSynchronize_v2", 13000, 0 },
 	{ "cuDeviceGetUuid_v2", 11040, 0 },
 	{ "cuDevicePrimaryCtxRelease_v2", 11000, 0 },
-	{ "cuDevicePrimaryCtxReset", 0, 11000 },
 	{ "cuDevicePrimaryCtxReset_v2", 11000, 0 },
 	{ "cuEventDestroy_v2", 4000, 0 },
-	{ "cuGetProcAddress", 0, 12000 },
 	{ "cuGetProcAddress_v2", 12000, 0 },
+	{ "cuIpcOpenMemHandle_v2", 11000, 0 },
 	{ "cuMemHostRegister_v2", 6050, 0 },
+	{ "cuMemcpy3DBatchAsync_v2", 13000, 0 },
+	{ "cuMemcpyBatchAsync_v2", 13000, 0 },
+	{ "cuStreamBatchMemOp_v2", 11070, 0 },
 	{ "cuStreamBeginCapture_v2", 10010, 0 },
-	{ "cuStreamBeginCapture_v2_ptsz", 10010, 0 },
 	{ "cuStreamDestroy_v2", 4000, 0 },
 	{ "cuStreamGetCtx", 0, 12050 },
+	{ "cuStreamWaitValue32_v2", 11070, 0 },
+	{ "cuStreamWaitValue64_v2", 11070, 0 },
+	{ "cuStreamWriteValue32_v2", 11070, 0 },
+	{ "cuStreamWriteValue64_v2", 11070, 0 },
 };
 
 static struct era era_of(const char *name)
 {
+	const size_t length = (strstr(name, "_pt") ?: strchr(name, '\0')) - name;
+
 	for (size_t i = 0; i < EMU_COUNT(eras); i++)
-		if (!strcmp(eras[i].name, name))
+		if (!strncmp(eras[i].name, name, length) && !eras[i].name[length])
 			return eras[i];
 	return (struct era){ .since = strstr(name, "_v2") ? V2_SINCE : 0 };
 }
 
-/* The last matching entry wins, so the per-thread-stream variants are listed last. */
+/* The latest function that the version has wins, and then its per-thread spelling. */
 static CUdriverProcAddressQueryResult resolve(const char *plain, int version, bool per_thread,
 					      void **function)
 {
 	CUdriverProcAddressQueryResult status = CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
 	size_t length = strlen(plain);
+	int best = -1;
 
 	*function = NULL;
 	for (size_t i = 0; i < EMU_COUNT(symbols); i++) {
 		const char *name = symbols[i].name;
 		struct era era;
+		int rank;
 
-		if (strcspn(name, "_") != length || strncmp(name, plain, length) != 0 ||
-		    (!per_thread && strstr(name, "_ptsz")))
+		if (strncmp(name, plain, length) != 0 || strcspn(name, "_") != length ||
+		    (!per_thread && strstr(name, "_pt")))
 			continue;
 		era = era_of(name);
-		if (version < era.since)
+		rank = 2 * era.since + !!strstr(name, "_pt");
+		if (version < era.since) {
 			status = CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT;
-		else if (!era.until || version < era.until)
+		} else if (rank > best && (!era.until || version < era.until)) {
 			*function = symbols[i].function;
+			best = rank;
+		}
 	}
 	return *function ? CU_GET_PROC_ADDRESS_SUCCESS : status;
 }

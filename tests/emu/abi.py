@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Compare cuda/abi.h with NVIDIA's headers, by compiling one probe against each."""
+"""Compare cuda/abi*.h with NVIDIA's headers, by compiling one probe against each."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ def find_header(name: str) -> Path:
 def members(body: str) -> Iterator[str]:
     """The members of a struct, with those of a struct inside it as ``outer.inner``."""
     for inner, name in re.findall(r"(?:\{([^}]*)\} )?(\w+)(?:\[\d+\])?;", body):
+        if name == "reserved":  # later versions name parts of it
+            continue
         yield name
         yield from (f"{name}.{member}" for member in members(inner))
 
@@ -90,7 +92,8 @@ class Abi(unittest.TestCase):
     def setUp(self) -> None:
         if not shutil.which(CC[0]) or not ABI.exists():
             self.skipTest("no C compiler, or no source tree")
-        self.abi = ABI.read_text()
+        more = ABI.with_name("abi_programs.h").read_text()
+        self.abi = ABI.read_text() + more.replace('#include "cuda/abi.h"', "")
 
     def need_cuda_13(self) -> None:
         if not re.search(r"#define CUDA_VERSION (1[3-9]|[2-9]\d)\d{3}", self.cuda_h()):

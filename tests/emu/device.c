@@ -364,7 +364,8 @@ TEST(lookup_follows_the_version)
 	EXPECT_EQ(cuGetProcAddress, look_up("cuGetProcAddress", 11030, found));
 	EXPECT_EQ(cuGetProcAddress_v2, look_up("cuGetProcAddress", 12000, found));
 	EXPECT_EQ(cuCtxSynchronize, look_up("cuCtxSynchronize", 12080, found));
-	EXPECT_NULL(look_up("cuCtxSynchronize", 13000, CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND));
+	EXPECT_EQ(cuCtxSynchronize_v2, look_up("cuCtxSynchronize", 13000, found));
+	EXPECT_NULL(look_up("cuStreamGetCtx", 13000, CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND));
 	EXPECT_NULL(look_up("cuMemAlloc", 3000, CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT));
 	EXPECT_EQ(cuDeviceGetUuid, look_up("cuDeviceGetUuid", 9020, found));
 	EXPECT_EQ(cuMemFreeAsync, look_up("cuMemFreeAsync", 11020, found));
@@ -373,7 +374,7 @@ TEST(lookup_follows_the_version)
 	OK(cuGetProcAddress("cuMemFree", &function, 11020, per_thread));
 	EXPECT_EQ(cuMemFree_v2, function);
 	EXPECT_NULL(look_up("cuMem", 13000, CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND));
-	EXPECT_EQ(CUDA_ERROR_NOT_FOUND, cuGetProcAddress("cuLaunchKernel", &function, 11030, 0));
+	EXPECT_EQ(CUDA_ERROR_NOT_FOUND, cuGetProcAddress("cuModuleLoad", &function, 11030, 0));
 	EXPECT_EQ(CUDA_ERROR_INVALID_VALUE, cuGetProcAddress("cuInit", &function, 99000, 0));
 }
 

@@ -28,7 +28,6 @@ static CUresult end_capture(CUstream stream)
 	CUgraph graph = NULL;
 	CUresult code = client_driver()->cuStreamEndCapture(stream, &graph);
 
-	/* The emulator's graph is NULL. */
 	if (graph)
 		EXPECT_EQ(0, destroy(graph));
 	EXPECT_EQ(0, client_driver()->cuStreamDestroy_v2(stream));

@@ -97,14 +97,13 @@ static void wait_at_gate(void *unused)
 	sem_wait(&gate);
 }
 
-/* The emulator has no graphs, and takes NULL for one. */
 static CUgraph new_graph(void)
 {
 	CUresult (*create)(CUgraph * graph, unsigned int flags) =
 		dlsym(RTLD_DEFAULT, "cuGraphCreate");
 	CUgraph graph = NULL;
 
-	CHECK(!create || !create(&graph, 0));
+	CHECK(create && !create(&graph, 0));
 	return graph;
 }
 

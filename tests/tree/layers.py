@@ -19,7 +19,7 @@ from tree.product import code, files, includes, layer_of, symbols
 # The headers of other layers that a layer, or one file of it, may use.
 INTERFACES = {
     "cuda": ["core/backend.h"],
-    "cuda/emu": ["cuda/abi.h"],
+    "cuda/emu": ["cuda/abi_programs.h"],
     "fs": [
         *("core/core.h", "cuda/gpus.h"),
         *("include/gpumem_ioctl.h", "include/protocol.h"),

@@ -1,0 +1,43 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The driver's other calls that queue work on device memory. They exist here so that a test can see
+ * whether an interposer has caught them: see GM_EMU_TOUCH. Otherwise they fail as not supported.
+ */
+#ifndef GM_CUDA_EMU_STAND_INS_H
+#define GM_CUDA_EMU_STAND_INS_H
+
+/* clang-format off */
+
+/* The sets of spellings that a name can have. */
+#define EMU_PTDS(X, name) X(name, (void)) X(name##_ptds, (void))
+#define EMU_PTSZ(X, name) X(name, (void)) X(name##_ptsz, (void))
+#define EMU_ALL_PTDS(X, name) X(name, (void)) EMU_PTDS(X, name##_v2)
+#define EMU_ALL_PTSZ(X, name) X(name, (void)) EMU_PTSZ(X, name##_v2)
+#define EMU_BOTH(X, name) EMU_PTSZ(X, name) EMU_PTSZ(X, name##_v2)
+
+#define EMU_STAND_INS(X) \
+	EMU_PTSZ(X, cuGraphUpload) X(cuLaunch, (void)) EMU_PTSZ(X, cuLaunchCooperativeKernel) \
+	X(cuLaunchCooperativeKernelMultiDevice, (void)) X(cuLaunchGrid, (void)) \
+	X(cuLaunchGridAsync, (void)) EMU_PTSZ(X, cuMemBatchDecompressAsync) \
+	EMU_ALL_PTDS(X, cuMemcpy2D) EMU_ALL_PTSZ(X, cuMemcpy2DAsync) \
+	EMU_ALL_PTDS(X, cuMemcpy2DUnaligned) EMU_ALL_PTDS(X, cuMemcpy3D) \
+	EMU_ALL_PTSZ(X, cuMemcpy3DAsync) EMU_BOTH(X, cuMemcpy3DBatchAsync) \
+	EMU_PTDS(X, cuMemcpy3DPeer) EMU_PTSZ(X, cuMemcpy3DPeerAsync) \
+	EMU_ALL_PTDS(X, cuMemcpyAtoA) EMU_ALL_PTDS(X, cuMemcpyAtoD) \
+	EMU_ALL_PTDS(X, cuMemcpyAtoH) EMU_ALL_PTSZ(X, cuMemcpyAtoHAsync) \
+	EMU_BOTH(X, cuMemcpyBatchAsync) EMU_ALL_PTDS(X, cuMemcpyDtoA) X(cuMemcpyDtoD, (void)) \
+	X(cuMemcpyDtoDAsync, (void)) X(cuMemcpyDtoH, (void)) X(cuMemcpyDtoHAsync, (void)) \
+	EMU_ALL_PTDS(X, cuMemcpyHtoA) EMU_ALL_PTSZ(X, cuMemcpyHtoAAsync) \
+	X(cuMemcpyHtoD, (void)) X(cuMemcpyHtoDAsync, (void)) EMU_PTDS(X, cuMemcpyPeer) \
+	X(cuMemcpyPeerAsync_ptsz, (void)) EMU_ALL_PTDS(X, cuMemsetD16) \
+	EMU_PTSZ(X, cuMemsetD16Async) EMU_ALL_PTDS(X, cuMemsetD2D16) \
+	EMU_PTSZ(X, cuMemsetD2D16Async) EMU_ALL_PTDS(X, cuMemsetD2D32) \
+	EMU_PTSZ(X, cuMemsetD2D32Async) EMU_ALL_PTDS(X, cuMemsetD2D8) \
+	EMU_PTSZ(X, cuMemsetD2D8Async) EMU_ALL_PTDS(X, cuMemsetD32) \
+	EMU_PTSZ(X, cuMemsetD32Async) X(cuMemsetD8, (void)) EMU_BOTH(X, cuStreamBatchMemOp) \
+	EMU_BOTH(X, cuStreamWaitValue32) EMU_BOTH(X, cuStreamWaitValue64) \
+	EMU_BOTH(X, cuStreamWriteValue32) EMU_BOTH(X, cuStreamWriteValue64)
+
+/* clang-format on */
+
+#endif
