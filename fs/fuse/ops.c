@@ -14,8 +14,8 @@
 /* A change that comes through one version of a directory leaves the other's cache as it is. */
 static bool may_cache(const struct gm_node *node)
 {
-	return !gm_temp_may_vanish(node) && !gm_dir_has_versions(node) &&
-	       !(node->names && gm_dir_has_versions(node->names->parent));
+	return !gm_temp_may_vanish(node) && !gm_alias_is_shared(node) &&
+	       !(node->names && gm_alias_is_shared(node->names->parent));
 }
 
 void gm_ops_describe(const struct gm_node *node, struct fuse_entry_param *entry)
@@ -50,6 +50,7 @@ int gm_ops_create(fuse_req_t req, fuse_ino_t parent, const char *name, struct gm
 		err = gm_fs_open(fs, node, &caller, flags, file);
 
 	gm_tree_lock(&fs->tree);
+	gm_alias_place(node, parent);
 	gm_ops_describe(node, entry);
 	gm_node_close(&fs->tree, node);
 	if (err)

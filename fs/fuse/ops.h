@@ -3,6 +3,7 @@
 #ifndef GM_FS_FUSE_OPS_H
 #define GM_FS_FUSE_OPS_H
 
+#include "fs/fuse/alias.h"
 #include "fs/fuse/workers.h"
 #include "fs/tree/file.h"
 
@@ -31,11 +32,14 @@ static inline struct gm_caller gm_req_caller(fuse_req_t req)
 /** gm_node_id() - the kernel's number for a node. It is not st_ino, which is never reused. */
 static inline fuse_ino_t gm_node_id(const struct gm_node *node)
 {
-	return node->names ? (uintptr_t)node : FUSE_ROOT_ID;
+	const uint64_t alias = S_ISDIR(node->type) ? node->dir->alias : 0;
+
+	return node->names ? (uintptr_t)node | alias << GM_ALIAS_SHIFT : FUSE_ROOT_ID;
 }
 
 static inline struct gm_node *gm_req_node(fuse_req_t req, fuse_ino_t id)
 {
+	id &= ((fuse_ino_t)1 << GM_ALIAS_SHIFT) - 1;
 	/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
 	return id == FUSE_ROOT_ID ? gm_req_tree(req)->root : (struct gm_node *)(uintptr_t)id;
 }

@@ -48,12 +48,16 @@ static void op_lookup(fuse_req_t req, fuse_ino_t parent, const char *name)
 	gm_tree_lock(tree);
 	err = find(gm_req_node(req, parent), name, &entry);
 	if (!err) {
+		const bool moves = gm_alias_look_up(entry->node, parent);
+
 		entry->node->refs++;
 		/* Not a temporary: the kernel might never forget it, and its data would stay. */
 		if (gm_node_is_file(entry->node) && gm_req_is_retry(req) &&
 		    !gm_temp_may_vanish(entry->node))
 			entry->node->keep_data = true;
 		gm_ops_describe(entry->node, &reply);
+		if (moves)
+			reply.entry_timeout = GM_ALIAS_RETRY_SECONDS;
 	}
 	gm_tree_unlock(tree);
 	reply_entry(req, err, &reply);
@@ -143,7 +147,7 @@ static void op_unlink(fuse_req_t req, fuse_ino_t parent, const char *name)
 static void op_rename(fuse_req_t req, fuse_ino_t parent, const char *name, fuse_ino_t new_parent,
 		      const char *new_name, unsigned int flags)
 {
-	struct gm_node *from = gm_req_node(req, parent), *to = gm_req_node(req, new_parent);
+	struct gm_node *from = gm_req_node(req, parent), *to = gm_req_node(req, new_parent), *node;
 	const struct gm_caller caller = gm_req_caller(req);
 	struct gm_tree *tree = gm_req_tree(req);
 	struct gm_entry *entry;
@@ -151,12 +155,15 @@ static void op_rename(fuse_req_t req, fuse_ino_t parent, const char *name, fuse_
 
 	gm_tree_lock(tree);
 	err = from->fixed || to->fixed ? -EPERM : find(from, name, &entry);
+	node = err ? NULL : entry->node;
 	to = gm_dir_current(to);
 	if (!err && flags == RENAME_EXCHANGE && S_ISDIR(entry->node->type) &&
 	    entry->node->dir->merge && gm_temp_root(entry->node))
 		err = gm_merge(tree, &caller, entry, to, new_name);
 	else if (!err)
 		err = gm_temp_rename(tree, entry, to, new_name, flags);
+	if (!err)
+		gm_alias_place(node, new_parent);
 	gm_tree_unlock(tree);
 	gm_reply_status(req, err);
 }
@@ -166,6 +173,7 @@ static void op_rename(fuse_req_t req, fuse_ino_t parent, const char *name, fuse_
 
 struct listing {
 	fuse_req_t req;
+	fuse_ino_t id;
 	bool plus;
 	size_t size, used, count;
 	/* the first @count gained a reference */
@@ -174,15 +182,16 @@ struct listing {
 };
 
 /* Return: whether it fitted. */
-static bool list(struct listing *listing, const char *name, const struct gm_node *node,
-		 uint64_t cookie)
+static bool list(struct listing *listing, const char *name, struct gm_node *node, uint64_t cookie)
 {
 	struct fuse_entry_param entry = { .attr = { .st_ino = node->ino, .st_mode = node->type } };
 	size_t room = listing->size - listing->used, size;
 	char *end = listing->data + listing->used;
 
-	if (listing->plus && cookie >= GM_FIRST_COOKIE)
+	if (listing->plus && cookie >= GM_FIRST_COOKIE) {
+		gm_alias_list(node, listing->id);
 		gm_ops_describe(node, &entry);
+	}
 	if (listing->plus)
 		size = fuse_add_direntry_plus(listing->req, end, room, name, &entry, (off_t)cookie);
 	else
@@ -195,7 +204,7 @@ static bool list(struct listing *listing, const char *name, const struct gm_node
 
 static void list_from(struct listing *listing, struct gm_node *dir, uint64_t cookie)
 {
-	const struct gm_node *parent = gm_dir_parent(dir);
+	struct gm_node *parent = gm_dir_parent(dir);
 	struct gm_entry *entry;
 
 	if (cookie < 1 && !list(listing, ".", dir, 1))
@@ -219,6 +228,7 @@ static void read_dir(fuse_req_t req, fuse_ino_t id, size_t size, off_t cookie, b
 	struct listing listing;
 
 	listing.req = req;
+	listing.id = id;
 	listing.plus = plus;
 	listing.size = size < MAX_LISTING ? size : MAX_LISTING;
 	listing.used = listing.count = 0;

@@ -132,6 +132,9 @@ struct gm_dir {
 	struct gm_versions *versions; /* NULL if it has had no part in a merge */
 	enum gm_merge_mode merge;
 	pid_t maker; /* of a control descriptor's directory: the process that it is named after */
+	/* For fs/fuse/alias.h: the parent that the kernel last saw, and until when it may retry. */
+	uint64_t seen_under, retry_ns;
+	uint8_t alias;
 };
 
 struct gm_tree {

@@ -122,6 +122,37 @@ class OtherPrograms(Reload):
                 self.assertEqual(0, process.returncode, process.stderr.read())
         self.assertEqual({**made, "a": b"4", "sub/b": b"4"}, read(self.target))
 
+    def test_their_folders_can_be_reached_while_others_rename(self):
+        self.load(files={"a": b"0"})
+        write(self.target, {"out/deep/first": b""})
+        write(self.dev, {"busy/f": b"", "busy/in/g": b""})
+        held = os.open(self.target / "out/deep", os.O_RDONLY)
+        self.addCleanup(os.close, held)
+        script = "import os\nwhile True: os.rename('f', 'in/f'); os.rename('in/f', 'f')"
+        with subprocess.Popen([sys.executable, "-c", script], cwd=self.dev / "busy") as renamer:
+            try:
+                before = (self.dev / "busy").stat().st_mtime_ns
+                self.assertTrue(eventually(lambda: (self.dev / "busy").stat().st_mtime_ns > before))
+                for version in "123456":
+                    self.load(files={"a": version.encode()})
+                    (self.target / "out/deep" / version).write_bytes(b"new")
+                    os.rename(version, "last", src_dir_fd=held, dst_dir_fd=held)
+                    self.assertFalse((self.target / "out/deep" / version).exists())
+            finally:
+                renamer.kill()
+        self.assertEqual({"first": b"", "last": b"new"}, read(self.target / "out/deep"))
+
+    def test_an_open_folder_of_theirs_keeps_its_path(self):
+        self.load(files={"a": b"0"})
+        (self.target / "out").mkdir()
+        held = os.open(self.target / "out", os.O_RDONLY)
+        self.addCleanup(os.close, held)
+        self.load(files={"a": b"1"})
+        self.assert_nothing_hidden()
+        for _ in range(3):
+            self.assertEqual({"a": b"1"}, read(self.target))
+        self.assertEqual(str(self.target / "out"), os.readlink(f"/proc/self/fd/{held}"))
+
     def test_a_working_directory_follows_the_folder(self):
         self.load(files={"a": b"0"})
         write(self.target, {"state": b"old", "junk": b""})

@@ -1,0 +1,38 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Directories that a merge has moved without the kernel's knowledge.
+ *
+ * The kernel keeps one entry for a directory. When it finds the directory under another parent it
+ * moves that entry, for which it only tries two locks. Any rename between directories on the mount
+ * holds one of them. It then walks the path once more, and after that the caller gets ESTALE.
+ *
+ * So we let the kernel cache the first reply for a while. Another lookup in that time means that
+ * the move failed, and we answer with a new number for the directory, which needs no move. Whoever
+ * has it open keeps the old number, and neither is cached from then on.
+ *
+ * All of these need the tree's lock, and ignore a node that is not a directory.
+ */
+#ifndef GM_FS_FUSE_ALIAS_H
+#define GM_FS_FUSE_ALIAS_H
+
+#include "fs/tree/node.h"
+
+#define GM_ALIAS_SHIFT 56 /* a node's number has gm_dir.alias in the bits from here up */
+#define GM_ALIAS_RETRY_SECONDS 1
+
+/** gm_alias_place() - note that the kernel itself has put @node under @parent, a node's number. */
+void gm_alias_place(struct gm_node *node, uint64_t parent);
+
+/** gm_alias_look_up() - Return: whether the reply has to be cached for GM_ALIAS_RETRY_SECONDS. */
+bool gm_alias_look_up(struct gm_node *node, uint64_t parent);
+
+/** gm_alias_list() - note a listing with attributes, which may move the entry or cut its time. */
+void gm_alias_list(struct gm_node *node, uint64_t parent);
+
+/** gm_alias_is_shared() - whether the kernel may know the directory's contents by two numbers. */
+static inline bool gm_alias_is_shared(const struct gm_node *node)
+{
+	return gm_dir_has_versions(node) || (S_ISDIR(node->type) && node->dir->alias);
+}
+
+#endif
