@@ -57,7 +57,7 @@ struct gm_lasting {
 struct gm_alloc *gm_alloc_claim(struct gm_core *core, uint64_t handle, void *owner);
 
 enum gm_hold_kind {
-	GM_HOLD_SET, /* of gm_alloc_hold(); ended by gm_alloc_unhold() */
+	GM_HOLD_FOR_SET, /* of gm_alloc_hold(); ended by gm_alloc_unhold() */
 	GM_HOLD_READER, /* of gm_alloc_attach(); ended by gm_alloc_detach() */
 	GM_HOLD_WRITER, /* the same, after gm_alloc_add_writer() */
 };

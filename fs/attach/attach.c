@@ -202,12 +202,13 @@ static void announce(struct gm_fs *fs, const struct gm_attachment *attachment, e
 	struct gm_node *node = attachment->holder.node;
 
 	gm_tree_lock(&fs->tree);
-	gm_node_touch(node, GM_ACCESSED | (attachment->right.writable ? GM_MODIFIED : 0));
+	gm_node_touch(&fs->tree, node,
+		      GM_ACCESSED | (attachment->right.writable ? GM_MODIFIED : 0));
 	if (attachment->right.writable)
 		gm_watch_data_changed(&fs->tree.watches, node);
 	/* Even a reader could change the program through the GPU. */
-	if (gm_node_drop_setid(node))
-		gm_node_touch(node, GM_CHANGED);
+	if (gm_node_drop_setid(&fs->tree, node))
+		gm_node_touch(&fs->tree, node, GM_CHANGED);
 	gm_node_record_event(&fs->tree, act, node, attachment->pid);
 	gm_tree_unlock(&fs->tree);
 }

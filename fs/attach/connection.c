@@ -142,8 +142,11 @@ static int redeem(struct server *server)
 {
 	struct gm_connection *connection = server->connection;
 	struct gm_right right;
-	int err = gm_ticket_redeem(&connection->fs->tickets, server->in.request.secret, &right);
+	gm_slot ticket = 0;
+	int err = gm_ticket_redeem(&connection->fs->tickets, server->in.request.secret, &right,
+				   &ticket);
 
+	gm_journal_unset(connection->fs->supervision.journal, ticket);
 	if (!err)
 		err = take(connection, GM_QUOTA_HOLDS);
 	if (err)

@@ -11,10 +11,12 @@
 
 #include "common/clock.h"
 #include "common/json.h"
+#include "fs/daemon/records.h"
 #include "fs/daemon/task.h"
 #include "fs/fuse/compat.h"
 
 #define RING_BYTES (1u << 20)
+#define BLOCK_BYTES 256u /* of the ring, in one record of the journal */
 #define WAKE_GAP_MICROSECONDS 2000 /* so that a flood of events reaches readers in batches */
 
 /* A position counts every byte ever written, and so never wraps. */
@@ -25,6 +27,9 @@ struct gm_events {
 	TAILQ_HEAD(, gm_event_reader) waiting;
 	size_t waiters;
 	struct gm_task waker;
+	bool muted;
+	struct gm_journal *journal;
+	gm_slot slot, blocks[RING_BYTES / BLOCK_BYTES];
 	char ring[RING_BYTES];
 };
 
@@ -72,12 +77,104 @@ static void step(const struct gm_event_record *record, uint64_t *position, uint6
 	++*seq;
 }
 
+/* Save the ring from position @from on. With the journal full, a restart loses the old events. */
+static void save(struct gm_events *events, uint64_t from)
+{
+	struct gm_events_record head = { events->oldest, events->end, events->oldest_seq,
+					 events->end_seq };
+	struct gm_journal *journal = events->journal;
+
+	if (!journal)
+		return;
+	gm_journal_begin(journal);
+	for (from -= from % BLOCK_BYTES; from < events->end; from += BLOCK_BYTES) {
+		const struct gm_event_block_record block = { from % RING_BYTES };
+		gm_slot *slot = &events->blocks[block.offset / BLOCK_BYTES];
+
+		if (!gm_journal_fit(journal, sizeof(block) + BLOCK_BYTES, slot))
+			gm_journal_put(journal, *slot, GM_RECORD_EVENT_BLOCK, &block, sizeof(block),
+				       events->ring + block.offset, BLOCK_BYTES);
+	}
+	if (!gm_journal_fit(journal, sizeof(head), &events->slot))
+		gm_journal_put(journal, events->slot, GM_RECORD_EVENTS, &head, sizeof(head), NULL,
+			       0);
+	gm_journal_commit(journal);
+}
+
+static int restore_block(void *context, struct gm_record record)
+{
+	uint64_t offset = GM_RECORD_HEAD(gm_event_block_record, record).offset;
+	struct gm_events *events = context;
+	size_t size;
+	const char *bytes = gm_record_tail(record, sizeof(struct gm_event_block_record), &size);
+
+	if (size != BLOCK_BYTES || offset % BLOCK_BYTES || offset >= RING_BYTES)
+		return -EUCLEAN;
+	events->blocks[offset / BLOCK_BYTES] = record.slot;
+	memcpy(events->ring + offset, bytes, size);
+	return 0;
+}
+
+static bool is_sound(const struct gm_events *events)
+{
+	uint64_t position = events->oldest, seq = events->oldest_seq;
+	struct gm_event_record record;
+
+	while (position < events->end) {
+		ring_read(events, position, &record, sizeof(record));
+		if (!record.time || record.path_length >= PATH_MAX ||
+		    record.act >= sizeof(act_names) / sizeof(act_names[0]) ||
+		    !act_names[record.act])
+			return false;
+		step(&record, &position, &seq);
+	}
+	return position == events->end && seq == events->end_seq;
+}
+
+static int restore_head(void *context, struct gm_record record)
+{
+	const struct gm_events_record head = GM_RECORD_HEAD(gm_events_record, record);
+	struct gm_events *events = context;
+
+	events->slot = record.slot;
+	events->oldest = head.oldest;
+	events->end = head.end;
+	events->oldest_seq = head.oldest_seq;
+	events->end_seq = head.end_seq;
+	if (head.end - head.oldest > RING_BYTES)
+		return -EUCLEAN;
+	if (!is_sound(events)) { /* readers are then told how many they have missed */
+		events->oldest = head.end;
+		events->oldest_seq = head.end_seq;
+	}
+	return 0;
+}
+
+int gm_events_restore(struct gm_events *events, struct gm_journal *journal)
+{
+	events->muted = true;
+	return gm_records_each(journal, GM_RECORD_EVENT_BLOCK, restore_block, events) ?:
+		       gm_records_each(journal, GM_RECORD_EVENTS, restore_head, events);
+}
+
+void gm_events_keep(struct gm_events *events, struct gm_journal *journal)
+{
+	gm_mutex_lock(&events->lock);
+	events->journal = journal;
+	events->muted = false;
+	gm_mutex_unlock(&events->lock);
+}
+
 void gm_events_push(struct gm_events *events, struct gm_event_record *record, const char *path)
 {
 	struct gm_event_record old;
 
 	record->path_length = (uint16_t)strlen(path);
 	gm_mutex_lock(&events->lock);
+	if (events->muted) {
+		gm_mutex_unlock(&events->lock);
+		return;
+	}
 	record->time = gm_clock_ns(CLOCK_REALTIME);
 	while (events->end - events->oldest + sizeof(*record) + record->path_length > RING_BYTES) {
 		ring_read(events, events->oldest, &old, sizeof(old));
@@ -86,6 +183,7 @@ void gm_events_push(struct gm_events *events, struct gm_event_record *record, co
 	ring_append(events, record, sizeof(*record));
 	ring_append(events, path, record->path_length);
 	events->end_seq++;
+	save(events, events->end - record->path_length - sizeof(*record));
 	if (events->waiters)
 		gm_task_schedule(&events->waker);
 	gm_mutex_unlock(&events->lock);

@@ -11,7 +11,9 @@
 
 struct fuse_pollhandle;
 struct gm_events;
+struct gm_journal;
 
+/* The journal keeps these numbers: add to the end of either group. */
 enum gm_act {
 	GM_ACT_CREATE,
 	GM_ACT_RESIZE,
@@ -27,19 +29,19 @@ enum gm_act {
 	GM_ACT_TERMINATE,
 	GM_ACT_KILL,
 	/* These concern a device, and everyone sees them. */
-	GM_ACT_COMPACT,
+	GM_ACT_COMPACT = 32,
 	GM_ACT_OUT_OF_MEMORY,
 	GM_ACT_LOST,
 };
 
-/** struct gm_event_record - one event. In the ring, the bytes of its path follow it. */
+/** struct gm_event_record - one event. In the ring, which the journal keeps, its path follows. */
 struct gm_event_record {
 	uint64_t time;
 	uint64_t handle, generation, size, bytes;
 	uid_t uid;
 	pid_t pid;
 	uint16_t device, path_length;
-	uint8_t act;
+	uint8_t act, reserved[3];
 };
 
 /**
@@ -55,6 +57,12 @@ struct gm_event_reader {
 
 /** gm_events_new() - free() it once it is stopped and the core has gone. */
 int gm_events_new(struct gm_events **events);
+
+/** gm_events_restore() - read the ring back, and ignore new events until gm_events_keep(). */
+int gm_events_restore(struct gm_events *events, struct gm_journal *journal);
+
+/** gm_events_keep() - keep the ring in @journal from now on, unless that is NULL. */
+void gm_events_keep(struct gm_events *events, struct gm_journal *journal);
 
 /** gm_events_stop() - wake no more readers. Call it before their FUSE session ends. */
 void gm_events_stop(struct gm_events *events);

@@ -5,11 +5,13 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "fs/daemon/devices.h"
 #include "fs/daemon/log.h"
 #include "fs/daemon/report.h"
+#include "fs/daemon/restore.h"
 #include "fs/daemon/settings.h"
 #include "fs/daemon/swap.h"
 #include "fs/sys/sys.h"
@@ -117,12 +119,13 @@ static int start_core(struct gm_fs *fs)
 
 static int build_tree(struct gm_fs *fs)
 {
-	int err = gm_tree_init(&fs->tree, fs->core, fs->events, &fs->quotas, fs->uid, fs->gid);
+	int err;
 
-	if (!err)
-		err = gm_sys_populate(fs);
+	gm_journal_start(fs->supervision.journal);
+	gm_events_keep(fs->events, fs->supervision.journal);
+	err = gm_tree_make_root(&fs->tree, fs->uid, fs->gid) ?: gm_sys_populate(fs, false);
 	fs->tree.max_entries = fs->tree.entries + fs->options->nr_inodes;
-	return err;
+	return err ?: gm_derived_start(fs) ?: gm_ender_start(fs);
 }
 
 static int start_parts(struct gm_fs *fs)
@@ -131,16 +134,18 @@ static int start_parts(struct gm_fs *fs)
 
 	if (!err)
 		err = gm_events_new(&fs->events);
+	if (!err && fs->restored)
+		err = gm_events_restore(fs->events, fs->supervision.journal);
 	if (!err)
 		err = gm_reaper_new(fs, &fs->reaper);
 	if (!err)
 		err = start_core(fs);
 	if (!err)
+		gm_tree_init(&fs->tree, fs->core, fs->events, &fs->quotas, fs->supervision.journal);
+	if (!err && fs->restored)
+		return gm_fs_restore(fs);
+	if (!err)
 		err = build_tree(fs);
-	if (!err)
-		err = gm_derived_start(fs);
-	if (!err)
-		err = gm_ender_start(fs);
 	return err ? gm_fail(err, "cannot start: %s", strerror(-err)) : 0;
 }
 
@@ -166,8 +171,11 @@ int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *
 		fs->instance = supervision->instance;
 	}
 	gm_quotas_init(&fs->quotas, options, fs->uid);
-	gm_caches_init(&fs->caches, &fs->quotas);
-	err = load_driver(fs);
+	gm_caches_init(&fs->caches, &fs->quotas, fs->supervision.journal);
+	fs->tickets.journal = fs->supervision.journal;
+	fs->restored = gm_journal_count(fs->supervision.journal, GM_RECORD_TREE);
+	fs->quotas.restoring = fs->restored;
+	err = gm_settings_restore(fs) ?: load_driver(fs);
 	if (!err)
 		err = gm_devices_choose(fs);
 	if (!err)
@@ -177,7 +185,8 @@ int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *
 	if (!err)
 		err = gm_settings_start(fs);
 	if (err) {
-		gm_fs_stop(fs);
+		if (!fs->restored) /* which would delete the files */
+			gm_fs_stop(fs);
 		return err;
 	}
 	gm_devices_announce(fs);
@@ -223,8 +232,10 @@ bool gm_fs_stop(struct gm_fs *fs)
 	gm_tickets_clear(&fs->tickets);
 	while (!LIST_EMPTY(&fs->files)) /* the kernel sends no release once it has lost us */
 		gm_fs_close(fs, LIST_FIRST(&fs->files));
+	gm_table_destroy(&fs->file_numbers);
 	if (fs->tree.root)
 		gm_tree_destroy(&fs->tree);
+	free(fs->caches.pool.batch.writes);
 	if (fs->core)
 		leak = gm_core_free(fs->core);
 	if (leak)
@@ -236,6 +247,7 @@ bool gm_fs_stop(struct gm_fs *fs)
 	gm_cuda_unload(fs->cuda);
 	if (fs->swap_dir >= 0)
 		close(fs->swap_dir);
+	free(fs->changes);
 	return !leak;
 }
 
@@ -274,6 +286,6 @@ void gm_fs_statvfs(struct gm_op *op, struct gm_fs *fs, unsigned int device, stru
 			add_device(op, fs->devices[i].core, st);
 
 	gm_tree_lock(&fs->tree);
-	st->f_ffree = fs->tree.max_entries - fs->tree.entries;
+	st->f_ffree = fs->tree.max_entries - MIN(fs->tree.entries, fs->tree.max_entries);
 	gm_tree_unlock(&fs->tree);
 }

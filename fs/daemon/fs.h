@@ -14,7 +14,8 @@
 #include "fs/attach/ticket.h"
 #include "fs/daemon/options.h"
 #include "fs/fuse/caches.h"
-#include "fs/tree/node.h"
+#include "fs/fuse/replies.h"
+#include "fs/tree/dir.h"
 
 #define GM_RETRY_SLOTS 256
 #define GM_REFUSALS 256
@@ -93,8 +94,12 @@ struct gm_fs {
 	struct gm_caches caches;
 	struct gm_refusals refusals;
 	struct gm_options settings;
+	struct gm_changes *changes; /* to the options, for the journal */
+	struct gm_saved_replies saved_replies;
+	bool restored; /* from the journal of a predecessor */
 	struct gm_mutex settings_lock, changing_lock; /* see settings.c */
 	LIST_HEAD(, gm_file) files; /* the open ones, under the tree's lock */
+	struct gm_table file_numbers; /* likewise */
 	struct gm_peer *peers; /* by pid, likewise */
 	struct gm_ending *endings; /* likewise */
 	struct gm_task ender;

@@ -8,6 +8,7 @@
 #include <sys/syscall.h>
 
 #include "fs/daemon/process.h"
+#include "fs/supervise/keeper.h"
 
 bool gm_peer_is_alive(const struct gm_peer *peer)
 {
@@ -65,6 +66,51 @@ int gm_peer_get(struct gm_fs *fs, pid_t pid, uid_t uid, struct gm_peer **peer)
 	}
 	pidfd = (int)syscall(SYS_pidfd_open, pid, 0);
 	return pidfd < 0 ? 0 : add(fs, pid, pidfd, uid, peer);
+}
+
+int gm_peer_keep(struct gm_fs *fs, const struct gm_peer *peer, gm_slot slot)
+{
+	return peer ? gm_keeper_keep(fs->supervision.keeper, GM_KEPT_PROCESS, slot, peer->pidfd) :
+		      0;
+}
+
+void gm_peer_drop(struct gm_fs *fs, gm_slot slot)
+{
+	gm_keeper_drop(fs->supervision.keeper, GM_KEPT_PROCESS, slot);
+}
+
+/* Return: its number in our PID namespace, or at most 0 if it has none or has ended. */
+static pid_t pid_of(int pidfd)
+{
+	char path[48], line[128];
+	pid_t pid = 0;
+	FILE *info;
+
+	snprintf(path, sizeof(path), "/proc/self/fdinfo/%d", pidfd);
+	info = fopen(path, "re");
+	while (info && fgets(line, sizeof(line), info))
+		if (!strncmp(line, "Pid:", strlen("Pid:")))
+			pid = (pid_t)strtol(line + strlen("Pid:"), NULL, 10);
+	if (info)
+		fclose(info);
+	return pid;
+}
+
+int gm_peer_restore(struct gm_fs *fs, gm_slot slot, uid_t uid, struct gm_peer **peer)
+{
+	int pidfd = gm_keeper_take(fs->supervision.keeper, GM_KEPT_PROCESS, slot);
+	pid_t pid = pidfd < 0 ? 0 : pid_of(pidfd);
+
+	*peer = pid > 0 ? gm_peer_find(fs, pid) : NULL;
+	if (pid > 0 && !*peer)
+		return add(fs, pid, pidfd, uid, peer);
+	if (*peer)
+		(*peer)->refs++;
+	if (pidfd >= 0)
+		close(pidfd);
+	if (pidfd >= 0 && !*peer)
+		gm_peer_drop(fs, slot);
+	return 0;
 }
 
 void gm_peer_put(struct gm_fs *fs, struct gm_peer *peer)

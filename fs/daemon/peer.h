@@ -41,6 +41,15 @@ void gm_peer_put(struct gm_fs *fs, struct gm_peer *peer);
 /** gm_peer_find() - the living peer with this number, or NULL. It gains no reference. */
 struct gm_peer *gm_peer_find(struct gm_fs *fs, pid_t pid);
 
+/** gm_peer_keep() - have its pidfd outlive us, for the record in @slot. It fails as the keeper. */
+int gm_peer_keep(struct gm_fs *fs, const struct gm_peer *peer, gm_slot slot);
+
+/** gm_peer_drop() - undo that, before the slot is dropped. */
+void gm_peer_drop(struct gm_fs *fs, gm_slot slot);
+
+/** gm_peer_restore() - as gm_peer_get(), for the process that was kept for @slot, if any. */
+int gm_peer_restore(struct gm_fs *fs, gm_slot slot, uid_t uid, struct gm_peer **peer);
+
 bool gm_peer_is_alive(const struct gm_peer *peer);
 
 /** gm_peer_signal() - Return: 0, -ESRCH or -EPERM. */

@@ -103,9 +103,12 @@ static uint64_t room_of(const struct gm_quotas *quotas, uid_t uid,
 			const struct gm_quota_account *account, enum gm_quota quota)
 {
 	const struct gm_limit *limit = &quotas->limits[quota];
-	uint64_t own = limit->each - (account ? account->taken[quota] : 0);
+	uint64_t own = limit->each - MIN(limit->each, account ? account->taken[quota] : 0);
+	uint64_t shared = limit->all_users - MIN(limit->all_users, quotas->all_users[quota]);
 
-	return is_admin(quotas, uid) ? own : MIN(own, limit->all_users - quotas->all_users[quota]);
+	if (quotas->restoring)
+		return UINT64_MAX;
+	return is_admin(quotas, uid) ? own : MIN(own, shared);
 }
 
 static void add(struct gm_quotas *quotas, struct gm_quota_account *account, enum gm_quota quota,

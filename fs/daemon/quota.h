@@ -44,6 +44,7 @@ struct gm_limit {
 struct gm_quotas {
 	struct gm_limit limits[GM_QUOTAS];
 	uid_t admin; /* besides root */
+	bool restoring; /* what users had before a restart is theirs, whatever the limits now are */
 	struct gm_mutex lock; /* guards the rest */
 	struct gm_quota_account *accounts; /* by uid, for users who have taken something */
 	uint64_t all_users[GM_QUOTAS];

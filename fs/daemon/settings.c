@@ -22,6 +22,94 @@ static const char *const limit_names[] = {
 	[GM_USER_SIZE] = "user_size", [GM_USER_HOLD] = "user_hold"
 };
 
+#define MAX_CHANGES (32u << 10)
+
+/**
+ * struct gm_changes - the options that have been changed since the mount, for the journal. The core
+ * keeps the limits of single users itself.
+ * @text: a line for each
+ * @restored: the options as mounted, with the changes up to the restart; they point into @words
+ */
+struct gm_changes {
+	gm_slot slot;
+	char text[MAX_CHANGES], words[MAX_CHANGES];
+	struct gm_options restored;
+};
+
+static int restore_changes(void *context, struct gm_record record)
+{
+	const char *text = gm_record_text(record, 0);
+	struct gm_changes *changes = context;
+
+	if (!text || record.size > MAX_CHANGES)
+		return -EUCLEAN;
+	changes->slot = record.slot;
+	stpcpy(changes->text, text);
+	stpcpy(changes->words, text);
+	if (*text && gm_options_change(&changes->restored, changes->words))
+		return gm_fail(-EINVAL, "sys/options: %s", changes->restored.error);
+	return 0;
+}
+
+int gm_settings_restore(struct gm_fs *fs)
+{
+	if (!fs->supervision.journal)
+		return 0;
+	fs->changes = calloc(1, sizeof(*fs->changes));
+	if (!fs->changes)
+		return gm_fail(-ENOMEM, "cannot start: %s", strerror(ENOMEM));
+	fs->changes->restored = *fs->options;
+	if (fs->restored)
+		fs->changes->restored.user_count = 0;
+	fs->options = &fs->changes->restored;
+	return gm_records_each(fs->supervision.journal, GM_RECORD_OPTIONS, restore_changes,
+			       fs->changes);
+}
+
+/* Replace the line for the option that the first @size bytes of @word set. */
+static void note_change(char *text, const char *word, size_t size)
+{
+	size_t name = strcspn(word, "="), used;
+
+	if (memchr(word, '.', name))
+		return;
+	for (char *line = text; *line;) {
+		char *end = strchrnul(line, '\n'), *next = end + !!*end;
+
+		if (strncmp(line, word, name + 1) != 0)
+			line = next;
+		else
+			memmove(line, next, strlen(next) + 1);
+	}
+	used = strlen(text);
+	used -= used && text[used - 1] == '\n';
+	snprintf(text + used, MAX_CHANGES - used, "%s%.*s", used ? "\n" : "", (int)size, word);
+}
+
+static int save_changes(struct gm_fs *fs, const char *text)
+{
+	struct gm_journal *journal = fs->supervision.journal;
+	struct gm_changes *changes = fs->changes;
+	size_t size;
+	int err;
+
+	if (!changes)
+		return 0;
+	for (; *text; text += size + !!text[size]) {
+		size = strcspn(text, ",\n");
+		if (size)
+			note_change(changes->text, text, size);
+	}
+	size = strlen(changes->text) + 1;
+	gm_journal_begin(journal);
+	err = gm_journal_fit(journal, size, &changes->slot);
+	if (!err)
+		gm_journal_put(journal, changes->slot, GM_RECORD_OPTIONS, changes->text, size, NULL,
+			       0);
+	gm_journal_commit(journal);
+	return err;
+}
+
 struct gm_options gm_settings_get(struct gm_fs *fs)
 {
 	struct gm_options options;
@@ -138,7 +226,7 @@ int gm_settings_change(struct gm_op *op, struct gm_fs *fs, const char *text)
 	if (!copy)
 		return -ENOMEM;
 	gm_mutex_lock(&fs->changing_lock);
-	err = change(op, fs, copy);
+	err = change(op, fs, copy) ?: save_changes(fs, text);
 	if (!err)
 		gm_log(LOG_NOTICE, "sys/options: set %s", text);
 	gm_mutex_unlock(&fs->changing_lock);

@@ -9,6 +9,12 @@
  */
 int gm_settings_start(struct gm_fs *fs);
 
+/**
+ * gm_settings_restore() - before the devices are chosen: make gm_fs.options those that were in
+ * force in the last daemon. It logs errors. free() gm_fs.changes afterwards.
+ */
+int gm_settings_restore(struct gm_fs *fs);
+
 /** gm_settings_get() - the options in force; for sizes, ask the core. Any lock may be held. */
 struct gm_options gm_settings_get(struct gm_fs *fs);
 

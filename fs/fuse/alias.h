@@ -15,10 +15,16 @@
 #ifndef GM_FS_FUSE_ALIAS_H
 #define GM_FS_FUSE_ALIAS_H
 
-#include "fs/tree/node.h"
+#include "fs/tree/dir.h"
 
-#define GM_ALIAS_SHIFT 56 /* a node's number has gm_dir.alias in the bits from here up */
 #define GM_ALIAS_RETRY_SECONDS 1
+
+/** gm_alias_id() - the number that the kernel is given for @node from now on. */
+static inline uint64_t gm_alias_id(const struct gm_node *node)
+{
+	return gm_node_id(node) | (uint64_t)(S_ISDIR(node->type) ? node->dir->alias : 0)
+					  << GM_ALIAS_SHIFT;
+}
 
 /** gm_alias_place() - note that the kernel itself has put @node under @parent, a node's number. */
 void gm_alias_place(struct gm_node *node, uint64_t parent);

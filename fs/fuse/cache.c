@@ -15,7 +15,7 @@
 #define SNAPSHOT_WAIT_NS (5000 * GM_NS_PER_MS)
 
 struct gm_cache {
-	uintptr_t id; /* the kernel's number for the node */
+	uint64_t id; /* the kernel's number for the node */
 	struct gm_caches *caches;
 	struct gm_pages pages;
 	TAILQ_HEAD(, gm_cache_io) requests; /* in the order that they entered */
@@ -65,7 +65,7 @@ static uint64_t next_page(const struct gm_cache *cache, uint64_t offset)
 
 static struct gm_cache *find(struct gm_caches *caches, const struct gm_node *node)
 {
-	uintptr_t id = (uintptr_t)node;
+	uint64_t id = gm_node_id(node);
 	struct gm_cache *cache;
 
 	HASH_FIND(hh, caches->files, &id, sizeof(id), cache);
@@ -78,9 +78,9 @@ static struct gm_cache *add(struct gm_caches *caches, const struct gm_node *node
 
 	if (!cache)
 		return NULL;
-	*cache = (struct gm_cache){ .id = (uintptr_t)node,
+	*cache = (struct gm_cache){ .id = gm_node_id(node),
 				    .caches = caches,
-				    .pages.pool = &caches->pool,
+				    .pages = { &caches->pool, .node = gm_node_id(node) },
 				    .changed = PTHREAD_COND_INITIALIZER };
 	TAILQ_INIT(&cache->requests);
 	if (GM_HASH_ADD(caches->files, id, cache))
@@ -270,7 +270,8 @@ static int invalidate_relock(struct gm_cache *cache, uint64_t from, uint64_t to)
 		return err;
 	err = fuse_lowlevel_notify_inval_inode(caches->session, cache->id, (off_t)from, length);
 	has_all = gm_worker_is_caught_up();
-	if (!end_notifying(caches, err) && !has_all && cache->pages.groups)
+	if (!end_notifying(caches, err) && !has_all &&
+	    (cache->pages.groups || cache->pages.least_stamp))
 		err = retrieve_relock(cache, &(struct gm_retrieval){ 0 });
 	if (err && err != -ENOENT) /* which says that the kernel has forgotten the file */
 		return err;
@@ -281,11 +282,13 @@ static int invalidate_relock(struct gm_cache *cache, uint64_t from, uint64_t to)
 	return 0;
 }
 
-void gm_caches_init(struct gm_caches *caches, struct gm_quotas *quotas)
+void gm_caches_init(struct gm_caches *caches, struct gm_quotas *quotas, struct gm_journal *journal)
 {
 	*caches = (struct gm_caches){ .lock = GM_MUTEX_INITIALIZER(GM_RANK_CACHES),
 				      .changed = PTHREAD_COND_INITIALIZER,
-				      .pool = { quotas, .page_size = (uint64_t)getpagesize() } };
+				      .pool = { quotas, .page_size = (uint64_t)getpagesize(),
+						.batch.journal = journal },
+				      .clock = GM_STAMP_UNKNOWN };
 	TAILQ_INIT(&caches->pool.snapshots);
 }
 
@@ -296,6 +299,54 @@ void gm_caches_stop(struct gm_caches *caches)
 	pthread_cond_broadcast(&caches->changed);
 	while (caches->notifying)
 		gm_cond_wait(&caches->changed, &caches->lock);
+	gm_mutex_unlock(&caches->lock);
+}
+
+/* Restarts */
+
+/* A close drops a file's snapshots before the journal forgets that it was open. */
+static int restore_snapshot(void *context, struct gm_record record)
+{
+	uint64_t id = GM_RECORD_HEAD(gm_snapshot_record, record).node;
+	struct gm_caches *caches = context;
+	struct gm_cache *cache;
+
+	HASH_FIND(hh, caches->files, &id, sizeof(id), cache);
+	return cache && cache->mappable ? gm_pages_restore(&cache->pages, record) : -EUCLEAN;
+}
+
+int gm_caches_restore(struct gm_caches *caches)
+{
+	for (struct gm_cache *cache = caches->files; cache; cache = cache->hh.next)
+		cache->pages.least_stamp = cache->mappable ? GM_STAMP_UNKNOWN : 0;
+	caches->unknown = true;
+	return gm_records_each(caches->pool.batch.journal, GM_RECORD_SNAPSHOT, restore_snapshot,
+			       caches);
+}
+
+int gm_cache_restore_attach(struct gm_caches *caches, const struct gm_node *node, bool writable)
+{
+	struct gm_cache *cache = gm_cache_open(caches, node, O_RDONLY);
+
+	if (!cache)
+		return -ENOMEM;
+	cache->gpu_writers += writable;
+	return 0;
+}
+
+void gm_caches_refresh(struct gm_caches *caches)
+{
+	struct gm_cache *cache, *next;
+
+	gm_mutex_lock(&caches->lock);
+	for (cache = caches->unknown ? caches->files : NULL; cache; cache = next) {
+		cache->refs++;
+		if (cache->pages.least_stamp)
+			invalidate_relock(cache, 0, WHOLE_FILE);
+		next = cache->hh.next;
+		put(cache);
+	}
+	caches->unknown = false;
 	gm_mutex_unlock(&caches->lock);
 }
 

@@ -22,7 +22,19 @@
 
 struct gm_node;
 
-void gm_caches_init(struct gm_caches *caches, struct gm_quotas *quotas);
+void gm_caches_init(struct gm_caches *caches, struct gm_quotas *quotas, struct gm_journal *journal);
+
+/** gm_caches_restore() - once the open files are restored. It fails as gm_records_each(). */
+int gm_caches_restore(struct gm_caches *caches);
+
+/** gm_cache_restore_attach() - count an attach from before a restart. Return: 0 or -ENOMEM. */
+int gm_cache_restore_attach(struct gm_caches *caches, const struct gm_node *node, bool writable);
+
+/**
+ * gm_caches_refresh() - after a restart, have the kernel drop the pages that it may have. Until
+ * then every write to a file that is open O_RDWR does that for its own range. Not for workers.
+ */
+void gm_caches_refresh(struct gm_caches *caches);
 
 /** gm_caches_stop() - tell the kernel nothing more. Call it while the workers still serve. */
 void gm_caches_stop(struct gm_caches *caches);

@@ -18,6 +18,7 @@ struct gm_caches {
 	uint64_t clock;
 	unsigned int notifying;
 	bool stopping;
+	bool unknown; /* the kernel may have pages that a predecessor gave it */
 };
 
 #endif

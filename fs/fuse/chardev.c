@@ -32,20 +32,12 @@ static void op_init(void *context, struct fuse_conn_info *conn)
 
 static void op_open(fuse_req_t req, struct fuse_file_info *info)
 {
-	struct gm_caller caller = gm_req_caller(req);
 	struct gm_fs *fs = gm_req_fs(req);
-	struct gm_file *file;
-	int err = -EACCES;
 
-	if (gm_fs_serves(fs, caller.uid))
-		err = gm_fs_open(fs, fs->ctl, &caller, info->flags, &file);
-	if (err) {
-		gm_reply_status(req, err);
-		return;
-	}
-	info->fh = (uintptr_t)file;
-	if (fuse_reply_open(req, info))
-		gm_fs_close(fs, file);
+	if (gm_fs_serves(fs, gm_req_caller(req).uid))
+		gm_ops_open(req, fs->ctl, info);
+	else
+		gm_reply_status(req, -EACCES);
 }
 
 static void op_release(fuse_req_t req, struct fuse_file_info *info)

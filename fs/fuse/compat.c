@@ -2,7 +2,7 @@
 /*
  * Before 3.17, libfuse cannot ask for three things that the kernel has long offered: shared
  * mappings of direct I/O files, parallel direct writes and parallel lookups. There we set the bits
- * ourselves, as the replies go out. This is the only file that knows the wire format.
+ * ourselves, as the replies go out. Only this file and replies.c know the wire format.
  */
 #include "fs/fuse/compat.h"
 

@@ -5,13 +5,21 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "fs/fuse/cache.h"
 #include "fs/fuse/compat.h"
 
 void gm_fs_invalidate(struct gm_fs *fs, const struct gm_node *node)
 {
 	gm_assert_not_held(&fs->tree.lock);
 	if (fs->session)
-		fuse_lowlevel_notify_inval_inode(fs->session, (uintptr_t)node, -1, 0);
+		fuse_lowlevel_notify_inval_inode(fs->session, gm_node_id(node), -1, 0);
+}
+
+void gm_invalidate_orphan(struct gm_tree *tree, struct gm_node *node)
+{
+	LIST_REMOVE(node->names, orphans);
+	LIST_INSERT_HEAD(&tree->still_cached, node->names, orphans);
+	gm_task_schedule(&tree->invalidator);
 }
 
 int gm_unlink_and_invalidate(struct gm_tree *tree, struct gm_entry *entry)
@@ -21,11 +29,8 @@ int gm_unlink_and_invalidate(struct gm_tree *tree, struct gm_entry *entry)
 
 	node->refs++;
 	err = gm_dir_unlink(tree, entry);
-	if (!err && !node->nlink && node->refs > 1) {
-		LIST_REMOVE(entry, orphans);
-		LIST_INSERT_HEAD(&tree->still_cached, entry, orphans);
-		gm_task_schedule(&tree->invalidator);
-	}
+	if (!err && !node->nlink && (node->lookups || node->refs > 1))
+		gm_invalidate_orphan(tree, node);
 	gm_node_put(tree, node, 1);
 	return err;
 }
@@ -46,7 +51,7 @@ static void invalidate_name_relock(struct gm_fs *fs, struct gm_entry *entry)
 	snprintf(name, sizeof(name), "%s", entry->name);
 	dir->refs++;
 	gm_tree_unlock(tree);
-	fuse_lowlevel_notify_inval_entry(fs->session, (uintptr_t)dir, name, strlen(name));
+	fuse_lowlevel_notify_inval_entry(fs->session, gm_node_id(dir), name, strlen(name));
 	gm_tree_lock(tree);
 	gm_node_put(tree, dir, 1);
 }
@@ -60,6 +65,7 @@ static void invalidate_names(void *context)
 	while (!LIST_EMPTY(&fs->tree.still_cached))
 		invalidate_name_relock(fs, LIST_FIRST(&fs->tree.still_cached));
 	gm_tree_unlock(&fs->tree);
+	gm_caches_refresh(&fs->caches);
 }
 
 int gm_invalidator_start(struct gm_fs *fs)

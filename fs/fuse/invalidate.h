@@ -21,4 +21,8 @@ int gm_invalidator_start(struct gm_fs *fs);
 /** gm_unlink_and_invalidate() - gm_dir_unlink(), for a removal that the kernel did not ask for. */
 int gm_unlink_and_invalidate(struct gm_tree *tree, struct gm_entry *entry);
 
+/** gm_invalidate_orphan() - have the kernel drop an orphan's last name. It needs the tree's lock.
+ */
+void gm_invalidate_orphan(struct gm_tree *tree, struct gm_node *node);
+
 #endif

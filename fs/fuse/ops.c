@@ -5,6 +5,7 @@
 
 #include "fs/daemon/process.h"
 #include "fs/daemon/refusal.h"
+#include "fs/sys/sys.h"
 #include "fs/tree/temp.h"
 
 /* Apart from temporaries and attaches, every change comes through the kernel, which then updates
@@ -22,39 +23,97 @@ void gm_ops_describe(const struct gm_node *node, struct fuse_entry_param *entry)
 {
 	double seconds = may_cache(node) ? CACHE_SECONDS : 0;
 
-	entry->ino = gm_node_id(node);
+	entry->ino = gm_alias_id(node);
 	entry->generation = node->ino;
 	entry->entry_timeout = seconds;
 	entry->attr_timeout = gm_node_stat(node, &entry->attr) ? seconds : 0;
 }
 
+static bool has_gpu_writer(const struct gm_file *file)
+{
+	struct gm_alloc_stat stat;
+
+	gm_alloc_stat(file->node->alloc, &stat);
+	return stat.writers;
+}
+
+/*
+ * With direct I/O a read sees what the GPU wrote, and no second copy sits in the page cache. But
+ * old kernels then refuse MAP_SHARED, so there the cache is used, and dropped at each open. The
+ * kernel itself goes around it for O_DIRECT, and keeps the two coherent.
+ */
+static void prepare_open(const struct gm_fs *fs, struct gm_file *file, struct fuse_file_info *info)
+{
+	info->fh = file->number;
+	info->direct_io = fs->direct_io || file->sys || has_gpu_writer(file);
+	info->noflush = file->sys || (file->flags & O_ACCMODE) == O_RDONLY;
+}
+
+void gm_ops_open(fuse_req_t req, struct gm_node *node, struct fuse_file_info *info)
+{
+	struct gm_caller caller = gm_req_caller(req);
+	struct gm_fs *fs = gm_req_fs(req);
+	struct gm_file *file;
+	int err = gm_fs_open(fs, node, &caller, info->flags, &file);
+
+	if (err) {
+		gm_reply_status(req, err);
+		return;
+	}
+	prepare_open(fs, file, info);
+	if (fs->supervision.journal) {
+		gm_tree_lock(&fs->tree);
+		gm_file_save(fs, file);
+		if (file->sys)
+			gm_sys_save(fs, file);
+		gm_save_entry(&fs->tree, NULL, info);
+		gm_tree_unlock(&fs->tree);
+	}
+	if (info->direct_io && !gm_replies_from_chardev())
+		gm_compat_parallel_writes(info);
+	if (fuse_reply_open(req, info))
+		gm_fs_close(fs, file);
+}
+
 int gm_ops_create(fuse_req_t req, fuse_ino_t parent, const char *name, struct gm_node_spec spec,
-		  struct fuse_entry_param *entry, int flags, struct gm_file **file)
+		  struct fuse_entry_param *entry, struct fuse_file_info *info)
 {
 	struct gm_node *dir = gm_req_node(req, parent), *node;
 	struct gm_caller caller = gm_req_caller(req);
 	struct gm_fs *fs = gm_req_fs(req);
+	struct gm_file *file = NULL;
 	int err;
 
 	spec.uid = caller.uid;
 	spec.gid = caller.gid;
+	spec.provisional = true;
 	if (dir->fixed)
 		return -EPERM;
-	if (file && !gm_quota_has_room(&fs->quotas, spec.uid, GM_QUOTA_FILES))
+	if (info && !gm_quota_has_room(&fs->quotas, spec.uid, GM_QUOTA_FILES))
 		return -ENFILE;
 	err = gm_node_create(gm_worker_begin_brief(req), &fs->tree, dir, name, &spec, &node);
 	gm_worker_end();
 	if (err)
 		return err;
+	if (info)
+		err = gm_fs_open(fs, node, &caller, info->flags, &file);
 	if (file)
-		err = gm_fs_open(fs, node, &caller, flags, file);
+		prepare_open(fs, file, info);
 
 	gm_tree_lock(&fs->tree);
+	GM_NODE_SET(&fs->tree, node, provisional, false);
 	gm_alias_place(node, parent);
-	gm_ops_describe(node, entry);
+	if (file)
+		gm_file_save(fs, file);
+	if (err) {
+		gm_save_reply(&fs->tree, err, NULL, 0);
+	} else {
+		gm_node_look_up(&fs->tree, node);
+		gm_ops_describe(node, entry);
+		gm_save_entry(&fs->tree, entry, info);
+	}
 	gm_node_close(&fs->tree, node);
-	if (err)
-		gm_node_put(&fs->tree, node, 1);
+	gm_node_put(&fs->tree, node, 1);
 	gm_tree_unlock(&fs->tree);
 	return err;
 }
@@ -96,7 +155,7 @@ bool gm_req_drop_setgid(fuse_req_t req, struct gm_node *node)
 	if (!is_set || caller.gid == gid || gm_process_in_group(caller.thread, gid))
 		return false;
 	gm_tree_lock(tree);
-	node->permissions &= ~S_ISGID;
+	GM_NODE_SET(tree, node, permissions, node->permissions & ~S_ISGID);
 	gm_tree_unlock(tree);
 	return true;
 }

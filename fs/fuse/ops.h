@@ -4,6 +4,7 @@
 #define GM_FS_FUSE_OPS_H
 
 #include "fs/fuse/alias.h"
+#include "fs/fuse/replies.h"
 #include "fs/fuse/workers.h"
 #include "fs/tree/file.h"
 
@@ -29,24 +30,14 @@ static inline struct gm_caller gm_req_caller(fuse_req_t req)
 	return (struct gm_caller){ context->uid, context->gid, context->pid };
 }
 
-/** gm_node_id() - the kernel's number for a node. It is not st_ino, which is never reused. */
-static inline fuse_ino_t gm_node_id(const struct gm_node *node)
-{
-	const uint64_t alias = S_ISDIR(node->type) ? node->dir->alias : 0;
-
-	return node->names ? (uintptr_t)node | alias << GM_ALIAS_SHIFT : FUSE_ROOT_ID;
-}
-
 static inline struct gm_node *gm_req_node(fuse_req_t req, fuse_ino_t id)
 {
-	id &= ((fuse_ino_t)1 << GM_ALIAS_SHIFT) - 1;
-	/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-	return id == FUSE_ROOT_ID ? gm_req_tree(req)->root : (struct gm_node *)(uintptr_t)id;
+	return gm_node_get(gm_req_tree(req), id);
 }
 
-static inline struct gm_file *gm_req_file(const struct fuse_file_info *info)
+static inline struct gm_file *gm_req_file(fuse_req_t req, const struct fuse_file_info *info)
 {
-	return (struct gm_file *)(uintptr_t)info->fh; /* NOLINT(performance-no-int-to-ptr) */
+	return gm_file_get(gm_req_fs(req), (uint32_t)info->fh);
 }
 
 /** gm_ops_describe() - all that the kernel is told of a node. It needs the tree's lock. */
@@ -54,12 +45,15 @@ void gm_ops_describe(const struct gm_node *node, struct fuse_entry_param *entry)
 
 /**
  * gm_ops_create() - make a node for the caller, as gm_node_create(), and describe it.
- * @file: NULL, or where to put the node once it is opened with @flags
+ * @info: NULL, or how to open it, and then what was opened
  *
- * The node has one reference, which is the kernel's if the reply reaches it.
+ * The node has one lookup, which is the kernel's if the reply reaches it.
  */
 int gm_ops_create(fuse_req_t req, fuse_ino_t parent, const char *name, struct gm_node_spec spec,
-		  struct fuse_entry_param *entry, int flags, struct gm_file **file);
+		  struct fuse_entry_param *entry, struct fuse_file_info *info);
+
+/** gm_ops_open() - open @node as @info says, and reply. */
+void gm_ops_open(fuse_req_t req, struct gm_node *node, struct fuse_file_info *info);
 
 /**
  * gm_reply_status() - reply with 0 or a negative errno.

@@ -22,7 +22,7 @@ static void op_getattr(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *inf
 	fuse_reply_attr(req, &entry.attr, entry.attr_timeout);
 }
 
-static int change(struct gm_node *node, const struct stat *st, int what)
+static int change(struct gm_tree *tree, struct gm_node *node, const struct stat *st, int what)
 {
 	unsigned int now = GM_CHANGED;
 
@@ -30,22 +30,22 @@ static int change(struct gm_node *node, const struct stat *st, int what)
 		if (gm_node_is_file(node) && !node->freed &&
 		    gm_alloc_set_owner(node->alloc, node, st->st_uid))
 			return -ENOMEM;
-		node->uid = st->st_uid;
+		GM_NODE_SET(tree, node, uid, st->st_uid);
 	}
 	if (what & FUSE_SET_ATTR_MODE)
-		node->permissions = st->st_mode & ALLPERMS;
+		GM_NODE_SET(tree, node, permissions, st->st_mode & ALLPERMS);
 	if (what & FUSE_SET_ATTR_GID)
-		node->gid = st->st_gid;
+		GM_NODE_SET(tree, node, gid, st->st_gid);
 
 	if (what & FUSE_SET_ATTR_ATIME_NOW)
 		now |= GM_ACCESSED;
 	else if (what & FUSE_SET_ATTR_ATIME)
-		gm_node_set_time(node, GM_ATIME, st->st_atim);
+		gm_node_set_time(tree, node, GM_ATIME, st->st_atim);
 	if (what & FUSE_SET_ATTR_MTIME_NOW)
 		now |= GM_MODIFIED;
 	else if (what & FUSE_SET_ATTR_MTIME)
-		gm_node_set_time(node, GM_MTIME, st->st_mtim);
-	gm_node_touch(node, now);
+		gm_node_set_time(tree, node, GM_MTIME, st->st_mtim);
+	gm_node_touch(tree, node, now);
 	return 0;
 }
 
@@ -85,7 +85,7 @@ static void op_setattr(fuse_req_t req, fuse_ino_t id, struct stat *st, int what,
 		if (drops_setgid(req, what) && gm_req_drop_setgid(req, node))
 			st->st_mode &= ~S_ISGID;
 		gm_tree_lock(gm_req_tree(req));
-		err = change(node, st, what);
+		err = change(gm_req_tree(req), node, st, what);
 		if (what & (SET_OWNERSHIP | FUSE_SET_ATTR_MTIME))
 			gm_watch_access_changed(&gm_req_tree(req)->watches, node);
 		gm_tree_unlock(gm_req_tree(req));
@@ -200,6 +200,7 @@ static void op_setxattr(fuse_req_t req, fuse_ino_t id, const char *name, const c
 		gm_tree_lock(&fs->tree);
 		err = gm_xattr_set(&fs->tree, node, name, value, size, flags,
 				   fuse_req_ctx(req)->uid);
+		gm_save_reply(&fs->tree, err, NULL, 0);
 		gm_tree_unlock(&fs->tree);
 	} else if (!err && flags & XATTR_CREATE && gm_control_get(fs, node, control, old) >= 0) {
 		err = -EEXIST;
@@ -223,6 +224,7 @@ static void op_removexattr(fuse_req_t req, fuse_ino_t id, const char *name)
 	} else if (!err) {
 		gm_tree_lock(&fs->tree);
 		err = gm_xattr_remove(&fs->tree, node, name);
+		gm_save_reply(&fs->tree, err, NULL, 0);
 		gm_tree_unlock(&fs->tree);
 	}
 	gm_reply_status(req, err);

@@ -15,43 +15,9 @@
 #include "fs/sys/sys.h"
 #include "fs/fuse/cache.h"
 
-static bool has_gpu_writer(const struct gm_file *file)
-{
-	struct gm_alloc_stat stat;
-
-	gm_alloc_stat(file->node->alloc, &stat);
-	return stat.writers;
-}
-
-/*
- * With direct I/O a read sees what the GPU wrote, and no second copy sits in the page cache. But
- * old kernels then refuse MAP_SHARED, so there the cache is used, and dropped at each open. The
- * kernel itself goes around it for O_DIRECT, and keeps the two coherent.
- */
-static void prepare_open(const struct gm_fs *fs, struct gm_file *file, struct fuse_file_info *info)
-{
-	info->fh = (uintptr_t)file;
-	info->direct_io = fs->direct_io || file->sys || has_gpu_writer(file);
-	info->noflush = file->sys || (file->flags & O_ACCMODE) == O_RDONLY;
-	if (info->direct_io)
-		gm_compat_parallel_writes(info);
-}
-
 static void op_open(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 {
-	struct gm_caller caller = gm_req_caller(req);
-	struct gm_fs *fs = gm_req_fs(req);
-	struct gm_file *file;
-	int err;
-
-	err = gm_fs_open(fs, gm_req_node(req, id), &caller, info->flags, &file);
-	if (err) {
-		gm_reply_status(req, err);
-		return;
-	}
-	prepare_open(fs, file, info);
-	if (fuse_reply_open(req, info))
-		gm_fs_close(fs, file);
+	gm_ops_open(req, gm_req_node(req, id), info);
 }
 
 static void op_create(fuse_req_t req, fuse_ino_t parent, const char *name, mode_t mode,
@@ -61,17 +27,19 @@ static void op_create(fuse_req_t req, fuse_ino_t parent, const char *name, mode_
 	struct gm_fs *fs = gm_req_fs(req);
 	struct fuse_entry_param entry;
 	struct gm_file *file;
-	int err = gm_ops_create(req, parent, name, spec, &entry, info->flags, &file);
+	int err = gm_ops_create(req, parent, name, spec, &entry, info);
 
 	if (err) {
 		gm_reply_status(req, err);
 		return;
 	}
-	prepare_open(fs, file, info);
+	file = gm_req_file(req, info);
+	if (info->direct_io)
+		gm_compat_parallel_writes(info);
 	if (!fuse_reply_create(req, &entry, info))
 		return;
 	gm_tree_lock(&fs->tree);
-	gm_node_put(&fs->tree, file->node, 1);
+	gm_node_forget(&fs->tree, file->node, 1);
 	gm_tree_unlock(&fs->tree);
 	gm_fs_close(fs, file);
 }
@@ -79,11 +47,12 @@ static void op_create(fuse_req_t req, fuse_ino_t parent, const char *name, mode_
 /* Other requests wait until a release ends or parks; see receive_and_handle(). */
 static void op_release(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 {
-	struct gm_file *file = gm_req_file(info);
+	struct gm_file *file = gm_req_file(req, info);
 
 	/* A control descriptor may have any number of temporaries to delete. */
-	if (file->sys && file->sys->client)
+	if (file->client)
 		gm_worker_park(file->uid);
+	file->released = true;
 	gm_fs_close(gm_req_fs(req), file);
 	gm_reply_status(req, 0);
 }
@@ -144,7 +113,7 @@ static void read_file(fuse_req_t req, struct gm_file *file, uint64_t offset, siz
 static void op_read(fuse_req_t req, fuse_ino_t id, size_t size, off_t offset,
 		    struct fuse_file_info *info)
 {
-	struct gm_file *file = gm_req_file(info);
+	struct gm_file *file = gm_req_file(req, info);
 	struct gm_cache_io fill;
 
 	size = MIN(size, GM_IO_MAX);
@@ -174,7 +143,7 @@ static void drop_setid(fuse_req_t req, struct gm_node *node)
 	bool changed;
 
 	gm_tree_lock(&fs->tree);
-	changed = gm_node_drop_setid(node);
+	changed = gm_node_drop_setid(&fs->tree, node);
 	gm_tree_unlock(&fs->tree);
 	if (gm_req_drop_setgid(req, node) || changed)
 		gm_fs_invalidate(fs, node);
@@ -225,6 +194,19 @@ static void write_back(fuse_req_t req, struct gm_file *file, const char *data, s
 	gm_cache_leave(&io);
 }
 
+/* A failed upload is reported once, so the journal must know that it has been. */
+static void save_failure(fuse_req_t req, struct gm_file *file, ssize_t result)
+{
+	struct gm_fs *fs = gm_req_fs(req);
+
+	if (result != -EIO)
+		return;
+	gm_tree_lock(&fs->tree);
+	gm_file_save_told(fs, file);
+	gm_save_reply(&fs->tree, -EIO, NULL, 0);
+	gm_tree_unlock(&fs->tree);
+}
+
 static void write_sys(fuse_req_t req, struct gm_file *file, const char *data, size_t size)
 {
 	ssize_t count = gm_sys_write(gm_worker_begin(req), gm_req_fs(req), file, data, size);
@@ -237,7 +219,7 @@ static void write_sys(fuse_req_t req, struct gm_file *file, const char *data, si
 static void op_write(fuse_req_t req, fuse_ino_t id, const char *data, size_t size, off_t offset,
 		     struct fuse_file_info *info)
 {
-	struct gm_file *file = gm_req_file(info);
+	struct gm_file *file = gm_req_file(req, info);
 	struct gm_fs *fs = gm_req_fs(req);
 	struct gm_cache_io io;
 	struct gm_op *op;
@@ -258,25 +240,27 @@ static void op_write(fuse_req_t req, fuse_ino_t id, const char *data, size_t siz
 	if (!op)
 		return;
 	count = gm_file_write(op, fs, file, (uint64_t)offset, data, size, gm_worker_buffer());
+	save_failure(req, file, count);
 	reply_count(req, end_change(&io, data, count));
 	gm_cache_leave(&io);
 }
 
 static void op_fsync(fuse_req_t req, fuse_ino_t id, int data_only, struct fuse_file_info *info)
 {
-	struct gm_file *file = gm_req_file(info);
+	struct gm_file *file = gm_req_file(req, info);
 	int err = 0;
 
 	if (!file->sys) {
 		err = gm_file_sync(gm_worker_begin(req), file);
 		gm_worker_end();
+		save_failure(req, file, err);
 	}
 	gm_reply_status(req, err);
 }
 
 static void op_flush(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 {
-	if (gm_req_file(info)->wrote)
+	if (gm_req_file(req, info)->wrote)
 		op_fsync(req, id, 0, info);
 	else
 		gm_reply_status(req, 0);
@@ -285,7 +269,7 @@ static void op_flush(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 static void op_fallocate(fuse_req_t req, fuse_ino_t id, int mode, off_t offset, off_t length,
 			 struct fuse_file_info *info)
 {
-	struct gm_file *file = gm_req_file(info);
+	struct gm_file *file = gm_req_file(req, info);
 	bool zeroes = mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE);
 	struct gm_cache_io io;
 	struct gm_op *op;
@@ -323,7 +307,8 @@ static void op_copy_file_range(fuse_req_t req, fuse_ino_t source_id, off_t sourc
 			       off_t target_offset, struct fuse_file_info *target_info, size_t size,
 			       int flags)
 {
-	struct gm_file *source = gm_req_file(source_info), *target = gm_req_file(target_info);
+	struct gm_file *source = gm_req_file(req, source_info),
+		       *target = gm_req_file(req, target_info);
 	uint64_t offset = (uint64_t)target_offset;
 	uint64_t old_size = target->sys ? 0 : gm_alloc_size(target->node->alloc);
 	struct gm_cache_io io;
@@ -366,9 +351,9 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t id, unsigned int command, void *
 		     size_t in_size, size_t out_size)
 {
 	uint64_t arg[GM_IOCTL_MAX / sizeof(uint64_t) + 1];
-	struct gm_ioctl_call call = { .fs = gm_req_fs(req),
-				      .caller = gm_req_caller(req),
-				      .arg = arg };
+	struct gm_ioctl_call call = {
+		.fs = gm_req_fs(req), .caller = gm_req_caller(req), .arg = arg, .size = in_size
+	};
 	int err;
 
 	if (!in_size || in_size != _IOC_SIZE(command) || out_size != in_size) {
@@ -376,8 +361,8 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t id, unsigned int command, void *
 		return;
 	}
 	if (!(flags & FUSE_IOCTL_DIR)) {
-		call.file = gm_req_file(info);
-		call.client = call.file->sys ? call.file->sys->client : NULL;
+		call.file = gm_req_file(req, info);
+		call.client = call.file->client;
 		call.caller.uid = call.file->uid;
 	}
 	memcpy(arg, in, in_size);
@@ -393,7 +378,7 @@ static void op_ioctl(fuse_req_t req, fuse_ino_t id, unsigned int command, void *
 static void op_poll(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info,
 		    struct fuse_pollhandle *waiter)
 {
-	struct gm_file *file = gm_req_file(info);
+	struct gm_file *file = gm_req_file(req, info);
 	unsigned int ready = POLLIN | POLLRDNORM;
 
 	if (file->sys && file->node->sys->has_events) {

@@ -8,7 +8,7 @@
 #include "fs/tree/merge.h"
 #include "fs/tree/temp.h"
 
-/* Send an entry whose node has gained a reference for the kernel, unless there was an error. */
+/* Send an entry whose node has gained a lookup, unless there was an error. */
 static void reply_entry(fuse_req_t req, int err, const struct fuse_entry_param *entry)
 {
 	struct gm_tree *tree = gm_req_tree(req);
@@ -22,7 +22,7 @@ static void reply_entry(fuse_req_t req, int err, const struct fuse_entry_param *
 	if (!fuse_reply_entry(req, entry))
 		return;
 	gm_tree_lock(tree);
-	gm_node_put(tree, node, 1);
+	gm_node_forget(tree, node, 1);
 	gm_tree_unlock(tree);
 }
 
@@ -50,14 +50,15 @@ static void op_lookup(fuse_req_t req, fuse_ino_t parent, const char *name)
 	if (!err) {
 		const bool moves = gm_alias_look_up(entry->node, parent);
 
-		entry->node->refs++;
+		gm_node_look_up(tree, entry->node);
 		/* Not a temporary: the kernel might never forget it, and its data would stay. */
 		if (gm_node_is_file(entry->node) && gm_req_is_retry(req) &&
 		    !gm_temp_may_vanish(entry->node))
-			entry->node->keep_data = true;
+			GM_NODE_SET(tree, entry->node, keep_data, true);
 		gm_ops_describe(entry->node, &reply);
 		if (moves)
 			reply.entry_timeout = GM_ALIAS_RETRY_SECONDS;
+		gm_save_entry(tree, &reply, NULL);
 	}
 	gm_tree_unlock(tree);
 	reply_entry(req, err, &reply);
@@ -69,8 +70,12 @@ static void op_forget_multi(fuse_req_t req, size_t count, struct fuse_forget_dat
 
 	/* A batch may be huge, so drop the lock after each node. */
 	for (size_t i = 0; i < count; i++) {
+		struct gm_node *node;
+
 		gm_tree_lock(tree);
-		gm_node_put(tree, gm_req_node(req, forgets[i].ino), forgets[i].nlookup);
+		node = gm_req_node(req, forgets[i].ino);
+		if (node) /* a restart may have found out first */
+			gm_node_forget(tree, node, forgets[i].nlookup);
 		gm_tree_unlock(tree);
 	}
 	fuse_reply_none(req);
@@ -85,7 +90,7 @@ static void make(fuse_req_t req, fuse_ino_t parent, const char *name, struct gm_
 {
 	struct fuse_entry_param entry;
 
-	reply_entry(req, gm_ops_create(req, parent, name, spec, &entry, 0, NULL), &entry);
+	reply_entry(req, gm_ops_create(req, parent, name, spec, &entry, NULL), &entry);
 }
 
 static void op_mknod(fuse_req_t req, fuse_ino_t parent, const char *name, mode_t mode, dev_t rdev)
@@ -120,8 +125,9 @@ static void op_link(fuse_req_t req, fuse_ino_t id, fuse_ino_t parent, const char
 		      -EPERM :
 		      gm_temp_link(tree, gm_dir_current(dir), name, node, fuse_req_ctx(req)->uid);
 	if (!err) {
-		node->refs++;
+		gm_node_look_up(tree, node);
 		gm_ops_describe(node, &entry);
+		gm_save_entry(tree, &entry, NULL);
 	}
 	gm_tree_unlock(tree);
 	reply_entry(req, err, &entry);
@@ -140,6 +146,7 @@ static void op_unlink(fuse_req_t req, fuse_ino_t parent, const char *name)
 	err = dir->fixed ? -EPERM : find(dir, name, &entry);
 	if (!err)
 		err = gm_delete(gm_req_fs(req), &caller, entry);
+	gm_save_reply(tree, err, NULL, 0);
 	gm_tree_unlock(tree);
 	gm_reply_status(req, err);
 }
@@ -164,6 +171,7 @@ static void op_rename(fuse_req_t req, fuse_ino_t parent, const char *name, fuse_
 		err = gm_temp_rename(tree, entry, to, new_name, flags);
 	if (!err)
 		gm_alias_place(node, new_parent);
+	gm_save_reply(tree, err, NULL, 0);
 	gm_tree_unlock(tree);
 	gm_reply_status(req, err);
 }
@@ -176,7 +184,7 @@ struct listing {
 	fuse_ino_t id;
 	bool plus;
 	size_t size, used, count;
-	/* the first @count gained a reference */
+	/* the first @count gained a lookup */
 	struct gm_node *nodes[MAX_LISTING / MIN_ENTRY_PLUS];
 	char data[MAX_LISTING];
 };
@@ -215,7 +223,7 @@ static void list_from(struct listing *listing, struct gm_node *dir, uint64_t coo
 	for (; entry && list(listing, entry->name, entry->node, entry->cookie);
 	     entry = gm_dir_next(entry)) {
 		if (listing->plus) {
-			entry->node->refs++;
+			gm_node_look_up(gm_req_tree(listing->req), entry->node);
 			listing->nodes[listing->count++] = entry->node;
 		}
 	}
@@ -236,13 +244,15 @@ static void read_dir(fuse_req_t req, fuse_ino_t id, size_t size, off_t cookie, b
 	gm_tree_lock(&fs->tree);
 	list_from(&listing, gm_dir_current(dir), (uint64_t)cookie);
 	if (!cookie && !fs->options->noatime)
-		gm_node_touch(dir, GM_ACCESSED);
+		gm_node_touch(&fs->tree, dir, GM_ACCESSED);
+	if (listing.count)
+		gm_save_listing(&fs->tree, listing.data, listing.used);
 	gm_tree_unlock(&fs->tree);
 	if (!fuse_reply_buf(req, listing.data, listing.used))
 		return;
 	gm_tree_lock(&fs->tree);
 	while (listing.count)
-		gm_node_put(&fs->tree, listing.nodes[--listing.count], 1);
+		gm_node_forget(&fs->tree, listing.nodes[--listing.count], 1);
 	gm_tree_unlock(&fs->tree);
 }
 

@@ -17,6 +17,7 @@ struct gm_page_group {
 	uint64_t stamps[GROUP_PAGES];
 	uint64_t has_snapshot; /* a bit for each page */
 	char *snapshots; /* mapped, so that freeing them shrinks the daemon */
+	gm_slot *slots; /* of each snapshot, with a journal */
 	uid_t payer;
 	TAILQ_ENTRY(gm_page_group) by_age;
 	UT_hash_handle hh;
@@ -82,11 +83,13 @@ uint64_t gm_pages_stamp_at(const struct gm_pages *pages, uint64_t offset)
 {
 	const struct gm_page_group *group = group_at(pages, offset);
 
-	return group ? group->stamps[page_of(pages, offset)] : 0;
+	return MAX(group ? group->stamps[page_of(pages, offset)] : 0, pages->least_stamp);
 }
 
 uint64_t gm_pages_find(const struct gm_pages *pages, uint64_t from, uint64_t to, uint64_t after)
 {
+	if (pages->least_stamp > after)
+		return MIN(from, to);
 	for (; pages->groups && from < to; from = next_group(from)) {
 		const struct gm_page_group *group = group_at(pages, from);
 		uint64_t mask = mask_of(pages, from, to);
@@ -103,11 +106,20 @@ static void drop_snapshots(struct gm_page_group *group, uint64_t mask)
 {
 	struct gm_page_pool *pool = group->pages->pool;
 
+	for (unsigned int i = 0; group->slots && i < GROUP_PAGES; i++) {
+		if (mask >> i & 1) {
+			gm_batch_drop(&pool->batch, group->slots[i]);
+			group->slots[i] = 0;
+		}
+	}
+	gm_batch_commit(&pool->batch);
 	group->has_snapshot &= ~mask;
 	if (group->has_snapshot || !group->snapshots)
 		return;
 	munmap(group->snapshots, GROUP_BYTES);
 	group->snapshots = NULL;
+	free(group->slots);
+	group->slots = NULL;
 	TAILQ_REMOVE(&pool->snapshots, group, by_age);
 	gm_quota_give(pool->quotas, group->payer, GM_QUOTA_MAPPED, GROUP_BYTES);
 }
@@ -136,6 +148,8 @@ void gm_pages_forget(struct gm_pages *pages, uint64_t from, uint64_t to, uint64_
 {
 	struct gm_page_group *group, *next;
 
+	if (!from && to == UINT64_MAX)
+		pages->least_stamp = 0;
 	/* Walk the range or the table, whichever is shorter. */
 	if ((to - from) / GROUP_BYTES >= HASH_COUNT(pages->groups)) {
 		HASH_ITER(hh, pages->groups, group, next)
@@ -159,6 +173,11 @@ static int map_snapshots(struct gm_page_group *group, uid_t payer)
 		return err;
 	memory =
 		mmap(NULL, GROUP_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	if (memory != MAP_FAILED && pool->batch.journal &&
+	    !(group->slots = calloc(GROUP_PAGES, sizeof(*group->slots)))) {
+		munmap(memory, GROUP_BYTES);
+		memory = MAP_FAILED;
+	}
 	if (memory == MAP_FAILED) {
 		gm_quota_give(pool->quotas, payer, GM_QUOTA_MAPPED, GROUP_BYTES);
 		return -ENOMEM;
@@ -169,16 +188,30 @@ static int map_snapshots(struct gm_page_group *group, uid_t payer)
 	return 0;
 }
 
+static int add_snapshots(struct gm_page_group *group, uint64_t mask, uid_t payer)
+{
+	struct gm_page_pool *pool = group->pages->pool;
+	int err = group->snapshots ? 0 : map_snapshots(group, payer);
+
+	for (unsigned int i = 0; !err && i < GROUP_PAGES; i++) {
+		if (mask >> i & 1 && group->slots && !group->slots[i] &&
+		    gm_journal_reserve(pool->batch.journal,
+				       sizeof(struct gm_snapshot_record) + pool->page_size,
+				       &group->slots[i]))
+			return -ENOMEM;
+		group->has_snapshot |= mask & (uint64_t)1 << i;
+	}
+	return err;
+}
+
 int gm_pages_add_snapshots(struct gm_pages *pages, uint64_t from, uint64_t to, uid_t payer)
 {
 	for (; from < to; from = next_group(from)) {
 		struct gm_page_group *group = group_at(pages, from);
-		int err = group && !group->snapshots ? map_snapshots(group, payer) : 0;
+		int err = group ? add_snapshots(group, mask_of(pages, from, to), payer) : 0;
 
 		if (err)
 			return err;
-		if (group)
-			group->has_snapshot |= mask_of(pages, from, to);
 	}
 	return 0;
 }
@@ -193,6 +226,47 @@ void gm_pages_drop_snapshots(struct gm_pages *pages, uint64_t from, uint64_t to)
 	}
 }
 
+static void save(const struct gm_page_group *group, uint64_t mask)
+{
+	struct gm_page_pool *pool = group->pages->pool;
+
+	for (unsigned int i = 0; group->slots && i < GROUP_PAGES; i++) {
+		const struct gm_snapshot_record record = {
+			.node = group->pages->node,
+			.offset = group->index * GROUP_BYTES + i * pool->page_size,
+			.payer = group->payer,
+		};
+
+		if ((mask & group->has_snapshot) >> i & 1)
+			memcpy(gm_batch_put(&pool->batch, group->slots[i], GM_RECORD_SNAPSHOT,
+					    &record, sizeof(record), pool->page_size),
+			       group->snapshots + i * pool->page_size, pool->page_size);
+	}
+	gm_batch_commit(&pool->batch);
+}
+
+int gm_pages_restore(struct gm_pages *pages, struct gm_record record)
+{
+	const struct gm_snapshot_record saved = GM_RECORD_HEAD(gm_snapshot_record, record);
+	struct gm_page_group *group;
+	size_t size;
+	const char *bytes = gm_record_tail(record, sizeof(saved), &size);
+	int err;
+
+	if (size != pages->pool->page_size || saved.offset % size || saved.offset > INT64_MAX)
+		return -EUCLEAN;
+	err = gm_pages_stamp(pages, saved.offset, saved.offset + size, GM_STAMP_UNKNOWN);
+	group = group_at(pages, saved.offset);
+	if (!err && !group->snapshots)
+		err = map_snapshots(group, saved.payer);
+	if (err)
+		return err;
+	group->has_snapshot |= mask_of(pages, saved.offset, saved.offset + size);
+	group->slots[page_of(pages, saved.offset)] = record.slot;
+	memcpy(group->snapshots + saved.offset % GROUP_BYTES, bytes, size);
+	return 0;
+}
+
 void gm_pages_remember(struct gm_pages *pages, uint64_t offset, const char *data, size_t size)
 {
 	for (uint64_t at = offset; at < offset + size; at = next_group(at)) {
@@ -205,6 +279,7 @@ void gm_pages_remember(struct gm_pages *pages, uint64_t offset, const char *data
 			memcpy(group->snapshots + at % GROUP_BYTES, data + (at - offset), part);
 		else
 			memset(group->snapshots + at % GROUP_BYTES, 0, part);
+		save(group, mask_of(pages, at, at + part));
 	}
 }
 

@@ -6,6 +6,9 @@
  * A page has a stamp, the logical time at which the kernel was given it, or 0 if it was not. It may
  * also have a snapshot of the bytes that it was given. Records are made for 256 KiB at a time, and
  * take a 400th of that without snapshots.
+ *
+ * The journal keeps the snapshots but no stamps. After a restart every page is taken to have been
+ * given to the kernel, with the stamp GM_STAMP_UNKNOWN, until the whole file is forgotten.
  */
 #ifndef GM_FS_FUSE_PAGES_H
 #define GM_FS_FUSE_PAGES_H
@@ -13,17 +16,23 @@
 #include <sys/queue.h>
 
 #include "fs/daemon/quota.h"
+#include "fs/daemon/records.h"
+
+#define GM_STAMP_UNKNOWN 1
 
 /** struct gm_page_pool - the snapshots of all files, oldest first, and who pays for them. */
 struct gm_page_pool {
 	struct gm_quotas *quotas;
 	uint64_t page_size;
+	struct gm_batch batch;
 	TAILQ_HEAD(, gm_page_group) snapshots;
 };
 
 struct gm_pages {
 	struct gm_page_pool *pool;
 	struct gm_page_group *groups;
+	uint64_t node; /* its number */
+	uint64_t least_stamp; /* of every page */
 };
 
 /** gm_pages_stamp() - raise the stamps to @stamp. Return: 0 or -ENOMEM. */
@@ -46,6 +55,9 @@ void gm_pages_drop_snapshots(struct gm_pages *pages, uint64_t from, uint64_t to)
 
 /** gm_pages_remember() - copy bytes, or zeros for no @data, into whatever snapshots cover them. */
 void gm_pages_remember(struct gm_pages *pages, uint64_t offset, const char *data, size_t size);
+
+/** gm_pages_restore() - add the snapshot in @record. Return: 0, -EUCLEAN or -ENOMEM. */
+int gm_pages_restore(struct gm_pages *pages, struct gm_record record);
 
 /** gm_pages_snapshot() - the snapshot from @offset to the end of its page, or NULL. */
 const char *gm_pages_snapshot(const struct gm_pages *pages, uint64_t offset);

@@ -16,6 +16,7 @@
 #include "common/thread.h"
 #include "fs/fuse/guard.h"
 #include "fs/fuse/poller.h"
+#include "fs/fuse/replies.h"
 #include "fs/fuse/signals.h"
 
 #define PAYLOAD_OFFSET 4096u /* of a write's data in its buffer */
@@ -46,6 +47,7 @@ struct gm_workers {
 	struct fuse_session *session;
 	struct gm_core *core;
 	struct gm_quotas *quotas;
+	struct gm_journal *journal;
 	struct gm_guard *guard;
 	struct gm_poller poller;
 	struct gm_signals signals;
@@ -144,6 +146,7 @@ static ssize_t receive_and_handle(struct gm_workers *workers, char *request, siz
 	gm_rwlock_read(&workers->receiving);
 	self->receiving = true;
 	size = receive(workers->poller.device, request, room);
+	gm_replies_enter(request);
 	kind = size > 0 ? gm_compat_kind(request) : GM_REQUEST_DATA;
 	is_ordered = kind == GM_REQUEST_RELEASE || kind == GM_REQUEST_WRITE_BACK;
 	if (is_ordered)
@@ -241,6 +244,7 @@ static void *work(void *context)
 		self->slot = gm_guard_take_slot(workers->guard);
 	while (!workers->stopping && (self->active || wait_as_spare(workers)))
 		serve_one(workers);
+	gm_replies_leave(workers->journal);
 	drop_buffer();
 	if (self->slot)
 		gm_guard_give_slot(workers->guard, self->slot);
@@ -378,6 +382,7 @@ int gm_workers_start(struct fuse_session *session, struct gm_fs *fs, struct gm_w
 	workers->session = session;
 	workers->core = fs->core;
 	workers->quotas = &fs->quotas;
+	workers->journal = fs->supervision.journal;
 	workers->guard = session == fs->session ? fs->guard : NULL;
 	gm_signals_init(&workers->signals, fs->core);
 	workers->wanted = fs->threads;

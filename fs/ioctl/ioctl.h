@@ -17,7 +17,7 @@
  * @file: NULL for a directory
  * @client: NULL unless it is a control descriptor
  * @node: the file that the call is about, kept open; the table finds it
- * @arg: the call's struct, in and out
+ * @arg: the call's struct of @size bytes, in and out
  */
 struct gm_ioctl_call {
 	struct gm_op *op;
@@ -26,6 +26,7 @@ struct gm_ioctl_call {
 	const struct gm_file *file;
 	struct gm_client *client;
 	struct gm_node *node;
+	size_t size;
 	union {
 		void *arg;
 		struct gpumem_ioc_info *info;
@@ -46,6 +47,12 @@ struct gm_ioctl_call {
 /** gm_ioctl() - Return: 0 or a negative errno. Either way @call->arg goes back to the caller. */
 int gm_ioctl(struct gm_ioctl_call *call, unsigned int command);
 
+/** gm_ioctl_done() - under the tree's lock: save the reply of a call that must not run twice. */
+static inline void gm_ioctl_done(const struct gm_ioctl_call *call, int err)
+{
+	gm_save_ioctl(&call->fs->tree, err, call->arg, call->size);
+}
+
 /**
  * gm_ioctl_find() - under the tree's lock: the caller's file with this handle and generation.
  *
@@ -56,7 +63,9 @@ int gm_ioctl_find(const struct gm_ioctl_call *call, uint64_t handle, uint64_t ge
 
 /** struct gm_client - what a control descriptor owns. */
 struct gm_client {
+	const struct gm_file *file;
 	struct gm_mutex lock; /* guards the rest */
+	gm_slot slot; /* 0 while it has nothing to record */
 	struct gm_set *sets; /* by number */
 	uint64_t last_set;
 	struct gm_peer *remover; /* who has used DELETE_KILLS; under the tree's lock */
@@ -65,7 +74,34 @@ struct gm_client {
 	struct gm_node *roots[]; /* by device; see fs/tree/temp.h */
 };
 
-struct gm_client *gm_client_new(const struct gm_fs *fs);
+struct gm_client *gm_client_new(const struct gm_fs *fs, const struct gm_file *file);
+
+/** gm_clients_restore() - give control descriptors what they owned. It fails as gm_records_each().
+ */
+int gm_clients_restore(struct gm_fs *fs);
+
+/** gm_client_find() - while restoring: the control descriptor that has this number, or NULL. */
+static inline struct gm_client *gm_client_find(const struct gm_fs *fs, uint32_t number)
+{
+	const struct gm_file *file = gm_file_get(fs, number);
+
+	return file ? file->client : NULL;
+}
+
+/** gm_sets_restore() - the working sets' part of gm_clients_restore(). */
+int gm_sets_restore(struct gm_fs *fs);
+
+/** gm_client_prepare() - under its lock, before it changes: reserve its slot. Return: 0 or -ENOSPC.
+ */
+static inline int gm_client_prepare(struct gm_fs *fs, struct gm_client *client)
+{
+	size_t size = sizeof(struct gm_client_record) + fs->device_count * sizeof(uint64_t);
+
+	return client->slot ? 0 : gm_journal_reserve(fs->supervision.journal, size, &client->slot);
+}
+
+/** gm_client_save() - after it has changed. It needs its lock and the tree's. */
+void gm_client_save(struct gm_fs *fs, const struct gm_client *client);
 
 /** gm_client_free() - end its working sets and delete its temporaries. */
 void gm_client_free(struct gm_fs *fs, struct gm_client *client);

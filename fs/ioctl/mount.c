@@ -154,6 +154,7 @@ int gm_ioctl_make_room(struct gm_ioctl_call *call)
 		.bytes = request->bytes,
 		.hold_ms = request->hold_ms,
 		.owner = request->flags & GPUMEM_IOC_KEEP ? NULL : call->client,
+		.owner_id = request->flags & GPUMEM_IOC_KEEP ? 0 : call->file->number,
 		.dry_run = request->flags & GPUMEM_IOC_DRY_RUN,
 		.unpin = request->flags & GPUMEM_IOC_CLEAR_PINS,
 	};

@@ -2,6 +2,7 @@
 /* Working sets. A call takes its set out of the descriptor's table, so it can wait unlocked. */
 #include <errno.h>
 
+#include "core/restart.h"
 #include "fs/daemon/hash.h"
 #include "fs/daemon/process.h"
 #include "fs/ioctl/ioctl.h"
@@ -21,11 +22,30 @@ struct gm_set {
 	uint32_t charged; /* how many count against user_hold= for @uid */
 	bool pinned;
 	struct member *members;
+	struct gm_place place;
 	UT_hash_handle hh;
 };
 
-static void set_free(struct gm_fs *fs, struct gm_set *set)
+void gm_client_save(struct gm_fs *fs, const struct gm_client *client)
 {
+	const struct gm_client_record record = { client->last_set, client->file->number,
+						 client->keep };
+	uint64_t *roots = gm_batch_put(&fs->tree.batch, client->slot, GM_RECORD_CLIENT, &record,
+				       sizeof(record), fs->device_count * sizeof(*roots));
+
+	for (unsigned int i = 0; roots && i < fs->device_count; i++)
+		roots[i] = client->roots[i] ? gm_node_id(client->roots[i]) : 0;
+}
+
+/* @call: NULL, or the one that this ends, with @err. */
+static void set_free(struct gm_fs *fs, struct gm_set *set, const struct gm_ioctl_call *call,
+		     int err)
+{
+	gm_tree_lock(&fs->tree);
+	gm_batch_drop(&fs->tree.batch, set->place.slot);
+	if (call)
+		gm_ioctl_done(call, err);
+	gm_tree_unlock(&fs->tree);
 	for (uint32_t i = 0; i < set->held; i++) {
 		struct gm_holder *holder = &set->members[i].holder;
 
@@ -75,18 +95,105 @@ static int set_take(struct gm_client *client, uint64_t number, bool even_pinned,
 	return err;
 }
 
+static int set_save(const struct gm_ioctl_call *call, struct gm_set *set)
+{
+	const struct gm_set_record record = {
+		.number = set->number,
+		.file = call->file->number,
+		.pinned = set->pinned,
+		.pid = set->held ? (uint32_t)set->members[0].holder.pid : 0,
+	};
+	struct gm_tree *tree = &call->fs->tree;
+	struct gpumem_ioc_member *members;
+	size_t size = set->count * sizeof(*members);
+	int err;
+
+	gm_tree_lock(tree);
+	err = gm_client_prepare(call->fs, call->client) ?:
+		      gm_batch_fit(&tree->batch, &set->place, sizeof(record) + size);
+	if (!err) {
+		members = gm_batch_put(&tree->batch, set->place.slot, GM_RECORD_SET, &record,
+				       sizeof(record), size);
+		for (uint32_t i = 0; members && i < set->count; i++)
+			members[i] = set->members[i].wanted;
+		gm_client_save(call->fs, call->client);
+		gm_ioctl_done(call, 0);
+	}
+	gm_tree_unlock(tree);
+	return err;
+}
+
 static int set_store(const struct gm_ioctl_call *call, struct gm_set *set)
 {
 	struct gm_client *client = call->client;
-	bool stored;
+	int err;
 
 	gm_mutex_lock(&client->lock);
 	if (!set->number)
 		set->number = ++client->last_set;
 	call->set->set = set->number;
-	stored = GM_HASH_ADD(client->sets, number, set);
+	err = GM_HASH_ADD(client->sets, number, set) ? 0 : -ENOMEM;
+	if (!err && (err = set_save(call, set)))
+		HASH_DEL(client->sets, set);
 	gm_mutex_unlock(&client->lock);
-	return stored ? 0 : -ENOMEM;
+	return err;
+}
+
+static int restore_member(struct gm_fs *fs, struct gm_set *set, struct member *member, pid_t pid)
+{
+	struct gm_node *node;
+	int err;
+
+	member->holder.kind = GM_HOLD_SET;
+	gm_tree_lock(&fs->tree);
+	node = gm_node_find(&fs->tree, member->wanted.handle);
+	err = node ? gm_holder_add(&fs->tree, &member->holder, node, pid) : -EUCLEAN;
+	gm_tree_unlock(&fs->tree);
+	if (err)
+		return err;
+	gm_alloc_restore_hold(node->alloc, GM_HOLD_FOR_SET);
+	set->charged = ++set->held;
+	return gm_alloc_restore_charge(node->alloc, set->uid);
+}
+
+static int restore_set(void *context, struct gm_record record)
+{
+	const struct gm_set_record saved = GM_RECORD_HEAD(gm_set_record, record);
+	struct gm_fs *fs = context;
+	struct gm_client *client = gm_client_find(fs, saved.file);
+	struct gm_set *set;
+	size_t size;
+	const struct gpumem_ioc_member *wanted = gm_record_tail(record, sizeof(saved), &size);
+	int err;
+
+	if (!client || size % sizeof(*wanted) || size / sizeof(*wanted) > GPUMEM_IOC_MAX_SET)
+		return -EUCLEAN;
+	set = malloc(sizeof(*set));
+	if (!set)
+		return -ENOMEM;
+	*set = (struct gm_set){ .number = saved.number,
+				.uid = client->file->uid,
+				.count = (uint32_t)(size / sizeof(*wanted)),
+				.pinned = saved.pinned,
+				.place = { record.slot, (uint32_t)record.size } };
+	if (!GM_HASH_ADD(client->sets, number, set)) {
+		free(set);
+		return -ENOMEM;
+	}
+	set->members = calloc(set->count + 1, sizeof(*set->members));
+	err = set->members ? gm_quota_take(&fs->quotas, set->uid, GM_QUOTA_HOLDS, 1 + set->count) :
+			     -ENOMEM;
+	for (uint32_t i = 0; !err && i < set->count; i++) {
+		set->members[i].wanted = wanted[i];
+		if (set->pinned)
+			err = restore_member(fs, set, &set->members[i], (pid_t)saved.pid);
+	}
+	return err;
+}
+
+int gm_sets_restore(struct gm_fs *fs)
+{
+	return gm_records_each(fs->supervision.journal, GM_RECORD_SET, restore_set, fs);
 }
 
 static int add_members(const struct gm_ioctl_call *call, struct gm_set *set)
@@ -190,7 +297,7 @@ int gm_ioctl_pin_set(struct gm_ioctl_call *call)
 	if (!err)
 		err = set_store(call, set);
 	if (err)
-		set_free(call->fs, set);
+		set_free(call->fs, set, call, err);
 	return err;
 }
 
@@ -204,7 +311,7 @@ void gm_client_end_sets(struct gm_fs *fs, struct gm_client *client)
 	gm_mutex_unlock(&client->lock);
 	for (; set; set = next) {
 		next = set->hh.next;
-		set_free(fs, set);
+		set_free(fs, set, NULL, 0);
 	}
 }
 
@@ -219,6 +326,6 @@ int gm_ioctl_unpin_set(struct gm_ioctl_call *call)
 	}
 	err = set_take(call->client, call->unset->set, true, &set);
 	if (!err)
-		set_free(call->fs, set);
+		set_free(call->fs, set, call, 0);
 	return err;
 }

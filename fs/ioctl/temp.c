@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "core/restart.h"
 #include "fs/daemon/peer.h"
 #include "fs/daemon/process.h"
 #include "fs/ioctl/ioctl.h"
@@ -12,13 +13,15 @@
 
 #define CREATE_TRIES 3 /* a shell may remove the directory under us */
 
-struct gm_client *gm_client_new(const struct gm_fs *fs)
+struct gm_client *gm_client_new(const struct gm_fs *fs, const struct gm_file *file)
 {
 	struct gm_client *client;
 
 	client = calloc(1, sizeof(*client) + fs->device_count * sizeof(struct gm_node *));
-	if (client)
-		gm_mutex_init(&client->lock, GM_RANK_CLIENT);
+	if (!client)
+		return NULL;
+	client->file = file;
+	gm_mutex_init(&client->lock, GM_RANK_CLIENT);
 	return client;
 }
 
@@ -36,20 +39,72 @@ static void set_remover(struct gm_fs *fs, struct gm_client *client, struct gm_pe
 int gm_ioctl_delete_kills(struct gm_ioctl_call *call)
 {
 	pid_t pid = gm_process_of(call->caller.thread);
-	struct gm_peer *peer;
+	struct gm_peer *peer = NULL;
 	int err;
 
+	gm_mutex_lock(&call->client->lock);
 	gm_tree_lock(&call->fs->tree);
-	err = gm_peer_get(call->fs, pid, call->caller.uid, &peer);
-	if (peer)
+	err = gm_client_prepare(call->fs, call->client) ?:
+		      gm_peer_get(call->fs, pid, call->caller.uid, &peer);
+	if (peer) {
 		set_remover(call->fs, call->client, peer);
+		err = gm_peer_keep(call->fs, peer, call->client->slot);
+		gm_client_save(call->fs, call->client);
+	}
 	gm_tree_unlock(&call->fs->tree);
+	gm_mutex_unlock(&call->client->lock);
 	return err || peer ? err : -ESRCH;
+}
+
+static int restore(void *context, struct gm_record record)
+{
+	const struct gm_client_record saved = GM_RECORD_HEAD(gm_client_record, record);
+	struct gm_fs *fs = context;
+	struct gm_client *client = gm_client_find(fs, saved.file);
+	struct gm_peer *peer;
+	size_t size;
+	const uint64_t *roots = gm_record_tail(record, sizeof(saved), &size);
+	int err;
+
+	if (!client || client->slot || size != fs->device_count * sizeof(*roots))
+		return -EUCLEAN;
+	client->slot = record.slot;
+	client->last_set = saved.last_set;
+	client->keep = saved.keep;
+	gm_tree_lock(&fs->tree);
+	for (unsigned int i = 0; i < fs->device_count; i++) {
+		struct gm_node *root = gm_node_get(&fs->tree, roots[i]);
+
+		if (root && S_ISDIR(root->type) && root->device == i) {
+			client->roots[i] = root;
+			root->refs++;
+		}
+	}
+	err = gm_peer_restore(fs, record.slot, client->file->uid, &peer);
+	set_remover(fs, client, peer);
+	gm_tree_unlock(&fs->tree);
+	return err;
+}
+
+int gm_clients_restore(struct gm_fs *fs)
+{
+	struct gm_file *file;
+
+	LIST_FOREACH(file, &fs->files, link) {
+		if (file->client && gm_fs_is_admin(fs, file->uid)) {
+			gm_core_claim_reserves(fs->core, file->number, file->client);
+			file->client->has_reserves = true;
+		}
+	}
+	return gm_records_each(fs->supervision.journal, GM_RECORD_CLIENT, restore, fs) ?:
+		       gm_sets_restore(fs);
 }
 
 void gm_client_free(struct gm_fs *fs, struct gm_client *client)
 {
 	gm_tree_lock(&fs->tree);
+	if (client->remover)
+		gm_peer_drop(fs, client->slot);
 	set_remover(fs, client, NULL);
 	gm_tree_unlock(&fs->tree);
 	gm_client_end_sets(fs, client);
@@ -58,6 +113,8 @@ void gm_client_free(struct gm_fs *fs, struct gm_client *client)
 	for (unsigned int i = 0; i < fs->device_count; i++)
 		if (client->roots[i])
 			gm_temp_put_root(fs, client->roots[i], client->keep);
+	if (client->slot)
+		gm_journal_unset(fs->tree.batch.journal, client->slot);
 	free(client);
 }
 
@@ -119,8 +176,16 @@ static int get_root(const struct gm_ioctl_call *call, unsigned int device, struc
 	    !permits(call, fs->devices[device].dir, S_IWOTH | S_IXOTH))
 		return -EACCES;
 	gm_mutex_lock(&client->lock);
-	while (!err && !(*root = find_root(call, device)))
-		err = gm_temp_make_root(fs, device, &call->caller, &client->roots[device]);
+	while (!err && !(*root = find_root(call, device))) {
+		err = gm_client_prepare(fs, client) ?:
+			      gm_temp_make_root(fs, device, &call->caller, &client->roots[device]);
+		if (err)
+			break;
+		gm_tree_lock(&fs->tree);
+		GM_NODE_SET(&fs->tree, client->roots[device], provisional, false);
+		gm_client_save(fs, client);
+		gm_tree_unlock(&fs->tree);
+	}
 	gm_mutex_unlock(&client->lock);
 	return err;
 }
@@ -132,6 +197,7 @@ static int create(const struct gm_ioctl_call *call, struct gm_node **root, struc
 		.mode = S_IFREG | (call->alloc->mode ? call->alloc->mode : 0600),
 		.uid = call->caller.uid,
 		.gid = call->caller.gid,
+		.provisional = true,
 	};
 	int err = -ENOENT;
 
@@ -186,6 +252,8 @@ int gm_ioctl_alloc(struct gm_ioctl_call *call)
 	gm_tree_lock(tree);
 	if (err)
 		gm_temp_release(tree, root, node);
+	GM_NODE_SET(tree, node, provisional, false);
+	gm_ioctl_done(call, err);
 	gm_node_close(tree, node);
 	gm_node_put(tree, node, 1);
 	gm_node_put(tree, root, 1);
@@ -203,6 +271,7 @@ int gm_ioctl_release(struct gm_ioctl_call *call)
 	gm_tree_lock(tree);
 	if (node->nlink)
 		err = gm_temp_release(tree, call->client->roots[node->device], node);
+	gm_ioctl_done(call, err);
 	gm_tree_unlock(tree);
 	gm_mutex_unlock(&call->client->lock);
 	return err;
@@ -239,14 +308,15 @@ int gm_ioctl_directory(struct gm_ioctl_call *call)
 	if (err)
 		return err;
 	gm_mutex_lock(&call->client->lock);
-	if (directory->flags & GPUMEM_IOC_KEEP)
-		call->client->keep = true;
-	gm_mutex_unlock(&call->client->lock);
-
 	gm_tree_lock(&call->fs->tree);
+	if (directory->flags & GPUMEM_IOC_KEEP) {
+		call->client->keep = true;
+		gm_client_save(call->fs, call->client);
+	}
 	snprintf(directory->name, sizeof(directory->name), "%s", root->names->name);
 	gm_node_put(&call->fs->tree, root, 1);
 	gm_tree_unlock(&call->fs->tree);
+	gm_mutex_unlock(&call->client->lock);
 	return 0;
 }
 

@@ -23,6 +23,7 @@ enum gm_kept_kind {
 	GM_KEPT_CORE = 3, /* extents and staging */
 	GM_KEPT_DRIVER = 4, /* what the back end needs besides */
 	GM_KEPT_CONNECTION = 5, /* a client of the attach socket */
+	GM_KEPT_PROCESS = 6, /* a pidfd, by the slot of the record that refers to it */
 };
 
 struct gm_keeper;

@@ -9,11 +9,13 @@
 
 #include "common/size.h"
 #include "fs/daemon/devices.h"
+#include "fs/daemon/log.h"
 #include "fs/ioctl/ioctl.h"
 
 /* Bytes kept after a read, since shells read a block and then seek back into it. */
 #define LOOK_BACK 8192
 #define QUOTA_PAGE 4096
+#define PART_BYTES (512u << 10) /* of text, in one record of the journal */
 #define LARGE_SNAPSHOTS 4 /* one user may always have this many, however large */
 
 static const struct gm_sys_file *const files[] = {
@@ -29,23 +31,35 @@ static mode_t mode_of(const struct gm_sys_file *kind)
 	return kind->store ? 0644 : 0444;
 }
 
-/* The tree is not served yet, so the node can be adjusted without the lock. */
+/* Return: 0, with *@node NULL if it is missing and @only_find is set. */
 static int add(struct gm_fs *fs, struct gm_node *dir, const char *name, struct gm_node_spec spec,
-	       struct gm_node **node)
+	       bool only_find, struct gm_node **node)
 {
 	struct gm_op op = { 0 };
+	struct gm_entry *entry;
 
+	gm_tree_lock(&fs->tree);
+	*node = gm_dir_find(dir, name, &entry) ? NULL : entry->node;
+	gm_tree_unlock(&fs->tree);
+	if (*node && ((*node)->type != (spec.mode & S_IFMT) || (*node)->fixed != spec.fixed))
+		return -EUCLEAN;
+	if (*node && S_ISREG(spec.mode))
+		(*node)->sys = spec.sys;
+	if (*node || only_find)
+		return *node || !S_ISDIR(spec.mode) ? 0 : -ENODEV;
 	spec.uid = fs->uid;
 	spec.gid = fs->gid;
 	return gm_node_create(&op, &fs->tree, dir, name, &spec, node);
 }
 
-static int add_dir(struct gm_fs *fs, struct gm_node *dir, const char *name, struct gm_node **node)
+static int add_dir(struct gm_fs *fs, struct gm_node *dir, const char *name, bool only_find,
+		   struct gm_node **node)
 {
-	return add(fs, dir, name, (struct gm_node_spec){ S_IFDIR | 0555, .fixed = true }, node);
+	return add(fs, dir, name, (struct gm_node_spec){ S_IFDIR | 0555, .fixed = true }, only_find,
+		   node);
 }
 
-static int add_files(struct gm_fs *fs, struct gm_node *dir)
+static int add_files(struct gm_fs *fs, struct gm_node *dir, bool only_find)
 {
 	struct gm_node *node;
 	int err = 0;
@@ -58,14 +72,25 @@ static int add_files(struct gm_fs *fs, struct gm_node *dir)
 		};
 
 		if ((*file)->per_device == (dir->device != GM_NO_DEVICE))
-			err = add(fs, dir, (*file)->name, spec,
+			err = add(fs, dir, (*file)->name, spec, only_find,
 				  *file == &gm_sys_ctl ? &fs->ctl : &node);
 	}
 	return err;
 }
 
+static void assign(struct gm_fs *fs, struct gm_node *dir, unsigned int device)
+{
+	gm_tree_lock(&fs->tree);
+	if (dir->device == GM_NO_DEVICE) {
+		GM_NODE_SET(&fs->tree, dir, device, (uint16_t)device);
+		GM_NODE_SET(&fs->tree, dir, share_readers,
+			    !dir->fixed && fs->options->share_readers);
+	}
+	gm_tree_unlock(&fs->tree);
+}
+
 static int add_device(struct gm_fs *fs, unsigned int index, struct gm_node *sys,
-		      struct gm_node *by_uuid)
+		      struct gm_node *by_uuid, bool only_find)
 {
 	struct gm_fs_device *device = &fs->devices[index];
 	char target[32];
@@ -76,39 +101,38 @@ static int add_device(struct gm_fs *fs, unsigned int index, struct gm_node *sys,
 	int err;
 
 	snprintf(target, sizeof(target), "../../dev%u", index);
-	err = add(fs, fs->tree.root, name, top, &device->dir);
+	err = add(fs, fs->tree.root, name, top, only_find, &device->dir);
 	if (err)
 		return err;
-	device->dir->device = (uint16_t)index;
-	device->dir->share_readers = fs->options->share_readers;
+	assign(fs, device->dir, index);
 
-	err = add_dir(fs, sys, name, &node);
+	err = add_dir(fs, sys, name, only_find, &node);
 	if (err)
 		return err;
-	node->device = (uint16_t)index;
-	err = add_files(fs, node);
+	assign(fs, node, index);
+	err = add_files(fs, node, only_find);
 
 	if (!err && gm_devices_first(fs, device->gpu->ordinal) == index)
-		err = add(fs, by_uuid, device->gpu->uuid, link, &node);
+		err = add(fs, by_uuid, device->gpu->uuid, link, only_find, &node);
 	return err;
 }
 
-int gm_sys_populate(struct gm_fs *fs)
+int gm_sys_populate(struct gm_fs *fs, bool only_find)
 {
 	struct gm_node *sys, *by_uuid;
-	int err = add_dir(fs, fs->tree.root, "sys", &sys);
+	int err = add_dir(fs, fs->tree.root, "sys", only_find, &sys);
 
 	if (!err)
-		err = add_dir(fs, sys, "by-uuid", &by_uuid);
+		err = add_dir(fs, sys, "by-uuid", only_find, &by_uuid);
 	if (!err)
-		err = add_files(fs, sys);
+		err = add_files(fs, sys, only_find);
 	/* Backwards, since listings begin with the newest. */
 	for (unsigned int i = fs->device_count; !err && i--;)
-		err = add_device(fs, i, sys, by_uuid);
+		err = add_device(fs, i, sys, by_uuid, only_find);
 	return err;
 }
 
-int gm_sys_open(struct gm_fs *fs, struct gm_file *file)
+static int handle_new(struct gm_fs *fs, struct gm_file *file)
 {
 	const struct gm_sys_file *kind = file->node->sys;
 	struct gm_sys_handle *handle;
@@ -132,8 +156,15 @@ int gm_sys_open(struct gm_fs *fs, struct gm_file *file)
 	if (kind != &gm_sys_ctl)
 		return 0;
 	gm_events_seek(fs->events, &handle->reader, false);
-	handle->client = gm_client_new(fs);
-	return handle->client ? 0 : -ENOMEM;
+	file->client = gm_client_new(fs, file);
+	return file->client ? 0 : -ENOMEM;
+}
+
+int gm_sys_open(struct gm_fs *fs, struct gm_file *file)
+{
+	return handle_new(fs, file) ?:
+		       gm_journal_reserve(fs->supervision.journal, sizeof(struct gm_sys_record),
+					  &file->sys->slot);
 }
 
 /* Charge the reader's quota for a snapshot of @size bytes, in place of the file's current one. */
@@ -154,14 +185,157 @@ static int charge(struct gm_fs *fs, const struct gm_file *file, size_t size)
 	return err;
 }
 
+/* The journal */
+
+void gm_sys_save(struct gm_fs *fs, const struct gm_file *file)
+{
+	const struct gm_sys_handle *handle = file->sys;
+	const struct gm_sys_record record = {
+		.base = handle->base,
+		.size = handle->size,
+		.position = handle->position,
+		.last_handle = handle->last_handle,
+		.event_position = handle->reader.position,
+		.event_seq = handle->reader.seq,
+		.poll = handle->poll.handle,
+		.file = file->number,
+		.flags = (handle->text ? GM_SYS_HAS_TEXT : 0) |
+			 (handle->poll.chardev ? GM_SYS_CHARDEV : 0),
+	};
+
+	gm_batch_put(&fs->tree.batch, handle->slot, GM_RECORD_SYS, &record, sizeof(record), 0);
+}
+
+static void drop_parts(struct gm_fs *fs, struct gm_sys_handle *handle, size_t kept)
+{
+	while (handle->part_count > kept)
+		gm_batch_drop(&fs->tree.batch, handle->parts[--handle->part_count].slot);
+}
+
+static void add_parts(struct gm_sys_handle *handle, size_t count)
+{
+	if (count > handle->part_count)
+		handle->parts = gm_lasting_realloc(handle->parts, count * sizeof(*handle->parts));
+	while (handle->part_count < count)
+		handle->parts[handle->part_count++] = (struct gm_place){ 0 };
+}
+
+/* With the journal full it saves no text, and a restart then goes on without that. */
+static void save_text(struct gm_fs *fs, const struct gm_file *file)
+{
+	struct gm_sys_handle *handle = file->sys;
+	size_t count = howmany(handle->size, PART_BYTES);
+
+	drop_parts(fs, handle, count);
+	add_parts(handle, count);
+	for (size_t i = 0; i < handle->part_count; i++) {
+		const struct gm_sys_text_record part = { i * PART_BYTES, file->number, 0 };
+		size_t size = MIN(PART_BYTES, handle->size - part.offset);
+
+		if (gm_batch_fit(&fs->tree.batch, &handle->parts[i], sizeof(part) + size))
+			drop_parts(fs, handle, 0);
+		else
+			memcpy(gm_batch_put(&fs->tree.batch, handle->parts[i].slot,
+					    GM_RECORD_SYS_TEXT, &part, sizeof(part), size),
+			       handle->text + part.offset, size);
+	}
+	handle->text_is_new = false;
+}
+
+/* @data: NULL, or the @size bytes of a read that cannot be made again. */
+static void save(struct gm_fs *fs, const struct gm_file *file, const char *data, size_t size)
+{
+	if (!fs->supervision.journal)
+		return;
+	gm_tree_lock(&fs->tree);
+	if (file->sys->text_is_new)
+		save_text(fs, file);
+	gm_sys_save(fs, file);
+	if (data)
+		gm_save_reply(&fs->tree, 0, data, size);
+	gm_tree_unlock(&fs->tree);
+}
+
+static int restore_reader(void *context, struct gm_record record)
+{
+	const struct gm_sys_record saved = GM_RECORD_HEAD(gm_sys_record, record);
+	struct gm_file *file = gm_file_get(context, saved.file);
+	struct gm_sys_handle *handle = file ? file->sys : NULL;
+
+	if (!handle || handle->slot || saved.size > GM_JOURNAL_LIMIT ||
+	    (saved.size && !(saved.flags & GM_SYS_HAS_TEXT)))
+		return -EUCLEAN;
+	handle->slot = record.slot;
+	handle->base = saved.base;
+	handle->size = saved.size;
+	handle->position = saved.position;
+	handle->last_handle = saved.last_handle;
+	handle->reader.position = saved.event_position;
+	handle->reader.seq = saved.event_seq;
+	handle->poll = (struct gm_poll){ saved.poll, saved.flags & GM_SYS_CHARDEV };
+	if (saved.flags & GM_SYS_HAS_TEXT && !(handle->text = calloc(1, saved.size + 1)))
+		return -ENOMEM;
+	return file->node->sys->show ? charge(context, file, handle->size) : 0;
+}
+
+static int restore_text(void *context, struct gm_record record)
+{
+	const struct gm_sys_text_record part = GM_RECORD_HEAD(gm_sys_text_record, record);
+	const struct gm_file *file = gm_file_get(context, part.file);
+	struct gm_sys_handle *handle = file ? file->sys : NULL;
+	size_t size;
+	const char *text = gm_record_tail(record, sizeof(part), &size);
+
+	if (!handle || part.offset % PART_BYTES || part.offset >= handle->size ||
+	    size != MIN(PART_BYTES, handle->size - part.offset))
+		return -EUCLEAN;
+	add_parts(handle, howmany(handle->size, PART_BYTES));
+	handle->parts[part.offset / PART_BYTES] =
+		(struct gm_place){ record.slot, (uint32_t)record.size };
+	memcpy(handle->text + part.offset, text, size);
+	return 0;
+}
+
+int gm_sys_restore(struct gm_fs *fs)
+{
+	struct gm_journal *journal = fs->supervision.journal;
+	struct gm_file *file;
+	int err = 0;
+
+	LIST_FOREACH(file, &fs->files, link)
+		if (!err && file->node->fixed)
+			err = handle_new(fs, file);
+	if (err)
+		return gm_fail(err, "cannot restore an open file of sys/: %s", strerror(-err));
+	err = gm_records_each(journal, GM_RECORD_SYS, restore_reader, fs) ?:
+		      gm_records_each(journal, GM_RECORD_SYS_TEXT, restore_text, fs);
+	LIST_FOREACH(file, &fs->files, link) {
+		if (!file->sys || !file->sys->size || file->sys->part_count)
+			continue;
+		free(file->sys->text);
+		file->sys->text = NULL;
+		file->sys->base += file->node->sys->next ? file->sys->size : 0;
+		file->sys->position = MAX(file->sys->position, file->sys->base);
+		file->sys->size = 0;
+	}
+	return err;
+}
+
+/* Reading and writing */
+
 void gm_sys_close(struct gm_fs *fs, struct gm_file *file)
 {
 	charge(fs, file, 0);
 	gm_events_leave(fs->events, &file->sys->reader);
-	if (file->sys->client)
-		gm_client_free(fs, file->sys->client);
+	if (file->client)
+		gm_client_free(fs, file->client);
 	if (file->node->sys->next)
 		gm_quota_give(&fs->quotas, file->uid, GM_QUOTA_STREAMS, 1);
+	gm_tree_lock(&fs->tree);
+	drop_parts(fs, file->sys, 0);
+	gm_batch_drop(&fs->tree.batch, file->sys->slot);
+	gm_tree_unlock(&fs->tree);
+	free(file->sys->parts);
 	free(file->sys->text);
 	free(file->sys);
 }
@@ -206,6 +380,7 @@ static int refill(struct gm_fs *fs, const struct gm_file *file, uint64_t from, s
 	handle->text = text;
 	handle->size = size;
 	handle->base = from;
+	handle->text_is_new = true;
 	return 0;
 }
 
@@ -248,11 +423,14 @@ ssize_t gm_sys_read(struct gm_fs *fs, struct gm_file *file, uint64_t offset, cha
 	ssize_t result = 0;
 
 	gm_mutex_lock(&handle->lock);
+	if (kind->next && fs->supervision.journal)
+		size = MIN(size, PART_BYTES); /* so that the reply can be saved */
 	if (kind->next && !kind->rewind)
 		offset = handle->position;
 	if (kind->rewind && (offset < handle->base || (!offset && handle->position))) {
 		kind->rewind(fs, file);
 		handle->base = handle->size = handle->position = 0;
+		handle->text_is_new = true;
 	}
 	if (kind->next)
 		result = advance(fs, file, offset, size);
@@ -262,6 +440,7 @@ ssize_t gm_sys_read(struct gm_fs *fs, struct gm_file *file, uint64_t offset, cha
 		result = (ssize_t)take(file, offset, data, size);
 	if (kind->next && handle->position > handle->base + LOOK_BACK)
 		refill(fs, file, handle->position - LOOK_BACK, 0);
+	save(fs, file, kind->next && result > 0 ? data : NULL, (size_t)result);
 	gm_mutex_unlock(&handle->lock);
 	return result;
 }
@@ -272,6 +451,10 @@ bool gm_sys_poll(struct gm_fs *fs, struct gm_file *file, struct fuse_pollhandle 
 	bool ready;
 
 	gm_mutex_lock(&handle->lock);
+	if (waiter && !handle->poll.handle) {
+		handle->poll = gm_replies_poll();
+		save(fs, file, NULL, 0);
+	}
 	ready = gm_events_poll(fs->events, &handle->reader, waiter) ||
 		handle->position < end_of(handle);
 	gm_mutex_unlock(&handle->lock);

@@ -38,7 +38,6 @@ struct gm_sys_file {
 
 /** struct gm_sys_handle - an open file in sys/. @text: its @size bytes from offset @base on. */
 struct gm_sys_handle {
-	struct gm_client *client; /* of sys/ctl */
 	struct gm_event_reader reader;
 	struct gm_mutex lock; /* guards the rest */
 	char *text;
@@ -46,6 +45,11 @@ struct gm_sys_handle {
 	unsigned int pages; /* of GM_QUOTA_SNAPSHOTS */
 	uint64_t base, position; /* @position is where the last read ended */
 	uint64_t last_handle; /* the last that sys/devN/allocations listed */
+	struct gm_poll poll;
+	gm_slot slot;
+	struct gm_place *parts; /* of @text, in the journal */
+	size_t part_count;
+	bool text_is_new; /* to the journal */
 };
 
 extern const struct gm_sys_file gm_sys_info, gm_sys_stats, gm_sys_limit;
@@ -53,12 +57,21 @@ extern const struct gm_sys_file gm_sys_allocations, gm_sys_events, gm_sys_ctl;
 extern const struct gm_sys_file gm_sys_memory, gm_sys_map, gm_sys_metrics;
 extern const struct gm_sys_file gm_sys_options, gm_sys_users;
 
-/** gm_sys_populate() - make each devN, and sys/ with all that is in it. */
-int gm_sys_populate(struct gm_fs *fs);
+/**
+ * gm_sys_populate() - make each devN, and sys/ with all that is in it, or find them in a restored
+ * tree. With @only_find it leaves out the files that an earlier release lacked.
+ */
+int gm_sys_populate(struct gm_fs *fs, bool only_find);
 
 /** gm_sys_open() - set @file->sys. Return: 0, -EACCES if it is read-only, -ENFILE or -ENOMEM. */
 int gm_sys_open(struct gm_fs *fs, struct gm_file *file);
 void gm_sys_close(struct gm_fs *fs, struct gm_file *file);
+
+/** gm_sys_save() - record where the reader is. It needs the tree's lock, and the handle's too. */
+void gm_sys_save(struct gm_fs *fs, const struct gm_file *file);
+
+/** gm_sys_restore() - put the restored files' readers back. It fails as gm_records_each(). */
+int gm_sys_restore(struct gm_fs *fs);
 
 /** gm_sys_read() - Return: the bytes put in @data, -EDQUOT or -ENOMEM. */
 ssize_t gm_sys_read(struct gm_fs *fs, struct gm_file *file, uint64_t offset, char *data,

@@ -122,7 +122,7 @@ static int set_pin(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, con
 		return -EINVAL;
 	if (S_ISDIR(node->type)) {
 		gm_tree_lock(&fs->tree);
-		node->pin = pin;
+		GM_NODE_SET(&fs->tree, node, pin, pin);
 		gm_tree_unlock(&fs->tree);
 	} else if (pin) {
 		return gm_alloc_pin(op, node->alloc);
@@ -150,8 +150,8 @@ int gm_control_share(struct gm_fs *fs, struct gm_node *node, uid_t caller, bool 
 	if (gm_fs_owns(fs, caller, node)) {
 		if (node->share_readers != readers)
 			gm_watch_access_changed(&fs->tree.watches, node);
-		node->share_readers = readers;
-		gm_node_touch(node, GM_CHANGED);
+		GM_NODE_SET(&fs->tree, node, share_readers, readers);
+		gm_node_touch(&fs->tree, node, GM_CHANGED);
 		err = 0;
 	}
 	gm_tree_unlock(&fs->tree);
@@ -175,7 +175,7 @@ static int set_merge(struct gm_fs *fs, struct gm_node *node, const char *text)
 	gm_tree_lock(&fs->tree);
 	if ((keep || !strcmp(text, "delete")) && S_ISDIR(node->type) && !node->temp_root &&
 	    gm_temp_root(node)) {
-		node->dir->merge = keep ? GM_MERGE_KEEP : GM_MERGE_DELETE;
+		GM_NODE_SET(&fs->tree, node, dir->merge, keep ? GM_MERGE_KEEP : GM_MERGE_DELETE);
 		err = 0;
 	}
 	gm_tree_unlock(&fs->tree);

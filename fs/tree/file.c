@@ -12,16 +12,21 @@
 #include "fs/daemon/process.h"
 #include "fs/fuse/invalidate.h"
 #include "fs/fuse/cache.h"
+#include "fs/fuse/replies.h"
 
 #define MAX_COPY (1u << 30) /* in one request, whose reply has 32 bits for the count */
 
+/* A restored file has its number and its slot. */
 static int enlist(struct gm_fs *fs, struct gm_file *file, pid_t pid)
 {
 	int err = gm_quota_take(&fs->quotas, file->uid, GM_QUOTA_FILES, 1);
 
 	if (err)
 		return err == -EDQUOT ? -ENFILE : err;
-	err = gm_holder_add(&fs->tree, &file->holder, file->node, pid);
+	err = file->number ? gm_table_set(&fs->file_numbers, file, file->number) :
+			     gm_table_add(&fs->file_numbers, file, &file->number);
+	if (!err && (err = gm_holder_add(&fs->tree, &file->holder, file->node, pid)))
+		gm_table_remove(&fs->file_numbers, file->number);
 	if (err)
 		gm_quota_give(&fs->quotas, file->uid, GM_QUOTA_FILES, 1);
 	else
@@ -32,21 +37,22 @@ static int enlist(struct gm_fs *fs, struct gm_file *file, pid_t pid)
 static void delist(struct gm_fs *fs, struct gm_file *file)
 {
 	LIST_REMOVE(file, link);
+	gm_table_remove(&fs->file_numbers, file->number);
+	gm_batch_drop(&fs->tree.batch, file->slot);
+	if (file->released)
+		gm_save_reply(&fs->tree, 0, NULL, 0);
 	gm_holder_remove(&fs->tree, &file->holder);
 	gm_quota_give(&fs->quotas, file->uid, GM_QUOTA_FILES, 1);
 }
 
-int gm_file_open(struct gm_fs *fs, struct gm_node *node, const struct gm_caller *caller, int flags,
-		 struct gm_file **out)
+static int file_new(struct gm_fs *fs, const struct gm_file *model, pid_t pid, struct gm_file **out)
 {
-	pid_t pid = gm_process_of(caller->thread);
 	struct gm_file *file = malloc(sizeof(*file));
 	int err;
 
 	if (!file)
 		return -ENOMEM;
-	*file = (struct gm_file){ .node = node, .uid = caller->uid, .flags = flags };
-
+	memcpy(file, model, sizeof(*file));
 	gm_tree_lock(&fs->tree);
 	err = enlist(fs, file, pid);
 	gm_tree_unlock(&fs->tree);
@@ -54,17 +60,30 @@ int gm_file_open(struct gm_fs *fs, struct gm_node *node, const struct gm_caller 
 		free(file);
 		return err;
 	}
-
-	if (gm_node_is_file(node)) {
-		gm_cursor_init(&file->cursor, node->alloc);
-		file->cache = gm_cache_open(&fs->caches, node, flags);
-		if (!file->cache) {
-			gm_file_close(fs, file);
-			return -ENOMEM;
-		}
-	}
 	*out = file;
-	return 0;
+	if (!gm_node_is_file(file->node))
+		return 0;
+	gm_cursor_init(&file->cursor, file->node->alloc);
+	file->errors_told = file->cursor.errors;
+	file->cache = gm_cache_open(&fs->caches, file->node, file->flags);
+	return file->cache ? 0 : -ENOMEM;
+}
+
+int gm_file_open(struct gm_fs *fs, struct gm_node *node, const struct gm_caller *caller, int flags,
+		 struct gm_file **out)
+{
+	const struct gm_file model = { .node = node, .uid = caller->uid, .flags = flags };
+	struct gm_file *file = NULL;
+	int err = file_new(fs, &model, gm_process_of(caller->thread), &file);
+
+	if (!err)
+		err = gm_journal_reserve(fs->supervision.journal, sizeof(struct gm_file_record),
+					 &file->slot);
+	if (!err)
+		*out = file;
+	else if (file)
+		gm_file_close(fs, file);
+	return err;
 }
 
 void gm_file_close(struct gm_fs *fs, struct gm_file *file)
@@ -77,10 +96,56 @@ void gm_file_close(struct gm_fs *fs, struct gm_file *file)
 	free(file);
 }
 
+void gm_file_save(struct gm_fs *fs, const struct gm_file *file)
+{
+	const struct gm_file_record record = {
+		.node = gm_node_id(file->node),
+		.number = file->number,
+		.uid = file->uid,
+		.pid = (uint32_t)file->holder.pid,
+		.flags = (uint32_t)file->flags,
+		.errors = file->errors_told,
+		.failed = file->failed,
+	};
+
+	gm_batch_put(&fs->tree.batch, file->slot, GM_RECORD_FILE, &record, sizeof(record), 0);
+}
+
+void gm_file_save_told(struct gm_fs *fs, struct gm_file *file)
+{
+	struct gm_cursor now;
+
+	gm_cursor_init(&now, file->node->alloc);
+	file->errors_told = now.errors;
+	gm_file_save(fs, file);
+}
+
+int gm_file_restore(struct gm_fs *fs, struct gm_record record, struct gm_file **file)
+{
+	const struct gm_file_record saved = GM_RECORD_HEAD(gm_file_record, record);
+	const struct gm_file model = {
+		.node = gm_node_get(&fs->tree, saved.node),
+		.number = saved.number,
+		.slot = record.slot,
+		.uid = saved.uid,
+		.flags = (int)saved.flags,
+		.wrote = (saved.flags & O_ACCMODE) != O_RDONLY,
+		.failed = saved.failed,
+	};
+	int err;
+
+	if (!model.node || !S_ISREG(model.node->type) || !model.number)
+		return -EUCLEAN;
+	err = file_new(fs, &model, (pid_t)saved.pid, file);
+	if (!err)
+		(*file)->errors_told = (*file)->cursor.errors = saved.errors;
+	return err;
+}
+
 static void touch(struct gm_fs *fs, struct gm_node *node, unsigned int times)
 {
 	gm_tree_lock(&fs->tree);
-	gm_node_touch(node, times);
+	gm_node_touch(&fs->tree, node, times);
 	if (times & GM_MODIFIED)
 		gm_watch_data_changed(&fs->tree.watches, node);
 	gm_tree_unlock(&fs->tree);
@@ -227,7 +292,7 @@ int gm_file_truncate(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, u
 
 	gm_tree_lock(&fs->tree);
 	if (!err) {
-		gm_node_touch(node, GM_MODIFIED);
+		gm_node_touch(&fs->tree, node, GM_MODIFIED);
 		gm_watch_data_changed(&fs->tree.watches, node);
 	}
 	gm_node_close(&fs->tree, node);

@@ -11,6 +11,10 @@
 /** struct gm_file - one open file description, of a user's file or of one in sys/. */
 struct gm_file {
 	struct gm_node *node;
+	uint32_t number; /* the kernel's handle for it */
+	gm_slot slot;
+	uint32_t errors_told; /* as in @cursor, for the journal */
+	bool released; /* it is being closed by a request that waits for the reply */
 	uid_t uid; /* who opened it */
 	int flags; /* as given to open() */
 	atomic_bool wrote; /* if so, close() must wait for uploads */
@@ -19,6 +23,7 @@ struct gm_file {
 	struct gm_cache *cache; /* likewise */
 	_Atomic uint64_t unfinished; /* the offset at which a split write() may continue */
 	struct gm_sys_handle *sys; /* of one in sys/; NULL otherwise */
+	struct gm_client *client; /* of sys/ctl */
 	struct gm_holder holder;
 	LIST_ENTRY(gm_file) link;
 };
@@ -32,6 +37,21 @@ static inline bool gm_file_is_writable(const struct gm_file *file)
 int gm_file_open(struct gm_fs *fs, struct gm_node *node, const struct gm_caller *caller, int flags,
 		 struct gm_file **file);
 void gm_file_close(struct gm_fs *fs, struct gm_file *file);
+
+/** gm_file_get() - the open file with this number, or NULL. */
+static inline struct gm_file *gm_file_get(const struct gm_fs *fs, uint32_t number)
+{
+	return gm_table_get(&fs->file_numbers, number);
+}
+
+/** gm_file_save() - put it in the journal, before the kernel has it. This needs the tree's lock. */
+void gm_file_save(struct gm_fs *fs, const struct gm_file *file);
+
+/** gm_file_save_told() - the same, as its user is told of the failed uploads so far. */
+void gm_file_save_told(struct gm_fs *fs, struct gm_file *file);
+
+/** gm_file_restore() - open what @record describes, but for @sys. Return: 0 or a negative errno. */
+int gm_file_restore(struct gm_fs *fs, struct gm_record record, struct gm_file **file);
 
 /* The rest are for users' files only. They wrap the core's calls, and update the file's times. */
 

@@ -155,7 +155,7 @@ static int check_dir(const struct merge *merge, struct gm_node *new, struct gm_n
 			err = may_remove(merge, entry) ? 0 : -EACCES;
 		else if (!err && merge->delete_all && !namesake(new, entry))
 			err = check_removal(merge, entry, below(place, entry));
-	return err ?: gm_dir_prepare_succession(old);
+	return err ?: gm_dir_prepare_succession(merge->tree, old);
 }
 
 /* The second pass */
@@ -197,7 +197,7 @@ static void merge_dir(const struct merge *merge, struct gm_node *new, struct gm_
 			merge_dir(merge, entry->node, former->node, below(place, entry));
 		remove_tree(merge, former);
 	}
-	gm_dir_succeed(new, old);
+	gm_dir_succeed(merge->tree, new, old);
 	FOR_EACH_ENTRY(entry, old)
 		if (merge->delete_all)
 			remove_tree(merge, entry);
@@ -224,7 +224,7 @@ int gm_merge(struct gm_tree *tree, const struct gm_caller *caller, struct gm_ent
 	if (err)
 		return err;
 	/* After the exchange, @staged names the old version. */
-	new->dir->merge = GM_MERGE_NONE;
+	GM_NODE_SET(tree, new, dir->merge, GM_MERGE_NONE);
 	merge_dir(&merge, new, staged->node, top);
 	gm_unlink_and_invalidate(tree, staged);
 	return 0;

@@ -86,12 +86,18 @@ static int move_begin(struct mover *mover, const struct gm_entry *entry, const s
 	return unfinalize(mover);
 }
 
-static void move_end(const struct mover *mover, int err)
+static void unmark(struct gm_tree *tree, struct gm_node *node)
+{
+	GM_NODE_SET(tree, node, temporary, false);
+	GM_NODE_SET(tree, node, temp_root, false);
+}
+
+static void move_end(struct gm_tree *tree, const struct mover *mover, int err)
 {
 	if (err && mover->was_finalized)
 		gm_alloc_finalize(mover->node->alloc, 0, true);
 	if (!err && mover->unmark)
-		mover->node->temporary = mover->node->temp_root = false;
+		unmark(tree, mover->node);
 }
 
 int gm_temp_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *dir,
@@ -106,7 +112,7 @@ int gm_temp_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *
 	if (!err)
 		err = gm_dir_rename(tree, from, dir, name, flags);
 	for (size_t i = 0; i < 2 && movers[i].node; i++) {
-		move_end(&movers[i], err);
+		move_end(tree, &movers[i], err);
 		if (err)
 			continue;
 		gm_node_record_event(tree, GM_ACT_RENAME, movers[i].node, 0);
@@ -125,7 +131,7 @@ int gm_temp_link(struct gm_tree *tree, struct gm_node *dir, const char *name, st
 
 	if (!err)
 		err = gm_dir_link(tree, dir, name, node, payer);
-	move_end(&mover, err);
+	move_end(tree, &mover, err);
 	return err;
 }
 
@@ -148,7 +154,7 @@ int gm_temp_make_root(struct gm_fs *fs, unsigned int device, const struct gm_cal
 		      struct gm_node **root)
 {
 	const struct gm_node_spec spec = { S_IFDIR | 0700, owner->uid, owner->gid,
-					   .temp_root = true };
+					   .temp_root = true, .provisional = true };
 	struct gm_node *top = fs->devices[device].dir;
 	pid_t pid = gm_process_of(owner->thread);
 	char comm[GM_COMM_SIZE], name[64];
@@ -165,7 +171,7 @@ int gm_temp_make_root(struct gm_fs *fs, unsigned int device, const struct gm_cal
 	if (err)
 		return err;
 	gm_tree_lock(&fs->tree);
-	(*root)->dir->maker = pid;
+	GM_NODE_SET(&fs->tree, *root, dir->maker, pid);
 	gm_node_close(&fs->tree, *root);
 	gm_tree_unlock(&fs->tree);
 	gm_fs_invalidate(fs, top);
@@ -239,7 +245,7 @@ void gm_temp_put_root(struct gm_fs *fs, struct gm_node *root, bool keep)
 	gm_tree_lock(&fs->tree);
 	if (!keep && root_above(root) == root)
 		gm_unlink_and_invalidate(&fs->tree, root->names);
-	root->temporary = root->temp_root = false;
+	unmark(&fs->tree, root);
 	gm_node_put(&fs->tree, root, 1);
 	gm_tree_unlock(&fs->tree);
 	gm_fs_invalidate(fs, top);

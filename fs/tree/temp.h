@@ -37,7 +37,10 @@ int gm_temp_release(struct gm_tree *tree, const struct gm_node *root, struct gm_
 
 /* Call these without the tree's lock. */
 
-/** gm_temp_make_root() - make devN/COMM-PID, with a suffix if that is taken. It has a reference. */
+/**
+ * gm_temp_make_root() - make devN/COMM-PID, with a suffix if that is taken. It is provisional,
+ * and has a reference.
+ */
 int gm_temp_make_root(struct gm_fs *fs, unsigned int device, const struct gm_caller *owner,
 		      struct gm_node **root);
 

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "common/clock.h"
+#include "fs/tree/types.h"
 
 struct gm_watch {
 	RB_ENTRY(gm_watch) link;
@@ -17,6 +18,7 @@ struct gm_derived {
 	struct gm_watch self;
 	TAILQ_ENTRY(gm_derived) link;
 	uint64_t outdated_ns; /* 0 while it is current, and @sources are in the tree */
+	gm_slot slot;
 	uid_t payer;
 	unsigned int count;
 	struct gm_watch sources[];
@@ -73,17 +75,34 @@ void gm_watch_forget(struct gm_watches *watches, struct gm_node *file)
 		drop_sources(watches, derived);
 	RB_REMOVE(gm_watch_tree, &watches->by_node, &derived->self);
 	gm_quota_give(watches->quotas, derived->payer, GM_QUOTA_TEXT, size_for(derived->count));
+	gm_batch_drop(watches->batch, derived->slot);
 	free(derived);
 }
 
-void gm_watches_init(struct gm_watches *watches, struct gm_quotas *quotas)
+void gm_watches_init(struct gm_watches *watches, struct gm_quotas *quotas, struct gm_batch *batch)
 {
-	*watches = (struct gm_watches){ .remover = GM_TASK_INITIALIZER, .quotas = quotas };
+	*watches = (struct gm_watches){ .remover = GM_TASK_INITIALIZER,
+					.quotas = quotas,
+					.batch = batch };
 	TAILQ_INIT(&watches->outdated);
 }
 
-int gm_watch_set(struct gm_watches *watches, struct gm_node *file, struct gm_node *const *sources,
-		 unsigned int count, uid_t payer)
+static void save(struct gm_watches *watches, const struct gm_derived *derived)
+{
+	const struct gm_derived_record record = { gm_node_id(derived->self.node),
+						  derived->outdated_ns, derived->payer,
+						  derived->count };
+	unsigned int count = derived->outdated_ns ? 0 : derived->count;
+	uint64_t *ids = gm_batch_put(watches->batch, derived->slot, GM_RECORD_DERIVED, &record,
+				     sizeof(record), count * sizeof(*ids));
+
+	for (unsigned int i = 0; ids && i < count; i++)
+		ids[i] = derived->sources[i].node ? gm_node_id(derived->sources[i].node) : 0;
+}
+
+/* It has no sources yet, and takes the place of any other of @file's. */
+static int add(struct gm_watches *watches, struct gm_node *file, unsigned int count, uid_t payer,
+	       gm_slot slot, struct gm_derived **out)
 {
 	struct gm_derived *derived = calloc(1, size_for(count));
 	int err = derived ? gm_quota_take(watches->quotas, payer, GM_QUOTA_TEXT, size_for(count)) :
@@ -95,17 +114,72 @@ int gm_watch_set(struct gm_watches *watches, struct gm_node *file, struct gm_nod
 	}
 	gm_watch_forget(watches, file);
 	derived->self = (struct gm_watch){ .node = file, .derived = derived };
+	derived->slot = slot;
 	derived->payer = payer;
 	derived->count = count;
 	RB_INSERT(gm_watch_tree, &watches->by_node, &derived->self);
-	for (unsigned int i = 0; i < count; i++) {
-		struct gm_watch *watch = &derived->sources[i];
+	*out = derived;
+	return 0;
+}
 
-		*watch = (struct gm_watch){ .node = sources[i], .derived = derived };
-		watch->is_source = true;
-		if (RB_INSERT(gm_watch_tree, &watches->by_node, watch))
-			watch->node = NULL; /* it was given twice */
+static void add_source(struct gm_watches *watches, struct gm_derived *derived, unsigned int index,
+		       struct gm_node *source)
+{
+	struct gm_watch *watch = &derived->sources[index];
+
+	*watch = (struct gm_watch){ .node = source, .derived = derived, .is_source = true };
+	if (source && RB_INSERT(gm_watch_tree, &watches->by_node, watch))
+		watch->node = NULL; /* it was given twice */
+}
+
+int gm_watch_set(struct gm_watches *watches, struct gm_node *file, struct gm_node *const *sources,
+		 unsigned int count, uid_t payer)
+{
+	struct gm_derived *derived;
+	gm_slot slot;
+	int err = gm_journal_reserve(watches->batch->journal,
+				     sizeof(struct gm_derived_record) + count * sizeof(uint64_t),
+				     &slot);
+
+	if (!err)
+		err = add(watches, file, count, payer, slot, &derived);
+	if (err) {
+		gm_batch_drop(watches->batch, slot);
+		return err;
 	}
+	for (unsigned int i = 0; i < count; i++)
+		add_source(watches, derived, i, sources[i]);
+	save(watches, derived);
+	return 0;
+}
+
+static void outdate(struct gm_watches *watches, struct gm_derived *derived, uint64_t when_ns)
+{
+	derived->outdated_ns = when_ns;
+	TAILQ_INSERT_TAIL(&watches->outdated, derived, link);
+	gm_task_schedule(&watches->remover);
+}
+
+int gm_watch_restore(struct gm_tree *tree, struct gm_record record)
+{
+	const struct gm_derived_record saved = GM_RECORD_HEAD(gm_derived_record, record);
+	struct gm_node *file = gm_node_get(tree, saved.node);
+	struct gm_watches *watches = &tree->watches;
+	struct gm_derived *derived;
+	size_t size;
+	const uint64_t *ids = gm_record_tail(record, sizeof(saved), &size);
+	int err;
+
+	if (!file || !file->nlink || find(watches, file, false) ||
+	    size != (saved.outdated_ns ? 0 : saved.count * sizeof(*ids)))
+		return -EUCLEAN;
+	err = add(watches, file, saved.count, saved.payer, record.slot, &derived);
+	if (err)
+		return err;
+	if (saved.outdated_ns)
+		outdate(watches, derived, gm_now_ns());
+	for (unsigned int i = 0; i < size / sizeof(*ids); i++)
+		add_source(watches, derived, i, gm_node_get(tree, ids[i]));
 	return 0;
 }
 
@@ -124,9 +198,8 @@ void gm_watch_access_changed(struct gm_watches *watches, struct gm_node *node)
 
 	while ((derived = find(watches, node, true))) {
 		drop_sources(watches, derived);
-		derived->outdated_ns = gm_now_ns();
-		TAILQ_INSERT_TAIL(&watches->outdated, derived, link);
-		gm_task_schedule(&watches->remover);
+		outdate(watches, derived, gm_now_ns());
+		save(watches, derived);
 	}
 }
 

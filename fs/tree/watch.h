@@ -12,9 +12,11 @@
 #include <sys/queue.h>
 
 #include "fs/daemon/quota.h"
+#include "fs/daemon/records.h"
 #include "fs/daemon/task.h"
 
 struct gm_node;
+struct gm_tree;
 
 /** struct gm_watches - @remover is scheduled when a file joins @outdated, which is oldest first. */
 struct gm_watches {
@@ -22,15 +24,16 @@ struct gm_watches {
 	TAILQ_HEAD(, gm_derived) outdated;
 	struct gm_task remover;
 	struct gm_quotas *quotas;
+	struct gm_batch *batch;
 };
 
-void gm_watches_init(struct gm_watches *watches, struct gm_quotas *quotas);
+void gm_watches_init(struct gm_watches *watches, struct gm_quotas *quotas, struct gm_batch *batch);
 
 /**
  * gm_watch_set() - make @file watch @count sources, in place of any that it had.
  * The memory counts against @payer as an attribute's does.
  *
- * Return: 0, -EDQUOT or -ENOMEM.
+ * Return: 0, -EDQUOT, -ENOSPC or -ENOMEM.
  */
 int gm_watch_set(struct gm_watches *watches, struct gm_node *file, struct gm_node *const *sources,
 		 unsigned int count, uid_t payer);
@@ -52,5 +55,8 @@ void gm_watch_data_changed(struct gm_watches *watches, struct gm_node *node);
 
 /** gm_watch_oldest() - the file that has been outdated longest, and since when; or NULL. */
 struct gm_node *gm_watch_oldest(const struct gm_watches *watches, uint64_t *since_ns);
+
+/** gm_watch_restore() - add what @record describes. Return: 0, -EUCLEAN or -ENOMEM. */
+int gm_watch_restore(struct gm_tree *tree, struct gm_record record);
 
 #endif

@@ -21,4 +21,7 @@ int gm_xattr_remove(struct gm_tree *tree, struct gm_node *node, const char *name
 /** gm_xattr_list() - write the names to @list unless it is NULL. Return: the bytes they take. */
 size_t gm_xattr_list(const struct gm_node *node, char *list);
 
+/** gm_xattr_restore() - add the one that @record describes. Return: 0, -EUCLEAN or -ENOMEM. */
+int gm_xattr_restore(struct gm_tree *tree, struct gm_record record);
+
 #endif

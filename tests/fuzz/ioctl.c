@@ -169,7 +169,7 @@ static void run(struct session *session, const struct gm_file *door, const struc
 		.fs = daemon_fs(),
 		.caller = { door ? door->uid : DAEMON_STRANGER, .thread = getpid() },
 		.file = door,
-		.client = door && door->sys ? door->sys->client : NULL,
+		.client = door ? door->client : NULL,
 		.arg = arg,
 	};
 	uint64_t before = rights_over(session);

@@ -1,0 +1,222 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * What the file system keeps in the journal. This is a stored format: see docs/journal.md.
+ *
+ * Records name a node by gm_node_id() and an open file by its number, as the kernel does.
+ */
+#ifndef GM_FS_DAEMON_RECORDS_H
+#define GM_FS_DAEMON_RECORDS_H
+
+#include "common/journal.h"
+
+enum gm_fs_record {
+	GM_RECORD_TREE = GM_RECORDS_TREE,
+	GM_RECORD_NODE,
+	GM_RECORD_NAME,
+	GM_RECORD_XATTR,
+	GM_RECORD_DERIVED,
+	GM_RECORD_FILE,
+	GM_RECORD_SYS,
+	GM_RECORD_SYS_TEXT,
+	GM_RECORD_CLIENT,
+	GM_RECORD_SET,
+	GM_RECORD_TICKET,
+	GM_RECORD_SNAPSHOT,
+	GM_RECORD_REPLY,
+	GM_RECORD_EVENTS,
+	GM_RECORD_EVENT_BLOCK,
+	GM_RECORD_OPTIONS, /* text with its NUL: a line of name=value for each that was changed */
+	GM_RECORD_CONNECTION,
+	GM_RECORD_ATTACHMENT,
+	GM_RECORD_REQUEST,
+	GM_RECORD_ANSWER,
+};
+
+/* The last numbers that were given out. */
+struct gm_tree_record {
+	uint64_t ino, cookie, order;
+};
+
+enum {
+	GM_NODE_FIXED = 1 << 0,
+	GM_NODE_KEEP_DATA = 1 << 1,
+	GM_NODE_PIN = 1 << 2,
+	GM_NODE_SHARE_READERS = 1 << 3,
+	GM_NODE_TEMPORARY = 1 << 4,
+	GM_NODE_TEMP_ROOT = 1 << 5,
+	GM_NODE_PROVISIONAL = 1 << 6,
+	GM_NODE_CURRENT = 1 << 7, /* a directory that is the newest of its versions */
+};
+
+/* A symbolic link's target follows, with its NUL. */
+struct gm_node_record {
+	uint64_t ino;
+	int64_t seconds[3];
+	uint32_t nanoseconds[3];
+	uint32_t index, uid, gid, mode, nlink, lookups, flags;
+	uint16_t device, merge;
+	uint32_t height, maker, alias;
+	union {
+		struct {
+			uint64_t handle, last_size; /* no @handle once the data has been freed */
+		};
+		struct {
+			uint64_t versions, first_unloaded;
+		};
+		uint64_t payer; /* of a symbolic link */
+		uint64_t rdev;
+	};
+};
+
+/* The name follows, with its NUL. @order rises with each name that any node is given. */
+struct gm_name_record {
+	uint64_t parent, node, cookie, order;
+	uint32_t payer, reserved;
+};
+
+/* The name and its NUL follow, which take @name_size bytes, and then the value. */
+struct gm_xattr_record {
+	uint64_t node;
+	uint32_t payer, name_size;
+};
+
+/* Unless it is outdated, the @count sources follow; 0 stands for one that was given twice. */
+struct gm_derived_record {
+	uint64_t node, outdated_ns;
+	uint32_t payer, count;
+};
+
+struct gm_file_record {
+	uint64_t node;
+	uint32_t number, uid, pid, flags;
+	uint32_t errors, failed;
+};
+
+/* Where the reader of a file in sys/ is. @poll: the kernel's handle, if it has ever been polled. */
+struct gm_sys_record {
+	uint64_t base, size, position, last_handle;
+	uint64_t event_position, event_seq, poll;
+	uint32_t file, flags;
+};
+
+enum {
+	GM_SYS_HAS_TEXT = 1 << 0,
+	GM_SYS_CHARDEV = 1 << 1, /* @poll belongs to the character device */
+};
+
+/* A part of that reader's text follows, from @offset on. */
+struct gm_sys_text_record {
+	uint64_t offset;
+	uint32_t file, reserved;
+};
+
+/*
+ * A control descriptor. A node, or 0, follows for each device: its directory there.
+ * If it has asked that deleting kill, a pidfd is kept under the record's slot.
+ */
+struct gm_client_record {
+	uint64_t last_set;
+	uint32_t file, keep;
+};
+
+/* A struct gpumem_ioc_member follows for each member. */
+struct gm_set_record {
+	uint64_t number;
+	uint32_t file, pinned, pid, reserved;
+};
+
+struct gm_ticket_record {
+	uint8_t secret[16];
+	uint64_t handle, issued;
+	uint32_t uid, writable;
+};
+
+/* The bytes of the page follow. */
+struct gm_snapshot_record {
+	uint64_t node, offset;
+	uint32_t payer, reserved;
+};
+
+/* The body of a FUSE reply follows. */
+struct gm_reply_record {
+	uint64_t request;
+	int32_t error;
+	uint32_t flags;
+};
+
+enum {
+	GM_REPLY_CHARDEV = 1 << 0,
+	GM_REPLY_HAS_NODES = 1 << 1,
+};
+
+struct gm_events_record {
+	uint64_t oldest, end, oldest_seq, end_seq;
+};
+
+/* The bytes of the ring follow, from @offset on. */
+struct gm_event_block_record {
+	uint64_t offset;
+};
+
+/** gm_record_tail() - what follows the first @head bytes of a record, and its *@size. */
+static inline const void *gm_record_tail(struct gm_record record, size_t head, size_t *size)
+{
+	*size = record.size > head ? record.size - head : 0;
+	return (const char *)record.data + head;
+}
+
+/** gm_record_text() - the same for a string with its NUL, or NULL if it is not one. */
+static inline const char *gm_record_text(struct gm_record record, size_t head)
+{
+	size_t size;
+	const char *text = gm_record_tail(record, head, &size);
+
+	return size && __builtin_memchr(text, 0, size) == text + size - 1 ? text : NULL;
+}
+
+/** gm_records_each() - call @restore for each record of @type, until one fails. */
+int gm_records_each(struct gm_journal *journal, enum gm_fs_record type,
+		    int (*restore)(void *context, struct gm_record record), void *context);
+
+/** GM_RECORD_HEAD() - a record's struct, with zeros for the fields that it lacks. */
+#define GM_RECORD_HEAD(type, record)                                                             \
+	({                                                                                       \
+		struct type head_ = { 0 };                                                       \
+		__builtin_memcpy(&head_, (record).data,                                          \
+				 (record).size < sizeof(head_) ? (record).size : sizeof(head_)); \
+		head_;                                                                           \
+	})
+
+/**
+ * struct gm_batch - writes that wait to be committed together. Unlike a transaction it takes no
+ * lock, so the core can be called meanwhile. Without a @journal its functions do nothing.
+ */
+struct gm_batch {
+	struct gm_journal *journal;
+	char *writes;
+	size_t size, room;
+};
+
+/** struct gm_place - the slot of a record whose size varies, or zeros. */
+struct gm_place {
+	gm_slot slot;
+	uint32_t room;
+};
+
+/** gm_batch_fit() - make @place hold @size bytes, and then put the record. Return: 0 or -ENOSPC. */
+int gm_batch_fit(struct gm_batch *batch, struct gm_place *place, size_t size);
+
+/** gm_batch_put() - as gm_journal_put(). Return: where the caller puts the @tail_size bytes. */
+void *gm_batch_put(struct gm_batch *batch, gm_slot slot, enum gm_fs_record type, const void *data,
+		   size_t size, size_t tail_size);
+
+void gm_batch_drop(struct gm_batch *batch, gm_slot slot);
+void gm_batch_commit(struct gm_batch *batch);
+
+/**
+ * gm_lasting_realloc() - realloc() for a change that has been made and must be recorded. Without
+ * memory it ends the daemon, whose successor then goes on from before that change.
+ */
+void *gm_lasting_realloc(void *data, size_t size);
+
+#endif
