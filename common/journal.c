@@ -24,7 +24,7 @@
 #define MAGIC "gpumemfs journal"
 #define HEADER_SIZE 4096
 #define UNIT 16 /* a slot's number is its offset in these */
-#define LIMIT_MOST ((uint64_t)32 << 30)
+#define LIMIT_MOST ((uint64_t)8 << 30) /* so that a slot's number has at most 30 bits */
 #define FINE_MOST \
 	512u /* slots up to this size come in every multiple of UNIT, then in powers of 2 */
 #define CLASSES (FINE_MOST / UNIT + 12)
@@ -52,6 +52,7 @@ struct undo {
 
 struct gm_journal {
 	struct header *header;
+	struct header *shared, *draft; /* @header is one of them; @draft may be NULL */
 	size_t mapped;
 	struct gm_mutex lock;
 	bool started;
@@ -156,7 +157,7 @@ static int check_header(int fd, struct header *header, const char **why)
 		return refuse(why, -EUCLEAN, "it is not a journal");
 	if (header->version > GM_JOURNAL_VERSION)
 		return refuse(why, -EPROTONOSUPPORT, "a later release wrote it");
-	if (header->limit > 2 * LIMIT_MOST || header->limit % 65536 ||
+	if (header->limit > LIMIT_MOST + 65536 || header->limit % 65536 ||
 	    file_size(header->limit) > (uint64_t)status.st_size || header->end < HEADER_SIZE ||
 	    header->end > header->limit || header->end % UNIT || header->undo_size % UNIT ||
 	    header->undo_size > file_size(header->limit) - header->limit)
@@ -221,6 +222,17 @@ static int scan(struct gm_journal *journal, const char **why)
 	return 0;
 }
 
+static struct header *map(const struct gm_journal *journal, int fd, int flags)
+{
+	void *base = mmap(NULL, journal->mapped, PROT_READ | PROT_WRITE, flags | MAP_NORESERVE, fd, 0);
+
+	if (base == MAP_FAILED)
+		return NULL;
+	/* A core dump would fault in every page. */
+	madvise(base, journal->mapped, MADV_DONTDUMP);
+	return base;
+}
+
 int gm_journal_open(int fd, struct gm_journal **result, const char **why)
 {
 	struct gm_journal *journal;
@@ -234,15 +246,14 @@ int gm_journal_open(int fd, struct gm_journal **result, const char **why)
 		return refuse(why, -ENOMEM, "there is no memory to read it");
 	gm_mutex_init(&journal->lock, GM_RANK_JOURNAL);
 	journal->mapped = file_size(header.limit);
-	journal->header = mmap(NULL, journal->mapped, PROT_READ | PROT_WRITE,
-			       MAP_SHARED | MAP_NORESERVE, fd, 0);
-	if (journal->header == MAP_FAILED) {
-		free(journal);
-		return refuse(why, -ENOMEM, "it cannot be mapped");
-	}
-	/* A core dump would fault in every page. */
-	madvise(journal->header, journal->mapped, MADV_DONTDUMP);
-	err = roll_back(journal, why) ?: scan(journal, why);
+	journal->header = journal->shared = map(journal, fd, MAP_SHARED);
+	/* The writer may only be stopped, so for now its transaction is undone in a private copy. */
+	if (journal->header && header.undo_size)
+		journal->header = journal->draft = map(journal, fd, MAP_PRIVATE);
+	if (journal->header)
+		err = roll_back(journal, why) ?: scan(journal, why);
+	else
+		err = refuse(why, -ENOMEM, "it cannot be mapped");
 	if (err)
 		gm_journal_close(journal);
 	else
@@ -270,6 +281,8 @@ void gm_journal_start(struct gm_journal *journal)
 {
 	if (!journal || journal->started)
 		return;
+	journal->header = journal->shared;
+	roll_back(journal, &(const char *){ NULL });
 	journal->header->version = GM_JOURNAL_VERSION;
 	for (size_t i = journal->found[0].count; i--;)
 		list_free(journal, journal->found[0].slots[i]);
@@ -282,7 +295,10 @@ void gm_journal_close(struct gm_journal *journal)
 	if (!journal)
 		return;
 	forget_found(journal);
-	munmap(journal->header, journal->mapped);
+	if (journal->shared)
+		munmap(journal->shared, journal->mapped);
+	if (journal->draft)
+		munmap(journal->draft, journal->mapped);
 	free(journal);
 }
 
@@ -324,6 +340,14 @@ struct gm_record gm_journal_read(const struct gm_journal *journal, unsigned int 
 		memcpy(copy, slot->data, MIN(size, slot->size));
 	}
 	return (struct gm_record){ number, slot->size, slot->data };
+}
+
+bool gm_journal_holds(const struct gm_journal *journal, gm_slot number, unsigned int type,
+		      const void *data, size_t size)
+{
+	const struct slot *slot = slot_at(journal, number);
+
+	return number && slot->type == type && slot->size == size && !memcmp(slot->data, data, size);
 }
 
 static void make_empty(gm_slot number, struct slot *slot)

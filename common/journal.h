@@ -40,7 +40,7 @@ int gm_journal_create(uint64_t limit);
 
 /**
  * gm_journal_open() - map a journal, undo what was not committed, and check every record. No other
- * process may be writing it. @fd stays the caller's.
+ * process that writes it may be running. @fd stays the caller's.
  *
  * It can then be read. Until gm_journal_start() it is not written, so a daemon that was only paused
  * can go on with it if its successor gives up.
@@ -55,6 +55,10 @@ void gm_journal_close(struct gm_journal *journal);
 
 /** gm_journal_bytes() - the memory that its slots take, free ones included. */
 uint64_t gm_journal_bytes(struct gm_journal *journal);
+
+/** gm_journal_holds() - whether a slot that nobody is writing has just this record. 0 has none. */
+bool gm_journal_holds(const struct gm_journal *journal, gm_slot slot, unsigned int type,
+		      const void *data, size_t size);
 
 /* Reading, by one thread, before gm_journal_start() */
 

@@ -18,10 +18,13 @@ struct sums {
 static const char *audit_piece(const struct gm_piece *piece, struct sums *sums)
 {
 	const struct gm_alloc *alloc = piece->alloc;
+	const struct gm_core *core = alloc->device->core;
 	bool resident = gm_piece_resident(piece);
 
-	CHECK(resident || piece->stage);
-	CHECK(resident || !gm_alloc_pinned(alloc));
+	CHECK(!gm_piece_lost(piece) || gm_alloc_damaged(alloc));
+	CHECK(resident || !gm_alloc_pinned(alloc) || alloc->displaced);
+	CHECK(gm_save_is_current(core, &piece->saved, GM_RECORD_PIECE));
+	CHECK(!resident || gm_save_is_current(core, &gm_place_base(&piece->place)->saved, GM_RECORD_EXTENT));
 	CHECK(piece->granted && piece->granted == gm_piece_needs(piece));
 	CHECK(piece->valid <= piece->size);
 	CHECK(piece->lru == gm_piece_lru(piece));
@@ -30,7 +33,8 @@ static const char *audit_piece(const struct gm_piece *piece, struct sums *sums)
 	CHECK(!resident || piece->small == (piece->place.block != NULL));
 	CHECK(!piece->place.block || piece->place.block->owner == piece);
 	if (piece->stage) {
-		CHECK(!alloc->writers);
+		CHECK(!alloc->writers && piece->stage->piece == piece);
+		CHECK(gm_save_is_current(core, &gm_stage_chunk(piece->stage)->saved, GM_RECORD_CHUNK));
 		CHECK(piece->stage->size >= piece->valid);
 		CHECK(resident || piece->stage->size == piece->size);
 		CHECK(piece->stage->owned && piece->stage->range->owner == piece->stage);
@@ -55,6 +59,7 @@ static const char *audit_alloc(const struct gm_alloc *alloc, struct sums *sums)
 	CHECK(alloc->refs && alloc->refs >= alloc->holds);
 	CHECK(alloc->holds >= alloc->attaches && alloc->attaches >= alloc->writers);
 	CHECK(!alloc->gate && !alloc->growing && !alloc->loading);
+	CHECK(gm_save_is_current(alloc->device->core, &alloc->saved, GM_RECORD_ALLOC));
 	gm_for_each_piece(piece, alloc) {
 		const char *problem = audit_piece(piece, sums);
 
@@ -185,9 +190,13 @@ static bool accounts_add_up(struct gm_device *device)
 
 static const char *audit_device(struct gm_device *device, struct sums *sums)
 {
+	const struct gm_reserve *reserve;
 	const struct gm_alloc *alloc;
 	const char *problem;
 
+	CHECK(gm_save_is_current(device->core, &device->saved, GM_RECORD_DEVICE));
+	LIST_FOREACH(reserve, &device->reserves, link)
+		CHECK(gm_save_is_current(device->core, &reserve->saved, GM_RECORD_RESERVE));
 	gm_for_each_alloc(alloc, device) {
 		problem = audit_alloc(alloc, sums);
 		if (problem)
@@ -263,15 +272,8 @@ static const char *audit_core(struct gm_core *core)
 	}
 	CHECK(staging_bytes == core->staging_bytes && clean_bytes == core->clean_bytes);
 	CHECK(TAILQ_EMPTY(&core->queue) && !core->dispatcher);
+	CHECK(gm_save_is_current(core, &core->saved, GM_RECORD_CORE));
 	return audit_staging(core);
-}
-
-static bool background_busy(const struct gm_core *core)
-{
-	for (unsigned int i = 0; i < core->config.device_count; i++)
-		if (core->devices[i].idle_busy)
-			return true;
-	return core->warm.busy;
 }
 
 const char *gm_core_audit(struct gm_core *core)
@@ -279,7 +281,7 @@ const char *gm_core_audit(struct gm_core *core)
 	const char *problem;
 
 	gm_lock(core);
-	while (background_busy(core))
+	while (gm_background_busy(core))
 		gm_cond_wait(&core->changed, &core->lock);
 	problem = audit_core(core);
 	gm_unlock(core);

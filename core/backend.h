@@ -29,6 +29,7 @@ struct gm_host {
 	char *base;
 	size_t size;
 	bool file_backed; /* cannot be pinned; used only in swaps */
+	bool shared; /* a memfd, which has huge pages only if they are asked for one by one */
 	bool in_parts; /* pinned a part at a time, as swaps reach it; used only in swaps */
 	bool populate; /* all of it will be written, so host_prepare() faults it in */
 	void *pin; /* the back end's; NULL at first */
@@ -70,6 +71,9 @@ struct gm_backend {
 	/* Whether a GM_MOVE on @gpu can read memory of another GPU. No driver call. */
 	bool (*reaches)(struct gm_gpu *gpu, struct gm_gpu *source);
 
+	/* What the GPU is called in every process, in under 48 bytes. No driver call. */
+	const char *(*name)(struct gm_gpu *gpu);
+
 	/* Move the calling thread next to the GPU, where the machine says which CPUs those are. */
 	void (*bind_thread)(struct gm_gpu *gpu);
 
@@ -92,6 +96,9 @@ struct gm_backend {
 
 	/* A close-on-exec descriptor that another process can import. */
 	int (*export)(struct gm_gpu *gpu, const struct gm_memory *memory, int *fd);
+
+	/* Like create(), for exported memory. @fd stays the caller's. It cannot be exported again. */
+	int (*import)(struct gm_gpu *gpu, int fd, uint64_t size, struct gm_memory *memory);
 
 	/*
 	 * Start a copy and return at once; @transfer need not outlive the call. Copies are not

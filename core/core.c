@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "core/reclaim/reclaim.h"
+#include "core/restore.h"
 
 static bool config_valid(const struct gm_config *config)
 {
@@ -21,6 +22,7 @@ static void core_init(struct gm_core *core, const struct gm_config *config)
 {
 	core->config = *config;
 	core->config.devices = NULL;
+	core->config.lasting = NULL;
 	core->config.swap_limit = core->config.swap_warm = 0;
 	core->page_size = (size_t)sysconf(_SC_PAGESIZE);
 	core->shared_chunk_size =
@@ -51,6 +53,7 @@ static void device_init(struct gm_core *core, unsigned int index,
 
 	device->core = core;
 	device->index = index;
+	device->given = *config;
 	device->gpu = config->gpu;
 	device->granule = config->granularity;
 	device->headroom = MIN(config->headroom, GM_BYTES_MAX);
@@ -75,16 +78,44 @@ static int device_start(struct gm_device *device)
 	return device->blocks ? gm_idle_start(device) : -ENOMEM;
 }
 
+static void close_kept(const struct gm_kept *kept, size_t count)
+{
+	for (size_t i = 0; i < count; i++)
+		if (kept[i].fd >= 0)
+			close(kept[i].fd);
+}
+
+/* A core that has taken over the kept descriptors, or NULL. */
+static struct gm_core *core_blank(const struct gm_config *config)
+{
+	struct gm_core *core =
+		calloc(1, sizeof(*core) + config->device_count * sizeof(core->devices[0]));
+	const struct gm_lasting *lasting = config->lasting;
+
+	if (!core || !lasting)
+		return core;
+	core->leftovers.kept = calloc(lasting->kept_count + 1, sizeof(*lasting->kept));
+	if (!core->leftovers.kept) {
+		free(core);
+		return NULL;
+	}
+	for (; core->leftovers.count < lasting->kept_count; core->leftovers.count++)
+		core->leftovers.kept[core->leftovers.count] = lasting->kept[core->leftovers.count];
+	core->lasting = *lasting;
+	core->restoring = core->resting = core->on_trial = true;
+	return core;
+}
+
 int gm_core_new(const struct gm_config *config, struct gm_core **result)
 {
-	struct gm_core *core;
+	struct gm_core *core = config_valid(config) ? core_blank(config) : NULL;
 	int err = 0;
 
-	if (!config_valid(config))
-		return -EINVAL;
-	core = calloc(1, sizeof(*core) + config->device_count * sizeof(core->devices[0]));
-	if (!core)
-		return -ENOMEM;
+	if (!core) {
+		if (config->lasting)
+			close_kept(config->lasting->kept, config->lasting->kept_count);
+		return config_valid(config) ? -ENOMEM : -EINVAL;
+	}
 	core_init(core, config);
 	for (unsigned int i = 0; i < config->device_count; i++)
 		device_init(core, i, &config->devices[i]);
@@ -97,8 +128,10 @@ int gm_core_new(const struct gm_config *config, struct gm_core **result)
 	if (!err)
 		err = gm_core_set_swap(&(struct gm_op){ 0 }, core, config->swap_limit,
 				       config->swap_warm);
+	if (!err && config->lasting)
+		err = gm_core_restore(core, &config->lasting->why);
 	if (err)
-		gm_core_free(core);
+		gm_core_abandon(core);
 	else
 		*result = core;
 	return err;
@@ -121,6 +154,7 @@ void gm_core_stop(struct gm_core *core)
 {
 	gm_lock(core);
 	core->stopping = true;
+	pthread_cond_broadcast(&core->changed);
 	pthread_cond_broadcast(&core->room);
 	gm_unlock(core);
 }
@@ -175,13 +209,11 @@ static const char *core_empty(struct gm_core *core)
 	return !problem && core->buffers ? "a buffer was still referenced" : problem;
 }
 
-const char *gm_core_free(struct gm_core *core)
+/* Return what was leaked. The threads have ended. */
+static const char *core_destroy(struct gm_core *core)
 {
-	const char *miscount, *leak;
+	const char *leak = core_empty(core);
 
-	stop_threads(core);
-	miscount = gm_core_audit(core);
-	leak = core_empty(core);
 	for (unsigned int i = 0; i < core->config.device_count; i++) {
 		gm_accounts_free(&core->devices[i]);
 		gm_ranges_free(core->devices[i].blocks);
@@ -191,6 +223,35 @@ const char *gm_core_free(struct gm_core *core)
 	pthread_cond_destroy(&core->changed);
 	pthread_cond_destroy(&core->room);
 	pthread_cond_destroy(&core->tick);
+	close_kept(core->leftovers.kept, core->leftovers.count);
+	free(core->leftovers.kept);
+	free(core->saving.marks);
 	free(core);
+	return leak;
+}
+
+const char *gm_core_free(struct gm_core *core)
+{
+	const char *miscount, *leak;
+
+	if (core->on_trial) {
+		gm_core_abandon(core);
+		return NULL;
+	}
+	stop_threads(core);
+	miscount = gm_core_audit(core);
+	leak = core_destroy(core);
 	return miscount ? miscount : leak;
+}
+
+void gm_core_abandon(struct gm_core *core)
+{
+	gm_lock(core);
+	/* The marks go to no journal from here on, and nobody hears of the files' end. */
+	core->lasting = (struct gm_lasting){ 0 };
+	core->on_trial = false;
+	core->restoring = true;
+	gm_unlock(core);
+	stop_threads(core);
+	core_destroy(core);
 }

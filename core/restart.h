@@ -40,6 +40,8 @@ struct gm_kept {
  *	thread calls these two, with no core lock held.
  * @kept: what was kept for earlier cores. The core takes over the descriptors, even if it fails.
  * @memory_dies: exported device memory ends with its exporter, so only staging is kept
+ * @lossless: fail with -EIO, rather than lose data that cannot be imported. Set it while the
+ *	predecessor can still go on.
  * @why: out, if gm_core_new() fails over the journal's contents: what is wrong with them
  */
 struct gm_lasting {
@@ -49,7 +51,7 @@ struct gm_lasting {
 	void *context;
 	const struct gm_kept *kept;
 	size_t kept_count;
-	bool memory_dies;
+	bool memory_dies, lossless;
 	const char *why;
 };
 
@@ -62,7 +64,7 @@ enum gm_hold_kind {
 	GM_HOLD_WRITER, /* the same, after gm_alloc_add_writer() */
 };
 
-/** gm_alloc_restore_hold() - add a hold and its reference again. It moves nothing. */
+/** gm_alloc_restore_hold() - add again a hold that had been granted, with its reference. */
 void gm_alloc_restore_hold(struct gm_alloc *alloc, enum gm_hold_kind kind);
 
 /** gm_alloc_restore_charge() - gm_alloc_charge_hold(), whatever the limit. Return: 0 or -ENOMEM. */
@@ -102,7 +104,7 @@ void gm_core_resume(struct gm_core *core);
  */
 int gm_core_pause(struct gm_op *op, struct gm_core *core);
 
-/** gm_core_abandon() - free a paused or never resumed core, and leave all that lasts as it is. */
+/** gm_core_abandon() - free a core in which no request runs, and leave all that lasts as it is. */
 void gm_core_abandon(struct gm_core *core);
 
 #endif

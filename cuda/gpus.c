@@ -15,18 +15,25 @@ static const struct gm_library emulator = {
 	.installed = "emu/" GM_DRIVER_NAME,
 };
 
+static const char *gpu_name(struct gm_gpu *gpu)
+{
+	return gpu->info.uuid;
+}
+
 const struct gm_backend gm_cuda_backend = {
 	.open = gm_gpu_open,
 	.close = gm_gpu_close,
 	.free_bytes = gm_gpu_free_bytes,
 	.probe = gm_gpu_probe,
 	.reaches = gm_gpu_reaches,
+	.name = gpu_name,
 	.bind_thread = gm_numa_bind_thread,
 	.host_forget = gm_host_forget,
 	.host_prepare = gm_host_prepare,
 	.create = gm_memory_create,
 	.release = gm_memory_release,
 	.export = gm_memory_export,
+	.import = gm_memory_import,
 	.submit = gm_gpu_submit,
 	.finish = gm_gpu_finish,
 };

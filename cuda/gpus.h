@@ -60,6 +60,17 @@ const struct gm_gpu_info *gm_gpu_describe(const struct gm_gpu *gpu);
 /** gm_gpu_probe() - the free memory now, through a brief context if there is no other way. */
 int gm_gpu_probe(struct gm_gpu *gpu, uint64_t *free_bytes);
 
+/**
+ * gm_cuda_trial_export() - the first half of the trial of whether exported memory outlives its
+ * exporter: export some that holds a known pattern. Nothing is freed, so kill the process next.
+ *
+ * Return: a descriptor, or a negative errno.
+ */
+int gm_cuda_trial_export(struct gm_cuda *cuda);
+
+/** gm_cuda_trial_check() - the second half, in another process: whether @fd still has the pattern. */
+bool gm_cuda_trial_check(struct gm_cuda *cuda, int fd);
+
 /** gm_gpu_has_context() - whether the GPU is open. */
 bool gm_gpu_has_context(struct gm_gpu *gpu);
 

@@ -14,6 +14,7 @@
 #include <sys/param.h>
 
 #include "common/clock.h"
+#include "common/huge.h"
 #include "cuda/internal.h"
 
 /* Registering is slow even when it fails, so after a failure wait this long to try again. */
@@ -102,8 +103,11 @@ bool gm_host_enter(struct gm_gpu *gpu, struct gm_host *host, const char *data)
 		return true;
 
 	gm_mutex_lock(&pin->lock);
-	if (!pin->owner && gm_now_ns() >= pin->retry_at)
+	if (!pin->owner && gm_now_ns() >= pin->retry_at) {
+		if (host->shared && !host->populate)
+			gm_make_huge(pin->base, gm_host_part_left(host, pin->base));
 		register_pin(gpu, pin, gm_host_part_left(host, pin->base));
+	}
 	gm_mutex_unlock(&pin->lock);
 	return pin->owner;
 }
@@ -121,6 +125,8 @@ bool gm_host_prepare(struct gm_gpu *gpu, struct gm_host *host)
 		return false;
 	gm_numa_place(gpu, host->base, host->size);
 	/* The driver would fault the pages in too, but inside a call that may block others. */
+	if (host->populate && host->shared)
+		gm_make_huge(host->base, host->size);
 	if (host->populate)
 		madvise(host->base, host->size, MADV_POPULATE_WRITE);
 	pinned = gm_host_enter(gpu, host, host->base);

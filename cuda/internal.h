@@ -178,6 +178,7 @@ bool gm_gpu_reaches(struct gm_gpu *gpu, struct gm_gpu *source);
 /* memory.c */
 
 int gm_memory_create(struct gm_gpu *gpu, uint64_t size, struct gm_memory *memory);
+int gm_memory_import(struct gm_gpu *gpu, int fd, uint64_t size, struct gm_memory *memory);
 int gm_memory_release(struct gm_gpu *gpu, struct gm_memory *memory);
 int gm_memory_export(struct gm_gpu *gpu, const struct gm_memory *memory, int *fd);
 

@@ -25,19 +25,14 @@ static int check_access(struct gm_gpu *gpu, CUresult code)
 	return gm_on_device(gm_gpu_check(gpu, "cuMemSetAccess", code));
 }
 
-/* Return: -EOPNOTSUPP if the RDMA flag has failed its trial. */
-static int create(struct gm_gpu *gpu, uint64_t size, enum gm_rdma rdma, struct gm_memory *memory)
+/* It takes over @handle, even when it fails. Return: -EOPNOTSUPP if the RDMA flag fails its trial. */
+static int map(struct gm_gpu *gpu, CUmemGenericAllocationHandle handle, uint64_t size,
+	       enum gm_rdma rdma, struct gm_memory *memory)
 {
-	CUmemAllocationProp allocation = gpu->allocation;
-	CUmemGenericAllocationHandle handle;
 	CUdeviceptr address;
 	CUresult code;
 	int ret;
 
-	allocation.allocFlags.gpuDirectRDMACapable = rdma != GM_RDMA_OFF;
-	ret = gm_on_device(gm_call(gpu, cuMemCreate, &handle, size, &allocation, 0));
-	if (ret)
-		return ret;
 	ret = gm_call(gpu, cuMemAddressReserve, &address, size, gpu->info.granularity, 0, 0);
 	if (ret)
 		goto release;
@@ -62,6 +57,28 @@ unreserve:
 release:
 	gm_undo(gpu, cuMemRelease, handle);
 	return ret;
+}
+
+static int create(struct gm_gpu *gpu, uint64_t size, enum gm_rdma rdma, struct gm_memory *memory)
+{
+	CUmemAllocationProp allocation = gpu->allocation;
+	CUmemGenericAllocationHandle handle;
+
+	allocation.allocFlags.gpuDirectRDMACapable = rdma != GM_RDMA_OFF;
+	return gm_on_device(gm_call(gpu, cuMemCreate, &handle, size, &allocation, 0)) ?:
+		       map(gpu, handle, size, rdma, memory);
+}
+
+int gm_memory_import(struct gm_gpu *gpu, int fd, uint64_t size, struct gm_memory *memory)
+{
+	void *shared = (void *)(intptr_t)fd; /* NOLINT(performance-no-int-to-ptr) */
+	CUmemGenericAllocationHandle handle;
+	int ret = gm_gpu_enter(gpu);
+
+	if (!ret)
+		ret = gm_call(gpu, cuMemImportFromShareableHandle, &handle, shared,
+			      CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+	return ret ?: map(gpu, handle, size, GM_RDMA_OFF, memory);
 }
 
 /*

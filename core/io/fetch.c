@@ -73,6 +73,8 @@ static ssize_t fetch_some(struct gm_op *op, struct gm_alloc *alloc, uint64_t pos
 	/* The file may have grown again by the time that the caller looks, so tell it now. */
 	if (position + size > alloc->start + alloc->size)
 		return -ENODATA;
+	if (gm_piece_lost(piece))
+		return -EIO;
 	from = (uint32_t)(position - piece->offset);
 	size = MIN(size, piece->size - from);
 	gm_piece_touch(piece);

@@ -177,7 +177,7 @@ int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 
 	if (alloc->attaches)
 		return -EBUSY;
-	if (alloc->device->lost)
+	if (alloc->device->lost || gm_alloc_damaged(alloc))
 		return -EIO;
 	err = gm_exchange_admit(claim, grant_for(alloc->device, alloc->start + size) -
 					       grant_for(alloc->device, gm_alloc_end(alloc)));
@@ -259,7 +259,7 @@ static int leave_region(struct gm_claim *claim, struct gm_alloc *alloc)
 {
 	uint64_t granule = alloc->device->granule;
 	struct gm_place place;
-	int err = ready_region(claim, alloc, granule);
+	int err = gm_alloc_damaged(alloc) ? -EIO : ready_region(claim, alloc, granule);
 
 	if (err)
 		return err;
@@ -354,6 +354,7 @@ static ssize_t try_start(struct gm_claim *claim, struct gm_alloc *alloc, const v
 	alloc->growing = 0;
 	alloc->start = start;
 	alloc->version++;
+	gm_alloc_changed(alloc);
 	refit(alloc);
 	gm_account_settle(alloc);
 	return 0;

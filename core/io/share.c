@@ -5,6 +5,8 @@
  * That process sees whole extents, so they must belong to this allocation alone, and hold nothing
  * but its bytes and zeros. A mapping cannot be revoked, so they are never reused for another file.
  */
+#include <fcntl.h>
+
 #include "core/io/io.h"
 
 static void set_attaches(struct gm_alloc *alloc, int change)
@@ -93,8 +95,9 @@ static ssize_t attach(struct gm_claim *claim, struct gm_alloc *alloc, const void
 		return err;
 	}
 	gm_for_each_piece(piece, alloc)
-		piece->place.extent->no_reuse = true;
+		gm_extent_forbid_reuse(alloc->device, piece->place.extent);
 	alloc->exported = true;
+	gm_alloc_changed(alloc);
 	alloc->refs++;
 	return alloc->count;
 }
@@ -124,7 +127,7 @@ int gm_alloc_attach(struct gm_op *op, struct gm_alloc *alloc, uint64_t generatio
 static ssize_t try_add_writer(struct gm_claim *claim, struct gm_alloc *alloc, const void *unused)
 {
 	/* A writer that has detached since may have left bytes past the end. */
-	int err = zero_unwritten(claim->op, alloc);
+	int err = gm_alloc_resident(alloc) ? zero_unwritten(claim->op, alloc) : -EIO;
 	struct gm_piece *piece;
 
 	(void)unused;
@@ -133,9 +136,11 @@ static ssize_t try_add_writer(struct gm_claim *claim, struct gm_alloc *alloc, co
 	gm_for_each_piece(piece, alloc) {
 		gm_piece_drop_clean(piece);
 		piece->valid = piece->size;
+		gm_piece_changed(piece);
 	}
 	alloc->writers++;
 	alloc->version++;
+	gm_alloc_changed(alloc);
 	return 0;
 }
 
@@ -156,21 +161,35 @@ uint64_t gm_alloc_span(struct gm_alloc *alloc)
 	return span;
 }
 
+static int export_unlocks(struct gm_device *device, const struct gm_extent *extent, int *fd,
+			  uint64_t *size)
+{
+	struct gm_memory memory;
+	int err;
+
+	/* A restart has lost or replaced the memory that was attached. */
+	if (!extent || !extent->no_reuse)
+		return -EIO;
+	memory = extent->memory;
+	*size = memory.size;
+	if (extent->fd >= 0) {
+		*fd = fcntl(extent->fd, F_DUPFD_CLOEXEC, 0);
+		return *fd < 0 ? -ENOMEM : 0;
+	}
+	gm_unlock(device->core);
+	err = gm_backend(device->core)->export(device->gpu, &memory, fd);
+	gm_lock(device->core);
+	return gm_device_check(device, err);
+}
+
 int gm_alloc_export(struct gm_alloc *alloc, unsigned int index, int *fd, uint64_t *size)
 {
 	struct gm_device *device = alloc->device;
 	int err = -EINVAL;
 
 	gm_lock(device->core);
-	if (alloc->attaches && index < alloc->count) {
-		struct gm_memory memory = alloc->pieces[index]->place.extent->memory;
-
-		*size = memory.size;
-		gm_unlock(device->core);
-		err = gm_backend(device->core)->export(device->gpu, &memory, fd);
-		gm_lock(device->core);
-		err = gm_device_check(device, err);
-	}
+	if (alloc->attaches && index < alloc->count)
+		err = export_unlocks(device, alloc->pieces[index]->place.extent, fd, size);
 	gm_unlock(device->core);
 	return err;
 }
@@ -184,12 +203,14 @@ uint64_t gm_alloc_detach(struct gm_alloc *alloc, bool writable)
 	set_attaches(alloc, -1);
 	alloc->writers -= writable;
 	alloc->version += writable;
+	gm_alloc_changed(alloc);
 	/* Whatever the writers left past the end must not appear when the file grows. */
 	if (writable && !alloc->writers && alloc->count) {
 		struct gm_piece *last = gm_piece_last(alloc);
 
 		last->valid = (uint32_t)(gm_alloc_end(alloc) - last->offset);
 		last->zeroed = false;
+		gm_piece_changed(last);
 	}
 	version = alloc->version;
 	gm_alloc_unref(alloc);

@@ -86,6 +86,8 @@ ssize_t gm_write_piece(struct gm_op *op, struct gm_piece *piece, uint32_t from, 
 {
 	int err;
 
+	if (gm_piece_lost(piece))
+		return -EIO;
 	if (!gm_piece_resident(piece)) {
 		if (piece->stage->sealed) {
 			gm_op_sleep(op, piece->alloc->device->core);
@@ -130,6 +132,7 @@ static ssize_t store(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset, 
 	ssize_t got = 0;
 
 	alloc->version++;
+	gm_alloc_changed(alloc);
 	while (got >= 0 && done < size) {
 		uint64_t position = alloc->start + offset + done;
 		struct gm_piece *piece = gm_piece_at(alloc, position);
@@ -146,6 +149,7 @@ static ssize_t store(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset, 
 	}
 	/* Again, to invalidate any read-ahead that was fetched meanwhile. */
 	alloc->version++;
+	gm_alloc_changed(alloc);
 	/* Whoever has it mapped must see the bytes as soon as the write returns. */
 	if (done && alloc->attaches && (got = write_flush(op, alloc)))
 		return got;

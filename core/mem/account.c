@@ -45,7 +45,7 @@ static struct gm_account blank_account(uid_t uid)
 	return (struct gm_account){ .uid = uid, .limits = { GM_LIMIT_DEFAULT, GM_LIMIT_DEFAULT } };
 }
 
-static struct gm_account *account_get(struct gm_device *device, uid_t uid)
+struct gm_account *gm_account_get(struct gm_device *device, uid_t uid)
 {
 	struct gm_account *account = gm_account_find(device, uid);
 
@@ -55,6 +55,7 @@ static struct gm_account *account_get(struct gm_device *device, uid_t uid)
 	if (!account)
 		return NULL;
 	*account = blank_account(uid);
+	account->device = device->index;
 	RB_INSERT(gm_accounts, &device->accounts, account);
 	return account;
 }
@@ -70,6 +71,7 @@ static void account_drop_if_unused(struct gm_device *device, struct gm_account *
 {
 	if (!is_unused(account))
 		return;
+	gm_save_leave(device->core, &account->saved);
 	RB_REMOVE(gm_accounts, &device->accounts, account);
 	free(account);
 }
@@ -161,7 +163,7 @@ void gm_account_count(struct gm_alloc *alloc, int sign)
 /* Count a new allocation for its owner. Return 0 or -ENOMEM. */
 int gm_account_enter(struct gm_alloc *alloc)
 {
-	if (!account_get(alloc->device, alloc->uid))
+	if (!gm_account_get(alloc->device, alloc->uid))
 		return -ENOMEM;
 	gm_account_count(alloc, 1);
 	return 0;
@@ -196,10 +198,11 @@ int gm_account_transfer(struct gm_alloc *alloc, uid_t uid)
 
 	if (uid == alloc->uid)
 		return 0;
-	if (!account_get(alloc->device, uid))
+	if (!gm_account_get(alloc->device, uid))
 		return -ENOMEM;
 	gm_account_count(alloc, -1);
 	alloc->uid = uid;
+	gm_alloc_changed(alloc);
 	gm_account_count(alloc, 1);
 	account_drop_if_unused(alloc->device, old);
 	return 0;
@@ -265,10 +268,10 @@ static bool pays_already(struct gm_alloc *alloc, uid_t uid)
 	return false;
 }
 
-static int hold_new(struct gm_op *op, struct gm_alloc *alloc)
+static int hold_new(struct gm_op *op, struct gm_alloc *alloc, bool limited)
 {
-	uint64_t more = pays_already(alloc, op->uid) ? 0 : (uint64_t)charged_bytes(alloc);
-	struct gm_account *account = account_get(alloc->device, op->uid);
+	uint64_t more = limited && !pays_already(alloc, op->uid) ? (uint64_t)charged_bytes(alloc) : 0;
+	struct gm_account *account = gm_account_get(alloc->device, op->uid);
 	struct gm_hold *hold;
 	int err;
 
@@ -288,7 +291,7 @@ static int hold_new(struct gm_op *op, struct gm_alloc *alloc)
 	return 0;
 }
 
-int gm_alloc_charge_hold(struct gm_op *op, struct gm_alloc *alloc)
+static int charge_hold(struct gm_op *op, struct gm_alloc *alloc, bool limited)
 {
 	struct gm_hold *hold;
 	int err = 0;
@@ -298,9 +301,19 @@ int gm_alloc_charge_hold(struct gm_op *op, struct gm_alloc *alloc)
 	if (hold)
 		hold->count++;
 	else
-		err = hold_new(op, alloc);
+		err = hold_new(op, alloc, limited);
 	gm_unlock(alloc->device->core);
 	return err;
+}
+
+int gm_alloc_charge_hold(struct gm_op *op, struct gm_alloc *alloc)
+{
+	return charge_hold(op, alloc, true);
+}
+
+int gm_alloc_restore_charge(struct gm_alloc *alloc, uid_t uid)
+{
+	return charge_hold(&(struct gm_op){ .uid = uid }, alloc, false);
 }
 
 static void hold_put(struct gm_hold *hold)
@@ -325,6 +338,19 @@ void gm_account_pin(struct gm_alloc *alloc, uid_t uid)
 		return;
 	hold->has_pin = true;
 	hold->count++;
+	alloc->pin_uid = uid;
+}
+
+/* The same for an allocation that is being restored, and has no holds. Return 0 or -ENOMEM. */
+int gm_account_restore_pin(struct gm_alloc *alloc, uid_t uid)
+{
+	int err = hold_new(&(struct gm_op){ .uid = uid }, alloc, false);
+
+	if (err)
+		return err;
+	gm_account_pin(alloc, uid);
+	hold_put(hold_find(alloc, uid));
+	return 0;
 }
 
 /* The pin is being cleared: refund whoever set it. */
@@ -404,22 +430,36 @@ bool gm_device_next_user(struct gm_device *device, uint64_t from, struct gm_user
 	return account;
 }
 
+static int set_own_limit(struct gm_device *device, uid_t uid, enum gm_user_limit kind, uint64_t bytes)
+{
+	struct gm_account *account = gm_account_get(device, uid);
+	int err;
+
+	if (!account)
+		return -ENOMEM;
+	err = gm_save_enter(device->core, &account->saved, GM_RECORD_USER);
+	if (!err) {
+		account->limits[kind] = bytes;
+		gm_changed(device->core, &account->saved, GM_RECORD_USER);
+	}
+	account_drop_if_unused(device, account);
+	return err;
+}
+
 int gm_device_set_user_limit(struct gm_device *device, uid_t uid, enum gm_user_limit kind,
 			     uint64_t bytes)
 {
-	struct gm_account *account = NULL;
+	int err = 0;
 
 	gm_lock(device->core);
-	if (uid == GM_EVERY_USER)
+	if (uid == GM_EVERY_USER) {
 		device->user_limits[kind] = bytes;
-	else
-		account = account_get(device, uid);
-	if (account) {
-		account->limits[kind] = bytes;
-		account_drop_if_unused(device, account);
+		gm_device_changed(device);
+	} else {
+		err = set_own_limit(device, uid, kind, bytes);
 	}
 	gm_unlock(device->core);
-	return uid == GM_EVERY_USER || account ? 0 : -ENOMEM;
+	return err;
 }
 
 bool gm_account_is_settled(struct gm_alloc *alloc)
@@ -431,14 +471,15 @@ bool gm_account_is_settled(struct gm_alloc *alloc)
 	return pins == alloc->pin && alloc->charge == charge_for(granted_bytes(alloc));
 }
 
-/* For the audit, which has taken every allocation off: whether nothing is left on any account. */
+/* For the audit, which has taken every allocation off: whether the accounts are empty and saved. */
 bool gm_accounts_are_zero(struct gm_device *device)
 {
 	static const struct gm_tally nothing;
 	struct gm_account *account;
 
 	RB_FOREACH(account, gm_accounts, &device->accounts)
-		if (account->files || account->bytes[GM_USER_SIZE] ||
+		if (!gm_save_is_current(device->core, &account->saved, GM_RECORD_USER) ||
+		    account->files || account->bytes[GM_USER_SIZE] ||
 		    account->bytes[GM_USER_HOLD] ||
 		    memcmp(&account->tally, &nothing, sizeof(nothing)) != 0)
 			return false;

@@ -22,7 +22,12 @@ struct gm_alloc *gm_alloc_after(struct gm_core *core, uint64_t handle)
 	return key.handle ? RB_NFIND(gm_alloc_tree, &core->allocs, &key) : NULL;
 }
 
-/* The same among @device's. Its first comes after 0. */
+struct gm_alloc *gm_alloc_following(struct gm_alloc *alloc)
+{
+	return RB_NEXT(gm_alloc_tree, NULL, alloc);
+}
+
+/* gm_alloc_after() among @device's. Its first comes after 0. */
 struct gm_alloc *gm_device_alloc_after(struct gm_device *device, uint64_t handle)
 {
 	uint64_t first = (uint64_t)device->index << GM_HANDLE_BITS;
@@ -62,13 +67,38 @@ void gm_alloc_notify(struct gm_alloc *alloc, enum gm_event_kind kind, uint64_t b
 	};
 
 	gm_assert_locked(alloc->device->core);
-	if (config->notify)
+	if (config->notify && !alloc->device->core->restoring)
 		config->notify(config->context, &event);
+}
+
+static void next_generation(struct gm_alloc *alloc)
+{
+	struct gm_core *core = alloc->device->core;
+
+	alloc->generation = ++core->generation;
+	gm_changed(core, &core->saved, GM_RECORD_CORE);
+	gm_alloc_changed(alloc);
+}
+
+/* Return: 0, -EEXIST if its handle is taken, or -ENOMEM. */
+static int alloc_enter(struct gm_core *core, struct gm_alloc *alloc)
+{
+	if (RB_INSERT(gm_alloc_tree, &core->allocs, alloc))
+		return -EEXIST;
+	if (gm_save_enter(core, &alloc->saved, GM_RECORD_ALLOC) || gm_account_enter(alloc)) {
+		gm_save_leave(core, &alloc->saved);
+		RB_REMOVE(gm_alloc_tree, &core->allocs, alloc);
+		return -ENOMEM;
+	}
+	alloc->refs = 1;
+	alloc->device->totals.files++;
+	return 0;
 }
 
 static int alloc_name(struct gm_core *core, struct gm_alloc *alloc)
 {
 	uint64_t bits;
+	int err;
 
 	do {
 		if (!core->random_left) {
@@ -78,32 +108,56 @@ static int alloc_name(struct gm_core *core, struct gm_alloc *alloc)
 		}
 		bits = core->random[--core->random_left] >> (64 - GM_HANDLE_BITS);
 		alloc->handle = (uint64_t)alloc->device->index << GM_HANDLE_BITS | bits;
-	} while (!bits || RB_INSERT(gm_alloc_tree, &core->allocs, alloc));
-	if (gm_account_enter(alloc)) {
-		RB_REMOVE(gm_alloc_tree, &core->allocs, alloc);
-		return -ENOMEM;
-	}
-	alloc->generation = ++core->generation;
-	alloc->device->totals.files++;
+		err = bits ? alloc_enter(core, alloc) : -EEXIST;
+	} while (err == -EEXIST);
+	if (err)
+		return err;
+	alloc->refs += core->restoring;
+	next_generation(alloc);
 	return 0;
+}
+
+static struct gm_alloc *alloc_blank(struct gm_device *device, uid_t uid)
+{
+	struct gm_alloc *alloc = calloc(1, sizeof(*alloc));
+
+	if (!alloc)
+		return NULL;
+	alloc->device = device;
+	alloc->uid = uid;
+	alloc->pieces = &alloc->only;
+	alloc->touched = gm_now_ms();
+	return alloc;
 }
 
 int gm_alloc_new(struct gm_device *device, void *owner, uid_t uid, struct gm_alloc **result)
 {
-	struct gm_alloc *alloc = calloc(1, sizeof(*alloc));
+	struct gm_alloc *alloc = alloc_blank(device, uid);
 	int err;
 
 	if (!alloc)
 		return -ENOMEM;
-	alloc->device = device;
 	alloc->owner = owner;
-	alloc->uid = uid;
-	alloc->refs = 1;
-	alloc->pieces = &alloc->only;
-	alloc->touched = gm_now_ms();
 	gm_lock(device->core);
 	err = alloc_name(device->core, alloc);
 	gm_unlock(device->core);
+	if (err)
+		free(alloc);
+	else
+		*result = alloc;
+	return err;
+}
+
+/* An empty allocation with an earlier daemon's @handle. Return: 0, -EEXIST or -ENOMEM. */
+int gm_alloc_revive(struct gm_device *device, uint64_t handle, uid_t uid, struct gm_alloc **result)
+{
+	struct gm_alloc *alloc = alloc_blank(device, uid);
+	int err;
+
+	if (!alloc)
+		return -ENOMEM;
+	alloc->handle = handle;
+	err = alloc_enter(device->core, alloc);
 	if (err)
 		free(alloc);
 	else
@@ -118,7 +172,7 @@ void gm_alloc_set_size(struct gm_alloc *alloc, uint64_t size)
 		return;
 	alloc->device->totals.requested_bytes += size - alloc->size;
 	alloc->size = size;
-	alloc->generation = ++alloc->device->core->generation;
+	next_generation(alloc);
 	alloc->version++;
 	if (!size) {
 		alloc->start = 0;
@@ -127,13 +181,14 @@ void gm_alloc_set_size(struct gm_alloc *alloc, uint64_t size)
 	gm_alloc_notify(alloc, GM_EVENT_RESIZE, size);
 }
 
-static void alloc_set_finalized(struct gm_alloc *alloc, bool finalized)
+void gm_alloc_set_finalized(struct gm_alloc *alloc, bool finalized)
 {
 	if (finalized && !alloc->finalized)
 		TAILQ_INSERT_TAIL(&alloc->device->finalized, alloc, final_link);
 	else if (!finalized && alloc->finalized)
 		TAILQ_REMOVE(&alloc->device->finalized, alloc, final_link);
 	alloc->finalized = finalized;
+	gm_alloc_changed(alloc);
 }
 
 /* A download that is still running has its own reference to the buffer. */
@@ -162,7 +217,7 @@ static void alloc_drop_memory(struct gm_alloc *alloc)
 	while (alloc->count)
 		gm_piece_drop_last(alloc);
 	gm_account_settle(alloc);
-	alloc_set_finalized(alloc, false);
+	gm_alloc_set_finalized(alloc, false);
 }
 
 void gm_alloc_unref(struct gm_alloc *alloc)
@@ -174,6 +229,7 @@ void gm_alloc_unref(struct gm_alloc *alloc)
 		return;
 	alloc_drop_memory(alloc);
 	gm_account_leave(alloc);
+	gm_save_leave(device->core, &alloc->saved);
 	RB_REMOVE(gm_alloc_tree, &device->core->allocs, alloc);
 	device->totals.files--;
 	device->totals.requested_bytes -= alloc->size;
@@ -258,6 +314,7 @@ void gm_alloc_set_pins(struct gm_alloc *alloc, bool pin, uint32_t holds)
 		gm_account_unpin(alloc);
 	alloc->pin = pin;
 	alloc->holds = holds;
+	gm_alloc_changed(alloc);
 	if (!changes)
 		return;
 	gm_pieces_end(alloc);
@@ -300,7 +357,7 @@ int gm_alloc_finalize(struct gm_alloc *alloc, uint64_t generation, bool finalize
 	gm_lock(alloc->device->core);
 	err = gm_alloc_check(alloc, generation);
 	if (!err) {
-		alloc_set_finalized(alloc, finalized);
+		gm_alloc_set_finalized(alloc, finalized);
 		pthread_cond_broadcast(&alloc->device->core->room);
 	}
 	gm_unlock(alloc->device->core);

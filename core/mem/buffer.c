@@ -8,34 +8,25 @@
  */
 #include <sys/mman.h>
 
+#include "common/huge.h"
 #include "core/mem/mem.h"
 
-#define HUGE_PAGE ((size_t)2 << 20)
 #define BULK_BYTES (256u << 10) /* from here on a huge page is worth its memory */
 
-static char *map_pages(size_t size)
+static char *map_pages(bool huge)
 {
-	char *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	size_t size = huge ? GM_HUGE_PAGE : GM_BUFFER_SIZE;
+	int flags = MAP_PRIVATE | MAP_ANONYMOUS;
+	char *base = huge ? gm_map_aligned(size, flags, -1) :
+			    mmap(NULL, size, PROT_READ | PROT_WRITE, flags, -1, 0);
 
 	if (base == MAP_FAILED)
 		return NULL;
 	/* After a fork, copy-on-write would leave the GPU with pages that we no longer see. */
 	madvise(base, size, MADV_DONTFORK);
+	if (huge)
+		madvise(base, size, MADV_HUGEPAGE);
 	return base;
-}
-
-static char *map_huge_page(void)
-{
-	char *base = map_pages(2 * HUGE_PAGE);
-	size_t head = -(uintptr_t)base % HUGE_PAGE;
-
-	if (!base)
-		return NULL;
-	if (head)
-		munmap(base, head);
-	munmap(base + head + HUGE_PAGE, HUGE_PAGE - head);
-	madvise(base + head, HUGE_PAGE, MADV_HUGEPAGE);
-	return base + head;
 }
 
 static struct gm_buffer *buffer_map(struct gm_core *core, bool huge)
@@ -44,7 +35,7 @@ static struct gm_buffer *buffer_map(struct gm_core *core, bool huge)
 
 	if (!buffer)
 		return NULL;
-	buffer->host.base = huge ? map_huge_page() : map_pages(GM_BUFFER_SIZE);
+	buffer->host.base = map_pages(huge);
 	if (!buffer->host.base) {
 		free(buffer);
 		return NULL;
@@ -138,7 +129,7 @@ void gm_buffers_release(struct gm_core *core, uint64_t freed_by)
 
 	while ((buffer = take_oldest(core, freed_by))) {
 		gm_backend(core)->host_forget(core->devices[0].gpu, &buffer->host);
-		munmap(buffer->host.base, buffer->huge ? HUGE_PAGE : GM_BUFFER_SIZE);
+		munmap(buffer->host.base, buffer->huge ? GM_HUGE_PAGE : GM_BUFFER_SIZE);
 		free(buffer);
 		core->buffers--;
 	}

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Chunks: the host mappings that stages are cut from. Each is anonymous memory, or an unlinked file
- * in swap_dir. gm_core.mapped_bytes counts a chunk from before it is mapped until it is unmapped.
+ * Chunks: the host mappings that stages are cut from. Each is anonymous memory, a memfd if it has
+ * to outlive the process, or an unlinked file in swap_dir. gm_core.mapped_bytes counts a chunk from
+ * before it is mapped until it is unmapped.
  *
  * A chunk that becomes empty is kept for a moment as idle, since faulting in and registering a new
  * one takes longer than the copy into it.
@@ -10,8 +11,10 @@
 #include <linux/fs.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/huge.h"
 #include "core/mem/mem.h"
 
 /* On a copy-on-write filesystem, reserved blocks would not cover a second write to a page. */
@@ -25,46 +28,74 @@ static void forbid_copy_on_write(int fd)
 	ioctl(fd, FS_IOC_SETFLAGS, &flags);
 }
 
-static int map_file(int directory, struct gm_host *host)
+/* Return a descriptor for @size bytes in @directory, or with -1 in memory; or a negative errno. */
+static int make_file(int directory, size_t size)
 {
-	int fd = openat(directory, ".", O_TMPFILE | O_RDWR | O_CLOEXEC | O_EXCL, 0600);
-	int err;
+	int fd, err;
 
+	if (directory < 0)
+		fd = memfd_create("gpumemfs-staging", MFD_CLOEXEC);
+	else
+		fd = openat(directory, ".", O_TMPFILE | O_RDWR | O_CLOEXEC | O_EXCL, 0600);
 	if (fd < 0)
 		return -errno;
-	forbid_copy_on_write(fd);
-	/* With its blocks reserved, a full disk is an error here and not SIGBUS later. */
-	err = -posix_fallocate(fd, 0, (off_t)host->size);
-	if (!err) {
-		host->base = mmap(NULL, host->size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-		err = host->base == MAP_FAILED ? -errno : 0;
+	if (directory < 0) {
+		err = fchmod(fd, 0600) || ftruncate(fd, (off_t)size) ? -ENOMEM : 0;
+	} else {
+		forbid_copy_on_write(fd);
+		/* With its blocks reserved, a full disk is an error here and not SIGBUS later. */
+		err = -posix_fallocate(fd, 0, (off_t)size);
+	}
+	if (err)
+		close(fd);
+	return err ?: fd;
+}
+
+/* Map @fd, or with -1 private memory, which unlike shared gets huge pages by default. */
+static int map_host(int fd, struct gm_host *host)
+{
+	int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
+	size_t size = host->size;
+
+	host->shared = fd >= 0 && !host->file_backed;
+	if (host->shared)
+		host->base = gm_map_aligned(size, flags, fd);
+	else
+		host->base = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, fd, 0);
+	if (host->base == MAP_FAILED)
+		return -errno;
+	if (!host->file_backed)
+		madvise(host->base, size, MADV_HUGEPAGE);
+	madvise(host->base, size, MADV_DONTFORK);
+	madvise(host->base, size, MADV_DONTDUMP);
+	return 0;
+}
+
+/* Have the keeper hold it under @key, unless that is 0. */
+static int map_new_file(struct gm_core *core, int directory, gm_slot key, struct gm_host *host)
+{
+	int fd = make_file(directory, host->size), err;
+
+	if (fd < 0)
+		return fd;
+	err = map_host(fd, host);
+	if (!err && key) {
+		err = gm_save_keep(core, key, fd);
+		if (err)
+			munmap(host->base, host->size);
 	}
 	close(fd);
 	return err;
 }
 
-/* Private, since shared anonymous memory gets no huge pages by default. */
-static int map_memory(struct gm_host *host)
+static int chunk_map(struct gm_core *core, int directory, gm_slot key, struct gm_host *host)
 {
-	host->base =
-		mmap(NULL, host->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	if (host->base == MAP_FAILED)
-		return -errno;
-	madvise(host->base, host->size, MADV_HUGEPAGE);
-	return 0;
-}
-
-static int chunk_map(int directory, struct gm_host *host)
-{
-	int err = directory >= 0 ? map_file(directory, host) : map_memory(host);
+	int err = directory >= 0 || key ? map_new_file(core, directory, key, host) :
+					  map_host(-1, host);
 
 	if (err == -ENOSPC || err == -EDQUOT || err == -EFBIG)
 		return -ENOSPC;
-	if (err)
-		return err == -ENOMEM ? err : -EIO;
-	madvise(host->base, host->size, MADV_DONTFORK);
-	madvise(host->base, host->size, MADV_DONTDUMP);
-	return 0;
+	return !err || err == -ENOMEM ? err : -EIO;
 }
 
 static void count_mapped(struct gm_core *core, const struct gm_host *host, int64_t bytes)
@@ -76,6 +107,29 @@ static void count_mapped(struct gm_core *core, const struct gm_host *host, int64
 		pthread_cond_broadcast(&core->changed);
 }
 
+static struct gm_chunk *chunk_new(struct gm_core *core, size_t size, bool file_backed)
+{
+	struct gm_chunk *chunk = calloc(1, sizeof(*chunk));
+
+	if (!chunk || gm_save_enter(core, &chunk->saved, GM_RECORD_CHUNK)) {
+		free(chunk);
+		return NULL;
+	}
+	chunk->host.size = size;
+	chunk->host.file_backed = file_backed;
+	count_mapped(core, &chunk->host, (int64_t)size);
+	core->unlisted_chunks++;
+	return chunk;
+}
+
+static void chunk_delete(struct gm_core *core, struct gm_chunk *chunk)
+{
+	count_mapped(core, &chunk->host, -(int64_t)chunk->host.size);
+	core->unlisted_chunks--;
+	gm_save_leave(core, &chunk->saved);
+	free(chunk);
+}
+
 /*
  * Map a chunk, @in_memory even if there is a swap_dir. Follow with gm_chunk_open() or
  * gm_chunk_destroy_unlocks(). Return: 0, -ENOSPC if the disk is full, -ENOMEM or -EIO.
@@ -84,25 +138,48 @@ int gm_chunk_create_unlocks(struct gm_core *core, size_t size, bool in_memory,
 			    struct gm_chunk **result)
 {
 	int directory = in_memory ? -1 : core->config.swap_dir, err;
-	struct gm_chunk *chunk = calloc(1, sizeof(*chunk));
+	struct gm_chunk *chunk = chunk_new(core, size, directory >= 0);
 
 	if (!chunk)
 		return -ENOMEM;
-	chunk->host.size = size;
-	chunk->host.file_backed = directory >= 0;
-	count_mapped(core, &chunk->host, (int64_t)size);
-	core->unlisted_chunks++;
 	gm_unlock(core);
-	err = chunk_map(directory, &chunk->host);
+	err = chunk_map(core, directory, chunk->saved.slot, &chunk->host);
 	gm_lock(core);
-	if (err) {
-		count_mapped(core, &chunk->host, -(int64_t)size);
-		core->unlisted_chunks--;
-		free(chunk);
-		return err;
+	if (err)
+		chunk_delete(core, chunk);
+	else
+		*result = chunk;
+	return err;
+}
+
+/* Map and open an earlier daemon's chunk, for @device or with NULL as warm. @fd stays open. */
+int gm_chunk_restore(struct gm_core *core, struct gm_device *device,
+		     const struct gm_record_chunk *record, gm_slot slot, int fd,
+		     struct gm_chunk **result)
+{
+	struct gm_chunk *chunk;
+	struct stat status;
+	int err;
+
+	if (fstat(fd, &status) || status.st_size < record->size)
+		return -EUCLEAN;
+	chunk = chunk_new(core, record->size, record->on_disk);
+	if (!chunk)
+		return -ENOMEM;
+	chunk->saved.slot = slot;
+	chunk->device = device;
+	chunk->host.in_parts = device;
+	err = map_host(fd, &chunk->host);
+	if (!err) {
+		err = gm_chunk_open(core, chunk);
+		if (err)
+			munmap(chunk->host.base, chunk->host.size);
 	}
-	*result = chunk;
-	return 0;
+	if (err)
+		chunk_delete(core, chunk);
+	else
+		*result = chunk;
+	return err;
 }
 
 /* Register it in the device's context. Return: 1, 0 if the driver would not, or an error. */
@@ -125,11 +202,10 @@ void gm_chunk_destroy_unlocks(struct gm_core *core, struct gm_chunk *chunk)
 {
 	gm_unlock(core);
 	gm_backend(core)->host_forget(core->devices[0].gpu, &chunk->host);
+	gm_save_drop(core, chunk->saved.slot);
 	munmap(chunk->host.base, chunk->host.size);
 	gm_lock(core);
-	count_mapped(core, &chunk->host, -(int64_t)chunk->host.size);
-	core->unlisted_chunks--;
-	free(chunk);
+	chunk_delete(core, chunk);
 }
 
 /* Unmap the unused pages at the end of a closed chunk. No swap may be using any part of it. */
@@ -141,11 +217,12 @@ void gm_chunk_cut_unlocks(struct gm_core *core, struct gm_chunk *chunk)
 	if (!last->hole || !keep || keep >= size)
 		return;
 	gm_span_cut(gm_chunk_ranges(core, chunk), &chunk->span, keep);
+	gm_changed(core, &chunk->saved, GM_RECORD_CHUNK);
 	chunk->registered = false;
 	gm_unlock(core);
 	/* A registration cannot shrink. The next swap makes a new one. */
 	gm_backend(core)->host_forget(core->devices[0].gpu, &chunk->host);
-	if (chunk->host.file_backed)
+	if (chunk->host.file_backed || chunk->host.shared)
 		madvise(chunk->host.base + keep, size - keep, MADV_REMOVE);
 	munmap(chunk->host.base + keep, size - keep);
 	gm_lock(core);
@@ -165,6 +242,7 @@ int gm_chunk_open(struct gm_core *core, struct gm_chunk *chunk)
 
 	if (err)
 		return err;
+	gm_changed(core, &chunk->saved, GM_RECORD_CHUNK);
 	TAILQ_INSERT_HEAD(list_of(core, chunk), chunk, link);
 	core->unlisted_chunks--;
 	pthread_cond_broadcast(&core->changed);

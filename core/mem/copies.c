@@ -70,6 +70,7 @@ struct gm_copy *gm_copy_new_write(struct gm_piece *piece, uint32_t from, uint32_
 	copy->piece = piece;
 	copy->from = from;
 	copy->to = to;
+	copy->valid_before = piece->valid;
 	copy->refs++;
 	LIST_INSERT_HEAD(&piece->writes, copy, pending);
 	copy->device->uploads++;
@@ -105,8 +106,10 @@ static void write_end(struct gm_copy *write)
 {
 	struct gm_piece *piece = write->piece;
 
+	gm_piece_changed(piece);
 	if (write->error && write->acknowledged) {
 		piece->alloc->errors++;
+		gm_alloc_changed(piece->alloc);
 		return;
 	}
 	if (!write->error && !write->acknowledged && write->transfer.kind != GM_ZERO)
@@ -164,6 +167,7 @@ int gm_copy_submit_async_unlocks(struct gm_copy *copy)
 	if (!err) {
 		copy->acknowledged = true;
 		copy->piece->valid = MAX(copy->piece->valid, copy->to);
+		gm_piece_changed(copy->piece);
 	}
 	gm_copy_put(copy);
 	return err;

@@ -21,13 +21,17 @@ static void reserves_changed(struct gm_device *device)
 }
 
 /* Return a reserve with no cap and no expiry yet, or NULL. */
-struct gm_reserve *gm_reserve_new(struct gm_device *device, uint64_t bytes, const void *owner)
+struct gm_reserve *gm_reserve_new(struct gm_device *device, uint64_t bytes, const void *owner, uint64_t owner_id)
 {
 	struct gm_reserve *reserve = malloc(sizeof(*reserve));
 
 	if (!reserve)
 		return NULL;
-	*reserve = (struct gm_reserve){ .owner = owner, .bytes = bytes, .cap = GM_BYTES_MAX };
+	*reserve = (struct gm_reserve){ .owner = owner, .owner_id = owner_id, .device = device->index, .bytes = bytes, .cap = GM_BYTES_MAX, };
+	if (gm_save_enter(device->core, &reserve->saved, GM_RECORD_RESERVE)) {
+		free(reserve);
+		return NULL;
+	}
 	LIST_INSERT_HEAD(&device->reserves, reserve, link);
 	return reserve;
 }
@@ -36,12 +40,14 @@ void gm_reserve_set_cap(struct gm_device *device, struct gm_reserve *reserve, in
 {
 	reserve->cap = MAX(0, cap);
 	reserve->has_context = device->open;
+	gm_changed(device->core, &reserve->saved, GM_RECORD_RESERVE);
 	reserves_changed(device);
 }
 
 void gm_reserve_end(struct gm_device *device, struct gm_reserve *reserve)
 {
 	LIST_REMOVE(reserve, link);
+	gm_save_leave(device->core, &reserve->saved);
 	free(reserve);
 	reserves_changed(device);
 }
@@ -89,7 +95,7 @@ void gm_device_notify(struct gm_device *device, enum gm_event_kind kind, uint64_
 	struct gm_event event = { .kind = kind, .device = device->index, .bytes = bytes };
 
 	gm_assert_locked(device->core);
-	if (config->notify)
+	if (config->notify && !device->core->restoring)
 		config->notify(config->context, &event);
 }
 

@@ -8,6 +8,8 @@
  * A block's gm_range.owner is its piece. It is NULL while a piece is moving into the block, and it
  * is the region while the block is retired: freed, but perhaps still in use by a copy.
  */
+#include <unistd.h>
+
 #include "core/mem/mem.h"
 
 /* Return -EAGAIN if it would eat into the headroom. */
@@ -30,6 +32,55 @@ static int driver_create_unlocks(struct gm_device *device, uint64_t size, bool s
 	return gm_device_check(device, err);
 }
 
+static void extent_free(struct gm_device *device, struct gm_extent *extent, uint64_t last_use)
+{
+	gm_assert_locked(device->core);
+	extent->last_use = last_use;
+	extent->freed_at = gm_now_ms();
+	TAILQ_INSERT_TAIL(&device->spare, extent, link);
+	device->spare_bytes += (int64_t)extent->memory.size;
+}
+
+static struct gm_extent *extent_new(struct gm_device *device)
+{
+	struct gm_extent *extent = calloc(1, sizeof(*extent));
+
+	if (!extent || gm_save_enter(device->core, &extent->saved, GM_RECORD_EXTENT)) {
+		free(extent);
+		return NULL;
+	}
+	extent->device = device->index;
+	extent->fd = -1;
+	return extent;
+}
+
+static void extent_delete(struct gm_device *device, struct gm_extent *extent)
+{
+	gm_save_leave(device->core, &extent->saved);
+	free(extent);
+}
+
+/* Record a new extent, and have the keeper hold it, so that it outlives the process. */
+static int extent_keep_unlocks(struct gm_device *device, struct gm_extent *extent)
+{
+	struct gm_core *core = device->core;
+	gm_slot slot = extent->saved.slot;
+	int fd, err;
+
+	gm_changed(core, &extent->saved, GM_RECORD_EXTENT);
+	if (!slot || core->lasting.memory_dies)
+		return 0;
+	gm_unlock(core);
+	err = gm_backend(core)->export(device->gpu, &extent->memory, &fd);
+	if (!err) {
+		err = gm_save_keep(core, slot, fd);
+		close(fd);
+	}
+	gm_lock(core);
+	extent->kept = !err;
+	return gm_device_check(device, err);
+}
+
 /**
  * gm_extent_create() - ask the driver. The caller has seen to the limit.
  * @scratch: it replaces a larger one in a moment, so it may borrow from the headroom; follow
@@ -41,7 +92,7 @@ static int driver_create_unlocks(struct gm_device *device, uint64_t size, bool s
 int gm_extent_create(struct gm_op *op, struct gm_device *device, uint64_t size, bool scratch,
 		     struct gm_extent **result)
 {
-	struct gm_extent *extent = calloc(1, sizeof(*extent));
+	struct gm_extent *extent = extent_new(device);
 	int64_t claimed = scratch ? 0 : (int64_t)size;
 	int err;
 
@@ -55,6 +106,12 @@ int gm_extent_create(struct gm_op *op, struct gm_device *device, uint64_t size, 
 	err = driver_create_unlocks(device, size, scratch, &extent->memory);
 	if (err)
 		goto unuse;
+	/* It is the driver's already, and not in gm_device.bytes yet. */
+	device->creates.running += (int64_t)size;
+	err = extent_keep_unlocks(device, extent);
+	device->creates.running -= (int64_t)size;
+	if (err)
+		goto unkept;
 
 	device->creating_bytes -= claimed;
 	device->bytes += (int64_t)size;
@@ -63,21 +120,59 @@ int gm_extent_create(struct gm_op *op, struct gm_device *device, uint64_t size, 
 	*result = extent;
 	return 0;
 
+unkept:
+	device->creating_bytes -= claimed;
+	device->bytes += (int64_t)size;
+	device->extents++;
+	gm_extent_forbid_reuse(device, extent);
+	extent_free(device, extent, 0);
+	return err;
+
 unuse:
 	gm_device_unuse(device);
 free_extent:
 	device->creating_bytes -= claimed;
-	free(extent);
+	extent_delete(device, extent);
 	return err;
 }
 
-static void extent_free(struct gm_device *device, struct gm_extent *extent, uint64_t last_use)
+/* Map the memory that an earlier daemon exported as @fd. On success the extent owns @fd. */
+int gm_extent_import_unlocks(struct gm_device *device, int fd, uint64_t size, gm_slot slot,
+			     struct gm_extent **result)
 {
-	gm_assert_locked(device->core);
-	extent->last_use = last_use;
-	extent->freed_at = gm_now_ms();
-	TAILQ_INSERT_TAIL(&device->spare, extent, link);
-	device->spare_bytes += (int64_t)extent->memory.size;
+	struct gm_extent *extent = extent_new(device);
+	int err;
+
+	if (!extent)
+		return -ENOMEM;
+	err = gm_device_use(&(struct gm_op){ 0 }, device);
+	if (err)
+		goto free_extent;
+	gm_unlock(device->core);
+	err = gm_backend(device->core)->import(device->gpu, fd, size, &extent->memory);
+	gm_lock(device->core);
+	if (err)
+		goto unuse;
+
+	extent->saved.slot = slot;
+	extent->fd = fd;
+	extent->kept = true;
+	device->bytes += (int64_t)size;
+	device->extents++;
+	*result = extent;
+	return 0;
+
+unuse:
+	gm_device_unuse(device);
+free_extent:
+	extent_delete(device, extent);
+	return gm_device_check(device, err);
+}
+
+void gm_extent_forbid_reuse(struct gm_device *device, struct gm_extent *extent)
+{
+	extent->no_reuse = true;
+	gm_changed(device->core, &extent->saved, GM_RECORD_EXTENT);
 }
 
 /* The largest spare extent of @least to @most bytes that can be used now, or NULL. */
@@ -108,12 +203,19 @@ void gm_spare_take(struct gm_device *device, struct gm_extent *extent)
 static int spare_release_unlocks(struct gm_device *device, struct gm_extent *extent)
 {
 	uint64_t size = extent->memory.size;
+	gm_slot key = extent->kept ? extent->saved.slot : 0;
 	int err;
 
 	TAILQ_REMOVE(&device->spare, extent, link);
 	device->releases.running += (int64_t)size;
 	device->releases.begun += (int64_t)size;
+	extent->kept = false;
 	gm_unlock(device->core);
+	if (key)
+		gm_save_drop(device->core, key);
+	if (extent->fd >= 0)
+		close(extent->fd);
+	extent->fd = -1;
 	err = gm_backend(device->core)->release(device->gpu, &extent->memory);
 	gm_lock(device->core);
 	device->releases.running -= (int64_t)size;
@@ -121,7 +223,7 @@ static int spare_release_unlocks(struct gm_device *device, struct gm_extent *ext
 
 	gm_device_check(device, err);
 	if (err && err != -ENODEV) {
-		extent->no_reuse = true;
+		gm_extent_forbid_reuse(device, extent);
 		TAILQ_INSERT_TAIL(&device->spare, extent, link);
 		return -EIO;
 	}
@@ -129,7 +231,7 @@ static int spare_release_unlocks(struct gm_device *device, struct gm_extent *ext
 	device->spare_bytes -= (int64_t)size;
 	device->extents--;
 	gm_device_unuse(device);
-	free(extent);
+	extent_delete(device, extent);
 	return 1;
 }
 
@@ -226,6 +328,12 @@ int gm_regions_step(struct gm_op *op, struct gm_device *device)
 	return 1;
 }
 
+static void block_count(struct gm_device *device, const struct gm_range *block)
+{
+	device->block_bytes += (int64_t)block->size;
+	device->classes[gm_size_class(block->size)].allocated++;
+}
+
 /* Allocate a block at the end of @region, or with NULL in any region. */
 int gm_place_block(struct gm_device *device, struct gm_region *region, uint64_t size,
 		   struct gm_place *place)
@@ -238,11 +346,20 @@ int gm_place_block(struct gm_device *device, struct gm_region *region, uint64_t 
 		err = gm_range_alloc_last(device->blocks, &region->span, size, &place->block);
 	else
 		err = gm_range_alloc(device->blocks, size, &place->block);
-	if (err)
-		return err;
-	device->block_bytes += (int64_t)place->block->size;
-	device->classes[gm_size_class(size)].allocated++;
-	return 0;
+	if (!err)
+		block_count(device, place->block);
+	return err;
+}
+
+/* Allocate the block at @offset, past all others of @region. Return: 0, -ENOSPC or -ENOMEM. */
+int gm_place_block_at(struct gm_device *device, struct gm_region *region, uint64_t offset,
+		      uint64_t size, struct gm_place *place)
+{
+	int err = gm_range_alloc_at(device->blocks, &region->span, offset, size, &place->block);
+
+	if (!err)
+		block_count(device, place->block);
+	return err;
 }
 
 void gm_place_extent(struct gm_device *device, struct gm_extent *extent, struct gm_place *place)

@@ -28,6 +28,9 @@
 	for ((alloc) = gm_device_alloc_after(device, 0); (alloc); \
 	     (alloc) = gm_device_alloc_after(device, (alloc)->handle))
 
+#define gm_for_each_device(device, core) \
+	for ((device) = (core)->devices; (device) < (core)->devices + (core)->config.device_count; (device)++)
+
 /* The devices that lie on @device's GPU, itself included. */
 #define gm_for_each_sibling(sibling, device)                                            \
 	for ((sibling) = (device)->core->devices;                                       \
@@ -45,6 +48,40 @@ static inline int64_t gm_round_down(int64_t value, uint64_t unit)
 	return value & -(int64_t)unit;
 }
 
+/* save.c */
+int gm_save_adopt(struct gm_core *core, struct gm_saved *saved, gm_slot slot);
+int gm_save_enter(struct gm_core *core, struct gm_saved *saved, enum gm_core_record type);
+void gm_save_mark(struct gm_core *core, struct gm_saved *saved, enum gm_core_record type);
+void gm_save_leave(struct gm_core *core, struct gm_saved *saved);
+void gm_save_flush(struct gm_core *core);
+bool gm_save_is_current(const struct gm_core *core, const struct gm_saved *saved,
+			enum gm_core_record type);
+int gm_save_keep(struct gm_core *core, gm_slot slot, int fd);
+void gm_save_drop(struct gm_core *core, gm_slot slot);
+void gm_save_slide_unlocks(struct gm_core *core, char *to, const char *from);
+
+/* Follow any change to what an object's record holds with this, before the lock is dropped. */
+static inline void gm_changed(struct gm_core *core, struct gm_saved *saved, enum gm_core_record type)
+{
+	if (saved->counted && !saved->marked)
+		gm_save_mark(core, saved, type);
+}
+
+static inline void gm_alloc_changed(struct gm_alloc *alloc)
+{
+	gm_changed(alloc->device->core, &alloc->saved, GM_RECORD_ALLOC);
+}
+
+static inline void gm_piece_changed(struct gm_piece *piece)
+{
+	gm_changed(piece->alloc->device->core, &piece->saved, GM_RECORD_PIECE);
+}
+
+static inline void gm_device_changed(struct gm_device *device)
+{
+	gm_changed(device->core, &device->saved, GM_RECORD_DEVICE);
+}
+
 static inline void gm_lock(struct gm_core *core)
 {
 	gm_mutex_lock(&core->lock);
@@ -52,6 +89,8 @@ static inline void gm_lock(struct gm_core *core)
 
 static inline void gm_unlock(struct gm_core *core)
 {
+	if (core->saving.count)
+		gm_save_flush(core);
 	gm_mutex_unlock(&core->lock);
 }
 
@@ -65,6 +104,14 @@ static inline const struct gm_backend *gm_backend(const struct gm_core *core)
 {
 	gm_assert_not_held(&core->lock);
 	return core->config.backend;
+}
+
+static inline bool gm_background_busy(const struct gm_core *core)
+{
+	for (unsigned int i = 0; i < core->config.device_count; i++)
+		if (core->devices[i].idle_busy)
+			return true;
+	return core->warm.busy;
 }
 
 /* wait.c */
@@ -84,7 +131,7 @@ void gm_device_close_unlocks(struct gm_device *device);
 void gm_device_refresh_unlocks(struct gm_device *device);
 void gm_device_probe(struct gm_op *op, struct gm_device *device);
 int gm_device_ask_free_unlocks(struct gm_device *device, uint64_t *bytes);
-struct gm_reserve *gm_reserve_new(struct gm_device *device, uint64_t bytes, const void *owner);
+struct gm_reserve *gm_reserve_new(struct gm_device *device, uint64_t bytes, const void *owner, uint64_t owner_id);
 void gm_reserve_set_cap(struct gm_device *device, struct gm_reserve *reserve, int64_t cap);
 void gm_reserve_end(struct gm_device *device, struct gm_reserve *reserve);
 void gm_reserves_expire(struct gm_device *device, uint64_t now);
@@ -150,6 +197,9 @@ void gm_buffers_release(struct gm_core *core, uint64_t freed_by); /* with no loc
 /* extent.c */
 int gm_extent_create(struct gm_op *op, struct gm_device *device, uint64_t size, bool scratch,
 		     struct gm_extent **extent);
+int gm_extent_import_unlocks(struct gm_device *device, int fd, uint64_t size, gm_slot slot,
+			     struct gm_extent **extent);
+void gm_extent_forbid_reuse(struct gm_device *device, struct gm_extent *extent);
 struct gm_extent *gm_spare_find(struct gm_device *device, uint64_t least, uint64_t most);
 void gm_spare_take(struct gm_device *device, struct gm_extent *extent);
 int gm_spare_step(struct gm_op *op, struct gm_device *device, uint64_t freed_by);
@@ -160,6 +210,7 @@ void gm_region_drop_if_empty(struct gm_device *device, struct gm_region *region)
 int gm_regions_step(struct gm_op *op, struct gm_device *device);
 int gm_place_block(struct gm_device *device, struct gm_region *region, uint64_t size,
 		   struct gm_place *place);
+int gm_place_block_at(struct gm_device *device, struct gm_region *region, uint64_t offset, uint64_t size, struct gm_place *place);
 void gm_place_extent(struct gm_device *device, struct gm_extent *extent, struct gm_place *place);
 int gm_place_resize(struct gm_device *device, struct gm_place *place, uint64_t size);
 bool gm_place_take_over_region(struct gm_device *device, struct gm_place *place);
@@ -188,6 +239,7 @@ static inline uint64_t gm_place_size(const struct gm_place *place)
 /* chunk.c */
 int gm_chunk_create_unlocks(struct gm_core *core, size_t size, bool in_memory,
 			    struct gm_chunk **chunk);
+int gm_chunk_restore(struct gm_core *core, struct gm_device *device, const struct gm_record_chunk *record, gm_slot slot, int fd, struct gm_chunk **chunk);
 int gm_chunk_prepare(struct gm_op *op, struct gm_device *device, struct gm_chunk *chunk);
 void gm_chunk_destroy_unlocks(struct gm_core *core, struct gm_chunk *chunk);
 void gm_chunk_cut_unlocks(struct gm_core *core, struct gm_chunk *chunk);
@@ -247,6 +299,7 @@ void gm_staging_set_limit(struct gm_op *op, struct gm_core *core, uint64_t limit
 void gm_staging_settle(struct gm_op *op, struct gm_core *core);
 int gm_stage_new(struct gm_op *op, struct gm_device *device, uint32_t size,
 		 struct gm_stage **stage);
+int gm_stage_restore(struct gm_device *device, struct gm_chunk *chunk, uint32_t offset, uint32_t size, struct gm_stage **stage);
 void gm_stage_shrink(struct gm_stage *stage, uint32_t size);
 void gm_stage_free(struct gm_stage *stage);
 void gm_piece_drop_clean(struct gm_piece *piece);
@@ -296,6 +349,7 @@ void gm_piece_begin(struct gm_piece *piece);
 void gm_piece_end(struct gm_piece *piece);
 void gm_pieces_begin(struct gm_alloc *alloc);
 void gm_pieces_end(struct gm_alloc *alloc);
+int gm_piece_add(struct gm_alloc *alloc, struct gm_place *place, struct gm_piece *model);
 int gm_piece_append(struct gm_alloc *alloc, struct gm_place *place, struct gm_stage *stage);
 int gm_piece_split(struct gm_piece *piece, struct gm_place *place);
 void gm_piece_drop_last(struct gm_alloc *alloc);
@@ -314,6 +368,35 @@ static inline bool gm_piece_resident(const struct gm_piece *piece)
 	return piece->place.extent || piece->place.block;
 }
 
+/* Whether its bytes did not survive a restart. It can then only be truncated away. */
+static inline bool gm_piece_lost(const struct gm_piece *piece)
+{
+	return !gm_piece_resident(piece) && !piece->stage;
+}
+
+static inline bool gm_alloc_resident(const struct gm_alloc *alloc)
+{
+	const struct gm_piece *piece;
+
+	gm_for_each_piece(piece, alloc)
+		if (!gm_piece_resident(piece))
+			return false;
+	return true;
+}
+
+/* Whether it has a lost piece. */
+static inline bool gm_alloc_damaged(const struct gm_alloc *alloc)
+{
+	const struct gm_piece *piece;
+
+	if (!alloc->device->core->restored.lost_files)
+		return false;
+	gm_for_each_piece(piece, alloc)
+		if (gm_piece_lost(piece))
+			return true;
+	return false;
+}
+
 /* What the piece takes of staging once it is swapped out. */
 static inline uint32_t gm_piece_stage_size(const struct gm_piece *piece)
 {
@@ -329,9 +412,12 @@ struct gm_walk {
 };
 
 struct gm_alloc *gm_alloc_after(struct gm_core *core, uint64_t handle);
+struct gm_alloc *gm_alloc_following(struct gm_alloc *alloc);
 struct gm_alloc *gm_device_alloc_after(struct gm_device *device, uint64_t handle);
 struct gm_alloc *gm_walk_next_unlocks(struct gm_walk *walk);
 void gm_alloc_notify(struct gm_alloc *alloc, enum gm_event_kind kind, uint64_t bytes);
+int gm_alloc_revive(struct gm_device *device, uint64_t handle, uid_t uid, struct gm_alloc **alloc);
+void gm_alloc_set_finalized(struct gm_alloc *alloc, bool finalized);
 void gm_alloc_set_size(struct gm_alloc *alloc, uint64_t size);
 void gm_alloc_set_pins(struct gm_alloc *alloc, bool pin, uint32_t holds);
 void gm_alloc_set_loading(struct gm_alloc *alloc, bool loading);
@@ -355,6 +441,8 @@ static inline uint64_t gm_alloc_end(const struct gm_alloc *alloc)
 }
 
 /* account.c */
+struct gm_account *gm_account_get(struct gm_device *device, uid_t uid);
+int gm_account_restore_pin(struct gm_alloc *alloc, uid_t uid);
 int gm_account_enter(struct gm_alloc *alloc);
 void gm_account_leave(struct gm_alloc *alloc);
 int gm_account_transfer(struct gm_alloc *alloc, uid_t uid);

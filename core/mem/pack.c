@@ -109,7 +109,11 @@ static void move_stage_unlocks(struct gm_stage *stage, struct gm_range *target)
 {
 	struct gm_core *core = stage->device->core;
 	const char *from = gm_stage_data(stage);
-	size_t size = stage->size;
+	struct gm_record_slide slide = {
+		.from_chunk = gm_stage_chunk(stage)->saved.slot,
+		.from = (uint32_t)stage->range->offset,
+		.size = stage->size,
+	};
 	char *to;
 
 	if (target)
@@ -119,9 +123,19 @@ static void move_stage_unlocks(struct gm_stage *stage, struct gm_range *target)
 	to = gm_stage_data(stage);
 	if (to == from)
 		return;
-	gm_unlock(core);
-	memmove(to, from, size);
-	gm_lock(core);
+	if (!core->lasting.journal) {
+		gm_unlock(core);
+		memmove(to, from, slide.size);
+		gm_lock(core);
+		return;
+	}
+	slide.to_chunk = gm_stage_chunk(stage)->saved.slot;
+	slide.to = (uint32_t)stage->range->offset;
+	core->slide.record = slide;
+	gm_changed(core, &core->slide.saved, GM_RECORD_SLIDE);
+	if (stage->piece)
+		gm_piece_changed(stage->piece);
+	gm_save_slide_unlocks(core, to, from);
 }
 
 static struct gm_stage *first_stage_from(const struct gm_range *range)
@@ -217,6 +231,8 @@ void gm_pack_to_bound(struct gm_op *op, struct gm_core *core)
 {
 	int step;
 
+	if (core->on_trial)
+		return;
 	while ((step = gm_pack_for_step(op, core, 0)) > 0)
 		;
 	if (!step)

@@ -24,7 +24,7 @@ void gm_piece_count(const struct gm_piece *piece, struct gm_tally *tally, int si
 	if (piece->motion != GM_STILL)
 		tally->moving += sign;
 	if (!gm_piece_resident(piece)) {
-		tally->swapped += granted;
+		tally->swapped += piece->stage ? granted : 0;
 		return;
 	}
 	tally->used += granted;
@@ -87,12 +87,15 @@ void gm_piece_end(struct gm_piece *piece)
 	/* A clean copy must cover whatever the piece may grow into without a write. */
 	if (resident && piece->stage && piece->stage->size != piece->size && !device->lost)
 		gm_piece_drop_clean(piece);
-	if (piece->stage)
+	if (piece->stage) {
+		piece->stage->piece = piece;
 		gm_stage_set_clean(piece->stage, resident && !device->lost ? piece : NULL);
-	if (!resident)
-		gm_stage_shrink(piece->stage, piece->size);
-	else if (piece->stage)
-		gm_staging_repay(device);
+		if (resident)
+			gm_staging_repay(device);
+		else
+			gm_stage_shrink(piece->stage, piece->size);
+	}
+	gm_piece_changed(piece);
 	piece->fetched &= piece->alloc->loading;
 	piece_list(piece, gm_piece_lru(piece), piece_tail(piece));
 	piece_tally(piece, 1);
@@ -146,31 +149,37 @@ static int pieces_make_room(struct gm_alloc *alloc)
 	return 0;
 }
 
-/* Add a piece that lives in @place or in @stage. It takes them over, even when it fails. */
-int gm_piece_append(struct gm_alloc *alloc, struct gm_place *place, struct gm_stage *stage)
+/* Add a piece like @model, in @place. It takes over that and the stage, even when it fails. */
+int gm_piece_add(struct gm_alloc *alloc, struct gm_place *place, struct gm_piece *model)
 {
 	const struct gm_piece *last = gm_piece_last(alloc);
+	struct gm_core *core = alloc->device->core;
 	struct gm_piece *piece = NULL;
 
-	if (!pieces_make_room(alloc))
+	if (!pieces_make_room(alloc) && !gm_save_enter(core, &model->saved, GM_RECORD_PIECE))
 		piece = last ? malloc(sizeof(*piece)) : &alloc->first;
 	if (!piece) {
+		gm_save_leave(core, &model->saved);
 		gm_place_free(alloc->device, place, 0);
-		gm_stage_free(stage);
+		gm_stage_free(model->stage);
 		return -ENOMEM;
 	}
-	*piece = (struct gm_piece){
-		.alloc = alloc,
-		.offset = last ? last->offset + last->size : 0,
-		.stage = stage,
-		.touched_at = alloc->device->policy.clock,
-		.size = stage ? stage->size : 0,
-		.lru = GM_LRU_NONE,
-	};
+	*piece = *model;
+	piece->alloc = alloc;
+	piece->offset = last ? last->offset + last->size : 0;
+	piece->touched_at = alloc->device->policy.clock;
+	piece->lru = GM_LRU_NONE;
 	gm_piece_set_place(piece, place);
 	alloc->pieces[alloc->count++] = piece;
 	gm_piece_end(piece);
 	return 0;
+}
+
+/* The same for a blank piece that lives in @place or in @stage. */
+int gm_piece_append(struct gm_alloc *alloc, struct gm_place *place, struct gm_stage *stage)
+{
+	return gm_piece_add(alloc, place,
+			    &(struct gm_piece){ .stage = stage, .size = stage ? stage->size : 0 });
 }
 
 /*
@@ -183,7 +192,8 @@ int gm_piece_split(struct gm_piece *piece, struct gm_place *place)
 	struct gm_piece *end = calloc(1, sizeof(*end));
 	struct gm_alloc *alloc = piece->alloc;
 
-	if (!end || pieces_make_room(alloc)) {
+	if (!end || pieces_make_room(alloc) ||
+	    gm_save_enter(alloc->device->core, &end->saved, GM_RECORD_PIECE)) {
 		free(end);
 		gm_place_free(alloc->device, place, 0);
 		return -ENOMEM;
@@ -217,6 +227,7 @@ void gm_piece_drop_last(struct gm_alloc *alloc)
 	gm_writes_forget(piece);
 	gm_place_free(alloc->device, &piece->place, piece->last_use);
 	gm_stage_free(piece->stage);
+	gm_save_leave(alloc->device->core, &piece->saved);
 	if (alloc->count)
 		free(piece);
 	else

@@ -291,6 +291,21 @@ int gm_range_alloc_last(struct gm_ranges *ranges, struct gm_span *span, uint64_t
 	return take(ranges, last, size, block);
 }
 
+int gm_range_alloc_at(struct gm_ranges *ranges, struct gm_span *span, uint64_t offset, uint64_t size,
+		      struct gm_range **block)
+{
+	struct gm_range *gap = NULL;
+	int err = offset < span->last->offset ? -ENOSPC : 0;
+
+	if (offset > span->last->offset)
+		err = gm_range_alloc_last(ranges, span, offset - span->last->offset, &gap);
+	if (!err)
+		err = gm_range_alloc_last(ranges, span, size, block);
+	if (gap)
+		gm_range_free(ranges, gap);
+	return err;
+}
+
 static int grow(struct gm_ranges *ranges, struct gm_range *block, uint64_t more)
 {
 	struct gm_range *hole = block->next;

@@ -27,6 +27,9 @@ static void staging_count(struct gm_device *device, int64_t bytes)
 
 static void stage_disown(struct gm_stage *stage)
 {
+	if (stage->piece)
+		gm_piece_changed(stage->piece);
+	stage->piece = NULL;
 	gm_stage_set_clean(stage, NULL);
 	staging_count(stage->device, -(int64_t)stage->size);
 	gm_chunk_count(gm_stage_chunk(stage), -(int64_t)stage->size);
@@ -270,6 +273,26 @@ int gm_stage_new(struct gm_op *op, struct gm_device *device, uint32_t size,
 		free(stage);
 		return err;
 	}
+	gm_stage_set_range(stage, range);
+	*result = stage;
+	return 0;
+}
+
+/* The stage at @offset, past all others of @chunk. Return: 0, -ENOSPC or -ENOMEM. */
+int gm_stage_restore(struct gm_device *device, struct gm_chunk *chunk, uint32_t offset,
+		     uint32_t size, struct gm_stage **result)
+{
+	struct gm_ranges *ranges = gm_chunk_ranges(device->core, chunk);
+	struct gm_stage *stage = calloc(1, sizeof(*stage));
+	struct gm_range *range;
+	int err = stage ? gm_range_alloc_at(ranges, &chunk->span, offset, size, &range) : -ENOMEM;
+
+	if (err) {
+		free(stage);
+		return err;
+	}
+	*stage = (struct gm_stage){ .device = device, .size = size, .owned = true };
+	staging_count(device, size);
 	gm_stage_set_range(stage, range);
 	*result = stage;
 	return 0;

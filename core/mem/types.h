@@ -4,7 +4,7 @@
  *
  * An allocation, which is one file's memory, is an array of pieces. A piece is the unit of swap. It
  * has a place on the device (an extent, or a block of a region), a stage on the host, or both. With
- * both, the stage is a clean copy.
+ * both, the stage is a clean copy. It has neither only if a restart has lost its memory.
  *
  * gm_core.lock guards every field whose comment names no other lock; common/lock.h has the order.
  * Longer exclusion uses gates. A gate is a flag under gm_core.lock, so a request that waits for one
@@ -22,6 +22,8 @@
 #include "common/lock.h"
 #include "core/core.h"
 #include "core/mem/range.h"
+#include "core/mem/records.h"
+#include "core/restart.h"
 
 #define GM_MIB ((uint64_t)1 << 20)
 #define GM_BYTES_MAX ((uint64_t)1 << 56) /* more than any machine has; sums cannot overflow */
@@ -40,11 +42,47 @@
 #define GM_GAP_MOST ((1 << GM_GAP_BITS) - 1)
 #define GM_SAMPLES_MOST 512
 
+/** struct gm_saved - an object's record in the journal. All zeros without one. See save.c. */
+struct gm_saved {
+	gm_slot slot : 30;
+	gm_slot counted : 1; /* in gm_saving.objects */
+	gm_slot marked : 1;
+};
+
+/** struct gm_saving - the records to write, and to remove, when the lock is next dropped. */
+struct gm_saving {
+	struct gm_mark {
+		struct gm_saved *saved; /* or NULL, to remove the record in @slot */
+		gm_slot slot;
+		enum gm_core_record type;
+	} * marks;
+	size_t count, room;
+	size_t objects; /* that could be among @marks */
+	bool reading; /* the objects are being made from their records, so nothing is marked */
+};
+
+/** struct gm_slide - the packer's latest copy. @to and @from are set if a crash interrupted it. */
+struct gm_slide {
+	struct gm_record_slide record;
+	struct gm_saved saved;
+	char *to, *from;
+};
+
+/** struct gm_leftovers - gm_lasting.kept. Those that found a use have an fd of -1. */
+struct gm_leftovers {
+	struct gm_kept *kept;
+	size_t count;
+};
+
 /** struct gm_extent - one driver handle: a piece's, a region's, or spare. */
 struct gm_extent {
 	struct gm_memory memory;
 	TAILQ_ENTRY(gm_extent) link; /* while spare */
 	uint64_t last_use, freed_at; /* while spare */
+	struct gm_saved saved;
+	unsigned int device;
+	int fd; /* that it was imported from, or -1 */
+	bool kept; /* the keeper has a descriptor for it */
 	bool no_reuse; /* exported, or half released: only the driver may have it */
 };
 
@@ -72,6 +110,7 @@ struct gm_chunk {
 	TAILQ_ENTRY(gm_chunk) link;
 	int64_t staged; /* the sizes of the stages in it that a piece or a move owns */
 	uint64_t freed_at; /* when that last fell */
+	struct gm_saved saved;
 	bool registered; /* if warm */
 };
 
@@ -82,6 +121,7 @@ struct gm_stage {
 	struct gm_device *device;
 	struct gm_range *range; /* at least @size */
 	struct gm_copy *swap; /* of the move into or out of it, or NULL; no reference */
+	struct gm_piece *piece; /* that has it, or NULL */
 	struct gm_piece *clean; /* the piece, while this is a copy that may be dropped */
 	TAILQ_ENTRY(gm_stage) link; /* likewise */
 	uint32_t size;
@@ -116,6 +156,7 @@ struct gm_copy {
 	struct gm_piece *piece; /* while it is a pending write of [from, to) */
 	LIST_ENTRY(gm_copy) pending;
 	uint32_t from, to;
+	uint32_t valid_before; /* the piece's mark when the write began */
 	unsigned int refs;
 	int error;
 	enum gm_copy_state state;
@@ -157,6 +198,7 @@ struct gm_piece {
 	uint32_t size;
 	uint32_t granted; /* what the file needs of @size; the rest is its spare tail */
 	uint32_t valid; /* bytes past this were never written, and read as zeros */
+	struct gm_saved saved;
 	unsigned int motion : 2; /* while it moves it can be read, but not written or freed */
 	unsigned int lru : 5;
 	unsigned int has_tail : 1;
@@ -192,12 +234,16 @@ struct gm_alloc {
 	uint32_t attaches, writers;
 	uint32_t errors; /* uploads that failed after their write had returned */
 	uid_t uid;
+	uid_t pin_uid; /* who set the pin */
+	struct gm_saved saved;
 	uint32_t charge; /* on the owner's account, in units of GM_RANGE_ALIGN */
 	uint16_t used_at; /* the device's time at its latest use, in GM_GAP_UNIT; it wraps */
 	bool gate;
 	bool pin : 1, deleted : 1, finalized : 1, discarded : 1;
 	bool loading : 1; /* being swapped in, so not to be swapped out */
 	bool exported : 1; /* a client has mapped it, so @start cannot change */
+	bool lost_writes : 1; /* uploads were unfinished when the previous daemon died */
+	bool displaced : 1; /* a restart may have left it swapped or lost, though it is held */
 };
 
 /** struct gm_tally - sums over pieces. Arrays are indexed by gm_piece.small. */
@@ -212,6 +258,8 @@ struct gm_tally {
 struct gm_account {
 	RB_ENTRY(gm_account) node;
 	uid_t uid;
+	unsigned int device;
+	struct gm_saved saved; /* once it has had a limit of its own */
 	int64_t files, holds; /* allocations that the user owns, and that the user holds */
 	struct gm_tally tally; /* of the owned ones */
 	int64_t bytes[GM_USER_LIMITS]; /* what counts against each limit */
@@ -222,6 +270,9 @@ struct gm_account {
 struct gm_reserve {
 	LIST_ENTRY(gm_reserve) link;
 	const void *owner;
+	uint64_t owner_id;
+	unsigned int device;
+	struct gm_saved saved;
 	uint64_t bytes; /* to keep free on the whole GPU */
 	int64_t cap; /* what the device may hold meanwhile */
 	uint64_t until; /* or 0 while the room is being made */
@@ -264,6 +315,8 @@ struct gm_device {
 	struct gm_core *core;
 	struct gm_gpu *gpu;
 	unsigned int index;
+	struct gm_device_config given;
+	struct gm_saved saved;
 	uint64_t granule, headroom;
 	uint64_t user_limits[GM_USER_LIMITS]; /* for users with none of their own */
 	RB_HEAD(gm_accounts, gm_account) accounts;
@@ -353,6 +406,17 @@ struct gm_core {
 	pthread_cond_t tick; /* wakes the idle threads and the warm-staging thread */
 	bool stopping, ending;
 	enum gm_policy policy;
+
+	struct gm_lasting lasting; /* constant; all zeros if nothing outlives the process */
+	struct gm_saving saving;
+	struct gm_saved saved;
+	struct gm_slide slide;
+	struct gm_leftovers leftovers; /* for the thread that makes and resumes the core */
+	struct gm_restored restored; /* constant */
+	bool restoring; /* not resumed yet: it has a reference to each allocation, and is silent */
+	bool on_trial; /* the journal, the keeper and staging may still be another process's */
+	bool resting; /* no attempt begins, and no background work */
+	unsigned int attempts; /* of gm_claim_run(), under way */
 
 	TAILQ_HEAD(gm_queue, gm_claim) queue; /* see reclaim/queue.c */
 	struct gm_claim *dispatcher;

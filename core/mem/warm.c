@@ -92,7 +92,7 @@ static int warm_step_unlocks(struct gm_core *core)
 	struct gm_warm *warm = &core->warm;
 	struct gm_chunk *chunk;
 
-	if (swapping(core) || core->packing)
+	if (swapping(core) || core->packing || core->resting)
 		return 0;
 	if (gm_warm_release_step_unlocks(core, over ? 0 : core->config.swap_warm, idle_by))
 		return 1;

@@ -110,6 +110,8 @@ static void *idle_main(void *argument)
 		uint64_t old_copies = device->issued, idle_by;
 
 		gm_wait_ms_unlocks(core, &core->tick, device->open ? TICK_MS : CLOSED_TICK_MS);
+		if (core->resting)
+			continue;
 		idle_by = MAX(gm_now_ms(), GM_IDLE_MS) - GM_IDLE_MS;
 		gm_reserves_expire(device, gm_now_ms());
 		if ((device->open || !TAILQ_EMPTY(&device->idle_chunks)) && !core->ending) {
@@ -118,7 +120,7 @@ static void *idle_main(void *argument)
 			gm_gate_leave(core, &device->idle_busy);
 		}
 		if (!device->index) {
-			if (core->mapped_bytes)
+			if (core->mapped_bytes && !core->resting)
 				pack_idle_unlocks(device, idle_by);
 			gm_unlock(core);
 			gm_buffers_release(core, idle_by);

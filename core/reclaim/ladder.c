@@ -509,7 +509,7 @@ void gm_reclaim_shed(struct gm_op *op, struct gm_device *device)
 	struct gm_claim claim;
 	int err;
 
-	if (device->bytes <= gm_device_cap(device))
+	if (device->bytes <= gm_device_cap(device) || device->core->on_trial)
 		return;
 	gm_claim_init(&claim, op, device);
 	err = gm_claim_gate(&claim, 0);
@@ -520,6 +520,7 @@ void gm_device_set_headroom(struct gm_op *op, struct gm_device *device, uint64_t
 {
 	gm_lock(device->core);
 	device->headroom = MIN(headroom, GM_BYTES_MAX);
+	gm_device_changed(device);
 	gm_device_refresh_unlocks(device);
 	pthread_cond_broadcast(&device->core->room);
 	gm_reclaim_shed(op, device);
@@ -530,6 +531,7 @@ void gm_device_set_limit(struct gm_op *op, struct gm_device *device, uint64_t li
 {
 	gm_lock(device->core);
 	device->limit = (int64_t)MIN(limit, GM_BYTES_MAX);
+	gm_device_changed(device);
 	pthread_cond_broadcast(&device->core->room);
 	gm_reclaim_shed(op, device);
 	gm_unlock(device->core);
@@ -577,6 +579,9 @@ static ssize_t attempt_once(struct gm_claim *claim, struct gm_alloc *const *set,
 	size_t entered = 0;
 	ssize_t result = 0;
 
+	while (core->resting && !core->stopping)
+		gm_op_sleep(claim->op, core);
+	core->attempts++;
 	claim->wait.held_back = claim->stepping_aside = false;
 	while (!result && entered < count) {
 		result = gm_gate_enter(claim->op, core, &set[entered]->gate);
@@ -588,6 +593,8 @@ static ssize_t attempt_once(struct gm_claim *claim, struct gm_alloc *const *set,
 		gm_alloc_set_loading(set[i], false);
 		gm_gate_leave(core, &set[i]->gate);
 	}
+	if (!--core->attempts && core->resting)
+		pthread_cond_broadcast(&core->changed);
 	return result;
 }
 

@@ -138,6 +138,9 @@ static int set_admit(struct gm_claim *claim, struct gm_alloc *const *set, size_t
 	claim->asked = (uint64_t)unpinned;
 	if (device->lost)
 		return -EIO;
+	for (size_t i = 0; i < count; i++)
+		if (gm_alloc_damaged(set[i]))
+			return -EIO;
 	if (gm_queue_admit(claim, 0, to_pin))
 		return -ENOSPC;
 	return to_pin && unpinned && device->tally.pinned + unpinned > device->limit ? -ENOSPC : 0;

@@ -20,6 +20,7 @@
 
 #define GM_EMU_MAX_DEVICES 64
 #define GM_EMU_FOREVER (UINT64_MAX / 2)
+#define GM_EMU_KILL ((CUresult)1023) /* as a code to fail with: SIGKILL the caller instead */
 
 typedef _Atomic uint64_t gm_emu_word;
 

@@ -75,6 +75,8 @@ CUresult emu_count(enum gm_emu_call call)
 	if (number > calls->fail_last || number < calls->fail_first)
 		return CUDA_SUCCESS;
 	emu.control->injected++;
+	if (calls->fail_code == GM_EMU_KILL)
+		raise(SIGKILL);
 	return (CUresult)calls->fail_code;
 }
 

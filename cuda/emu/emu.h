@@ -101,7 +101,7 @@ struct emu_device {
 	/* Fixed once the settings are read */
 	int index; /* among all emulated devices */
 	int ordinal; /* in this process, or -1 if hidden */
-	int64_t memory, context_memory, sms, compute_mode, vmm, exports, rdma, peer_group;
+	int64_t memory, context_memory, sms, compute_mode, vmm, exports, outlives, rdma, peer_group;
 	int64_t numa_node, pci_domain, pci_bus, mig, integrated, page_cache;
 	struct gm_emu_device *control;
 
@@ -327,6 +327,7 @@ struct emu_memory {
 	uint64_t id; /* of the handle, which is to be released @retains times */
 	unsigned int retains;
 	bool exportable, exported, imported;
+	bool adopted; /* imported by a server, and counted in its device's @used */
 	bool refuses_access; /* made with an RDMA flag that the device only claims to support */
 	struct emu_charge charge; /* its device is NULL if this process is not charged */
 	char *view; /* strict mode: the emulator's private mapping, for copies */

@@ -6,7 +6,8 @@
  *
  * Each export opens the file anew and takes a shared lock, which the kernel keeps for as long as
  * any descriptor or mapping made from that export exists, anywhere. The creator's device stays
- * charged until it can take an exclusive lock. A client (machine.h) leaves that to its server.
+ * charged until it can take an exclusive lock. A client (machine.h) leaves that to its server. A
+ * server that imports memory takes the charge on, as a daemon does from the one that it replaces.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -95,6 +96,8 @@ static void destroy(struct emu_memory *memory)
 	emu_lock();
 	if (memory->charge.device)
 		emu_device_refund(&memory->charge);
+	if (memory->adopted)
+		memory->device->used -= memory->size;
 	pthread_mutex_destroy(&memory->warming);
 	free(memory);
 }
@@ -304,7 +307,7 @@ CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp *prop,
 }
 
 /* The driver does not promise close-on-exec, so strict mode leaves it off. */
-static int reopen(int fd)
+static int reopen(int fd, int lock)
 {
 	char path[32];
 	int copy;
@@ -314,7 +317,7 @@ static int reopen(int fd)
 	if (copy < 0)
 		/* Without /proc, sharing works, but the memory counts as free too early. */
 		return fcntl(fd, emu.strict ? F_DUPFD : F_DUPFD_CLOEXEC, 0);
-	flock(copy, LOCK_SH | LOCK_NB);
+	flock(copy, lock | LOCK_NB);
 	return copy;
 }
 
@@ -336,7 +339,10 @@ CUresult cuMemExportToShareableHandle(void *fd, CUmemGenericAllocationHandle han
 	/* Fill untouched pages with garbage now, because an importer cannot tell which they are. */
 	if (emu.strict)
 		emu_pages_warm(&(struct emu_place){ memory, memory->view, 0 }, memory->size);
-	copy = reopen(memory->fd);
+	copy = reopen(memory->fd, LOCK_SH);
+	/* This lock, of another kind, ends with the exporter. */
+	if (!memory->device->outlives)
+		fcntl(memory->fd, F_OFD_SETLK, &(struct flock){ .l_type = F_RDLCK });
 	emu_lock();
 	emu_memory_put(memory);
 	if (copy < 0)
@@ -361,6 +367,26 @@ static CUresult identify(intptr_t fd, struct emu_device **device, size_t *size)
 	*device = &emu.devices[index];
 	*size = st.st_size - 1 - index;
 	return emu_device_check(*device);
+}
+
+static bool exporter_lives(int fd)
+{
+	struct flock lock = { .l_type = F_WRLCK };
+
+	return !fcntl(fd, F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK;
+}
+
+/* Count imported memory as a creator would: with a file of its own, until no export is left. */
+static struct emu_memory *adopt(struct emu_device *device, size_t size, int fd)
+{
+	struct emu_memory *memory = wrap(device, size, reopen(fd, LOCK_UN));
+
+	if (!memory)
+		return NULL;
+	fcntl(memory->fd, F_SETFD, FD_CLOEXEC);
+	memory->adopted = memory->exported = true;
+	device->used += size;
+	return memory;
 }
 
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *fd,

@@ -41,6 +41,7 @@ static const struct setting device_settings[] = {
 	{ "GPUMEM_EMU_COMPUTE_MODE", 0, 0, CU_COMPUTEMODE_EXCLUSIVE_PROCESS, FIELD(compute_mode) },
 	{ "GPUMEM_EMU_VMM", 1, 0, 1, FIELD(vmm) },
 	{ "GPUMEM_EMU_EXPORT", 1, 0, 1, FIELD(exports) },
+	{ "GPUMEM_EMU_OUTLIVES", 1, 0, 1, FIELD(outlives) },
 	{ "GPUMEM_EMU_RDMA", 1, 0, EMU_RDMA_BROKEN, FIELD(rdma) },
 	{ "GPUMEM_EMU_INTEGRATED", 0, 0, 1, FIELD(integrated) },
 	{ "GPUMEM_EMU_PAGE_CACHE", MAX_BYTES, 0, MAX_BYTES, FIELD(page_cache) },
