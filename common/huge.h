@@ -19,7 +19,8 @@
 static inline void *gm_map_aligned(size_t size, int flags, int fd)
 {
 	size_t whole = roundup(size, (size_t)getpagesize()), head;
-	char *area = mmap(NULL, whole + GM_HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	char *area =
+		mmap(NULL, whole + GM_HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	void *base;
 
 	if (area == MAP_FAILED)

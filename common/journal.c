@@ -224,7 +224,8 @@ static int scan(struct gm_journal *journal, const char **why)
 
 static struct header *map(const struct gm_journal *journal, int fd, int flags)
 {
-	void *base = mmap(NULL, journal->mapped, PROT_READ | PROT_WRITE, flags | MAP_NORESERVE, fd, 0);
+	void *base =
+		mmap(NULL, journal->mapped, PROT_READ | PROT_WRITE, flags | MAP_NORESERVE, fd, 0);
 
 	if (base == MAP_FAILED)
 		return NULL;
@@ -247,7 +248,8 @@ int gm_journal_open(int fd, struct gm_journal **result, const char **why)
 	gm_mutex_init(&journal->lock, GM_RANK_JOURNAL);
 	journal->mapped = file_size(header.limit);
 	journal->header = journal->shared = map(journal, fd, MAP_SHARED);
-	/* The writer may only be stopped, so for now its transaction is undone in a private copy. */
+	/* The writer may only be stopped, so for now its transaction is undone in a private copy.
+	 */
 	if (journal->header && header.undo_size)
 		journal->header = journal->draft = map(journal, fd, MAP_PRIVATE);
 	if (journal->header)
@@ -347,7 +349,8 @@ bool gm_journal_holds(const struct gm_journal *journal, gm_slot number, unsigned
 {
 	const struct slot *slot = slot_at(journal, number);
 
-	return number && slot->type == type && slot->size == size && !memcmp(slot->data, data, size);
+	return number && slot->type == type && slot->size == size &&
+	       !memcmp(slot->data, data, size);
 }
 
 static void make_empty(gm_slot number, struct slot *slot)

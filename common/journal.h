@@ -21,8 +21,9 @@
 #include <sys/types.h>
 
 #define GM_JOURNAL_VERSION 1 /* raise it when an earlier release would misread what is written */
-#define GM_JOURNAL_LIMIT ((uint64_t)4 << 30) /* of a daemon's slots; only used pages take memory \
-					      */
+#define GM_JOURNAL_LIMIT                                                        \
+	((uint64_t)4 << 30) /* of a daemon's slots; only used pages take memory \
+			     */
 #define GM_RECORD_MAX ((1u << 20) - 16)
 
 /* Record types. Their numbers never change. */

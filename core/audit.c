@@ -24,7 +24,8 @@ static const char *audit_piece(const struct gm_piece *piece, struct sums *sums)
 	CHECK(!gm_piece_lost(piece) || gm_alloc_damaged(alloc));
 	CHECK(resident || !gm_alloc_pinned(alloc) || alloc->displaced);
 	CHECK(gm_save_is_current(core, &piece->saved, GM_RECORD_PIECE));
-	CHECK(!resident || gm_save_is_current(core, &gm_place_base(&piece->place)->saved, GM_RECORD_EXTENT));
+	CHECK(!resident ||
+	      gm_save_is_current(core, &gm_place_base(&piece->place)->saved, GM_RECORD_EXTENT));
 	CHECK(piece->granted && piece->granted == gm_piece_needs(piece));
 	CHECK(piece->valid <= piece->size);
 	CHECK(piece->lru == gm_piece_lru(piece));
@@ -34,7 +35,8 @@ static const char *audit_piece(const struct gm_piece *piece, struct sums *sums)
 	CHECK(!piece->place.block || piece->place.block->owner == piece);
 	if (piece->stage) {
 		CHECK(!alloc->writers && piece->stage->piece == piece);
-		CHECK(gm_save_is_current(core, &gm_stage_chunk(piece->stage)->saved, GM_RECORD_CHUNK));
+		CHECK(gm_save_is_current(core, &gm_stage_chunk(piece->stage)->saved,
+					 GM_RECORD_CHUNK));
 		CHECK(piece->stage->size >= piece->valid);
 		CHECK(resident || piece->stage->size == piece->size);
 		CHECK(piece->stage->owned && piece->stage->range->owner == piece->stage);

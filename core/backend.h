@@ -97,7 +97,8 @@ struct gm_backend {
 	/* A close-on-exec descriptor that another process can import. */
 	int (*export)(struct gm_gpu *gpu, const struct gm_memory *memory, int *fd);
 
-	/* Like create(), for exported memory. @fd stays the caller's. It cannot be exported again. */
+	/* Like create(), for exported memory. @fd stays the caller's. It cannot be exported again.
+	 */
 	int (*import)(struct gm_gpu *gpu, int fd, uint64_t size, struct gm_memory *memory);
 
 	/*

@@ -174,7 +174,8 @@ static int check_staging(struct gm_core *core)
 	const struct gm_piece *piece;
 	int64_t bytes = 0;
 
-	for (struct gm_alloc *alloc = gm_alloc_after(core, 0); alloc; alloc = gm_alloc_following(alloc)) {
+	for (struct gm_alloc *alloc = gm_alloc_after(core, 0); alloc;
+	     alloc = gm_alloc_following(alloc)) {
 		if (alloc->attaches)
 			return -EBUSY;
 		gm_for_each_piece(piece, alloc)

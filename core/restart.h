@@ -95,9 +95,10 @@ void gm_core_restored(struct gm_core *core, struct gm_restored *restored);
 void gm_core_resume(struct gm_core *core);
 
 /**
- * gm_core_pause() - get ready for a successor, once no request runs: finish the uploads and stop
- * the background work. With @memory_dies it first copies everything to staging. The process may
- * then exit with no further call.
+ * gm_core_pause() - get ready for a successor: finish the uploads and stop the background work.
+ * With
+ * @memory_dies it also swaps everything out. Requests that would write, resize, swap in or attach
+ * sleep until gm_core_resume(). The process may then be stopped or killed, and nothing is lost.
  *
  * Return: 0; or, and it is not paused, -EIO if an upload keeps failing on a GPU that is not lost,
  * or with @memory_dies -EBUSY while anything is attached, or -ENOSPC if staging is too small.

@@ -3,8 +3,8 @@
  * Rebuilding a core from its journal. Every record is checked before it is used, no data is copied,
  * and neither the journal nor the keeper is changed: restart.c does that when the core resumes.
  *
- * Only the pieces say what is in use. Regions, holes, tallies and lists follow from them, and what a
- * request had only set aside, such as the target of an unfinished move, is free again.
+ * Only the pieces say what is in use. Regions, holes, tallies and lists follow from them, and what
+ * a request had only set aside, such as the target of an unfinished move, is free again.
  */
 #include <unistd.h>
 
@@ -46,11 +46,11 @@ struct restore {
 	const char *why;
 };
 
-#define for_each_record(restore, type, record, slot_, i)                                          \
-	for (size_t i = 0; i < gm_journal_count((restore)->journal, type) &&                      \
-			   ((slot_) = gm_journal_read((restore)->journal, type, i, &(record),     \
-						      sizeof(record))                             \
-					      .slot);                                             \
+#define for_each_record(restore, type, record, slot_, i)                                        \
+	for (size_t i = 0;                                                                      \
+	     i < gm_journal_count((restore)->journal, type) &&                                  \
+	     ((slot_) = gm_journal_read((restore)->journal, type, i, &(record), sizeof(record)) \
+				.slot);                                                         \
 	     i++)
 
 static int fail(struct restore *restore, int err, const char *why)
@@ -122,10 +122,12 @@ static int read_devices(struct restore *restore)
 	for_each_record(restore, GM_RECORD_DEVICE, record, slot, i) {
 		struct gm_device *device = gm_core_device(core, record.index);
 
-		if (!device || device->saved.counted || MAX(record.limit, record.headroom) > GM_BYTES_MAX)
+		if (!device || device->saved.counted ||
+		    MAX(record.limit, record.headroom) > GM_BYTES_MAX)
 			return damaged(restore, "a device's record is wrong");
 		if (record.granule != device->granule ||
-		    strncmp(record.gpu, core->config.backend->name(device->gpu), sizeof(record.gpu)) != 0)
+		    strncmp(record.gpu, core->config.backend->name(device->gpu),
+			    sizeof(record.gpu)) != 0)
 			return fail(restore, -EINVAL, "one of its devices is on another GPU");
 		/* A setting that was changed for this restart replaces what was in force. */
 		if (record.given_limit == device->given.limit)
@@ -289,7 +291,8 @@ static int read_slide(struct restore *restore)
 		if (!i && record.done == record.size)
 			continue;
 		if (i || record.done > record.size || !chunk_has(from, record.from, record.size) ||
-		    !chunk_has(to, record.to, record.size) || (from == to && record.from <= record.to))
+		    !chunk_has(to, record.to, record.size) ||
+		    (from == to && record.from <= record.to))
 			return damaged(restore, "the record of packing is wrong");
 		slide->record = record;
 		slide->from = from->host.base + record.from;
@@ -306,7 +309,9 @@ static bool piece_is_sound(const struct gm_record_piece *record, const struct gm
 	       record->size % (small ? GM_RANGE_ALIGN : device->granule) == 0 &&
 	       record->valid <= record->size && !(record->flags & ~GM_PIECE_FLAGS) &&
 	       (small ? !record->offset : !record->extent_offset) &&
-	       (record->extent_offset | record->chunk_offset | record->stage_size) % GM_RANGE_ALIGN == 0 &&
+	       (record->extent_offset | record->chunk_offset | record->stage_size) %
+			       GM_RANGE_ALIGN ==
+		       0 &&
 	       (!record->chunk || record->stage_size >= record->size);
 }
 
@@ -417,7 +422,8 @@ static int find_place(struct restore *restore, struct part *part)
 	source = &restore->sources[index];
 	gm_journal_read(restore->journal, GM_RECORD_EXTENT, (size_t)index, &record, sizeof(record));
 	if (record.device != device->index || record.size % device->granule ||
-	    record.size > GM_EXTENT_MAX || record.size < (uint64_t)piece->extent_offset + piece->size ||
+	    record.size > GM_EXTENT_MAX ||
+	    record.size < (uint64_t)piece->extent_offset + piece->size ||
 	    (small ? record.exported : record.size != piece->size))
 		return damaged(restore, "a piece does not fit its extent");
 	if (source->extent && !(small && source->region))
@@ -492,7 +498,8 @@ static int settle_alloc(struct restore *restore, struct gm_alloc *alloc)
 	gm_for_each_piece(piece, alloc) {
 		mark_if_changed(restore->core, &piece->saved, GM_RECORD_PIECE);
 		if (gm_piece_lost(piece))
-			restored->lost_bytes += MIN(piece->size, gm_alloc_end(alloc) - piece->offset);
+			restored->lost_bytes +=
+				MIN(piece->size, gm_alloc_end(alloc) - piece->offset);
 	}
 	alloc->displaced = alloc->pin && !gm_alloc_resident(alloc);
 	restored->files++;

@@ -68,7 +68,8 @@ int gm_gpu_probe(struct gm_gpu *gpu, uint64_t *free_bytes);
  */
 int gm_cuda_trial_export(struct gm_cuda *cuda);
 
-/** gm_cuda_trial_check() - the second half, in another process: whether @fd still has the pattern. */
+/** gm_cuda_trial_check() - the second half, in another process: whether @fd still has the pattern.
+ */
 bool gm_cuda_trial_check(struct gm_cuda *cuda, int fd);
 
 /** gm_gpu_has_context() - whether the GPU is open. */

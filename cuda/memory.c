@@ -25,7 +25,8 @@ static int check_access(struct gm_gpu *gpu, CUresult code)
 	return gm_on_device(gm_gpu_check(gpu, "cuMemSetAccess", code));
 }
 
-/* It takes over @handle, even when it fails. Return: -EOPNOTSUPP if the RDMA flag fails its trial. */
+/* It takes over @handle, even when it fails. Return: -EOPNOTSUPP if the RDMA flag fails its trial.
+ */
 static int map(struct gm_gpu *gpu, CUmemGenericAllocationHandle handle, uint64_t size,
 	       enum gm_rdma rdma, struct gm_memory *memory)
 {

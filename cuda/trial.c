@@ -38,7 +38,8 @@ static int copy(struct gm_gpu *gpu, enum gm_transfer_kind kind, const struct gm_
 	struct gm_fence *fence;
 	int ret;
 
-	host.base = mmap(NULL, host.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	host.base =
+		mmap(NULL, host.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	if (host.base == MAP_FAILED)
 		return -ENOMEM;
 	transfer.data = memcpy(host.base, bytes, PATTERN_SIZE);

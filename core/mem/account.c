@@ -270,7 +270,8 @@ static bool pays_already(struct gm_alloc *alloc, uid_t uid)
 
 static int hold_new(struct gm_op *op, struct gm_alloc *alloc, bool limited)
 {
-	uint64_t more = limited && !pays_already(alloc, op->uid) ? (uint64_t)charged_bytes(alloc) : 0;
+	uint64_t more =
+		limited && !pays_already(alloc, op->uid) ? (uint64_t)charged_bytes(alloc) : 0;
 	struct gm_account *account = gm_account_get(alloc->device, op->uid);
 	struct gm_hold *hold;
 	int err;
@@ -430,7 +431,8 @@ bool gm_device_next_user(struct gm_device *device, uint64_t from, struct gm_user
 	return account;
 }
 
-static int set_own_limit(struct gm_device *device, uid_t uid, enum gm_user_limit kind, uint64_t bytes)
+static int set_own_limit(struct gm_device *device, uid_t uid, enum gm_user_limit kind,
+			 uint64_t bytes)
 {
 	struct gm_account *account = gm_account_get(device, uid);
 	int err;

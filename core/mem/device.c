@@ -21,13 +21,20 @@ static void reserves_changed(struct gm_device *device)
 }
 
 /* Return a reserve with no cap and no expiry yet, or NULL. */
-struct gm_reserve *gm_reserve_new(struct gm_device *device, uint64_t bytes, const void *owner, uint64_t owner_id)
+struct gm_reserve *gm_reserve_new(struct gm_device *device, uint64_t bytes, const void *owner,
+				  uint64_t owner_id)
 {
 	struct gm_reserve *reserve = malloc(sizeof(*reserve));
 
 	if (!reserve)
 		return NULL;
-	*reserve = (struct gm_reserve){ .owner = owner, .owner_id = owner_id, .device = device->index, .bytes = bytes, .cap = GM_BYTES_MAX, };
+	*reserve = (struct gm_reserve){
+		.owner = owner,
+		.owner_id = owner_id,
+		.device = device->index,
+		.bytes = bytes,
+		.cap = GM_BYTES_MAX,
+	};
 	if (gm_save_enter(device->core, &reserve->saved, GM_RECORD_RESERVE)) {
 		free(reserve);
 		return NULL;

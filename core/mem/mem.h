@@ -28,8 +28,9 @@
 	for ((alloc) = gm_device_alloc_after(device, 0); (alloc); \
 	     (alloc) = gm_device_alloc_after(device, (alloc)->handle))
 
-#define gm_for_each_device(device, core) \
-	for ((device) = (core)->devices; (device) < (core)->devices + (core)->config.device_count; (device)++)
+#define gm_for_each_device(device, core)                                                           \
+	for ((device) = (core)->devices; (device) < (core)->devices + (core)->config.device_count; \
+	     (device)++)
 
 /* The devices that lie on @device's GPU, itself included. */
 #define gm_for_each_sibling(sibling, device)                                            \
@@ -61,7 +62,8 @@ void gm_save_drop(struct gm_core *core, gm_slot slot);
 void gm_save_slide_unlocks(struct gm_core *core, char *to, const char *from);
 
 /* Follow any change to what an object's record holds with this, before the lock is dropped. */
-static inline void gm_changed(struct gm_core *core, struct gm_saved *saved, enum gm_core_record type)
+static inline void gm_changed(struct gm_core *core, struct gm_saved *saved,
+			      enum gm_core_record type)
 {
 	if (saved->counted && !saved->marked)
 		gm_save_mark(core, saved, type);
@@ -131,7 +133,8 @@ void gm_device_close_unlocks(struct gm_device *device);
 void gm_device_refresh_unlocks(struct gm_device *device);
 void gm_device_probe(struct gm_op *op, struct gm_device *device);
 int gm_device_ask_free_unlocks(struct gm_device *device, uint64_t *bytes);
-struct gm_reserve *gm_reserve_new(struct gm_device *device, uint64_t bytes, const void *owner, uint64_t owner_id);
+struct gm_reserve *gm_reserve_new(struct gm_device *device, uint64_t bytes, const void *owner,
+				  uint64_t owner_id);
 void gm_reserve_set_cap(struct gm_device *device, struct gm_reserve *reserve, int64_t cap);
 void gm_reserve_end(struct gm_device *device, struct gm_reserve *reserve);
 void gm_reserves_expire(struct gm_device *device, uint64_t now);
@@ -210,7 +213,8 @@ void gm_region_drop_if_empty(struct gm_device *device, struct gm_region *region)
 int gm_regions_step(struct gm_op *op, struct gm_device *device);
 int gm_place_block(struct gm_device *device, struct gm_region *region, uint64_t size,
 		   struct gm_place *place);
-int gm_place_block_at(struct gm_device *device, struct gm_region *region, uint64_t offset, uint64_t size, struct gm_place *place);
+int gm_place_block_at(struct gm_device *device, struct gm_region *region, uint64_t offset,
+		      uint64_t size, struct gm_place *place);
 void gm_place_extent(struct gm_device *device, struct gm_extent *extent, struct gm_place *place);
 int gm_place_resize(struct gm_device *device, struct gm_place *place, uint64_t size);
 bool gm_place_take_over_region(struct gm_device *device, struct gm_place *place);
@@ -239,7 +243,9 @@ static inline uint64_t gm_place_size(const struct gm_place *place)
 /* chunk.c */
 int gm_chunk_create_unlocks(struct gm_core *core, size_t size, bool in_memory,
 			    struct gm_chunk **chunk);
-int gm_chunk_restore(struct gm_core *core, struct gm_device *device, const struct gm_record_chunk *record, gm_slot slot, int fd, struct gm_chunk **chunk);
+int gm_chunk_restore(struct gm_core *core, struct gm_device *device,
+		     const struct gm_record_chunk *record, gm_slot slot, int fd,
+		     struct gm_chunk **chunk);
 int gm_chunk_prepare(struct gm_op *op, struct gm_device *device, struct gm_chunk *chunk);
 void gm_chunk_destroy_unlocks(struct gm_core *core, struct gm_chunk *chunk);
 void gm_chunk_cut_unlocks(struct gm_core *core, struct gm_chunk *chunk);
@@ -299,7 +305,8 @@ void gm_staging_set_limit(struct gm_op *op, struct gm_core *core, uint64_t limit
 void gm_staging_settle(struct gm_op *op, struct gm_core *core);
 int gm_stage_new(struct gm_op *op, struct gm_device *device, uint32_t size,
 		 struct gm_stage **stage);
-int gm_stage_restore(struct gm_device *device, struct gm_chunk *chunk, uint32_t offset, uint32_t size, struct gm_stage **stage);
+int gm_stage_restore(struct gm_device *device, struct gm_chunk *chunk, uint32_t offset,
+		     uint32_t size, struct gm_stage **stage);
 void gm_stage_shrink(struct gm_stage *stage, uint32_t size);
 void gm_stage_free(struct gm_stage *stage);
 void gm_piece_drop_clean(struct gm_piece *piece);

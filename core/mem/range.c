@@ -291,8 +291,8 @@ int gm_range_alloc_last(struct gm_ranges *ranges, struct gm_span *span, uint64_t
 	return take(ranges, last, size, block);
 }
 
-int gm_range_alloc_at(struct gm_ranges *ranges, struct gm_span *span, uint64_t offset, uint64_t size,
-		      struct gm_range **block)
+int gm_range_alloc_at(struct gm_ranges *ranges, struct gm_span *span, uint64_t offset,
+		      uint64_t size, struct gm_range **block)
 {
 	struct gm_range *gap = NULL;
 	int err = offset < span->last->offset ? -ENOSPC : 0;

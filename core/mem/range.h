@@ -75,8 +75,8 @@ int gm_range_alloc_last(struct gm_ranges *ranges, struct gm_span *span, uint64_t
 			struct gm_range **block);
 
 /** gm_range_alloc_at() - the same, at an aligned @offset in that hole. */
-int gm_range_alloc_at(struct gm_ranges *ranges, struct gm_span *span, uint64_t offset, uint64_t size,
-		      struct gm_range **block);
+int gm_range_alloc_at(struct gm_ranges *ranges, struct gm_span *span, uint64_t offset,
+		      uint64_t size, struct gm_range **block);
 
 /**
  * gm_range_resize() - grow or shrink a block to @size > 0 where it lies.

@@ -5,8 +5,9 @@
  * Whatever changes an object's lasting state marks the object, and gm_unlock() writes all that are
  * marked as one transaction. Nothing reaches the driver, staging or a caller before the lock is
  * dropped. So the journal always holds a state that other threads could have seen, and is never
- * behind the memory: a move is recorded after its copy, and before its source is reused or released.
- * The audit compares every record with its object, and so finds a change that was not marked.
+ * behind the memory: a move is recorded after its copy, and before its source is reused or
+ * released. The audit compares every record with its object, and so finds a change that was not
+ * marked.
  *
  * An object gets its slot, and room on the list of marks, when it is made. Marking cannot fail.
  */
@@ -14,7 +15,7 @@
 
 #include "core/mem/mem.h"
 
-#define OBJECT(type, saved_) ((const type *)((const char *)(saved_) - offsetof(type, saved)))
+#define OBJECT(type, saved_) ((const type *)((const char *)(saved_)-offsetof(type, saved)))
 
 union record {
 	struct gm_record_core core;

@@ -279,7 +279,8 @@ static int plan_add(struct plan *plan, struct gm_device *device)
 	share->device = device;
 	if (plan->room->dry_run)
 		return 0;
-	share->reserve = gm_reserve_new(device, plan->room->bytes, plan->room->owner, plan->room->owner_id);
+	share->reserve =
+		gm_reserve_new(device, plan->room->bytes, plan->room->owner, plan->room->owner_id);
 	return share->reserve ? 0 : -ENOMEM;
 }
 

@@ -327,7 +327,7 @@ struct emu_memory {
 	uint64_t id; /* of the handle, which is to be released @retains times */
 	unsigned int retains;
 	bool exportable, exported, imported;
-	bool adopted; /* imported by a server, and counted in its device's @used */
+	bool inherited; /* imported by a server, and counted in its device's @used */
 	bool refuses_access; /* made with an RDMA flag that the device only claims to support */
 	struct emu_charge charge; /* its device is NULL if this process is not charged */
 	char *view; /* strict mode: the emulator's private mapping, for copies */

@@ -96,7 +96,7 @@ static void destroy(struct emu_memory *memory)
 	emu_lock();
 	if (memory->charge.device)
 		emu_device_refund(&memory->charge);
-	if (memory->adopted)
+	if (memory->inherited)
 		memory->device->used -= memory->size;
 	pthread_mutex_destroy(&memory->warming);
 	free(memory);
@@ -377,14 +377,14 @@ static bool exporter_lives(int fd)
 }
 
 /* Count imported memory as a creator would: with a file of its own, until no export is left. */
-static struct emu_memory *adopt(struct emu_device *device, size_t size, int fd)
+static struct emu_memory *inherit(struct emu_device *device, size_t size, int fd)
 {
-	struct emu_memory *memory = wrap(device, size, reopen(fd, LOCK_UN));
+	struct emu_memory *memory = emu_memory_adopt(device, size, reopen(fd, LOCK_UN));
 
 	if (!memory)
 		return NULL;
 	fcntl(memory->fd, F_SETFD, FD_CLOEXEC);
-	memory->adopted = memory->exported = true;
+	memory->inherited = memory->exported = true;
 	device->used += size;
 	return memory;
 }
@@ -403,7 +403,13 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
 	err = identify((intptr_t)fd, &device, &size);
 	if (err)
 		return err;
-	memory = emu_memory_adopt(device, size, fcntl((int)(intptr_t)fd, F_DUPFD_CLOEXEC, 0));
+	if (!device->outlives && !exporter_lives((int)(intptr_t)fd))
+		return CUDA_ERROR_INVALID_VALUE;
+	if (emu.serving)
+		memory = inherit(device, size, (int)(intptr_t)fd);
+	else
+		memory = emu_memory_adopt(device, size,
+					  fcntl((int)(intptr_t)fd, F_DUPFD_CLOEXEC, 0));
 	if (!memory)
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	emu_cost_add(EMU_COST_IMPORT);

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "fs/daemon/devices.h"
+#include "fs/daemon/lasting.h"
 #include "fs/daemon/log.h"
 #include "fs/daemon/report.h"
 #include "fs/daemon/restore.h"
@@ -88,7 +89,7 @@ static void notify(void *context, const struct gm_event *event)
 	record_event(fs, event);
 }
 
-static int start_core(struct gm_fs *fs)
+static int start_core(struct gm_fs *fs, const char **why)
 {
 	struct gm_device_config *devices = calloc(fs->device_count, sizeof(*devices));
 	const struct gm_config config = {
@@ -110,7 +111,8 @@ static int start_core(struct gm_fs *fs)
 		return -ENOMEM;
 	for (unsigned int i = 0; i < fs->device_count; i++)
 		devices[i] = fs->devices[i].config;
-	err = gm_core_new(&config, &fs->core);
+	err = fs->supervision.journal ? gm_lasting_core_new(fs, config, why) :
+					gm_core_new(&config, &fs->core);
 	free(devices);
 	for (unsigned int i = 0; !err && i < fs->device_count; i++)
 		fs->devices[i].core = gm_core_device(fs->core, i);
@@ -130,6 +132,7 @@ static int build_tree(struct gm_fs *fs)
 
 static int start_parts(struct gm_fs *fs)
 {
+	const char *why = NULL;
 	int err = gm_reporter_new(fs, &fs->reporter);
 
 	if (!err)
@@ -139,7 +142,9 @@ static int start_parts(struct gm_fs *fs)
 	if (!err)
 		err = gm_reaper_new(fs, &fs->reaper);
 	if (!err)
-		err = start_core(fs);
+		err = start_core(fs, &why);
+	if (err && why)
+		return gm_fail(err, "cannot take over the journal: %s", why);
 	if (!err)
 		gm_tree_init(&fs->tree, fs->core, fs->events, &fs->quotas, fs->supervision.journal);
 	if (!err && fs->restored)

@@ -62,6 +62,7 @@ struct gm_supervision {
 	struct gm_journal *journal;
 	uint64_t instance, restarts;
 	bool memory_dies;
+	bool planned; /* the predecessor is only paused, and goes on if this daemon fails */
 };
 
 /** struct gm_fs - once requests are served, only the members from @tree on change. */
