@@ -13,7 +13,7 @@ _gpumem_offer() {
 
 _gpumem() {
 	local command=${COMP_WORDS[1]} previous=${COMP_WORDS[COMP_CWORD - 1]}
-	local current=${COMP_WORDS[COMP_CWORD]} prefix='' users=()
+	local current=${COMP_WORDS[COMP_CWORD]} prefix='' table=()
 
 	COMPREPLY=()
 	if ((COMP_CWORD == 1)); then
@@ -27,8 +27,9 @@ _gpumem() {
 	elif [[ $command != plan && $previous =~ ^(-[a-zJ]*[os]|--output|--sort)$ ]]; then
 		prefix=${current%"${current##*[,+]}"}
 		current=${current#"$prefix"}
-		[[ " ${COMP_WORDS[*]} " != *' --users '* ]] || users=(--users)
-		_gpumem_offer 's/^  ([A-Z%]+) .*/\1/p' "${command/#top/ls}" "${users[@]}" --help
+		[[ " ${COMP_WORDS[*]} " != *' --users '* ]] || table=(--users)
+		[[ " ${COMP_WORDS[*]} " != *' --summary '* ]] || table=(--summary)
+		_gpumem_offer 's/^  ([A-Z%]+) .*/\1/p' "${command/#top/ls}" "${table[@]}" --help
 	elif [[ $command =~ ^(df|map|compact)$ || " ${COMP_WORDS[*]}" == *' --free'* ]]; then
 		_gpumem_offer p df -no DEVICE
 	fi

@@ -25,6 +25,7 @@ static const struct command {
 	{ "unpin", gm_command_unpin, "let files be swapped out again" },
 	{ "prefetch", gm_command_prefetch, "bring files to the device" },
 	{ "evict", gm_command_evict, "swap files out, or make room for another program" },
+	{ "rm", gm_command_rm, "delete files, and wait for their memory" },
 	{ "compact", gm_command_compact, "give spare memory back to the driver" },
 	{ "load", gm_command_load, "copy files and folders in, atomically and faster than cp" },
 	{ "run", gm_command_run, "run a program with its device allocations as files" },

@@ -7,6 +7,7 @@
 #include "fs/daemon/process.h"
 #include "fs/sys/sys.h"
 #include "fs/tree/control.h"
+#include "fs/tree/temp.h"
 
 #define MAX_HOLDERS 1024 /* that one line names */
 
@@ -14,7 +15,8 @@ struct row {
 	struct gm_alloc_stat stat;
 	const char *path;
 	size_t holders;
-	pid_t pids[MAX_HOLDERS];
+	bool temporary;
+	struct gm_holder_view views[MAX_HOLDERS];
 	char buffer[PATH_MAX];
 };
 
@@ -28,7 +30,8 @@ static bool describe(struct gm_fs *fs, const struct gm_file *file, struct gm_all
 	if (!node || !node->names || !gm_fs_owns(fs, file->uid, node))
 		return false;
 	row->path = gm_node_path(node, row->buffer, sizeof(row->buffer));
-	row->holders = gm_holder_list(&fs->tree, node, row->pids, MAX_HOLDERS);
+	row->holders = gm_holder_view(&fs->tree, node, row->views, MAX_HOLDERS);
+	row->temporary = gm_temp_is_or_was(node);
 	return true;
 }
 
@@ -48,8 +51,9 @@ static char *put_number(char *at, const char *before, uint64_t value)
 }
 
 /* gpumem top reads every row each second, and printf() would be most of that cost. */
-static void print_figures(const struct gm_alloc_stat *stat, FILE *out)
+static void print_figures(const struct row *row, FILE *out)
 {
+	const struct gm_alloc_stat *stat = &row->stat;
 	char text[512], *at = stpcpy(text, ",\"handle\":\"");
 
 	for (int shift = 60; shift >= 0; shift -= 4)
@@ -63,23 +67,50 @@ static void print_figures(const struct gm_alloc_stat *stat, FILE *out)
 	at = put_number(at, ",\"attaches\":", stat->attaches);
 	at = put_number(at, ",\"idle_ms\":", stat->idle_ms);
 	at = put_number(at, ",\"uid\":", stat->uid);
-	at = put_flag(at, ",\"deleted\":", stat->deleted);
+	at = put_flag(at, ",\"temporary\":", row->temporary);
 	fwrite_unlocked(text, 1, (size_t)(at - text), out);
 }
 
-static void print_row(const struct row *row, FILE *out)
+/* A descriptor can outlive the process that opened it. */
+static void drop_dead(struct row *row)
+{
+	size_t kept = 0;
+
+	for (size_t i = 0; i < row->holders; i++)
+		if (gm_process_exists(row->views[i].pid))
+			row->views[kept++] = row->views[i];
+	row->holders = kept;
+}
+
+/* Older readers take an array to end at the first ']', so no text from a user may go in one. */
+static void print_holds(const struct row *row, FILE *out)
+{
+	fputs_unlocked(",\"holds\":[", out);
+	for (size_t i = 0; i < row->holders; i++) {
+		const struct gm_holder_view *view = &row->views[i];
+
+		fprintf(out, "%s{\"hold\":\"%s\",\"recalled\":%s,\"ending\":%s,\"pid\":%d}",
+			i ? "," : "", gm_hold_name(view->state), view->recalled ? "true" : "false",
+			view->ending ? "true" : "false", view->pid);
+	}
+	fputc_unlocked(']', out);
+}
+
+static void print_row(struct row *row, FILE *out)
 {
 	const char *comma = "";
 
+	drop_dead(row);
 	fputs_unlocked("{\"path\":", out);
 	gm_json_text(out, "path", row->path, "");
-	print_figures(&row->stat, out);
+	print_figures(row, out);
+	print_holds(row, out);
+	fputs_unlocked(row->stat.deleted ? ",\"deleted\":true" : ",\"deleted\":false", out);
 	fputs_unlocked(",\"holders\":[", out);
-	/* A descriptor can outlive the process that opened it. */
 	for (size_t i = 0; i < row->holders; i++) {
-		if (!gm_process_exists(row->pids[i]))
+		if (row->views[i].state == GM_HELD_SLEEPING)
 			continue;
-		fprintf(out, "%s%d", comma, row->pids[i]);
+		fprintf(out, "%s%d", comma, row->views[i].pid);
 		comma = ",";
 	}
 	fputs_unlocked("]}\n", out);

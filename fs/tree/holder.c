@@ -1,15 +1,25 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "fs/tree/holder.h"
 
+#include <sys/param.h>
+
+#include "fs/daemon/peer.h"
+
+#define VIEWED_MOST 64 /* holders of one process, which bounds how long a listing has the lock */
 #define ORDER(a, b) (((a) > (b)) - ((a) < (b)))
 
-/* Of one process's holders of a file, those that are asleep come last. */
+/* Of one process's holders of a file, those that matter most come first. */
+static int rank(const struct gm_holder *holder)
+{
+	return holder->asleep ? 2 : holder->kind == GM_HOLD_OPEN;
+}
+
 static int compare(const struct gm_holder *a, const struct gm_holder *b)
 {
-	return ORDER(a->ino, b->ino)		   ?:
-		       ORDER(a->pid, b->pid)	   ?:
-		       ORDER(a->asleep, b->asleep) ?:
-						     ORDER((uintptr_t)a, (uintptr_t)b);
+	return ORDER(a->ino, b->ino)	       ?:
+		       ORDER(a->pid, b->pid)   ?:
+		       ORDER(rank(a), rank(b)) ?:
+						 ORDER((uintptr_t)a, (uintptr_t)b);
 }
 
 /* NOLINTNEXTLINE */
@@ -81,6 +91,37 @@ size_t gm_holder_list(struct gm_tree *tree, struct gm_node *node, pid_t *pids, s
 		pid = holder->pid;
 		if (!holder->asleep)
 			pids[count++] = pid;
+	}
+	return count;
+}
+
+static void add_to_view(const struct gm_holder *holder, struct gm_holder_view *view)
+{
+	static const enum gm_hold_state states[] = {
+		[GM_HOLD_OPEN] = GM_HELD_OPEN,
+		[GM_HOLD_SET] = GM_HELD_SET,
+		[GM_HOLD_ATTACH] = GM_HELD_ATTACHED,
+	};
+	enum gm_hold_state state = holder->asleep ? GM_HELD_SLEEPING : states[holder->kind];
+
+	view->state = MIN(view->state, state);
+	view->ending |= holder->peer && holder->peer->endings;
+}
+
+size_t gm_holder_view(struct gm_tree *tree, const struct gm_node *node,
+		      struct gm_holder_view *views, size_t room)
+{
+	struct gm_holder *holder;
+	size_t count = 0;
+
+	for (pid_t pid = 0; count < room && (holder = gm_holder_first(tree, node->ino, pid + 1));
+	     count++) {
+		pid = holder->pid;
+		views[count] = (struct gm_holder_view){ pid, .state = GM_HELD_SLEEPING };
+		for (int i = 0; i < VIEWED_MOST && holder && holder->pid == pid; i++) {
+			add_to_view(holder, &views[count]);
+			holder = gm_holder_next(holder);
+		}
 	}
 	return count;
 }

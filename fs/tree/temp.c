@@ -35,6 +35,15 @@ const struct gm_node *gm_temp_root(const struct gm_node *node)
 	return root;
 }
 
+bool gm_temp_is_or_was(const struct gm_node *node)
+{
+	if (node->nlink)
+		return gm_temp_root(node);
+	while (node->temporary && !node->temp_root)
+		node = node->names->parent;
+	return node->temporary;
+}
+
 static bool is_finalized(const struct gm_node *node)
 {
 	struct gm_alloc_stat stat;

@@ -21,6 +21,9 @@
 /** gm_temp_root() - the descriptor's directory, if @node is one or is a temporary in one. */
 const struct gm_node *gm_temp_root(const struct gm_node *node);
 
+/** gm_temp_is_or_was() - whether a file is a temporary, or was deleted as one. */
+bool gm_temp_is_or_was(const struct gm_node *node);
+
 /** gm_temp_may_vanish() - whether the daemon may remove its name without a request to unlink it. */
 bool gm_temp_may_vanish(const struct gm_node *node);
 

@@ -46,6 +46,7 @@ static const struct kind {
 	{ PLAIN(SWEEP, scope), 0, false },
 	{ PLAIN(PIN_SET, set), 0, false },
 	{ PLAIN(UNPIN_SET, unset), 0, false },
+	{ PLAIN(DELETE_KILLS, mode), 0, false },
 };
 
 static const size_t sizes[FILES] = { 0, 1000, DAEMON_GRANULE + 1, 3 * DAEMON_GRANULE };

@@ -27,6 +27,8 @@ static const char help[] =
 	BYTES("RESIDENT", used_bytes, "the GPU memory that files use") \
 	BYTES("HELD", held_bytes, "the part of RESIDENT that cannot be swapped out: pinned or attached") \
 	BYTES("PINNED", pinned_bytes, "another name for HELD") \
+	BYTES("LEASED", leased_bytes, "the part of RESIDENT that only swappable buffers have mapped") \
+	BYTES("OVERDUE", overdue_bytes, "the part of LEASED that was recalled and not given back in time") \
 	BYTES("SWAPPED", swapped_bytes, "data that is only on the host") \
 	BYTES("STAGING", staging_bytes, "host memory for swap: SWAPPED, and copies of resident data") \
 	BYTES("DELETED", deleted_bytes, "files that are deleted, but still open or attached") \

@@ -12,8 +12,6 @@
 #include "tools/cmd/record.h"
 #include "tools/ui/text.h"
 
-#define DELETED " (deleted)"
-
 enum {
 	KEY_END = 1,
 	KEY_SLASH,
@@ -40,23 +38,20 @@ static void append(struct gm_files *files, const struct gm_file_row *row)
 	files->rows[files->count++] = *row;
 }
 
-static void add(struct reader *reader, struct gm_file_row *row, const char *path,
-		const char *holders)
+static void add(struct reader *reader, struct gm_file_row *row, const char *path)
 {
 	const char *root = gpumem_root(reader->target->mount);
 	size_t name_size = sizeof(reader->prefix) + strlen(path);
 	char *end;
 
-	row->path = gm_need(malloc(strlen(root) + strlen(holders) + 2 + name_size +
-				   (row->deleted ? name_size + sizeof(DELETED) : 0)));
+	row->path = gm_need(malloc(strlen(root) + 1 + name_size +
+				   (row->deleted ? name_size + sizeof(GM_DELETED_MARK) : 0)));
 	end = stpcpy(stpcpy(row->path, root), "/");
 	row->name = row->label = end;
 	end = stpcpy(stpcpy(end, reader->prefix), path) + 1;
-	row->holders = end;
-	end = stpcpy(end, holders) + 1;
 	if (row->deleted) {
 		row->label = end;
-		stpcpy(stpcpy(stpcpy(end, reader->prefix), path), DELETED);
+		stpcpy(stpcpy(stpcpy(end, reader->prefix), path), GM_DELETED_MARK);
 	}
 	row->device = reader->device;
 	append(reader->files, row);
@@ -72,6 +67,8 @@ static void take_member(struct gm_file_row *row, const char *key, const char *va
 	GM_RECORD_NUMBER(row, pins, key, value);
 	GM_RECORD_NUMBER(row, attaches, key, value);
 	GM_RECORD_NUMBER(row, deleted, key, value);
+	GM_RECORD_NUMBER(row, leases, key, value);
+	GM_RECORD_NUMBER(row, temporary, key, value);
 	GM_RECORD_NUMBER(row, uid, key, value);
 	if (!strcmp(key, "handle"))
 		memcpy(row->handle, value, strnlen(value, sizeof(row->handle) - 1));
@@ -85,22 +82,26 @@ static void take_line(char *line, void *context)
 	struct reader *reader = context;
 	const char *key, *path = NULL, *holders = "";
 	struct gm_file_row row = { 0 };
-	char *value;
+	char *value, *holds = NULL;
 
 	while (gm_record_next(&line, &key, &value)) {
 		if (!strcmp(key, "path"))
 			path = value;
 		else if (!strcmp(key, "holders"))
 			holders = value;
+		else if (!strcmp(key, "holds"))
+			holds = value;
 		else
 			take_member(&row, key, value);
 	}
 	if (*reader->handle && !strcmp(reader->handle, row.handle)) {
-		add(reader, &row, reader->target->within, holders);
+		path = reader->target->within;
 		*reader->handle = '\0';
-	} else if (path && gm_target_covers(reader->target, reader->device, path)) {
-		add(reader, &row, path, holders);
+	} else if (!path || !gm_target_covers(reader->target, reader->device, path)) {
+		return;
 	}
+	row.holds = gm_holds_parse(holds, holders, row.attaches ? GM_HELD_ATTACHED : GM_HELD_OPEN);
+	add(reader, &row, path);
 }
 
 /* The daemon lists only the caller's own files, but describes any that the caller can open. */
@@ -119,7 +120,7 @@ static void add_unlisted(struct reader *reader, const struct gpumem_stat *stat, 
 	};
 
 	memcpy(row.handle, reader->handle, sizeof(row.handle));
-	add(reader, &row, reader->target->within, "");
+	add(reader, &row, reader->target->within);
 }
 
 bool gm_files_read(struct gm_target *target, void *context)
@@ -152,7 +153,7 @@ bool gm_files_read(struct gm_target *target, void *context)
 
 struct ranked {
 	char *key;
-	const struct gm_file_row *row;
+	struct gm_file_row *row;
 };
 
 /*
@@ -196,7 +197,7 @@ void gm_files_sort(struct gm_files *files)
 	qsort(ranks, files->count, sizeof(*ranks), by_key);
 	for (size_t i = 0; i < files->count; i++) {
 		if (i + 1 < files->count && !by_key(&ranks[i], &ranks[i + 1]))
-			free(ranks[i].row->path);
+			gm_file_row_free(ranks[i].row);
 		else
 			append(&sorted, ranks[i].row);
 		free(ranks[i].key);
@@ -218,10 +219,16 @@ const struct gm_file_row *gm_files_find(const struct gm_files *files, const char
 	return bsearch(handle, files->rows, files->count, sizeof(*files->rows), handle_order);
 }
 
+void gm_file_row_free(struct gm_file_row *row)
+{
+	free(row->path);
+	gm_holds_free(row->holds);
+}
+
 void gm_files_free(struct gm_files *files)
 {
 	for (size_t i = 0; i < files->count; i++)
-		free(files->rows[i].path);
+		gm_file_row_free(&files->rows[i]);
 	free(files->rows);
 	*files = (struct gm_files){ 0 };
 }
@@ -293,8 +300,14 @@ static struct gm_cell own_cell(const struct gm_file_row *row, unsigned int colum
 		return (struct gm_cell){ .text = gm_user_name(row->uid) };
 	case GM_FILE_UID:
 		return (struct gm_cell){ .number = row->uid };
+	case GM_FILE_LEASES:
+		return (struct gm_cell){ .number = row->leases };
+	case GM_FILE_HOLD:
+		return (struct gm_cell){ .text = row->holds ? row->holds->states : "" };
+	case GM_FILE_SLEEPERS:
+		return (struct gm_cell){ .text = row->holds ? row->holds->sleepers : "" };
 	default:
-		return (struct gm_cell){ .text = row->holders };
+		return (struct gm_cell){ .text = row->holds ? row->holds->holders : "" };
 	}
 }
 
@@ -349,9 +362,15 @@ static const struct gm_column columns[GM_FILE_COLUMNS + 1] = {
 	[GM_FILE_IDLE] = { "IDLE", "idle_ms", GM_CELL_MS,
 			   "the time since it was last read, written or held" },
 	[GM_FILE_HOLDERS] = { "HOLDERS", "holders", GM_CELL_NUMBERS,
-			      "the processes that have it open, attached or in a working set" },
+			      "the processes that have it open, attached, leased or in a working set" },
+	[GM_FILE_HOLD] = { "HOLD", "hold", GM_CELL_TEXT, "the ways in which processes hold it" },
+	[GM_FILE_SLEEPERS] = { "SLEEPERS", "sleepers", GM_CELL_NUMBERS,
+			       "the processes that have released it, and may want it back" },
+	[GM_FILE_LEASES] = { "LEASES", "leases", GM_CELL_NUMBER,
+			     "how many swappable buffers it has, mapped or not" },
 };
 
-const struct gm_table gm_file_table = { "files", columns,
-					"SIZE,RES%,STATE,PIN,GENERATION,OWNER,IDLE,HOLDERS,NAME",
-					file_cell };
+const struct gm_table gm_file_table = {
+	"files", columns, "SIZE,RES%,STATE,PIN,GENERATION,OWNER,IDLE,SLEEPERS,HOLD,HOLDERS,NAME",
+	file_cell
+};

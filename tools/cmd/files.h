@@ -5,23 +5,28 @@
 
 #include <sys/types.h>
 
+#include "tools/cmd/holds.h"
 #include "tools/cmd/target.h"
 #include "tools/ui/table.h"
 
+#define GM_DELETED_MARK " (deleted)"
+#define GM_WEIGHTS "*.@(safetensors|bin|pt|pth|ckpt|gguf|onnx|h5|msgpack)" /* for FNM_EXTMATCH */
+
 /**
  * struct gm_file_row - a file, or in a tree a directory with the sums of what is in it.
- * @path: absolute. It is one allocation with the next three.
+ * @path: absolute. It is one allocation with the next two.
  * @name: the same from "devN" on
  * @label: what a table shows: @name, which is marked if the file is deleted
- * @holders: process IDs with commas between
+ * @holds: NULL if there are none
  */
 struct gm_file_row {
 	char *path;
-	const char *name, *label, *holders;
+	const char *name, *label;
+	struct gm_holds *holds;
 	uint64_t size, resident_bytes, generation, idle_ms;
 	char handle[17];
-	bool pin, deleted, directory;
-	unsigned int device, state, pins, attaches, depth;
+	bool pin, deleted, temporary, directory;
+	unsigned int device, state, pins, attaches, leases, depth;
 	uid_t uid;
 };
 
@@ -48,6 +53,9 @@ enum gm_file_column {
 	GM_FILE_UID,
 	GM_FILE_IDLE,
 	GM_FILE_HOLDERS,
+	GM_FILE_HOLD,
+	GM_FILE_SLEEPERS,
+	GM_FILE_LEASES,
 	GM_FILE_COLUMNS
 };
 
@@ -62,6 +70,7 @@ void gm_files_sort(struct gm_files *files);
 /** gm_files_find() - the row with this handle, or NULL. @files must be in the daemon's order. */
 const struct gm_file_row *gm_files_find(const struct gm_files *files, const char *handle);
 
+void gm_file_row_free(struct gm_file_row *row);
 void gm_files_free(struct gm_files *files);
 
 /** gm_user_name() - the user's name, or the uid if there is none. The string is never freed. */

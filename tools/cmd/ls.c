@@ -6,6 +6,7 @@
 
 #include "tools/cmd/commands.h"
 #include "tools/cmd/files.h"
+#include "tools/cmd/summary.h"
 #include "tools/ui/text.h"
 
 static const char ls_help[] =
@@ -14,9 +15,11 @@ static const char ls_help[] =
 	"long as they are open or attached.\n"
 	"\n"
 	"  gpumem ls --sort size dev0        the largest first\n"
+	"  gpumem ls --summary               the models and programs\n"
 	"  gpumem ls --tree                  with sums for each directory\n"
 	"  gpumem ls -no PATH,IDLE -s idle   the longest unused first\n"
 	"\n"
+	"      --summary         a row for each model or program; --summary --help lists its columns\n"
 	"  -t, --tree            show the directories too\n"
 	"  -u, --user USER       only the files that this user owns\n";
 
@@ -146,13 +149,14 @@ static void keep_owner(struct gm_files *files, uid_t owner)
 		if (owner == GM_ANY_USER || files->rows[i].uid == owner)
 			files->rows[kept++] = files->rows[i];
 		else
-			free(files->rows[i].path);
+			gm_file_row_free(&files->rows[i]);
 	files->count = kept;
 }
 
 int gm_command_ls(int argc, char **argv)
 {
 	static const struct option options[] = { { "tree", no_argument, NULL, 't' },
+						 { "summary", no_argument, NULL, GM_OPTION_OWN },
 						 { "user", required_argument, NULL, 'u' },
 						 GM_LISTING_OPTIONS,
 						 GM_LAST_OPTIONS };
@@ -163,8 +167,14 @@ int gm_command_ls(int argc, char **argv)
 	struct gm_listing listing = { .table = &gm_file_table };
 	struct gm_files files = { 0 };
 	uid_t owner = GM_ANY_USER;
-	bool good;
+	bool good, summary;
 
+	/* --summary decides which columns there are, so it is looked for first. */
+	for (int option; (option = gm_next_option(argc, argv, &syntax));)
+		if (option == GM_OPTION_OWN)
+			listing.table = syntax.table = &gm_summary_table;
+	summary = listing.table == &gm_summary_table;
+	optind = 0;
 	for (int option; (option = gm_next_option(argc, argv, &syntax));) {
 		if (option == 'u')
 			owner = gm_user_parse(optarg);
@@ -172,10 +182,14 @@ int gm_command_ls(int argc, char **argv)
 			listing.depth = row_depth;
 		gm_listing_option(&listing, option);
 	}
+	if (summary && listing.depth)
+		gm_usage_error("choose --summary or --tree");
 	good = gm_targets_visit(argv + optind, gm_files_read, &files);
 	keep_owner(&files, owner);
 	gm_files_sort(&files);
-	if (listing.depth && (good || files.count))
+	if (summary && (good || files.count))
+		gm_summary_print(&listing, &files);
+	else if (listing.depth && (good || files.count))
 		print_tree(&listing, &files);
 	else if (good || files.count)
 		gm_listing_print_array(&listing, files.rows, files.count, sizeof(*files.rows));
@@ -205,7 +219,7 @@ int gm_command_stat(int argc, char **argv)
 	bool good;
 
 	table.defaults = "PATH,DEVICE,SIZE,RESIDENT,STATE,PIN,PINS,ATTACHES,DELETED,GENERATION,"
-			 "HANDLE,OWNER,IDLE,HOLDERS";
+			 "HANDLE,OWNER,IDLE,HOLDERS,HOLD,SLEEPERS,LEASES";
 	for (int option; (option = gm_next_option(argc, argv, &syntax));)
 		gm_listing_option(&listing, option);
 	if (optind == argc)

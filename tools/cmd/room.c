@@ -93,7 +93,8 @@ static void name_obstacle(const struct gm_file_row *file)
 		gm_warn("%7s  %s: pinned", GM_SIZE(file->resident_bytes), file->label);
 	else
 		gm_warn("%7s  %s: %s by process %s", GM_SIZE(file->resident_bytes), file->label,
-			file->attaches ? "attached" : "held", *file->holders ? file->holders : "?");
+			file->attaches ? "attached" : "held",
+			file->holds ? file->holds->holders : "?");
 }
 
 static void explain(const struct gm_evict_request *request, const struct gpumem_ioc_room *room,

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -200,6 +201,13 @@ int gm_target_ioctl(const struct gm_target *target, unsigned long request, void 
 	return err;
 }
 
+bool gm_is_foreign_namespace(uint64_t pid_namespace)
+{
+	struct stat ours;
+
+	return pid_namespace && !stat("/proc/self/ns/pid", &ours) && ours.st_ino != pid_namespace;
+}
+
 static void take_figure(char *line, void *context)
 {
 	struct gm_usage *usage = context;
@@ -218,6 +226,8 @@ static void take_figure(char *line, void *context)
 	GM_RECORD_NUMBER(usage, device_bytes, key, line);
 	GM_RECORD_NUMBER(usage, used_bytes, key, line);
 	GM_RECORD_NUMBER(usage, pinned_bytes, key, line);
+	GM_RECORD_NUMBER(usage, leased_bytes, key, line);
+	GM_RECORD_NUMBER(usage, overdue_bytes, key, line);
 	GM_RECORD_NUMBER(usage, swapped_bytes, key, line);
 	GM_RECORD_NUMBER(usage, deleted_bytes, key, line);
 	GM_RECORD_NUMBER(usage, spare_bytes, key, line);

@@ -61,12 +61,16 @@ bool gm_target_read(const struct gm_target *target, unsigned int device, const c
 /** gm_target_ioctl() - one call on a control descriptor of its own. Return: 0 or -errno. */
 int gm_target_ioctl(const struct gm_target *target, unsigned long request, void *argument);
 
+/** gm_is_foreign_namespace() - whether gpumem_ioc_info.pid_namespace is known not to be ours. */
+bool gm_is_foreign_namespace(uint64_t pid_namespace);
+
 /** struct gm_usage - a device's figures, under their names in sys/devN. */
 struct gm_usage {
 	unsigned int index;
 	char device[16], name[128], uuid[48], status[16];
 	uint64_t limit_bytes, device_bytes, used_bytes, pinned_bytes, swapped_bytes, deleted_bytes;
 	uint64_t spare_bytes, staging_bytes, swap_limit_bytes, reserved_bytes, files, waiters;
+	uint64_t leased_bytes, overdue_bytes;
 	uint64_t swap_in_bytes, swap_out_bytes, compacted_bytes;
 	uint64_t total_bytes, free_bytes, other_bytes; /* of the whole GPU */
 	uint64_t held_bytes; /* the same as pinned_bytes, which counts attached memory too */

@@ -17,10 +17,10 @@ static const struct field {
 	enum gm_file_column column;
 	int width, needs;
 } fields[] = {
-	{ GM_FILE_SIZE, 6, 0 },	  { GM_FILE_RESIDENT, 9, 100 },	   { GM_FILE_SHARE, 5, 0 },
+	{ GM_FILE_SIZE, 6, 0 },	  { GM_FILE_RESIDENT, 9, 110 },	   { GM_FILE_SHARE, 5, 0 },
 	{ GM_FILE_STATE, 8, 60 }, { GM_FILE_PIN, 4, 0 },	   { GM_FILE_IDLE, 5, 50 },
-	{ GM_FILE_OWNER, 8, 90 }, { GM_FILE_GENERATION, 16, 140 }, { GM_FILE_HOLDERS, 8, 70 },
-	{ GM_FILE_NAME, 0, 0 },
+	{ GM_FILE_OWNER, 8, 90 }, { GM_FILE_GENERATION, 16, 140 }, { GM_FILE_SLEEPERS, 8, 120 },
+	{ GM_FILE_HOLD, 8, 80 },  { GM_FILE_HOLDERS, 8, 70 },	   { GM_FILE_NAME, 0, 0 },
 };
 
 static int colour_of(enum gm_paint paint)
@@ -101,10 +101,14 @@ static void draw_figures(int y, const struct gm_top_device *device)
 	add_figure(GM_PAINT_TAKEN, "others", usage->other_bytes);
 	draw_line(
 		y + 1, A_NORMAL,
-		gm_format("      swapped %s  in %s/s  out %s/s  deleted %s  waiting %" PRIu64 "%s",
-			  GM_SIZE(usage->swapped_bytes), GM_SIZE(device->in_rate),
-			  GM_SIZE(device->out_rate), GM_SIZE(usage->deleted_bytes), usage->waiters,
-			  strcmp(usage->status, "ok") ? "  THE GPU IS LOST" : ""));
+		gm_format(
+			"      swapped %s  in %s/s  out %s/s  deleted %s  leased %s  waiting %" PRIu64
+			"%s%s",
+			GM_SIZE(usage->swapped_bytes), GM_SIZE(device->in_rate),
+			GM_SIZE(device->out_rate), GM_SIZE(usage->deleted_bytes),
+			GM_SIZE(usage->leased_bytes), usage->waiters,
+			usage->overdue_bytes ? "  OVERDUE" : "",
+			strcmp(usage->status, "ok") ? "  THE GPU IS LOST" : ""));
 }
 
 /* Many devices get a line each, and never more than half of the screen. Return: the next line. */

@@ -2,7 +2,6 @@
 /* gpumem who. */
 #include <limits.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "cuda/driver.h"
 #include "cuda/nvml.h"
@@ -15,14 +14,15 @@
 
 static const char help[] =
 	"Usage: gpumem who [OPTION]... [PATH]...\n"
-	"List the processes that have files open, attached or in a working set, including\n"
-	"deleted files. For a device or the whole mount, also list the other programs that\n"
-	"use the GPU, as NVML reports them.\n"
+	"List the processes that have files open, attached, leased or in a working set,\n"
+	"including deleted files, and those that have released a file and may want it back. For\n"
+	"a device or the whole mount, also list the other programs that use the GPU, as NVML\n"
+	"reports them.\n"
 	"\n"
 	"  gpumem who dev0\n"
 	"  kill $(gpumem who --pids /gpumem/dev0/model)\n"
 	"\n"
-	"  -p, --pids            print only the process IDs, each once\n"
+	"  -p, --pids            print only the process IDs, each once, and no sleeping one\n"
 	"  -u, --user USER       only the processes that this user runs\n";
 
 /** struct holding - a row: a process and a file that it holds, or a GPU that it uses directly. */
@@ -31,6 +31,7 @@ struct holding {
 	uid_t uid;
 	char *command, *cgroup; /* NULL if the process cannot be seen */
 	const struct gm_file_row *file;
+	enum gm_hold_state state; /* of its hold on @file */
 	unsigned int device;
 	uint64_t size; /* or UINT64_MAX */
 	char label[48]; /* shown if there is no @file */
@@ -56,6 +57,7 @@ enum {
 	DELETED,
 	NAME,
 	PATH,
+	HOLD,
 	COLUMNS
 };
 
@@ -72,6 +74,8 @@ static const struct gm_column columns[COLUMNS + 1] = {
 	[NAME] = { "NAME", "name", GM_CELL_TEXT, "the file's path within the mount" },
 	[PATH] = { "PATH", "path", GM_CELL_TEXT,
 		   "its absolute path; none for a program that uses no file" },
+	[HOLD] = { "HOLD", "hold", GM_CELL_TEXT,
+		   "how it holds the file: open, attached, in-use, idle, swapped and so on" },
 };
 
 static struct gm_cell holding_cell(const void *context, unsigned int column)
@@ -91,12 +95,13 @@ static struct gm_cell holding_cell(const void *context, unsigned int column)
 		[NAME] = file ? gm_file_table.cell(file, GM_FILE_NAME) :
 				(struct gm_cell){ .text = row->label },
 		[PATH] = { .text = file ? file->path : NULL },
+		[HOLD] = { .text = file ? gm_hold_name(row->state) : NULL },
 	};
 
 	return cells[column];
 }
 
-static const struct gm_table table = { "holders", columns, "PID,USER,COMMAND,CGROUP,SIZE,NAME",
+static const struct gm_table table = { "holders", columns, "PID,USER,COMMAND,CGROUP,HOLD,SIZE,NAME",
 				       holding_cell };
 
 /* Return: the text of /proc/@pid/@name less its last newline, for the caller to free; or NULL. */
@@ -157,23 +162,13 @@ static void add(struct holdings *holdings, struct holding row)
 	holdings->rows[holdings->count++] = row;
 }
 
-/* Return: 0 at the end of the list. */
-static pid_t next_holder(const char **list)
-{
-	char *end;
-	long pid = strtol(*list, &end, 10);
-
-	*list = end + (*end == ',');
-	return pid > 0 && pid <= INT_MAX ? (pid_t)pid : 0;
-}
-
 static bool holds_a_file(const struct holdings *holdings, pid_t pid)
 {
 	for (size_t i = 0; i < holdings->files.count; i++) {
-		const char *at = holdings->files.rows[i].holders;
+		const struct gm_holds *holds = holdings->files.rows[i].holds;
 
-		for (pid_t holder; (holder = next_holder(&at));)
-			if (holder == pid)
+		for (size_t j = 0; holds && j < holds->count; j++)
+			if (holds->list[j].pid == pid && holds->list[j].state != GM_HELD_SLEEPING)
 				return true;
 	}
 	return false;
@@ -238,13 +233,6 @@ static void add_outsiders(struct holdings *holdings, const struct gm_target *tar
 	gm_driver_close(&driver);
 }
 
-static bool is_foreign(uint64_t pid_namespace)
-{
-	struct stat ours;
-
-	return pid_namespace && !stat("/proc/self/ns/pid", &ours) && ours.st_ino != pid_namespace;
-}
-
 static bool read_target(struct gm_target *target, void *context)
 {
 	struct gpumem_ioc_info info = { 0 };
@@ -252,7 +240,7 @@ static bool read_target(struct gm_target *target, void *context)
 	bool answered = !gm_target_ioctl(target, GPUMEM_IOC_INFO, &info);
 
 	/* In our namespace those PIDs are other processes, which a user might then kill. */
-	if (is_foreign(info.pid_namespace)) {
+	if (gm_is_foreign_namespace(info.pid_namespace)) {
 		gm_warn("%s: its process IDs are of another PID namespace; run this where the daemon runs",
 			target->path);
 		if (holdings->pids_only || holdings->user != GM_ANY_USER)
@@ -272,7 +260,7 @@ static int by_process(const void *left, const void *right)
 
 	if (a->pid != b->pid)
 		return a->pid > b->pid ? 1 : -1;
-	return a->file && b->file ? (a->file > b->file) - (a->file < b->file) :
+	return a->file || b->file ? (a->file > b->file) - (a->file < b->file) :
 				    (int)(a->device - b->device);
 }
 
@@ -288,8 +276,12 @@ static void add_holders(struct holdings *holdings)
 		const struct gm_file_row *file = &holdings->files.rows[i];
 		struct holding row = { .file = file, .device = file->device, .size = file->size };
 
-		for (const char *at = file->holders; (row.pid = next_holder(&at));)
-			add(holdings, row);
+		for (size_t j = 0; file->holds && j < file->holds->count; j++) {
+			row.pid = file->holds->list[j].pid;
+			row.state = file->holds->list[j].state;
+			if (!holdings->pids_only || row.state != GM_HELD_SLEEPING)
+				add(holdings, row);
+		}
 	}
 	if (holdings->count)
 		qsort(holdings->rows, holdings->count, sizeof(*holdings->rows), by_process);

@@ -4,12 +4,12 @@
 #include <jansson.h>
 #include <stdlib.h>
 
+#include "tools/cmd/files.h"
 #include "tools/load/load.h"
 #include "tools/ui/text.h"
 
 #define MAX_INDEX (64 << 20) /* a larger index is not read */
 #define SHARD_DIGITS 5 /* model-00001-of-00002.safetensors */
-#define WEIGHTS "*.@(safetensors|bin|pt|pth|ckpt|gguf|onnx|h5|msgpack)"
 /* What a trainer saves beside the weights, in the same formats. */
 #define NOT_WEIGHTS "*/@(training_args|optimizer|scheduler|scaler|rng_state)*([!/])"
 
@@ -20,7 +20,7 @@ static bool is_file_like(const struct gm_load_item *item, const char *pattern)
 
 static bool is_weights(const struct gm_load_item *item)
 {
-	return is_file_like(item, WEIGHTS) && !is_file_like(item, NOT_WEIGHTS);
+	return is_file_like(item, GM_WEIGHTS) && !is_file_like(item, NOT_WEIGHTS);
 }
 
 /* The length of "/a" in "/a/b". */
