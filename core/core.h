@@ -34,6 +34,8 @@ enum gm_cause {
 	GM_CAUSE_FILE_SIZE, /* -EFBIG */
 	GM_CAUSE_USER_SIZE, /* -EDQUOT */
 	GM_CAUSE_USER_HOLD, /* -EDQUOT */
+	GM_CAUSE_LEASE, /* -EBUSY: an eviction's recall was not answered */
+	GM_CAUSE_DEADLOCK, /* -EDEADLK: nested uses wait for each other */
 };
 
 /**
@@ -47,6 +49,9 @@ enum gm_cause {
  * @staging_tight: staging was overdrawn, or had too little room for some of the victims
  * @disk_full: the file system of swap_dir had no room
  * @could_not_wait: gm_op.park refused
+ * @paused: the client is paused
+ * @leased: the part of @used that only others' mapped leases hold; it is not part of @held
+ * @lease: if @lease.handle is not 0, the one most in the way: an overdue one, or else the largest
  */
 struct gm_refusal {
 	enum gm_cause cause;
@@ -54,7 +59,13 @@ struct gm_refusal {
 	uid_t uid;
 	uint64_t asked, used, limit;
 	uint64_t held, own, reserve_cap, ceiling, staging_room, swap_limit;
-	bool grows, staging_tight, disk_full, could_not_wait;
+	bool grows, staging_tight, disk_full, could_not_wait, paused;
+	uint64_t leased;
+	struct {
+		uint64_t handle, recalled_ms;
+		pid_t pid;
+		bool overdue, acknowledged;
+	} lease;
 };
 
 /**
@@ -94,6 +105,8 @@ enum gm_event_kind {
 	GM_EVENT_SWAP_OUT,
 	GM_EVENT_DISCARD, /* a finalized allocation lost its memory: remove its names */
 	GM_EVENT_FREE, /* the last reference has gone */
+	GM_EVENT_RECALL, /* of one lease */
+	GM_EVENT_OVERDUE, /* it is still mapped after recall_ms */
 	GM_EVENT_COMPACT, /* no allocation; bytes: moved */
 	GM_EVENT_NO_ROOM, /* no allocation; bytes: asked for */
 	GM_EVENT_LOST, /* no allocation; the GPU has failed for good */
@@ -106,6 +119,7 @@ struct gm_event {
 	uint64_t bytes;
 	void *owner;
 	uid_t uid;
+	pid_t pid; /* of a lease's client; otherwise 0 */
 };
 
 struct gm_device_config {
@@ -118,7 +132,7 @@ struct gm_device_config {
 /**
  * struct gm_config - how to make a core.
  * @swap_warm: unused staging to keep registered, within @swap_limit; 0 if there is a @swap_dir
- * @recall_ms: how long a waiter holds later requests back before it pauses; 0 for 5 seconds
+ * @recall_ms: how long a recall may take, and a waiter holds others back in vain; 0 for 5 seconds
  * @linger_ms: how long a GPU that holds nothing stays open
  * @swap_dir: a directory to keep staging files in, or -1; it stays the caller's
  * @admin: who, besides root, is free of the users' limits
@@ -185,7 +199,9 @@ struct gm_stats {
 	uint64_t used_bytes; /* granted to allocations, on the device */
 	uint64_t spare_bytes; /* the difference */
 	uint64_t requested_bytes; /* the allocations' sizes, wherever they are */
-	uint64_t pinned_bytes;
+	uint64_t pinned_bytes; /* firmly held */
+	uint64_t leased_bytes; /* held by mapped leases alone */
+	uint64_t overdue_bytes; /* the part of that with an overdue lease */
 	uint64_t swapped_bytes; /* only on the host */
 	uint64_t staging_bytes; /* clean copies too */
 	uint64_t deleted_bytes;
@@ -200,6 +216,7 @@ struct gm_stats {
 	uint64_t swap_in_bytes, swap_out_bytes; /* really copied */
 	uint64_t compactions, compacted_bytes;
 	uint64_t alloc_failures, copy_failures;
+	uint64_t recalls, overdue_recalls;
 	uint64_t waiters; /* requests that wait for room */
 	bool lost;
 };
@@ -221,7 +238,10 @@ void gm_device_set_headroom(struct gm_op *op, struct gm_device *device, uint64_t
  */
 int gm_device_compact(struct gm_op *op, struct gm_device *device);
 
-/** gm_device_evict() - swap out everything that is not pinned and that staging has room for. */
+/**
+ * gm_device_evict() - swap out everything that is not firmly held and that staging has room for.
+ * Return: -EBUSY, with the rest swapped out, if a lease is overdue.
+ */
 int gm_device_evict(struct gm_op *op, struct gm_device *device);
 
 /** struct gm_size_class - blocks and extents of more than half of @size, up to @size. */
@@ -250,6 +270,8 @@ enum gm_latency {
 	GM_LATENCY_SWAP_IN, /* of one extent or block */
 	GM_LATENCY_SWAP_OUT, /* likewise; dropping a piece that has a clean copy is not timed */
 	GM_LATENCY_ATTACH,
+	GM_LATENCY_RECALL, /* from a recall to the release */
+	GM_LATENCY_WAIT, /* in the queue for room, whatever the outcome */
 	GM_LATENCIES
 };
 
@@ -415,8 +437,11 @@ struct gm_alloc_stat {
 	uint64_t idle_ms; /* since the last read, write or hold */
 	uint32_t start; /* where the first byte lies in the first piece */
 	unsigned int device;
-	unsigned int pins; /* the pin, holds and attaches */
-	unsigned int attaches, writers;
+	unsigned int pins; /* the pin, holds and attaches, but not leases */
+	unsigned int attaches; /* likewise */
+	unsigned int writers; /* mapped leases too */
+	unsigned int leases; /* in any state. The next four count some of them. */
+	unsigned int leases_mapped, leases_in_use, leases_waiting, leases_overdue;
 	uid_t uid;
 	enum gm_state state;
 	bool pin, deleted, finalized, discarded;
@@ -477,7 +502,10 @@ void gm_alloc_unpin(struct gm_alloc *alloc);
 /** gm_alloc_prefetch() - make it resident, without pinning it. */
 int gm_alloc_prefetch(struct gm_op *op, struct gm_alloc *alloc);
 
-/** gm_alloc_evict() - swap it out. Return: 0, -EBUSY if pinned, -ENOSPC if staging is short. */
+/**
+ * gm_alloc_evict() - recall its leases, and swap it out.
+ * Return: 0; -EBUSY if it is firmly held or a lease is overdue; -ENOSPC if staging is short.
+ */
 int gm_alloc_evict(struct gm_op *op, struct gm_alloc *alloc);
 
 /**

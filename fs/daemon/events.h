@@ -26,6 +26,8 @@ enum gm_act {
 	GM_ACT_FREE,
 	GM_ACT_TERMINATE,
 	GM_ACT_KILL,
+	GM_ACT_RECALL,
+	GM_ACT_OVERDUE,
 	/* These concern a device, and everyone sees them. */
 	GM_ACT_COMPACT,
 	GM_ACT_OUT_OF_MEMORY,

@@ -52,6 +52,7 @@ static void record_event(struct gm_fs *fs, const struct gm_event *event)
 		[GM_EVENT_UNPIN] = GM_ACT_UNPIN,	   [GM_EVENT_SWAP_IN] = GM_ACT_SWAP_IN,
 		[GM_EVENT_SWAP_OUT] = GM_ACT_SWAP_OUT,	   [GM_EVENT_COMPACT] = GM_ACT_COMPACT,
 		[GM_EVENT_NO_ROOM] = GM_ACT_OUT_OF_MEMORY, [GM_EVENT_LOST] = GM_ACT_LOST,
+		[GM_EVENT_RECALL] = GM_ACT_RECALL,	   [GM_EVENT_OVERDUE] = GM_ACT_OVERDUE,
 	};
 	struct gm_event_record record = {
 		.handle = event->handle,
@@ -59,6 +60,7 @@ static void record_event(struct gm_fs *fs, const struct gm_event *event)
 		.size = event->size,
 		.bytes = event->bytes,
 		.uid = event->uid,
+		.pid = event->pid,
 		.device = (uint16_t)event->device,
 		.act = acts[event->kind],
 	};

@@ -59,6 +59,9 @@ static const struct {
 				  "Time to copy an extent or block to staging." },
 	[GM_LATENCY_ATTACH] = { "attach_duration_seconds",
 				"Time to ready a file for mapping, swap-in included." },
+	[GM_LATENCY_RECALL] = { "recall_duration_seconds",
+				"Time from recalling a lease until it was unmapped." },
+	[GM_LATENCY_WAIT] = { "wait_duration_seconds", "Time that a request waited for room." },
 };
 
 static void show_family(const char *name, const char *type, const char *help, FILE *out)

@@ -21,7 +21,7 @@ INTERFACES = {
     "cuda": ["core/backend.h"],
     "cuda/emu": ["cuda/abi_programs.h"],
     "fs": [
-        *("core/core.h", "cuda/gpus.h"),
+        *("core/core.h", "core/lease.h", "cuda/gpus.h"),
         *("include/gpumem_ioctl.h", "include/protocol.h"),
     ],
     "lib": ["cuda/driver.h", *files("include")],
