@@ -10,6 +10,7 @@
 
 #include "common/size.h"
 #include "tools/cmd/commands.h"
+#include "tools/cmd/overdue.h"
 #include "tools/cmd/room.h"
 #include "tools/ui/progress.h"
 #include "tools/ui/table.h"
@@ -43,7 +44,8 @@ static const char prefetch_help[] =
 static const char evict_help[] =
 	"Usage: gpumem evict [OPTION]... PATH...\n"
 	"       gpumem evict --free SIZE [OPTION]... [DEVICE]...\n"
-	"Swap files out to the host. For a device, swap out all that is not pinned or attached.\n"
+	"Swap files out to the host, recalling their leases. For a device, swap out all that is\n"
+	"not pinned or firmly attached.\n"
 	"\n"
 	"  gpumem evict -r dev0/old-model\n"
 	"  gpumem evict --free 16G --hold 2m dev0 && python train.py\n"
@@ -60,11 +62,14 @@ enum {
 	OPTION_UNPIN
 };
 
+/** struct job - @target: the current one. @overdue: what it was like when an eviction was busy. */
 struct job {
 	int (*call)(const char *path);
 	const char *doing, *done;
 	bool recursive;
 	struct gm_evict_request request;
+	const struct gm_target *target;
+	struct gm_overdue overdue;
 };
 
 struct paths {
@@ -81,10 +86,22 @@ static void say(const char *verb, const char *path)
 	putchar('\n');
 }
 
+/* @handle: of the file, or 0 for a whole device. */
+static void report_eviction(struct job *job, int err, uint64_t handle)
+{
+	char *message = gm_format("%s", gpumem_error());
+
+	if (err == -EBUSY)
+		gm_overdue_read(&job->overdue, job->target);
+	if (err != -EBUSY || !gm_overdue_name(&job->overdue, handle))
+		gm_warn("%s", message);
+	free(message);
+}
+
 /*
  * Check first, so that a busy file is not unpinned in vain and a device's pinned files are skipped.
  */
-static bool evict_file(const struct job *job, const char *path, bool of_device, int *err)
+static bool evict_file(struct job *job, const char *path, bool of_device, int *err)
 {
 	struct gpumem_stat stat;
 	bool blocked;
@@ -104,10 +121,13 @@ static bool evict_file(const struct job *job, const char *path, bool of_device, 
 		say(stat.pin ? "would unpin and evict" : "would evict", path);
 		return true;
 	}
+	/* Waiting for a stopped process again with each of its files could take hours. */
+	if (gm_overdue_name(&job->overdue, stat.handle))
+		return false;
 	*err = (stat.pin ? gpumem_unpin(path) : 0) ?: gpumem_evict(path);
-	if (*err && stat.pin) {
-		gm_warn("%s", gpumem_error());
-		*err = gpumem_pin(path);
+	if (*err == -EBUSY || (*err && stat.pin)) {
+		report_eviction(job, *err, stat.handle);
+		*err = stat.pin ? gpumem_pin(path) : 0;
 		return false;
 	}
 	if (!*err && job->request.verbose)
@@ -116,7 +136,7 @@ static bool evict_file(const struct job *job, const char *path, bool of_device, 
 }
 
 /* A file that was @found by a walk may have gone since. */
-static bool treat_file(const struct job *job, const char *path, bool found)
+static bool treat_file(struct job *job, const char *path, bool found)
 {
 	bool good = true;
 	int err;
@@ -195,7 +215,7 @@ static bool find_files(char *top, bool follow_links, struct paths *paths)
 	return good;
 }
 
-static bool treat_tree(const struct job *job, const struct gm_target *target)
+static bool treat_tree(struct job *job, const struct gm_target *target)
 {
 	struct paths paths = { 0 };
 	bool good = true;
@@ -219,18 +239,24 @@ static bool treat_tree(const struct job *job, const struct gm_target *target)
 }
 
 /* The daemon reaches deleted files too, which a walk cannot. */
-static bool evict_device(const struct job *job, const struct gm_target *target)
+static bool evict_device(struct job *job, const struct gm_target *target)
 {
 	struct gm_usage usage;
+	int err;
 
 	if (job->request.dry_run)
 		return treat_tree(job, target);
 	if ((job->request.unpin || job->request.verbose) && !treat_tree(job, target))
 		return false;
-	if (gpumem_device_evict(target->mount, target->first))
-		return gm_warn("%s", gpumem_error());
+	err = gpumem_device_evict(target->mount, target->first);
+	if (err) {
+		report_eviction(job, err, 0);
+		return false;
+	}
 	if (!gm_usage_read(target, target->first, &usage))
 		return false;
+	/* What is leased now has been brought back by a program that is using it. */
+	usage.held_bytes += usage.leased_bytes;
 	if (usage.used_bytes <= usage.held_bytes)
 		return true;
 	return gm_warn(
@@ -241,12 +267,13 @@ static bool evict_device(const struct job *job, const struct gm_target *target)
 
 static bool treat(struct gm_target *target, void *context)
 {
-	const struct job *job = context;
+	struct job *job = context;
 	struct stat st;
 	bool good;
 
 	if (stat(target->path, &st))
 		return gm_target_fail(target->path);
+	job->target = target;
 	gm_progress_say("%s %s", job->doing, target->path);
 	gm_progress_start(target);
 	if (!S_ISDIR(st.st_mode))
@@ -258,6 +285,7 @@ static bool treat(struct gm_target *target, void *context)
 	else
 		good = gm_warn("%s: a directory; add -r to take the files in it", target->path);
 	gm_progress_stop();
+	gm_overdue_free(&job->overdue);
 	return good;
 }
 

@@ -87,14 +87,25 @@ static int by_resident_bytes(const void *left, const void *right)
 	return (a->resident_bytes < b->resident_bytes) - (a->resident_bytes > b->resident_bytes);
 }
 
+static bool is_overdue(const struct gm_file_row *file)
+{
+	return file->holds && strstr(file->holds->states, gm_hold_name(GM_HELD_OVERDUE));
+}
+
 static void name_obstacle(const struct gm_file_row *file)
 {
-	if (file->pins == file->pin)
+	char *holders = gm_holds_sentence(file->holds);
+
+	if (is_overdue(file))
+		gm_warn("%7s  %s: recalled in vain from %s", GM_SIZE(file->resident_bytes),
+			file->label, holders);
+	else if (file->pins == file->pin)
 		gm_warn("%7s  %s: pinned", GM_SIZE(file->resident_bytes), file->label);
 	else
 		gm_warn("%7s  %s: %s by process %s", GM_SIZE(file->resident_bytes), file->label,
 			file->attaches ? "attached" : "held",
 			file->holds ? file->holds->holders : "?");
+	free(holders);
 }
 
 static void explain(const struct gm_evict_request *request, const struct gpumem_ioc_room *room,
@@ -109,9 +120,9 @@ static void explain(const struct gm_evict_request *request, const struct gpumem_
 		qsort(files->rows, files->count, sizeof(*files->rows), by_resident_bytes);
 	for (size_t i = 0; i < files->count && files->rows[i].resident_bytes; i++) {
 		const struct gm_file_row *file = &files->rows[i];
-		uint64_t *sum = file->pins > file->pin	     ? &held :
-				file->pin && !request->unpin ? &pinned :
-							       &movable;
+		uint64_t *sum = file->pins > file->pin || is_overdue(file) ? &held :
+				file->pin && !request->unpin		   ? &pinned :
+									     &movable;
 
 		*sum += file->resident_bytes;
 		if (sum != &movable && obstacles++ < OBSTACLES_SHOWN)
@@ -166,7 +177,7 @@ bool gm_room_make(struct gm_target *target, void *context)
 			       request->size, GM_SIZE(usage.total_bytes));
 	room.bytes = bytes;
 	err = ask(target, &room);
-	if (err && err != -ENOSPC)
+	if (err && err != -ENOSPC && err != -EBUSY)
 		return refuse(target, err);
 
 	if (err || room.unpinned || request->dry_run || request->verbose)
