@@ -9,6 +9,7 @@
 #include "common/json.h"
 #include "tests/fuzz/fuzz.h"
 #include "tools/cmd/commands.h"
+#include "tools/cmd/holds.h"
 #include "tools/cmd/record.h"
 #include "tools/ui/text.h"
 
@@ -98,6 +99,18 @@ static void check_any_line(char *line)
 		REQUIRE(before < at && at <= end && strchr(value, '\0') <= end);
 }
 
+static void check_holds(const char *text)
+{
+	char *objects = fuzz_string(text, strlen(text));
+	struct gm_holds *holds = gm_holds_parse(objects, text, GM_HELD_OPEN);
+
+	for (size_t i = 0; holds && i < holds->count; i++)
+		REQUIRE(holds->list[i].pid > (i ? holds->list[i - 1].pid : 0));
+	REQUIRE(!holds || (*holds->states && (*holds->holders || *holds->sleepers)));
+	gm_holds_free(holds);
+	free(objects);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	static locale_t locales[2];
@@ -116,6 +129,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	}
 	uselocale(LC_GLOBAL_LOCALE);
 	REQUIRE(gm_duration_parse(text, &seconds) || seconds >= 0);
+	check_holds(text);
 	check_any_line(text);
 	free(text);
 	return 0;
