@@ -20,6 +20,8 @@ enum gm_rank {
 	GM_RANK_UNSET, /* of a lock that was never initialized */
 
 	/* fs/: held while calling the core */
+	GM_RANK_ACCEPTING, /* gm_socket.accepting_lock: a client that the supervisor does not have
+			      yet */
 	GM_RANK_RECEIVING, /* gm_workers.receiving: keeps requests from overtaking a release */
 	GM_RANK_SYS_FILE, /* gm_sys_handle.lock: the text of one open file in sys/ */
 	GM_RANK_CHANGING, /* gm_fs.changing_lock: one write to sys/options */

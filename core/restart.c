@@ -16,9 +16,10 @@ struct gm_alloc *gm_alloc_claim(struct gm_core *core, uint64_t handle, void *own
 	return alloc;
 }
 
-void gm_alloc_restore_hold(struct gm_alloc *alloc, enum gm_hold_kind kind)
+uint32_t gm_alloc_restore_hold(struct gm_alloc *alloc, enum gm_hold_kind kind)
 {
 	struct gm_piece *piece;
+	uint32_t count;
 
 	gm_lock(alloc->device->core);
 	gm_pieces_begin(alloc);
@@ -35,7 +36,9 @@ void gm_alloc_restore_hold(struct gm_alloc *alloc, enum gm_hold_kind kind)
 	alloc->displaced = !gm_alloc_resident(alloc);
 	alloc->refs++;
 	gm_alloc_changed(alloc);
+	count = alloc->count;
 	gm_unlock(alloc->device->core);
+	return count;
 }
 
 bool gm_alloc_lost_writes(struct gm_alloc *alloc)

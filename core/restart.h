@@ -64,8 +64,8 @@ enum gm_hold_kind {
 	GM_HOLD_WRITER, /* the same, after gm_alloc_add_writer() */
 };
 
-/** gm_alloc_restore_hold() - add again a hold that had been granted, with its reference. */
-void gm_alloc_restore_hold(struct gm_alloc *alloc, enum gm_hold_kind kind);
+/** gm_alloc_restore_hold() - add a granted hold again, with its reference. Return: its extents. */
+uint32_t gm_alloc_restore_hold(struct gm_alloc *alloc, enum gm_hold_kind kind);
 
 /** gm_alloc_restore_charge() - gm_alloc_charge_hold(), whatever the limit. Return: 0 or -ENOMEM. */
 int gm_alloc_restore_charge(struct gm_alloc *alloc, uid_t uid);

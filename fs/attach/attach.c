@@ -10,6 +10,7 @@
 #include <sys/param.h>
 
 #include "common/clock.h"
+#include "core/restart.h"
 #include "fs/fuse/invalidate.h"
 #include "fs/fuse/cache.h"
 
@@ -20,6 +21,7 @@ struct batch {
 	const struct gm_wire_wish *items;
 	uint32_t count, *failed;
 	uint64_t began_ns, wait_ms;
+	void (*checked)(struct gm_op *op);
 };
 
 typedef int step_fn(const struct batch *batch, uint32_t i);
@@ -59,10 +61,9 @@ static int each(const struct batch *batch, step_fn *step, undo_fn *undo)
 	return 0;
 }
 
-static int find(const struct batch *batch, uint32_t i)
+int gm_attach_find(struct gm_fs *fs, struct gm_attachment *attachment)
 {
-	struct gm_attachment *attachment = batch->set[i];
-	struct gm_tree *tree = &batch->fs->tree;
+	struct gm_tree *tree = &fs->tree;
 	struct gm_node *node;
 	int err;
 
@@ -71,6 +72,11 @@ static int find(const struct batch *batch, uint32_t i)
 	err = node ? gm_holder_add(tree, &attachment->holder, node, attachment->pid) : -ESTALE;
 	gm_tree_unlock(tree);
 	return err;
+}
+
+static int find(const struct batch *batch, uint32_t i)
+{
+	return gm_attach_find(batch->fs, batch->set[i]);
 }
 
 static void lose(const struct batch *batch, uint32_t i)
@@ -163,6 +169,7 @@ static int attach_readers_together(const struct batch *batch)
 static int attach_all(const struct batch *batch)
 {
 	int err = each(batch, check, NULL);
+	bool told = false;
 	uint32_t done = 0;
 
 	if (!err)
@@ -173,8 +180,12 @@ static int attach_all(const struct batch *batch)
 	/* Swapping in may have taken long, and the files may have been written meanwhile. */
 	err = each(batch, check, NULL);
 	while (!err && done < batch->count) {
-		if (batch->set[done]->right.writable)
+		if (batch->set[done]->right.writable) {
+			if (!told)
+				batch->checked(batch->op);
+			told = true;
 			err = gm_alloc_add_writer(batch->op, alloc_of(batch, done));
+		}
 		if (err)
 			*batch->failed = done;
 		else
@@ -214,9 +225,11 @@ static void announce(struct gm_fs *fs, const struct gm_attachment *attachment, e
 }
 
 int gm_attach_acquire(struct gm_op *op, struct gm_fs *fs, struct gm_attachment *const *set,
-		      const struct gm_wire_wish *items, uint32_t count, uint32_t *failed)
+		      const struct gm_wire_wish *items, uint32_t count,
+		      void (*checked)(struct gm_op *op), uint32_t *failed)
 {
-	const struct batch batch = { op, fs, set, items, count, failed, gm_now_ns(), op->wait_ms };
+	const struct batch batch = { op,     fs,	  set,	       items,  count,
+				     failed, gm_now_ns(), op->wait_ms, checked };
 	int err = each(&batch, find, lose);
 
 	if (err)
@@ -278,4 +291,48 @@ uint64_t gm_attach_release(struct gm_fs *fs, struct gm_attachment *attachment)
 	gm_holder_sleep(&fs->tree, &attachment->holder);
 	gm_tree_unlock(&fs->tree);
 	return version;
+}
+
+/* Restarts */
+
+void gm_attach_save(struct gm_fs *fs, struct gm_attachment *attachment, uint32_t set,
+		    uint32_t clear)
+{
+	gm_assert_held(&fs->tree.lock);
+	attachment->saved.flags = (attachment->saved.flags & ~clear) | set;
+	gm_batch_put(&fs->tree.batch, attachment->slot, GM_RECORD_ATTACHMENT, &attachment->saved,
+		     sizeof(attachment->saved), 0);
+}
+
+int gm_attach_restore(struct gm_fs *fs, struct gm_attachment *attachment)
+{
+	const bool writable = attachment->right.writable;
+	int err = gm_attach_find(fs, attachment);
+	struct gm_node *node = attachment->holder.node;
+
+	if (err)
+		return err;
+	attachment->extents =
+		gm_alloc_restore_hold(node->alloc, writable ? GM_HOLD_WRITER : GM_HOLD_READER);
+	return gm_alloc_restore_charge(node->alloc, attachment->uid) ?:
+		       gm_cache_restore_attach(&fs->caches, node, writable);
+}
+
+uint64_t gm_attach_finish(struct gm_fs *fs, const struct gm_attachment *attachment)
+{
+	struct gm_attachment again = { .right = attachment->right, .pid = attachment->pid };
+	struct gm_alloc_stat stat;
+
+	if (gm_attach_find(fs, &again))
+		return 0;
+	if (!(attachment->saved.flags & GM_ATTACHMENT_LEASE))
+		announce(fs, &again, GM_ACT_DETACH);
+	if (!gm_cache_attach(&fs->caches, again.holder.node, false))
+		gm_cache_detach(&fs->caches, again.holder.node, false);
+	gm_fs_invalidate(fs, again.holder.node);
+	gm_alloc_stat(again.holder.node->alloc, &stat);
+	gm_tree_lock(&fs->tree);
+	gm_holder_remove(&fs->tree, &again.holder);
+	gm_tree_unlock(&fs->tree);
+	return stat.version;
 }

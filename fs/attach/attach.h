@@ -19,21 +19,41 @@ struct gm_attachment {
 	uid_t uid; /* whom it counts for against user_hold= */
 	struct gm_holder holder;
 	uint32_t extents;
+	struct gm_attachment_record saved; /* under the tree's lock */
+	gm_slot slot;
 };
 
 /**
  * gm_attach_acquire() - attach them all, each as its item says, or none.
  * @op: has a wait of its own
+ * @checked: called once the items have been found true, if a version is then to change
  * @failed: set to the index of the one at fault, if any one is
  */
 int gm_attach_acquire(struct gm_op *op, struct gm_fs *fs, struct gm_attachment *const *set,
-		      const struct gm_wire_wish *items, uint32_t count, uint32_t *failed);
+		      const struct gm_wire_wish *items, uint32_t count,
+		      void (*checked)(struct gm_op *op), uint32_t *failed);
 
 /** gm_attach_export() - describe the file in @reply, with up to @count descriptors in @fds. */
 int gm_attach_export(const struct gm_attachment *attachment, uint32_t first, uint32_t count,
 		     struct gm_wire_reply *reply, int *fds);
 
+/** gm_attach_save() - set and clear flags of its record, and write it. It needs the tree's lock. */
+void gm_attach_save(struct gm_fs *fs, struct gm_attachment *attachment, uint32_t set,
+		    uint32_t clear);
+
+/** gm_attach_restore() - acquire it as it was before a restart. Return: 0, -ESTALE or -ENOMEM. */
+int gm_attach_restore(struct gm_fs *fs, struct gm_attachment *attachment);
+
+/**
+ * gm_attach_finish() - for one that a predecessor was releasing: show what its GPU wrote.
+ *
+ * Return: the version of the contents, or 0 if the file has gone.
+ */
+uint64_t gm_attach_finish(struct gm_fs *fs, const struct gm_attachment *attachment);
+
 /** gm_attach_release() - Return: the version of the contents that it leaves. */
 uint64_t gm_attach_release(struct gm_fs *fs, struct gm_attachment *attachment);
+
+int gm_attach_find(struct gm_fs *fs, struct gm_attachment *attachment);
 
 #endif

@@ -8,61 +8,18 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <sys/param.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "common/thread.h"
-#include "fs/attach/attach.h"
-#include "fs/daemon/hash.h"
+#include "fs/attach/server.h"
 #include "fs/daemon/peer.h"
 #include "fs/daemon/refusal.h"
 #include "fs/daemon/settings.h"
+#include "fs/supervise/keeper.h"
 
 #define SEND_BUFFER 32768 /* bounds the unread replies, and the descriptors that they carry */
-
-enum state {
-	RELEASED,
-	ACQUIRING,
-	ACQUIRED,
-};
-
-/*
- * One attachment. Only the thread that reads the socket may add or change slots, except that a slot
- * in the state ACQUIRING belongs to the thread that serves that request.
- */
-struct slot {
-	struct gm_attachment attachment; /* first, so that a pointer to it is one to the slot */
-	uint64_t id, version;
-	enum state state;
-	UT_hash_handle hh;
-};
-
-struct gm_connection {
-	struct gm_connections *owner;
-	struct gm_fs *fs;
-	int fd;
-	struct ucred peer;
-	struct gm_peer *process; /* or NULL */
-	struct slot *slots;
-	uint64_t last_id;
-	unsigned int threads;
-	LIST_HEAD(, server) waiting;
-	LIST_ENTRY(gm_connection) link;
-};
-
-/* A thread, and the request that it is serving. */
-struct server {
-	struct gm_op op; /* first, so that park() can find the server */
-	struct gm_connection *connection;
-	bool replaced; /* a successor reads the socket, and this is on the @waiting list */
-	LIST_ENTRY(server) link;
-	struct gm_wire_reply reply;
-	int fds[GM_WIRE_MAX_FDS];
-	struct {
-		struct gm_wire_request request;
-		struct gm_wire_wish items[GM_WIRE_MAX_ACQUIRE];
-	} in;
-};
 
 static int start_server(struct gm_connection *connection);
 
@@ -101,59 +58,116 @@ static struct slot *find_slot(struct gm_connection *connection, uint64_t id)
 	return slot;
 }
 
-static void release_slot(struct gm_connection *connection, struct slot *slot)
+static void mark(struct gm_connection *connection, struct slot *slot, uint32_t set, uint32_t clear)
 {
+	gm_tree_lock(&connection->fs->tree);
+	gm_attach_save(connection->fs, &slot->attachment, set, clear);
+	gm_tree_unlock(&connection->fs->tree);
+}
+
+/* The journal hears first, since the memory may be moved as soon as it is released. */
+static int release_slot(struct gm_connection *connection, struct slot *slot)
+{
+	if (slot->owed)
+		slot->version = gm_attach_finish(connection->fs, &slot->attachment);
+	slot->owed = false;
+	if (slot->state != RELEASED)
+		mark(connection, slot, GM_ATTACHMENT_RELEASING, 0);
 	if (slot->state == ACQUIRED)
 		slot->version = gm_attach_release(connection->fs, &slot->attachment);
 	slot->state = RELEASED;
+	return 0;
 }
 
-static void free_slot(struct gm_connection *connection, struct slot *slot)
+/* @server: NULL, or the one whose FORGET this is. */
+static void free_slot(struct gm_connection *connection, struct slot *slot, struct server *server)
 {
 	gm_tree_lock(&connection->fs->tree);
 	gm_holder_forget(&connection->fs->tree, &slot->attachment.holder);
+	gm_batch_drop(&connection->fs->tree.batch, slot->attachment.slot);
+	if (server)
+		gm_server_settle(server, 0);
 	gm_tree_unlock(&connection->fs->tree);
 	HASH_DEL(connection->slots, slot); /* NOLINT(clang-analyzer-unix.Malloc): the head moves */
 	give(connection, GM_QUOTA_HOLDS);
 	free(slot);
 }
 
-static int add_slot(struct gm_connection *connection, struct gm_right right, uint64_t *id)
+struct slot *gm_slot_add(struct gm_connection *connection, struct gm_attachment_record saved)
 {
 	struct slot *slot = calloc(1, sizeof(*slot));
 
 	if (!slot)
-		return -ENOMEM;
-	slot->attachment = (struct gm_attachment){ .right = right, .pid = connection->peer.pid };
-	slot->attachment.holder.kind = GM_HOLD_ATTACH;
-	slot->attachment.holder.peer = connection->process;
-	slot->id = ++connection->last_id;
-	if (!GM_HASH_ADD(connection->slots, id, slot)) {
-		free(slot);
-		return -ENOMEM;
-	}
-	*id = slot->id;
-	return 0;
+		return NULL;
+	slot->attachment = (struct gm_attachment){
+		.right = { saved.handle, saved.flags & GM_ATTACHMENT_WRITABLE },
+		.pid = connection->peer.pid,
+		.uid = connection->peer.uid,
+		.holder = { .kind = GM_HOLD_ATTACH, .peer = connection->process },
+		.saved = saved,
+	};
+	slot->id = saved.id;
+	slot->version = saved.version;
+	if (GM_HASH_ADD(connection->slots, id, slot))
+		return slot;
+	free(slot);
+	return NULL;
+}
+
+void gm_connection_save(struct gm_connection *connection)
+{
+	connection->saved.last_id = connection->last_id;
+	gm_batch_put(&connection->fs->tree.batch, connection->slot, GM_RECORD_CONNECTION,
+		     &connection->saved, sizeof(connection->saved), 0);
 }
 
 /* Requests */
 
+static int add_slot(struct gm_connection *connection, struct gm_right right, struct slot **slot)
+{
+	const struct gm_attachment_record saved = {
+		.connection = connection->saved.key,
+		.id = ++connection->last_id,
+		.handle = right.handle,
+		.flags = right.writable ? GM_ATTACHMENT_WRITABLE : 0,
+	};
+	int err = take(connection, GM_QUOTA_HOLDS);
+
+	if (err)
+		return err;
+	*slot = gm_slot_add(connection, saved);
+	if (!*slot) {
+		give(connection, GM_QUOTA_HOLDS);
+		return -ENOMEM;
+	}
+	if (!gm_journal_reserve(connection->fs->supervision.journal, sizeof(saved),
+				&(*slot)->attachment.slot))
+		return 0;
+	free_slot(connection, *slot, NULL);
+	return -ENOMEM;
+}
+
 static int redeem(struct server *server)
 {
 	struct gm_connection *connection = server->connection;
+	struct gm_fs *fs = connection->fs;
 	struct gm_right right;
-	gm_slot ticket = 0;
-	int err = gm_ticket_redeem(&connection->fs->tickets, server->in.request.secret, &right,
-				   &ticket);
+	struct slot *slot = NULL;
+	gm_slot ticket;
+	int err = gm_ticket_redeem(&fs->tickets, server->in.request.secret, &right, &ticket);
 
-	gm_journal_unset(connection->fs->supervision.journal, ticket);
-	if (!err)
-		err = take(connection, GM_QUOTA_HOLDS);
 	if (err)
 		return err;
-	err = add_slot(connection, right, &server->reply.id);
-	if (err)
-		give(connection, GM_QUOTA_HOLDS);
+	err = add_slot(connection, right, &slot);
+	gm_tree_lock(&fs->tree);
+	gm_batch_drop(&fs->tree.batch, ticket);
+	if (!err) {
+		server->reply.id = slot->id;
+		gm_attach_save(fs, &slot->attachment, 0, 0);
+		gm_connection_save(connection);
+	}
+	gm_server_settle(server, err);
+	gm_tree_unlock(&fs->tree);
 	return err;
 }
 
@@ -192,6 +206,16 @@ static int claim(struct server *server, struct gm_attachment **set, uint32_t *co
 	return 0;
 }
 
+/* Attaching to write changes the version, so a successor could not check it again. */
+static void note_checked(struct gm_op *op)
+{
+	struct server *server = (struct server *)op;
+
+	gm_tree_lock(&server->connection->fs->tree);
+	gm_pending_mark(server->pending, GM_REQUEST_CHECKED);
+	gm_tree_unlock(&server->connection->fs->tree);
+}
+
 static int acquire(struct server *server)
 {
 	const struct gm_wire_request *request = &server->in.request;
@@ -205,9 +229,20 @@ static int acquire(struct server *server)
 	server->op.wait_ms = request->flags & GM_WIRE_TIMEOUT ?
 				     request->timeout_ms :
 				     gm_settings_get(connection->fs).wait_ms;
+	if (server->op.wait_ms < UINT32_MAX) /* it may have waited for a predecessor */
+		server->op.wait_ms -=
+			MIN(server->op.wait_ms,
+			    (gm_now_ns() - server->pending->record.began_ns) / GM_NS_PER_MS);
 	if (!err)
 		err = gm_attach_acquire(&server->op, connection->fs, set, server->in.items, count,
-					&server->reply.failed);
+					note_checked, &server->reply.failed);
+	gm_tree_lock(&connection->fs->tree);
+	for (uint32_t i = 0; !err && i < count; i++)
+		gm_attach_save(connection->fs, set[i], GM_ATTACHMENT_LISTED | GM_ATTACHMENT_MAPPED,
+			       0);
+	if (!err)
+		gm_server_settle(server, 0);
+	gm_tree_unlock(&connection->fs->tree);
 	lock(connection);
 	for (uint32_t i = 0; i < count; i++)
 		((struct slot *)set[i])->state = err ? RELEASED : ACQUIRED;
@@ -230,14 +265,23 @@ static int export(struct server *server)
 
 static int release(struct server *server, bool forget)
 {
-	struct slot *slot = find_slot(server->connection, server->in.request.id);
+	struct gm_connection *connection = server->connection;
+	struct slot *slot = find_slot(connection, server->in.request.id);
 
-	if (!slot || (!forget && slot->state != ACQUIRED))
+	if (!slot || (!forget && slot->state != ACQUIRED && !slot->owed) ||
+	    release_slot(connection, slot))
 		return -EBADF;
-	release_slot(server->connection, slot);
 	server->reply.version = slot->version;
-	if (forget)
-		free_slot(server->connection, slot);
+	if (forget) {
+		free_slot(connection, slot, server);
+		return 0;
+	}
+	gm_tree_lock(&connection->fs->tree);
+	slot->attachment.saved.version = slot->version;
+	gm_attach_save(connection->fs, &slot->attachment, 0,
+		       GM_ATTACHMENT_MAPPED | GM_ATTACHMENT_RELEASING);
+	gm_server_settle(server, 0);
+	gm_tree_unlock(&connection->fs->tree);
 	return 0;
 }
 
@@ -247,9 +291,14 @@ static void cancel(struct gm_connection *connection, const uint64_t *tag)
 	struct server *server;
 
 	lock(connection);
-	LIST_FOREACH(server, &connection->waiting, link)
-		if (!tag || *tag == server->in.request.tag)
-			gm_op_cancel(connection->fs->core, &server->op);
+	LIST_FOREACH(server, &connection->waiting, link) {
+		if (tag && *tag != server->in.request.tag)
+			continue;
+		gm_tree_lock(&connection->fs->tree);
+		gm_pending_mark(server->pending, GM_REQUEST_CANCELLED);
+		gm_tree_unlock(&connection->fs->tree);
+		gm_op_cancel(connection->fs->core, &server->op);
+	}
 	unlock(connection);
 }
 
@@ -259,6 +308,8 @@ static int handle(struct server *server)
 
 	if (request->flags & ~(request->op == GM_WIRE_ACQUIRE ? GM_WIRE_TIMEOUT : 0))
 		return -EINVAL;
+	if (server->pending->record.flags & GM_REQUEST_TRUNCATED)
+		return -ENOMEM;
 	switch (request->op) {
 	case GM_WIRE_REDEEM:
 		return redeem(server);
@@ -307,24 +358,49 @@ static bool send_reply(struct server *server)
 		message.msg_control = &control;
 		message.msg_controllen = CMSG_SPACE(size);
 	}
-	sent = TEMP_FAILURE_RETRY(sendmsg(server->connection->fd, &message, MSG_NOSIGNAL)) > 0;
+	sent = gm_pending_send(server->pending, server->connection->fd, &message);
 	for (uint32_t i = 0; i < server->reply.count; i++)
 		close(server->fds[i]);
 	return sent;
+}
+
+/* Return: the length of the first request in the backlog, or of its answer. */
+static ssize_t take_backlog(struct server *server)
+{
+	struct gm_pending *pending = TAILQ_FIRST(&server->connection->backlog);
+	const bool answered = pending->record.flags & GM_REQUEST_ANSWERED;
+	void *copy = answered ? (void *)&server->reply : &server->in;
+
+	TAILQ_REMOVE(&server->connection->backlog, pending, link);
+	gm_pending_free(server->pending);
+	server->pending = pending;
+	pending->size = MIN(pending->size, answered ? sizeof(server->reply) : sizeof(server->in));
+	pending->bytes = memcpy(copy, pending->bytes, pending->size);
+	return (ssize_t)pending->size;
 }
 
 /* The kernel drops any descriptors that a client sends. Return: whether a valid request came. */
 static bool receive(struct server *server)
 {
 	const struct gm_wire_request *request = &server->in.request;
-	ssize_t size = TEMP_FAILURE_RETRY(
-		recv(server->connection->fd, &server->in, sizeof(server->in), MSG_TRUNC));
+	struct gm_connection *connection = server->connection;
+	ssize_t size = TAILQ_EMPTY(&connection->backlog) ?
+			       gm_pending_receive(server->pending, connection->fd, &server->in,
+						  sizeof(server->in)) :
+			       take_backlog(server);
+	const uint32_t flags = server->pending->record.flags;
 	size_t items;
 
-	if (size < (ssize_t)sizeof(*request) || request->version != GM_WIRE_VERSION)
+	if (size < (ssize_t)sizeof(*request))
 		return false;
+	if (flags & GM_REQUEST_ANSWERED)
+		return size == sizeof(server->reply) && !server->reply.count;
 	items = request->op == GM_WIRE_ACQUIRE ? request->count : 0;
-	return items <= GM_WIRE_MAX_ACQUIRE &&
+	if (request->version != GM_WIRE_VERSION || items > GM_WIRE_MAX_ACQUIRE)
+		return false;
+	for (size_t i = 0; flags & GM_REQUEST_CHECKED && i < items; i++)
+		server->in.items[i].flags &= ~GM_WIRE_UNCHANGED;
+	return flags & GM_REQUEST_TRUNCATED ||
 	       (size_t)size == sizeof(*request) + items * sizeof(struct gm_wire_wish);
 }
 
@@ -336,11 +412,15 @@ static bool serve_one(struct server *server)
 
 	if (!receive(server))
 		return false;
+	if (server->pending->record.flags & GM_REQUEST_ANSWERED)
+		return send_reply(server);
 	if (request->op == GM_WIRE_CANCEL) {
 		cancel(server->connection, &request->tag);
-		return true;
+		return gm_pending_send(server->pending, -1, NULL);
 	}
 	server->op = (struct gm_op){ .uid = peer->uid };
+	if (server->pending->record.flags & GM_REQUEST_CANCELLED)
+		gm_op_cancel(server->connection->fs->core, &server->op);
 	server->reply = new_reply(server->connection->fs, request->op, request->tag);
 	server->reply.error = handle(server);
 	gm_refusal_record(server->connection->fs,
@@ -353,15 +433,26 @@ static bool serve_one(struct server *server)
 
 static void connection_free(struct gm_connection *connection)
 {
+	struct gm_fs *fs = connection->fs;
+	struct gm_pending *pending;
+
+	while ((pending = TAILQ_FIRST(&connection->backlog))) {
+		TAILQ_REMOVE(&connection->backlog, pending, link);
+		gm_pending_free(pending);
+	}
 	while (connection->slots) {
 		release_slot(connection, connection->slots);
-		free_slot(connection, connection->slots);
+		free_slot(connection, connection->slots, NULL);
 	}
 	gm_tree_lock(&connection->fs->tree);
-	gm_peer_put(connection->fs, connection->process);
+	gm_peer_put(fs, connection->process);
+	gm_peer_drop(fs, connection->slot);
+	gm_keeper_drop(fs->supervision.keeper, GM_KEPT_CONNECTION, connection->saved.key);
+	gm_batch_drop(&fs->tree.batch, connection->slot);
 	gm_tree_unlock(&connection->fs->tree);
 	give(connection, GM_QUOTA_CONNECTIONS);
-	close(connection->fd);
+	if (connection->fd >= 0)
+		close(connection->fd);
 	free(connection);
 }
 
@@ -375,6 +466,7 @@ static void leave_connection(struct server *server)
 	lock(connection);
 	if (server->replaced)
 		LIST_REMOVE(server, link);
+	gm_pending_free(server->pending);
 	last = !--connection->threads;
 	if (last)
 		LIST_REMOVE(connection, link);
@@ -431,8 +523,11 @@ static int start_server(struct gm_connection *connection)
 		return -ENOMEM;
 	server->connection = connection;
 	server->replaced = false;
-	err = gm_thread_start_lean(&thread, serve, server);
+	server->pending = NULL;
+	err = gm_pending_new(&connection->owner->receipts, connection->saved.key, &server->pending) ?:
+		      gm_thread_start_lean(&thread, serve, server);
 	if (err) {
+		gm_pending_free(server->pending);
 		free(server);
 		return err;
 	}
@@ -469,25 +564,81 @@ void gm_connections_refuse(struct gm_connections *connections, int fd, int err)
 
 	greeting.error = err;
 	send(fd, &greeting, sizeof(greeting), MSG_DONTWAIT | MSG_NOSIGNAL);
+	shutdown(fd, SHUT_RDWR);
 	close(fd);
+}
+
+struct gm_connection *gm_connection_new(struct gm_connections *connections, int fd)
+{
+	struct gm_connection *connection = malloc(sizeof(*connection));
+
+	if (!connection)
+		return NULL;
+	*connection = (struct gm_connection){ connections, connections->fs, .fd = fd };
+	TAILQ_INIT(&connection->backlog);
+	return connection;
+}
+
+/* The greeting is the connection's first answer, so that it too is sent once. */
+static int greet(struct gm_connection *connection)
+{
+	struct gm_wire_reply greeting = new_reply(connection->fs, GM_WIRE_GREETING, 0);
+	struct msghdr message = { .msg_iov = &(struct iovec){ &greeting, sizeof(greeting) },
+				  .msg_iovlen = 1 };
+	struct gm_fs *fs = connection->fs;
+	struct gm_pending *pending = NULL;
+	int err = gm_journal_reserve(fs->supervision.journal, sizeof(connection->saved),
+				     &connection->slot);
+
+	if (!err)
+		err = gm_pending_new(&connection->owner->receipts, connection->saved.key, &pending);
+	gm_tree_lock(&fs->tree);
+	if (!err)
+		err = gm_peer_keep(fs, connection->process, connection->slot);
+	if (!err) {
+		gm_connection_save(connection);
+		gm_pending_answer(pending, &greeting);
+	}
+	gm_tree_unlock(&fs->tree);
+	/* The socket is new, and so has room. */
+	if (!err)
+		gm_pending_send(pending, connection->fd, &message);
+	gm_pending_free(pending);
+	return err;
+}
+
+/* This comes first: a client that only we have accepted is cut off if we die. */
+static int keep(struct gm_keeper *keeper, int fd, uint64_t *key)
+{
+	if (keeper && getsockopt(fd, SOL_SOCKET, SO_COOKIE, key, &(socklen_t){ sizeof(*key) }))
+		return -errno;
+	return gm_keeper_keep(keeper, GM_KEPT_CONNECTION, *key, fd) ? -ENFILE : 0;
 }
 
 void gm_connections_add(struct gm_connections *connections, int fd)
 {
-	struct gm_wire_reply greeting = new_reply(connections->fs, GM_WIRE_GREETING, 0);
-	struct gm_connection *connection = malloc(sizeof(*connection));
-	int err = -ENOMEM;
+	struct gm_keeper *keeper = connections->fs->supervision.keeper;
+	struct gm_connection *connection = NULL;
+	uint64_t key = 0;
+	int err = keep(keeper, fd, &key);
 
-	if (connection) {
-		*connection = (struct gm_connection){ connections, connections->fs, .fd = fd };
-		err = admit(connection);
+	if (!err) {
+		connection = gm_connection_new(connections, fd);
+		err = connection ? admit(connection) : -ENOMEM;
 	}
 	if (err) {
 		free(connection);
 		gm_connections_refuse(connections, fd, err);
+		gm_keeper_drop(keeper, GM_KEPT_CONNECTION, key);
 		return;
 	}
-	send(fd, &greeting, sizeof(greeting), MSG_DONTWAIT | MSG_NOSIGNAL);
+	connection->saved.key = key;
+	if (greet(connection)) {
+		gm_connections_refuse(connections, fd, -ENFILE);
+		connection->fd = -1;
+		connection_free(connection);
+		return;
+	}
 
 	lock(connection);
 	err = start_server(connection);
@@ -496,6 +647,43 @@ void gm_connections_add(struct gm_connections *connections, int fd)
 	gm_mutex_unlock(&connections->lock);
 	if (err)
 		connection_free(connection);
+}
+
+static int revive(struct gm_connections *connections, struct gm_connection *connection)
+{
+	struct gm_pending *pending, *next;
+	int err;
+
+	for (pending = TAILQ_FIRST(&connection->backlog); pending; pending = next) {
+		next = TAILQ_NEXT(pending, link);
+		if (gm_pending_is_open(pending))
+			continue;
+		TAILQ_REMOVE(&connection->backlog, pending, link);
+		gm_pending_free(pending);
+	}
+	gm_mutex_lock(&connections->lock);
+	err = start_server(connection);
+	if (!err)
+		LIST_INSERT_HEAD(&connections->all, connection, link);
+	gm_mutex_unlock(&connections->lock);
+	return err;
+}
+
+int gm_connections_revive(struct gm_connections *connections)
+{
+	struct gm_connection *connection;
+	int err = 0;
+
+	while (!err && (connection = LIST_FIRST(&connections->restored))) {
+		LIST_REMOVE(connection, link);
+		if (connection->slot) {
+			err = revive(connections, connection);
+		} else { /* it was accepted, and no more */
+			gm_connections_add(connections, connection->fd);
+			free(connection);
+		}
+	}
+	return err;
 }
 
 void gm_connections_end(struct gm_connections *connections)

@@ -3,14 +3,15 @@
 #ifndef GM_FS_ATTACH_CONNECTION_H
 #define GM_FS_ATTACH_CONNECTION_H
 
-#include "fs/daemon/fs.h"
+#include "fs/attach/pending.h"
 
-/** struct gm_connections - zero it, then set @fs and initialize @lock. */
+/** struct gm_connections - zero it, then set @fs, initialize @lock and open @receipts. */
 struct gm_connections {
 	struct gm_fs *fs;
+	struct gm_receipts receipts;
 	struct gm_mutex lock; /* guards the rest, and each connection */
 	pthread_cond_t ended;
-	LIST_HEAD(, gm_connection) all;
+	LIST_HEAD(, gm_connection) all, restored;
 	unsigned int threads;
 	pthread_t unjoined; /* the thread that ended last; each joins the one before it */
 	bool has_unjoined;
@@ -18,6 +19,10 @@ struct gm_connections {
 
 /** gm_connections_add() - greet and serve a client, or say why not. It never waits. Takes @fd. */
 void gm_connections_add(struct gm_connections *connections, int fd);
+
+/** gm_connections_revive() - serve the restored connections. Return: 0, or why no thread could
+ * start. */
+int gm_connections_revive(struct gm_connections *connections);
 
 /** gm_connections_refuse() - greet a client with the error @err, and close @fd. */
 void gm_connections_refuse(struct gm_connections *connections, int fd, int err);

@@ -20,7 +20,7 @@
 
 #include "common/fnv.h"
 #include "common/path.h"
-#include "fs/attach/connection.h"
+#include "fs/attach/revive.h"
 #include "fs/daemon/log.h"
 
 #define PAUSE_MICROSECONDS 10000
@@ -34,6 +34,7 @@ struct gm_socket {
 	int fd;
 	int spare; /* a descriptor to give up when there is no other, or -1 */
 	pthread_t acceptor;
+	struct gm_mutex accepting_lock;
 	bool bound, accepting;
 	atomic_bool closing;
 };
@@ -175,6 +176,7 @@ int gm_socket_open(struct gm_fs *fs, struct gm_socket **out)
 		return gm_fail(-ENOMEM, "cannot start: %s", strerror(ENOMEM));
 	socket->connections.fs = fs;
 	gm_mutex_init(&socket->connections.lock, GM_RANK_CONNECTIONS);
+	gm_mutex_init(&socket->accepting_lock, GM_RANK_ACCEPTING);
 	socket->address.sun_family = AF_UNIX;
 	socket->fd = new_socket(0);
 	socket->spare = -1;
@@ -183,8 +185,13 @@ int gm_socket_open(struct gm_fs *fs, struct gm_socket **out)
 	else
 		err = fs->options->socket ? listen_as_asked(socket, fs) :
 					    listen_by_default(socket, fs);
+	if (!err)
+		err = gm_receipts_open(&socket->connections.receipts, fs);
+	if (!err && fs->restored)
+		err = gm_connections_restore(&socket->connections);
 	if (err) {
-		gm_socket_close(socket);
+		if (!fs->restored) /* the predecessor may go on with it */
+			gm_socket_close(socket);
 		return err;
 	}
 	memcpy(fs->socket, socket->address.sun_path, sizeof(fs->socket));
@@ -197,7 +204,6 @@ static void accept_to_refuse(struct gm_socket *socket)
 {
 	int fd;
 
-	poll(&(struct pollfd){ socket->fd, POLLIN, 0 }, 1, -1);
 	close(socket->spare);
 	fd = accept4(socket->fd, NULL, NULL, SOCK_CLOEXEC);
 	socket->spare = fcntl(socket->fd, F_DUPFD_CLOEXEC, 0);
@@ -212,28 +218,43 @@ static void *accept_all(void *context)
 	struct gm_socket *socket = context;
 
 	for (;;) {
+		bool failed = false;
 		int fd;
 
 		if (socket->spare < 0)
 			socket->spare = fcntl(socket->fd, F_DUPFD_CLOEXEC, 0);
+		TEMP_FAILURE_RETRY(poll(&(struct pollfd){ socket->fd, POLLIN, 0 }, 1, -1));
+		if (socket->closing)
+			return NULL;
+		gm_mutex_lock(&socket->accepting_lock);
 		fd = accept4(socket->fd, NULL, NULL, SOCK_CLOEXEC);
 		if (fd >= 0)
 			gm_connections_add(&socket->connections, fd);
-		else if (socket->closing)
-			return NULL;
 		else if (errno == EMFILE && socket->spare >= 0)
 			accept_to_refuse(socket);
 		else
+			failed = true;
+		gm_mutex_unlock(&socket->accepting_lock);
+		if (failed)
 			usleep(PAUSE_MICROSECONDS);
 	}
 }
 
 int gm_socket_serve(struct gm_socket *socket)
 {
-	int err = -pthread_create(&socket->acceptor, NULL, accept_all, socket);
+	int err = gm_connections_revive(&socket->connections) ?:
+			  -pthread_create(&socket->acceptor, NULL, accept_all, socket);
 
 	socket->accepting = !err;
 	return err;
+}
+
+void gm_socket_pause(struct gm_socket *socket, bool paused)
+{
+	if (paused)
+		gm_mutex_lock(&socket->accepting_lock);
+	else
+		gm_mutex_unlock(&socket->accepting_lock);
 }
 
 /* Unlink before closing: once nobody listens, the next daemon may bind the same name. */
@@ -254,5 +275,6 @@ void gm_socket_close(struct gm_socket *socket)
 		close(socket->spare);
 	if (socket->fd >= 0)
 		close(socket->fd);
+	gm_receipts_close(&socket->connections.receipts);
 	free(socket);
 }

@@ -13,6 +13,9 @@ int gm_socket_open(struct gm_fs *fs, struct gm_socket **socket);
 /** gm_socket_serve() - begin to accept, once FUSE's workers run. */
 int gm_socket_serve(struct gm_socket *socket);
 
+/** gm_socket_pause() - leave new clients waiting, or on the same thread let them in again. */
+void gm_socket_pause(struct gm_socket *socket, bool paused);
+
 /** gm_socket_close() - remove it and end its connections, while FUSE's workers still run. */
 void gm_socket_close(struct gm_socket *socket);
 

@@ -28,6 +28,8 @@ enum gm_act {
 	GM_ACT_FREE,
 	GM_ACT_TERMINATE,
 	GM_ACT_KILL,
+	GM_ACT_RECALL,
+	GM_ACT_OVERDUE,
 	/* These concern a device, and everyone sees them. */
 	GM_ACT_COMPACT = 32,
 	GM_ACT_OUT_OF_MEMORY,

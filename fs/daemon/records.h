@@ -29,7 +29,7 @@ enum gm_fs_record {
 	GM_RECORD_CONNECTION,
 	GM_RECORD_ATTACHMENT,
 	GM_RECORD_REQUEST,
-	GM_RECORD_ANSWER,
+	GM_RECORD_ENDING,
 };
 
 /* The last numbers that were given out. */
@@ -156,6 +156,52 @@ struct gm_events_record {
 /* The bytes of the ring follow, from @offset on. */
 struct gm_event_block_record {
 	uint64_t offset;
+};
+
+/* A client of the attach socket. Its descriptors are kept under @key, the socket's SO_COOKIE. */
+struct gm_connection_record {
+	uint64_t key, last_id;
+	uint32_t flags, reserved;
+};
+
+enum {
+	GM_ATTACHMENT_WRITABLE = 1 << 0,
+	GM_ATTACHMENT_LISTED = 1 << 1, /* it has been acquired or leased at some time */
+	GM_ATTACHMENT_MAPPED = 1 << 2,
+	GM_ATTACHMENT_LEASE = 1 << 3,
+	GM_ATTACHMENT_REVOKED = 1 << 4,
+	GM_ATTACHMENT_RELEASING = 1 << 5, /* the client has unmapped it, and waits for the answer */
+};
+
+/* As the client has been told, or will be. @usage: a lease's struct gm_wire_record. */
+struct gm_attachment_record {
+	uint64_t connection, id, handle, version, serial;
+	uint32_t flags, usage;
+};
+
+enum {
+	GM_REQUEST_ANSWERED = 1 << 0,
+	GM_REQUEST_CANCELLED = 1 << 1,
+	GM_REQUEST_CHECKED =
+		1 << 2, /* its files were unchanged, before it changed their versions */
+	GM_REQUEST_TRUNCATED = 1 << 3, /* the journal had no room for its items, so it fails */
+};
+
+/* A message of include/protocol.h follows: the request, or once it is answered the reply. */
+struct gm_request_record {
+	uint64_t connection, order, began_ns;
+	uint32_t receipt, flags;
+};
+
+enum {
+	GM_ENDING_ALLOWED = 1 << 0, /* without it, the remover still waits for its reply */
+	GM_ENDING_UNLESS_ANSWERED = 1 << 1,
+};
+
+/* A struct gm_event_record follows, and a path with its NUL. A pidfd is kept under the slot. */
+struct gm_ending_record {
+	uint64_t ino, due_ns, grace_ns;
+	uint32_t remover, remover_thread, remover_uid, flags, signal, payer;
 };
 
 /** gm_record_tail() - what follows the first @head bytes of a record, and its *@size. */

@@ -57,6 +57,8 @@ int gm_fs_restore(struct gm_fs *fs)
 		err = gm_caches_restore(&fs->caches);
 	if (!err)
 		err = gm_tickets_restore(&fs->tickets);
+	if (!err)
+		err = gm_ender_restore(fs);
 	return err ?: gm_replies_load(journal, &fs->saved_replies);
 }
 
@@ -99,6 +101,7 @@ int gm_fs_answer_saved(struct gm_fs *fs, int mount, int chardev)
 	if (!fs->restored)
 		return 0;
 	gm_events_keep(fs->events, fs->supervision.journal);
+	gm_ender_resume(fs);
 	gave_nodes = gm_replies_send(fs->supervision.journal, &fs->saved_replies, channels);
 	tree->max_entries = UINT64_MAX;
 	err = find_fixed(fs, false);

@@ -24,6 +24,9 @@ enum gm_kept_kind {
 	GM_KEPT_DRIVER = 4, /* what the back end needs besides */
 	GM_KEPT_CONNECTION = 5, /* a client of the attach socket */
 	GM_KEPT_PROCESS = 6, /* a pidfd, by the slot of the record that refers to it */
+	GM_KEPT_RECEIPTS = 7, /* see fs/attach/pending.h; the key is 0 */
+	GM_KEPT_RECALLS = 8, /* a connection's socket for recalls, by the connection's key */
+	GM_KEPT_USAGE = 9, /* likewise, its memfd of struct gm_wire_record */
 };
 
 struct gm_keeper;

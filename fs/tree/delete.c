@@ -50,6 +50,7 @@ static int add_ending(struct deletion *deletion, struct gm_peer *peer)
 		.peer = peer,
 		.ino = deletion->node->ino,
 		.remover = deletion->remover,
+		.remover_thread = deletion->caller->thread,
 		.remover_uid = deletion->caller->uid,
 		.record = gm_node_event(deletion->node),
 		.unless_answered = true,
@@ -73,6 +74,9 @@ static int find_endings(struct deletion *deletion)
 		if (holder->kind != GM_HOLD_LEASE || deletion->temporary)
 			deletion->endings->unless_answered = false;
 	}
+	for (struct gm_ending *ending = deletion->endings; ending; ending = ending->next)
+		if (gm_ending_save(deletion->fs, ending))
+			return -ENOMEM;
 	return 0;
 }
 
@@ -82,18 +86,15 @@ static void start_endings_relock(const struct deletion *deletion, bool deleted)
 	struct gm_fs *fs = deletion->fs;
 
 	for (struct gm_ending *ending = deletion->endings, *next; ending; ending = next) {
-		bool allowed;
-
 		next = ending->next;
-		gm_tree_unlock(&fs->tree);
-		allowed = deleted && gm_peer_may_end(ending->peer, deletion->caller);
-		if (allowed)
-			gm_ender_add(fs, ending);
-		gm_tree_lock(&fs->tree);
-		if (!allowed) {
-			gm_peer_put(fs, ending->peer);
-			free(ending);
+		if (!deleted) {
+			gm_ending_free(fs, ending);
+			continue;
 		}
+		gm_save_reply(&fs->tree, 0, NULL, 0);
+		gm_tree_unlock(&fs->tree);
+		gm_ender_add(fs, ending);
+		gm_tree_lock(&fs->tree);
 	}
 }
 

@@ -14,15 +14,52 @@
 #define LEAST_GRACE_MS 1000u
 #define MOST_GRACE_MS 10000u
 
+int gm_ending_save(struct gm_fs *fs, struct gm_ending *ending)
+{
+	const struct gm_ending_record record = {
+		.ino = ending->ino,
+		.due_ns = ending->due_ns,
+		.grace_ns = ending->grace_ns,
+		.remover = (uint32_t)ending->remover,
+		.remover_thread = (uint32_t)ending->remover_thread,
+		.remover_uid = ending->remover_uid,
+		.flags = (ending->allowed ? GM_ENDING_ALLOWED : 0) |
+			 (ending->unless_answered ? GM_ENDING_UNLESS_ANSWERED : 0),
+		.signal = (uint32_t)ending->signal,
+		.payer = ending->peer->payer,
+	};
+	size_t size = sizeof(ending->record) + strlen(ending->path) + 1;
+	char *tail;
+	int err = 0;
+
+	if (!ending->slot)
+		err = gm_journal_reserve(fs->supervision.journal, sizeof(record) + size, &ending->slot) ?:
+			      gm_peer_keep(fs, ending->peer, ending->slot);
+	if (err || !ending->slot)
+		return err;
+	tail = gm_batch_put(&fs->tree.batch, ending->slot, GM_RECORD_ENDING, &record,
+			    sizeof(record), size);
+	stpcpy(mempcpy(tail, &ending->record, sizeof(ending->record)), ending->path);
+	return 0;
+}
+
+void gm_ending_free(struct gm_fs *fs, struct gm_ending *ending)
+{
+	if (ending->slot)
+		gm_peer_drop(fs, ending->slot);
+	gm_batch_drop(&fs->tree.batch, ending->slot);
+	gm_peer_put(fs, ending->peer);
+	free(ending);
+}
+
 static void finish(struct gm_fs *fs, struct gm_ending *ending)
 {
 	gm_tree_lock(&fs->tree);
 	ending->peer->endings--;
 	if (ending->signal)
 		ending->peer->terminated = false;
-	gm_peer_put(fs, ending->peer);
+	gm_ending_free(fs, ending);
 	gm_tree_unlock(&fs->tree);
-	free(ending);
 }
 
 /* Return: whether the process was still there. */
@@ -36,6 +73,9 @@ static bool send_signal(struct gm_fs *fs, struct gm_ending *ending, int number)
 	ending->due_ns = gm_now_ns() + ending->grace_ns;
 	if (!gm_peer_is_alive(peer) || gm_peer_signal(peer, number))
 		return false;
+	gm_tree_lock(&fs->tree);
+	gm_ending_save(fs, ending);
+	gm_tree_unlock(&fs->tree);
 	gm_log(LOG_NOTICE,
 	       "sent %s to process %d (%s), which held dev%u/%s when process %d of user %u deleted it",
 	       number == SIGTERM ? "SIGTERM" : "SIGKILL", peer->pid, name, ending->record.device,
@@ -93,13 +133,64 @@ static void advance_or_finish(struct gm_fs *fs, struct gm_ending *ending)
 void gm_ender_add(struct gm_fs *fs, struct gm_ending *ending)
 {
 	uint64_t recall_ms = 1000;
+	const struct gm_caller caller = { ending->remover_uid, .thread = ending->remover_thread };
+	bool allowed = ending->peer && (ending->allowed || gm_peer_may_end(ending->peer, &caller));
 
+	/* After a restart, a lessee has its whole time again to answer the new recall. */
 	ending->grace_ns = MIN(MAX(recall_ms, LEAST_GRACE_MS), MOST_GRACE_MS) * GM_NS_PER_MS;
-	ending->due_ns = ending->unless_answered ? gm_now_ns() + recall_ms * GM_NS_PER_MS : 0;
+	if (!ending->signal)
+		ending->due_ns =
+			ending->unless_answered ? gm_now_ns() + recall_ms * GM_NS_PER_MS : 0;
+	ending->allowed = allowed;
 	gm_tree_lock(&fs->tree);
-	ending->peer->endings++;
+	if (allowed) {
+		ending->peer->endings++;
+		gm_ending_save(fs, ending);
+	} else {
+		gm_ending_free(fs, ending);
+	}
 	gm_tree_unlock(&fs->tree);
-	advance_or_finish(fs, ending);
+	if (allowed)
+		advance_or_finish(fs, ending);
+}
+
+static int restore(void *context, struct gm_record record)
+{
+	const struct gm_ending_record saved = GM_RECORD_HEAD(gm_ending_record, record);
+	const char *path = gm_record_text(record, sizeof(saved) + sizeof(struct gm_event_record));
+	struct gm_ending *ending = path ? malloc(sizeof(*ending) + strlen(path) + 1) : NULL;
+	struct gm_fs *fs = context;
+	int err;
+
+	if (!ending)
+		return path ? -ENOMEM : -EUCLEAN;
+	*ending = (struct gm_ending){
+		.next = fs->endings,
+		.ino = saved.ino,
+		.due_ns = saved.due_ns,
+		.grace_ns = saved.grace_ns,
+		.remover = (pid_t)saved.remover,
+		.remover_thread = (pid_t)saved.remover_thread,
+		.slot = record.slot,
+		.remover_uid = saved.remover_uid,
+		.unless_answered = saved.flags & GM_ENDING_UNLESS_ANSWERED,
+		.allowed = saved.flags & GM_ENDING_ALLOWED,
+		.signal = (int)saved.signal,
+	};
+	memcpy(&ending->record, (const char *)record.data + sizeof(saved), sizeof(ending->record));
+	stpcpy(ending->path, path);
+	fs->endings = ending;
+	gm_tree_lock(&fs->tree);
+	err = gm_peer_restore(fs, record.slot, saved.payer, &ending->peer);
+	if (ending->peer && ending->signal)
+		ending->peer->terminated = true;
+	gm_tree_unlock(&fs->tree);
+	return err;
+}
+
+int gm_ender_restore(struct gm_fs *fs)
+{
+	return gm_records_each(fs->supervision.journal, GM_RECORD_ENDING, restore, fs);
 }
 
 static void take_each(struct gm_fs *fs, void (*take)(struct gm_fs *fs, struct gm_ending *ending))
@@ -114,6 +205,11 @@ static void take_each(struct gm_fs *fs, void (*take)(struct gm_fs *fs, struct gm
 		next = ending->next;
 		take(fs, ending);
 	}
+}
+
+void gm_ender_resume(struct gm_fs *fs)
+{
+	take_each(fs, gm_ender_add);
 }
 
 static void tick(void *context)

@@ -57,7 +57,7 @@ struct gm_emu_control *mount_emulator(struct mount *mount)
 
 static void spawn(struct mount *mount, const char *options)
 {
-	const char *daemon = th_format("%s/fs/gpumemfs", th_build_dir());
+	const char *daemon = th_format("%s/%s", th_build_dir(), mount->daemon ?: "fs/gpumemfs");
 	const char *driver = th_on_gpu() ? "cuda" : mount->fast ? "emu" : "emu,emu_strict";
 	int log = file_open(mount->log, O_WRONLY | O_CREAT | O_TRUNC | O_APPEND);
 
@@ -172,6 +172,22 @@ bool mount_present(const struct mount *mount)
 		found = !strcmp(entry->mnt_dir, mount->root);
 	endmntent(table);
 	return found;
+}
+
+int64_t mount_daemon_figure(const char *key)
+{
+	const char *line = strstr(text_read("sys/daemon"), th_format("%s ", key));
+
+	ASSERT_TRUE(line);
+	return strtoll(line + strlen(key), NULL, 10);
+}
+
+void mount_crash(void)
+{
+	int64_t restarts = mount_daemon_figure("restarts");
+
+	ASSERT_OK(kill((pid_t)mount_daemon_figure("pid"), SIGKILL));
+	ASSERT_TRUE(EVENTUALLY(mount_daemon_figure("restarts") > restarts));
 }
 
 void mount_look_up_again(const char *path)

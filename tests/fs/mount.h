@@ -26,10 +26,11 @@
  * @log: the file that takes the daemon's output
  * @control: the file behind @emu, which is what mount_emulator() returns
  * @pid: the daemon, or 0
+ * @daemon: set it to run another program of the build than fs/gpumemfs
  * @fast: set it to have the emulator in its fast mode
  */
 struct mount {
-	const char *root, *log, *control;
+	const char *root, *log, *control, *daemon;
 	struct gm_emu_control *emu;
 	pid_t pid;
 	bool fast;
@@ -82,6 +83,12 @@ uint64_t mount_stat(unsigned int device, const char *key);
 
 /** mount_info() - a value from sys/devN/info, likewise, or NULL. */
 const char *mount_info(unsigned int device, const char *key);
+
+/** mount_daemon_figure() - "pid" or "restarts" from sys/daemon, likewise. */
+int64_t mount_daemon_figure(const char *key);
+
+/** mount_crash() - likewise: kill a supervised daemon, and wait until its successor serves. */
+void mount_crash(void);
 
 /** mount_look_up_again() - look a file up as the kernel does when it retries after ESTALE. */
 void mount_look_up_again(const char *path);

@@ -1,0 +1,366 @@
+// SPDX-License-Identifier: Apache-2.0
+/* What a supervised mount still has once its daemon was killed. tests/lib/crash.c varies when. */
+#include <dirent.h>
+#include <inttypes.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/sysmacros.h>
+#include <sys/xattr.h>
+
+#include "tests/ipc/rig.h"
+
+#define OPTIONS "supervise,size=16M"
+
+/* The kernel would answer stat() from its cache. */
+static struct statx fresh(int dir, const char *path)
+{
+	struct statx st = { 0 };
+
+	ASSERT_OK(statx(dir, path, AT_STATX_FORCE_SYNC | AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH,
+			STATX_BASIC_STATS, &st))
+	TH_LOG("%s", path);
+	return st;
+}
+
+static uint64_t free_names(void)
+{
+	return file_statvfs(".").f_ffree;
+}
+
+static const char *value_of(const char *path, const char *name)
+{
+	char value[64] = "";
+
+	return getxattr(path, name, value, sizeof(value) - 1) < 0 ? "" : th_format("%s", value);
+}
+
+MOUNT_TEST(names_and_attributes, OPTIONS)
+{
+	static const char *const paths[] = { ".",      "dev0",	      "dev0/d",	   "dev0/d/a",
+					     "dev0/b", "dev0/d/link", "dev0/fifo", "sys/options" };
+	const struct timespec times[] = { { 1, 2 }, { 3, 4 } };
+	struct statx before[ARRAY_SIZE(paths)];
+	uint64_t generation, names, highest;
+	char target[16] = "";
+	const char *handle;
+
+	ASSERT_OK(mkdir("dev0/d", 02750));
+	ASSERT_EQ(0, file_make("dev0/d/a", KIB(300), 1));
+	ASSERT_OK(link("dev0/d/a", "dev0/b"));
+	ASSERT_OK(symlink("../b", "dev0/d/link"));
+	ASSERT_OK(mkfifo("dev0/fifo", 0640));
+	ASSERT_OK(chmod(".", 0751));
+	ASSERT_OK(setxattr("dev0/b", "user.kept", "old", 3, 0));
+	ASSERT_OK(setxattr("dev0/b", "user.kept", "new", 3, 0));
+	ASSERT_OK(setxattr("dev0/b", "user.gone", "x", 1, 0));
+	ASSERT_OK(removexattr("dev0/b", "user.gone"));
+	ASSERT_EQ(0, attr_set("dev0/d", "pin", "1"));
+	ASSERT_EQ(0, attr_set("dev0/b", "share", "readers"));
+	ASSERT_OK(utimensat(AT_FDCWD, "dev0/b", times, 0));
+	ASSERT_EQ(0, file_make("dev0/last", 1, 1));
+	highest = file_stat("dev0/last").st_ino;
+	ASSERT_OK(unlink("dev0/last"));
+	handle = attr_get("dev0/b", "handle");
+	generation = attr_number("dev0/b", "generation");
+	ASSERT_TRUE(EVENTUALLY(file_statvfs(".").f_files - free_names() == 5));
+	names = free_names();
+	for (size_t i = 0; i < ARRAY_SIZE(paths); i++)
+		before[i] = fresh(AT_FDCWD, paths[i]);
+
+	mount_crash();
+	for (size_t i = 0; i < ARRAY_SIZE(paths); i++) {
+		struct statx after = fresh(AT_FDCWD, paths[i]);
+
+		EXPECT_EQ(0, memcmp(&before[i], &after, sizeof(after))) TH_LOG("%s", paths[i]);
+	}
+	EXPECT_EQ(names, free_names());
+	EXPECT_EQ(4, readlink("dev0/d/link", target, sizeof(target)));
+	EXPECT_STREQ("../b", target);
+	EXPECT_STREQ("new", value_of("dev0/d/a", "user.kept"));
+	EXPECT_STREQ("", value_of("dev0/d/a", "user.gone"));
+	EXPECT_STREQ("readers", attr_get("dev0/b", "share"));
+	EXPECT_STREQ(handle, attr_get("dev0/b", "handle"));
+	EXPECT_EQ(generation, attr_number("dev0/b", "generation"));
+	EXPECT_TRUE(file_holds("dev0/b", KIB(300), 1));
+	EXPECT_SUBSTR("\"path\":\"b\"", text_read("sys/dev0/allocations"));
+	ASSERT_EQ(0, file_make("dev0/d/new", 1, 1));
+	EXPECT_STREQ("1", attr_get("dev0/d/new", "pin"));
+	EXPECT_LT(highest, file_stat("dev0/d/new").st_ino);
+}
+
+MOUNT_TEST(a_listing_goes_on, OPTIONS)
+{
+	enum {
+		FILES = 400
+	};
+	unsigned int seen[FILES] = { 0 }, count = 0;
+	struct dirent *entry;
+	DIR *dir;
+
+	for (int i = 0; i < FILES; i++)
+		ASSERT_OK(mknod(th_format("dev0/%0100d", i), S_IFREG | 0644, 0));
+	ASSERT_TRUE(dir = opendir("dev0"));
+	while ((entry = readdir(dir))) {
+		if (entry->d_name[0] == '.')
+			continue;
+		ASSERT_EQ('0', entry->d_name[0]);
+		seen[strtoul(entry->d_name, NULL, 10)]++;
+		if (++count == 1) {
+			mount_crash();
+			ASSERT_OK(mkdir("dev0/newer", 0755));
+		}
+	}
+	closedir(dir);
+	for (int i = 0; i < FILES; i++)
+		ASSERT_EQ(1, seen[i]);
+}
+
+MOUNT_TEST(orphans_stay_until_they_are_let_go, OPTIONS)
+{
+	uint64_t names = free_names();
+	int open_file, known_file, known_dir;
+
+	ASSERT_OK(mkdir("dev0/d", 0755));
+	ASSERT_EQ(0, file_make("dev0/d/open", KIB(8), 1));
+	ASSERT_EQ(0, file_make("dev0/d/known", KIB(4), 2));
+	open_file = file_open("dev0/d/open", O_RDWR);
+	known_file = file_open("dev0/d/known", O_PATH);
+	known_dir = file_open("dev0/d", O_PATH);
+	ASSERT_OK(unlink("dev0/d/open"));
+	ASSERT_OK(unlink("dev0/d/known"));
+	ASSERT_OK(rmdir("dev0/d"));
+	ASSERT_TRUE(EVENTUALLY(mount_stat(0, "files") == 1));
+
+	mount_crash();
+	mount_crash();
+	EXPECT_EQ(KIB(4), fresh(known_file, "").stx_size);
+	EXPECT_EQ(0, fresh(known_dir, "").stx_nlink);
+	EXPECT_EQ(0, pattern_write(open_file, KIB(8), KIB(8), 1));
+	EXPECT_TRUE(pattern_matches(open_file, 0, KIB(16), 1));
+	EXPECT_SUBSTR("\"path\":\"d/open\"", text_read("sys/dev0/allocations"));
+	EXPECT_EQ(KIB(16), mount_stat(0, "deleted_bytes"));
+	EXPECT_OK(close(open_file));
+	close(known_file);
+	close(known_dir);
+	EXPECT_TRUE(EVENTUALLY(free_names() == names && !mount_stat(0, "files")));
+}
+
+MOUNT_TEST(merges_and_derived_files, OPTIONS)
+{
+	int ctl = door_open(), old;
+	const char *staged = th_format("%s/new", temp_dir(ctl));
+
+	ASSERT_OK(mkdir("dev0/model", 0755));
+	ASSERT_EQ(0, file_make("dev0/model/notes", 10, 1));
+	old = file_open("dev0/model", O_PATH);
+	ASSERT_OK(mkdir(staged, 0755));
+	ASSERT_EQ(0, file_make(th_format("%s/weights", staged), 10, 2));
+	ASSERT_EQ(0, attr_set(staged, "merge", "keep"));
+	ASSERT_EQ(0, file_make("dev0/copy", 10, 3));
+	ASSERT_EQ(0, attr_set("dev0/copy", "sources", attr_get("dev0/model/notes", "handle")));
+
+	mount_crash();
+	ASSERT_OK(renameat2(AT_FDCWD, staged, AT_FDCWD, "dev0/model", RENAME_EXCHANGE));
+	mount_crash();
+	EXPECT_EQ(2, dir_count("dev0/model"));
+	EXPECT_OK(faccessat(old, "notes", R_OK, 0));
+	EXPECT_ERRNO(ESTALE, faccessat(old, "weights", R_OK, 0));
+	EXPECT_STREQ("1", attr_get("dev0/copy", "sources"));
+	ASSERT_OK(truncate("dev0/model/notes", 5));
+	mount_crash();
+	EXPECT_TRUE(EVENTUALLY(dir_count("dev0") == 2 && !exists("dev0/copy")));
+}
+
+MOUNT_TEST(quotas_are_still_taken, OPTIONS ",max_open=3")
+{
+	int fds[3];
+
+	ASSERT_EQ(0, file_make("dev0/a", 1, 1));
+	fds[0] = file_open("dev0/a", O_RDONLY);
+	fds[1] = file_open("dev0/a", O_RDONLY);
+	mount_crash();
+	ASSERT_TRUE(EVENTUALLY((fds[2] = open("dev0/a", O_RDONLY)) >= 0));
+	EXPECT_ERRNO(ENFILE, open("dev0/a", O_RDONLY));
+	close(fds[0]);
+	EXPECT_TRUE(EVENTUALLY(open("dev0/a", O_RDONLY) >= 0));
+}
+
+static const char *read_rest(int fd)
+{
+	char text[KIB(16)] = "";
+
+	for (ssize_t got, used = 0; (got = read(fd, text + used, sizeof(text) - 1 - used));
+	     used += got)
+		ASSERT_OK(got);
+	return th_format("%s", text);
+}
+
+MOUNT_TEST(readers_of_sys_go_on, OPTIONS)
+{
+	int ctl = door_open(), stats = file_open("sys/dev0/stats", O_RDONLY), listing;
+	const char *snapshot = text_read("sys/dev0/stats"), *events;
+	char first;
+	pid_t poller;
+
+	ASSERT_EQ(1, read(stats, &first, 1));
+	ASSERT_EQ(0, file_make("dev0/a", 10, 1));
+	ASSERT_EQ(0, file_make("dev0/b", 10, 1));
+	listing = file_open("sys/dev0/allocations", O_RDONLY);
+	ASSERT_EQ(1, read(listing, &first, 1));
+	events = text_read("sys/events");
+	ASSERT_EQ(1, read(ctl, &first, 1));
+
+	mount_crash();
+	EXPECT_STREQ(snapshot + 1, read_rest(stats));
+	EXPECT_STREQ(events, text_read("sys/events"));
+	EXPECT_STREQ(events + 1, read_rest(ctl));
+	events = read_rest(listing);
+	EXPECT_EQ(events, strstr(events, "\"path\":"));
+	EXPECT_TRUE(strstr(events, "\"path\":\"a\"") && strstr(events, "\"path\":\"b\""));
+
+	ASSERT_EQ(0, poll(&(struct pollfd){ ctl, POLLIN, 0 }, 1, 1));
+	poller = IN_CHILD(poll(&(struct pollfd){ ctl, POLLIN, 0 }, 1, -1));
+	usleep(50000);
+	mount_crash();
+	ASSERT_OK(unlink("dev0/a"));
+	EXPECT_EQ(1, child_result(poller));
+	EXPECT_SUBSTR("\"seq\":5,", read_rest(ctl));
+}
+
+MOUNT_TEST(a_control_descriptor_keeps_what_it_owns, OPTIONS)
+{
+	int ctl = door_open(), keeper = door_open();
+	uint64_t temporary = temp_new(ctl, KIB(4)), file = handle_make("dev0/a", KIB(4), 1);
+	uint64_t pinned = ASK(ctl, PIN_SET, set, .count = 1, .members = { { file } }).set;
+	uint64_t begun = ASK(ctl, PIN_SET, set, .flags = GPUMEM_IOC_MORE, .count = 1,
+			     .members = { { temporary } })
+				 .set;
+	const char *dir = temp_dir(ctl), *kept = temp_path(keeper, temp_new(keeper, 1));
+
+	ASSERT_EQ(0, CALL(keeper, DIRECTORY, directory, .flags = GPUMEM_IOC_KEEP));
+	ASSERT_EQ(0, CALL(ctl, MAKE_ROOM, room, .bytes = MIB(1), .hold_ms = 1000000));
+
+	mount_crash();
+	EXPECT_STREQ(dir, temp_dir(ctl));
+	EXPECT_TRUE(handle_stat(ctl, temporary).status & GPUMEM_IOC_STATUS_TEMPORARY);
+	EXPECT_EQ(EBUSY, CALL(ctl, EVICT, file, .handle = file));
+	EXPECT_EQ(0, CALL(ctl, UNPIN_SET, unset, .set = pinned));
+	EXPECT_EQ(0, handle_stat(ctl, file).pins);
+	EXPECT_EQ(0, CALL(ctl, PIN_SET, set, .set = begun, .count = 1, .members = { { file } }));
+	EXPECT_EQ(1, handle_stat(ctl, temporary).pins);
+	EXPECT_LT(begun, ASK(ctl, PIN_SET, set, .count = 0).set);
+	EXPECT_EQ(MIB(1), mount_stat(0, "reserved_bytes"));
+
+	mount_crash();
+	close(keeper);
+	close(ctl);
+	EXPECT_TRUE(EVENTUALLY(!exists(dir)));
+	EXPECT_TRUE(exists(kept));
+	EXPECT_EQ(0, mount_stat(0, "pinned_bytes"));
+	EXPECT_EQ(0, mount_stat(0, "reserved_bytes"));
+}
+
+MOUNT_TEST(live_options, OPTIONS ",wait=1,user_size.1001=2M,user_hold=4M")
+{
+	const char *before;
+
+	ASSERT_EQ(0, text_write("sys/options", "wait=2,policy=lru,user_size.1001=3M"));
+	ASSERT_EQ(0, text_write("sys/options", "linger=7\nwait=3,swap=32M,headroom=6M"));
+	ASSERT_EQ(0, text_write("sys/options", "user_hold=8M,delete=kill"));
+	ASSERT_EQ(EINVAL, text_write("sys/options", "wait=4,policy=none"));
+	ASSERT_EQ(0, text_write("sys/dev0/limit", "12M"));
+	before = text_read("sys/options");
+	EXPECT_SUBSTR("\nwait 3\n", before);
+	mount_crash();
+	EXPECT_STREQ(before, text_read("sys/options"));
+	mount_crash();
+	EXPECT_STREQ(before, text_read("sys/options"));
+}
+
+MOUNT_TEST(a_mapping_undoes_no_write, OPTIONS)
+{
+	int fd = file_open("dev0/a", O_RDWR | O_CREAT);
+	char *data, seen[3] = "";
+
+	ASSERT_EQ(2, write(fd, "AA", 2));
+	ASSERT_OK(fsync(fd));
+	data = mmap(NULL, 2, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	ASSERT_NE(MAP_FAILED, data);
+	data[0] = 'M';
+	mount_crash();
+	ASSERT_EQ(1, pwrite(fd, "W", 1, 1));
+	data[0] = 'N';
+	ASSERT_OK(msync(data, 2, MS_SYNC));
+	ASSERT_EQ(2, pread(fd, seen, 2, 0));
+	EXPECT_STREQ("NW", seen);
+}
+
+MOUNT_TEST(tickets_and_attachments, OPTIONS)
+{
+	uint64_t a = handle_make("dev0/a", MIB(3), 1), held, idle, version;
+	int ctl = door_open(), wire = wire_open(), gone = wire_open();
+	struct gpumem_ioc_ticket ticket = ASK(ctl, TICKET, ticket, .handle = a);
+
+	ASSERT_EQ(0, file_make("dev0/b", 10, 2));
+	held = wire_attach(wire, "dev0/a", true);
+	idle = wire_attach(wire, "dev0/b", false);
+	version = WIRE(wire, RELEASE, .id = idle).version;
+	wire_attach(gone, "dev0/a", false);
+
+	mount_crash();
+	EXPECT_EQ(2, handle_stat(ctl, a).attaches);
+	EXPECT_EQ(1, handle_stat(ctl, a).writers);
+	EXPECT_ERRNO(EBUSY, truncate("dev0/a", 0));
+	EXPECT_EQ(MIB(3), WIRE(wire, EXPORT, .id = held, .count = GM_WIRE_MAX_FDS).size);
+	EXPECT_LT(0, WIRE(wire, EXPORT, .id = held, .count = GM_WIRE_MAX_FDS).count);
+	EXPECT_EQ(0, wire_acquire(wire, (struct gm_wire_wish){ idle, .version = version,
+							       .flags = GM_WIRE_UNCHANGED }));
+	EXPECT_LT(idle, wire_redeem(wire, ticket).id);
+	close(gone);
+	EXPECT_TRUE(EVENTUALLY(handle_stat(ctl, a).attaches == 1));
+
+	mount_crash();
+	EXPECT_EQ(-EACCES, wire_redeem(wire, ticket).error);
+	EXPECT_EQ(0, WIRE(wire, FORGET, .id = held).error);
+	close(wire);
+	EXPECT_TRUE(EVENTUALLY(!mount_stat(0, "pinned_bytes")));
+}
+
+MOUNT_TEST(requests_that_wait_go_on, OPTIONS)
+{
+	const struct gm_wire_request acquire = {
+		.op = GM_WIRE_ACQUIRE, .flags = GM_WIRE_TIMEOUT, .count = 1, .timeout_ms = 1000000
+	};
+	struct gm_wire_request request = acquire;
+	struct gm_wire_reply reply;
+	int wire = wire_open();
+	uint64_t held;
+
+	for (int i = 0; i < 3; i++)
+		ASSERT_EQ(0, file_make(th_format("dev0/%d", i), MIB(10), 1));
+	held = wire_attach(wire, "dev0/0", false);
+	for (request.tag = 1; request.tag < 3; request.tag++) {
+		const char *path = th_format("dev0/%" PRIu64, request.tag);
+
+		wire_send(wire, request,
+			  &(struct gm_wire_wish){ .id = wire_claim(wire, path, false) });
+	}
+	ASSERT_TRUE(EVENTUALLY(mount_stat(0, "waiters") == 2));
+
+	mount_crash();
+	ASSERT_TRUE(EVENTUALLY(mount_stat(0, "waiters") == 2));
+	wire_send(wire, (struct gm_wire_request){ .op = GM_WIRE_CANCEL, .tag = 1 }, NULL);
+	reply = wire_reply(wire, NULL);
+	EXPECT_EQ(1, reply.tag);
+	EXPECT_EQ(-EINTR, reply.error);
+	mount_crash();
+	wire_send(wire, (struct gm_wire_request){ .op = GM_WIRE_RELEASE, .id = held }, NULL);
+	for (int i = 0; i < 2; i++)
+		EXPECT_EQ(0, wire_reply(wire, NULL).error);
+	EXPECT_STREQ("1", attr_get("dev0/2", "pins"));
+	EXPECT_EQ(0, poll(&(struct pollfd){ wire, POLLIN, 0 }, 1, 0));
+}
+
+TEST_HARNESS_MAIN
