@@ -247,6 +247,9 @@ const char *gm_core_free(struct gm_core *core)
 void gm_core_abandon(struct gm_core *core)
 {
 	gm_lock(core);
+	core->resting = true;
+	while (gm_background_busy(core))
+		gm_cond_wait(&core->changed, &core->lock);
 	/* The marks go to no journal from here on, and nobody hears of the files' end. */
 	core->lasting = (struct gm_lasting){ 0 };
 	core->on_trial = false;

@@ -311,8 +311,7 @@ static bool piece_is_sound(const struct gm_record_piece *record, const struct gm
 	       (small ? !record->offset : !record->extent_offset) &&
 	       (record->extent_offset | record->chunk_offset | record->stage_size) %
 			       GM_RANGE_ALIGN ==
-		       0 &&
-	       (!record->chunk || record->stage_size >= record->size);
+		       0;
 }
 
 static int read_pieces(struct restore *restore)
@@ -332,6 +331,9 @@ static int read_pieces(struct restore *restore)
 				return -ENOMEM;
 			continue;
 		}
+		/* A lost GPU keeps a clean copy even after its piece has outgrown it. */
+		if (record.stage_size < record.size)
+			record.chunk = 0;
 		record.valid = (uint32_t)MIN(record.valid, gm_alloc_end(alloc) - record.offset);
 		if (record.flags & GM_PIECE_UNSYNCED && !alloc->lost_writes) {
 			alloc->lost_writes = true;

@@ -273,6 +273,28 @@ static void check_totals(struct actor *actor)
 	ASSERT_GE(rig_host_bound(actor->swap, GRANULE), stats.host_bytes);
 }
 
+/* A planned restart changes nothing that a user can see. */
+static void restart(struct actor *actor)
+{
+	struct rig *rig = actor->rig;
+
+	ASSERT_EQ(0, gm_core_pause(OP, rig->core));
+	rig_abandon(rig);
+	ASSERT_EQ(0, rig_new_core(rig)) TH_LOG("%s", rig->lasting.why);
+	for (struct slot *slot = actor->slots; slot < actor->slots + actor->count; slot++) {
+		struct gm_alloc *alloc = gm_alloc_claim(rig->core, slot->handle, slot->file);
+
+		ASSERT_NE(NULL, alloc);
+		if (slot->held)
+			gm_alloc_restore_hold(alloc, GM_HOLD_FOR_SET);
+		if (slot->attached)
+			gm_alloc_restore_hold(alloc,
+					      slot->writable ? GM_HOLD_WRITER : GM_HOLD_READER);
+		slot->file->alloc = alloc;
+	}
+	rig_resume(rig);
+}
+
 static void *act(void *argument)
 {
 	static void (*const actions[])(struct actor *, struct slot *) = {
@@ -287,6 +309,8 @@ static void *act(void *argument)
 	for (int step = 0; step < (actor->alone ? STEPS : STEPS / 4); step++) {
 		struct slot *slot = &actor->slots[pick(actor, actor->count)];
 
+		if (actor->alone && actor->rig->config.keeper && step % 100 == 99)
+			restart(actor);
 		if (step % 20 == 0)
 			next_policy(actor, step / 200);
 		actions[pick(actor, sizeof(actions) / sizeof(actions[0]))](actor, slot);
@@ -310,6 +334,9 @@ FIXTURE_VARIANT(model)
 	struct rig_config config;
 };
 
+static struct keeper keeper;
+
+FIXTURE_VARIANT_ADD(model, supervised){ { .swap = LIMIT / 2, .devices = 2, .keeper = &keeper } };
 FIXTURE_VARIANT_ADD(model, ample_swap){ { .swap = 8 * LIMIT } };
 FIXTURE_VARIANT_ADD(model, scarce_swap){ { .swap = LIMIT / 2 } };
 FIXTURE_VARIANT_ADD(model, no_swap){ { .swap = 0 } };
@@ -328,12 +355,17 @@ FIXTURE_SETUP(model)
 	self->seed = seed ? strtoull(seed, NULL, 0) : 1;
 	config.limit = LIMIT;
 	config.granule = GRANULE;
+	if (config.keeper)
+		keeper_init(config.keeper, MIB);
 	rig_start(&self->rig, config);
+	if (config.keeper)
+		rig_resume(&self->rig);
 }
 
 FIXTURE_TEARDOWN(model)
 {
 	rig_stop(&self->rig);
+	EXPECT_EQ(0, keeper.count);
 }
 
 static void expect_all_paths_taken(struct rig *rig, const struct rig_config *config)

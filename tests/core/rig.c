@@ -21,6 +21,7 @@ static void load_driver(struct rig *rig, const struct rig_config *config)
 		.emu_devices = config->devices,
 		.emu_memory = 1024 * MIB,
 		.emu_strict = true,
+		.emu_share = config->keeper, /* as a daemon does, so that imports count */
 	};
 	char why[256];
 
@@ -39,8 +40,9 @@ static void load_driver(struct rig *rig, const struct rig_config *config)
 	}
 }
 
-void rig_start(struct rig *rig, struct rig_config config)
+int rig_new_core(struct rig *rig)
 {
+	const struct rig_config config = rig->config;
 	struct gm_device_config devices[RIG_DEVICES_MOST];
 	struct gm_config core = {
 		.backend = config.backend ?: &gm_cuda_backend,
@@ -52,19 +54,52 @@ void rig_start(struct rig *rig, struct rig_config config)
 		.recall_ms = config.recall_ms,
 		.notify = count_event,
 		.context = rig,
+		.device_count = config.devices,
+		.swap_dir = rig->swap_dir,
 	};
+	int err;
 
-	core.device_count = config.devices = MAX(config.devices, 1);
-	load_driver(rig, &config);
-	core.swap_dir = rig->swap_dir = config.swap_dir ? open(th_scratch(), O_PATH) : -1;
+	if (config.keeper) {
+		rig->lasting = keeper_lend(config.keeper);
+		rig->lasting.memory_dies = config.memory_dies;
+		rig->lasting.lossless = config.lossless;
+		core.lasting = &rig->lasting;
+	}
 	for (unsigned int i = 0; i < config.devices; i++) {
 		struct gm_gpu *gpu = gm_cuda_gpu(rig->cuda, config.split ? 0 : i);
 
 		devices[i] = (struct gm_device_config){ gpu, gm_gpu_describe(gpu)->granularity,
 							config.limit, config.headroom };
 	}
-	ASSERT_EQ(0, gm_core_new(&core, &rig->core));
-	rig->device = gm_core_device(rig->core, 0);
+	err = gm_core_new(&core, &rig->core);
+	if (err)
+		gm_journal_close(rig->lasting.journal);
+	else
+		rig->device = gm_core_device(rig->core, 0);
+	return err;
+}
+
+void rig_start(struct rig *rig, struct rig_config config)
+{
+	config.devices = MAX(config.devices, 1);
+	rig->config = config;
+	rig->lasting = (struct gm_lasting){ 0 };
+	load_driver(rig, &config);
+	rig->swap_dir = config.swap_dir ? open(th_scratch(), O_PATH) : -1;
+	ASSERT_EQ(0, rig_new_core(rig)) TH_LOG("%s", rig->lasting.why ?: "");
+}
+
+void rig_resume(struct rig *rig)
+{
+	gm_journal_start(rig->lasting.journal);
+	gm_core_resume(rig->core);
+}
+
+void rig_abandon(struct rig *rig)
+{
+	gm_core_abandon(rig->core);
+	gm_journal_close(rig->lasting.journal);
+	rig->core = NULL;
 }
 
 void rig_stop(struct rig *rig)
@@ -76,6 +111,7 @@ void rig_stop(struct rig *rig)
 	gm_emu_heal(rig->emu);
 	problem = gm_core_free(rig->core);
 	EXPECT_NULL(problem) TH_LOG("%s", problem);
+	gm_journal_close(rig->lasting.journal);
 	gm_cuda_unload(rig->cuda);
 	EXPECT_EQ(0, rig->emu->violations);
 	if (!rig->events[GM_EVENT_LOST])

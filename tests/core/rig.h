@@ -10,6 +10,7 @@
 #include "core/core.h"
 #include "cuda/emu/control.h"
 #include "cuda/gpus.h"
+#include "tests/core/keeper.h"
 #include "tests/harness.h"
 
 #define KIB ((uint64_t)1 << 10)
@@ -19,6 +20,7 @@
 /**
  * struct rig_config - zeros mean one GPU of 1 GiB with the driver's usual 2 MiB granule.
  * @any_driver: use the real driver if th_on_gpu(); the emulator's counters then stay at zero
+ * @keeper: restore the core from it, and keep it there. Follow rig_start() with rig_resume().
  */
 struct rig_config {
 	uint64_t limit, swap, headroom, wait_ms, recall_ms, swap_warm, linger_ms;
@@ -27,9 +29,13 @@ struct rig_config {
 	unsigned int devices;
 	bool sync_copies, no_peers, no_nvml, swap_dir, any_driver;
 	bool split; /* the devices share one GPU */
+	struct keeper *keeper;
+	bool memory_dies, lossless;
 };
 
 struct rig {
+	struct rig_config config;
+	struct gm_lasting lasting;
 	struct gm_cuda *cuda;
 	struct gm_core *core;
 	struct gm_device *device; /* the first */
@@ -39,6 +45,13 @@ struct rig {
 };
 
 void rig_start(struct rig *rig, struct rig_config config);
+
+/** rig_new_core() - make a core from rig->config, in place of one that has gone. */
+int rig_new_core(struct rig *rig);
+void rig_resume(struct rig *rig);
+
+/** rig_abandon() - end the core, and leave its journal and its memory to the keeper. */
+void rig_abandon(struct rig *rig);
 
 /** rig_stop() - free the core, and check that nothing leaked and no driver rule was broken. */
 void rig_stop(struct rig *rig);
