@@ -20,8 +20,6 @@ enum gm_rank {
 	GM_RANK_UNSET, /* of a lock that was never initialized */
 
 	/* fs/: held while calling the core */
-	GM_RANK_ACCEPTING, /* gm_socket.accepting_lock: a client that the supervisor does not have
-			      yet */
 	GM_RANK_RECEIVING, /* gm_workers.receiving: keeps requests from overtaking a release */
 	GM_RANK_SYS_FILE, /* gm_sys_handle.lock: the text of one open file in sys/ */
 	GM_RANK_CHANGING, /* gm_fs.changing_lock: one write to sys/options */
@@ -57,6 +55,7 @@ enum gm_rank {
 	GM_RANK_TICKETS, /* gm_tickets.lock: the tickets that have not been redeemed */
 	GM_RANK_QUOTAS, /* gm_quotas.lock: what each user has taken of the daemon */
 	GM_RANK_TASK, /* gm_task.lock: whether a background task is due */
+	GM_RANK_KEEPER, /* gm_keeper.lock: the list of what the supervisor holds */
 	GM_RANK_JOURNAL, /* gm_journal.lock: one transaction */
 
 	GM_RANKS,

@@ -31,10 +31,11 @@ static bool find_in(const char *directory, const char *between, const char *name
 
 static bool find_beside_program(const struct gm_library *library, char *path, size_t size)
 {
-	char directory[PATH_MAX];
+	char directory[PATH_MAX] = "";
 	struct stat program;
 
-	if (!realpath(SELF, directory) || stat(SELF, &program))
+	/* Not realpath(): after an upgrade the program's own name may lead nowhere. */
+	if (readlink(SELF, directory, sizeof(directory) - 1) < 0 || stat(SELF, &program))
 		return false;
 	for (int level = 0; level < LEVELS; level++) {
 		char *slash = strrchr(directory, '/');

@@ -30,6 +30,7 @@ static const struct command {
 	{ "load", gm_command_load, "copy files and folders in, atomically and faster than cp" },
 	{ "run", gm_command_run, "run a program with its device allocations as files" },
 	{ "plan", gm_command_plan, "choose offsets in one arena for buffers of known lifetime" },
+	{ "restart", gm_command_restart, "hand a supervised mount over to the installed daemon" },
 	{ "doctor", gm_command_doctor, "check the machine and the mount" },
 	{ 0 },
 };

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The attach socket: its name, and the thread that accepts its clients. */
+/* The attach socket, and the thread that accepts its clients. */
 #ifndef GM_FS_ATTACH_SOCKET_H
 #define GM_FS_ATTACH_SOCKET_H
 
@@ -13,7 +13,7 @@ int gm_socket_open(struct gm_fs *fs, struct gm_socket **socket);
 /** gm_socket_serve() - begin to accept, once FUSE's workers run. */
 int gm_socket_serve(struct gm_socket *socket);
 
-/** gm_socket_pause() - leave new clients waiting, or on the same thread let them in again. */
+/** gm_socket_pause() - leave new clients waiting, or let them in again. */
 void gm_socket_pause(struct gm_socket *socket, bool paused);
 
 /** gm_socket_close() - remove it and end its connections, while FUSE's workers still run. */

@@ -3,9 +3,9 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <poll.h>
 #include <signal.h>
 #include <stddef.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -96,6 +96,7 @@ int gm_daemon_start(struct gm_daemon *daemon, bool foreground)
 	int err = 0;
 
 	daemon->parent = -1;
+	daemon->foreground = foreground;
 	open_standard_streams();
 	raise_file_limit();
 	if (!foreground)
@@ -105,14 +106,11 @@ int gm_daemon_start(struct gm_daemon *daemon, bool foreground)
 	return err ? gm_fail(err, "cannot start the daemon: %s", strerror(-err)) : 0;
 }
 
-/* An upgrade leaves the daemon running, so "systemctl status" says which version that is. */
-static const char message[] = "READY=1\nSTATUS=Version " PACKAGE_VERSION " is serving\n";
-
 /*
  * The protocol of sd_notify(3) is one datagram. Sending it here, and not through an optional
  * libsystemd, means that no build installs a Type=notify unit that would never start.
  */
-static int send_to(const char *name)
+static int send_to(const char *name, const char *message)
 {
 	struct sockaddr_un address = { .sun_family = AF_UNIX };
 	size_t length = strlen(name);
@@ -136,44 +134,44 @@ static int send_to(const char *name)
 	return err;
 }
 
-static void notify_ready(void)
+/* An upgrade may leave the daemon running, so "systemctl status" says which version that is. */
+static void notify_ready(const char *version)
 {
 	const char *name = secure_getenv("NOTIFY_SOCKET");
-	int err = name && *name ? send_to(name) : 0;
+	char message[128];
+	int err;
 
+	snprintf(message, sizeof(message), "READY=1\nSTATUS=Version %.64s is serving\n", version);
+	err = name && *name ? send_to(name, message) : 0;
 	if (err)
 		gm_log(LOG_WARNING, "cannot report readiness to NOTIFY_SOCKET=%s: %s", name,
 		       strerror(-err));
 }
 
-void gm_daemon_ready(struct gm_daemon *daemon)
+void gm_daemon_detach(void)
 {
-	int null;
+	int null = open("/dev/null", O_RDWR | O_CLOEXEC);
 
-	/* A daemon that forked is not systemd's service, even if it inherited NOTIFY_SOCKET. */
-	if (daemon->parent < 0) {
-		notify_ready();
-		return;
-	}
 	gm_log_to_syslog();
 	if (chdir("/"))
 		gm_log(LOG_WARNING, "cannot leave the working directory: %s", strerror(errno));
-	null = open("/dev/null", O_RDWR | O_CLOEXEC);
 	if (null >= 0) {
 		for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
 			dup2(null, fd);
 		close(null);
 	}
+}
 
+void gm_daemon_ready(struct gm_daemon *daemon, const char *version)
+{
+	/* A daemon that forked is not systemd's service, even if it inherited NOTIFY_SOCKET. */
+	if (daemon->foreground)
+		notify_ready(version);
+	if (daemon->parent < 0)
+		return;
+	gm_daemon_detach();
 	if (write(daemon->parent, "", 1) != 1)
 		gm_log(LOG_NOTICE, "mounted, though the command that asked for it has gone");
 	close(daemon->parent);
 	daemon->parent = -1;
-}
-
-bool gm_daemon_wait(const struct gm_daemon *daemon, int fd, int timeout_ms)
-{
-	struct pollfd fds[] = { { daemon->signals, POLLIN, 0 }, { fd, POLLIN, 0 } };
-
-	return poll(fds, 2, timeout_ms) > 0;
 }

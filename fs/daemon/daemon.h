@@ -8,6 +8,7 @@
 struct gm_daemon {
 	int parent; /* a pipe to the process that waits for the mount, or -1 */
 	int signals; /* readable once we are asked to stop */
+	bool foreground;
 };
 
 /**
@@ -18,12 +19,12 @@ struct gm_daemon {
 int gm_daemon_start(struct gm_daemon *daemon, bool foreground);
 
 /**
- * gm_daemon_ready() - the mount works. In the foreground, tell the service manager. In the
- * background, leave the terminal and use syslog.
+ * gm_daemon_ready() - the mount works, served by @version. In the foreground, tell the service
+ * manager. In the background, detach, the first time.
  */
-void gm_daemon_ready(struct gm_daemon *daemon);
+void gm_daemon_ready(struct gm_daemon *daemon, const char *version);
 
-/** gm_daemon_wait() - Return: whether a signal asked us to stop, or @fd got readable, in time. */
-bool gm_daemon_wait(const struct gm_daemon *daemon, int fd, int timeout_ms);
+/** gm_daemon_detach() - leave the terminal and the working directory, and use syslog. */
+void gm_daemon_detach(void);
 
 #endif

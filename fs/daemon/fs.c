@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/param.h>
 #include <unistd.h>
 
@@ -22,10 +23,9 @@
 #include "fs/tree/reaper.h"
 #include "fs/fuse/cache.h"
 
-static int load_driver(struct gm_fs *fs)
+struct gm_cuda_config gm_fs_driver(const struct gm_options *options)
 {
-	const struct gm_options *options = fs->options;
-	const struct gm_cuda_config config = {
+	return (struct gm_cuda_config){
 		.driver = options->driver,
 		.copy_streams = options->copy_streams,
 		.sync_copies = options->sync_copies,
@@ -35,6 +35,12 @@ static int load_driver(struct gm_fs *fs)
 		.emu_costs = options->emu_costs,
 		.emu_share = true,
 	};
+}
+
+static int load_driver(struct gm_fs *fs)
+{
+	const struct gm_options *options = fs->options;
+	const struct gm_cuda_config config = gm_fs_driver(options);
 	const char *fallback;
 	char why[1024];
 	int err = gm_cuda_load(&config, &fs->cuda, why, sizeof(why));
@@ -89,6 +95,8 @@ static void notify(void *context, const struct gm_event *event)
 	gm_reporter_note(fs->reporter, event);
 	gm_reaper_note(fs->reaper, event);
 	record_event(fs, event);
+	if (event->kind == GM_EVENT_LOST && fs->supervision.keeper)
+		eventfd_write(fs->supervision.lost, 1);
 }
 
 static int start_core(struct gm_fs *fs, const char **why)
@@ -176,6 +184,8 @@ int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *
 	if (supervision) {
 		fs->supervision = *supervision;
 		fs->instance = supervision->instance;
+		fs->direct_io = supervision->direct_io;
+		fs->door = supervision->door;
 	}
 	gm_quotas_init(&fs->quotas, options, fs->uid);
 	gm_caches_init(&fs->caches, &fs->quotas, fs->supervision.journal);

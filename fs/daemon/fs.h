@@ -14,6 +14,7 @@
 #include "fs/attach/ticket.h"
 #include "fs/daemon/options.h"
 #include "fs/fuse/caches.h"
+#include "fs/fuse/door.h"
 #include "fs/fuse/replies.h"
 #include "fs/tree/dir.h"
 
@@ -63,6 +64,12 @@ struct gm_supervision {
 	uint64_t instance, restarts;
 	bool memory_dies;
 	bool planned; /* the predecessor is only paused, and goes on if this daemon fails */
+	bool direct_io; /* what the first daemon agreed with the kernel */
+	bool foreign_pids; /* the kernel numbers callers in the PID namespace of another */
+	char *live_changes; /* of this restart, as for sys/options; or NULL */
+	char private_socket[sizeof(((struct sockaddr_un *)0)->sun_path)];
+	struct gm_door door; /* a successor has the mount's from the start */
+	int lost; /* an eventfd, written when a GPU is lost */
 };
 
 /** struct gm_fs - once requests are served, only the members from @tree on change. */
@@ -85,7 +92,7 @@ struct gm_fs {
 	char socket[sizeof(((struct sockaddr_un *)0)->sun_path)];
 	struct gm_node *ctl;
 	struct fuse_session *session;
-	struct gm_guard *guard;
+	struct gm_door door;
 	dev_t mount_device; /* tells our mount from a later one at the same path */
 	bool direct_io; /* the kernel can map files that bypass its cache */
 
@@ -115,6 +122,9 @@ struct gm_fs {
  */
 int gm_fs_start(struct gm_fs *fs, const struct gm_options *options, const char *mountpoint,
 		const struct gm_supervision *supervision);
+
+/** gm_fs_driver() - the driver that @options ask for. */
+struct gm_cuda_config gm_fs_driver(const struct gm_options *options);
 
 /** gm_fs_stop() - free everything, once no request runs. Return: false after logging a leak. */
 bool gm_fs_stop(struct gm_fs *fs);

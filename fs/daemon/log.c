@@ -10,10 +10,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define MAX_LINE 2048
-
 static atomic_bool use_syslog;
 static bool use_journal; /* set before any thread starts */
+static _Thread_local char *caught;
 
 static void escape(char *out, const char *text, size_t length)
 {
@@ -30,7 +29,7 @@ static void escape(char *out, const char *text, size_t length)
 
 void gm_vlog(int priority, const char *format, va_list args)
 {
-	char text[MAX_LINE], line[4 * MAX_LINE];
+	char text[GM_LOG_LINE], line[4 * GM_LOG_LINE];
 	size_t length;
 
 	vsnprintf(text, sizeof(text), format, args);
@@ -38,6 +37,13 @@ void gm_vlog(int priority, const char *format, va_list args)
 	/* libfuse ends its own formats with a newline. */
 	if (length && text[length - 1] == '\n' && strchr(format, '\n'))
 		length--;
+	if (caught && priority <= LOG_ERR) {
+		size_t used = strlen(caught);
+
+		snprintf(caught + used, GM_LOG_LINE - used, "%s%.*s", used ? "; " : "", (int)length,
+			 text);
+		return;
+	}
 	escape(line, text, length);
 
 	if (use_syslog)
@@ -69,6 +75,11 @@ void gm_log_detect_journal(void)
 		return;
 	snprintf(ours, sizeof(ours), "%ju:%ju", (uintmax_t)st.st_dev, (uintmax_t)st.st_ino);
 	use_journal = !strcmp(journal, ours);
+}
+
+void gm_log_catch_errors(char *text)
+{
+	caught = text;
 }
 
 void gm_log_to_syslog(void)

@@ -6,6 +6,8 @@
 #include <stdarg.h>
 #include <syslog.h>
 
+#define GM_LOG_LINE 2048
+
 /**
  * gm_log() - log one line. Every byte outside printable ASCII is written as \xNN, so a name that a
  * user chose can neither forge a line nor drive a terminal.
@@ -19,6 +21,9 @@ __attribute__((format(printf, 2, 0))) void gm_vlog(int priority, const char *for
 
 /** gm_log_detect_journal() - if stderr is systemd's journal, give each line its priority. */
 void gm_log_detect_journal(void);
+
+/** gm_log_catch_errors() - add this thread's errors to @text and not to the log, until NULL. */
+void gm_log_catch_errors(char *text);
 
 void gm_log_to_syslog(void);
 

@@ -204,6 +204,14 @@ static const struct option table[] = {
 	  .help = "the character device's name, or none (gpumem)" },
 	{ "socket", "PATH", parse_text, FIELD(socket), "a path",
 	  .help = "the attach socket (in the runtime directory)" },
+	{ "supervise", NULL, parse_flag, FIELD(supervise),
+	  .help = "keep every file when the daemon dies or is restarted" },
+	{ "takeover", NULL, parse_flag, FIELD(takeover),
+	  .help = "supervise, and take over such a mount if there is one" },
+	{ "private_socket", "PATH", parse_text, FIELD(private_socket), "a path",
+	  .help = "the supervisor's socket (in the runtime directory)" },
+	{ "max_crashes", "N", parse_count, FIELD(max_crashes), NULL, 1, 1u << 31,
+	  .help = "quick deaths in a row that end a supervised mount (20)" },
 	{ "nr_inodes", "N", parse_count, FIELD(nr_inodes), NULL, 1, 1u << 31,
 	  .help = "limit on files, directories and links (8388608)" },
 	{ "max_open", "N", parse_count, FIELD(max_open), NULL, 1, 1u << 31,
@@ -268,7 +276,7 @@ __attribute__((format(printf, 2, 3))) static int refuse(struct gm_options *optio
 
 static int refuse_unknown(struct gm_options *options, const char *word)
 {
-	char names[384] = "";
+	char names[512] = "";
 	size_t used = 0;
 
 	for (const struct option *option = table; option->help && used < sizeof(names); option++)
@@ -427,6 +435,8 @@ static int parse_arguments(struct gm_options *options, int argc, const char *con
 			err = refuse(options, "-o needs a list of options, such as size=1G");
 		}
 	}
+	options->storage_end = storage;
+	options->supervise |= options->takeover;
 	if (count)
 		options->mountpoint = operands[count - 1];
 	if (!options->source)
@@ -462,6 +472,8 @@ int gm_options_parse(struct gm_options *options, int argc, const char *const *ar
 		return refuse(options, "no directory to mount on; try --help");
 	if (options->size && options->split)
 		return refuse(options, "size= and split= both set the limits; give only one");
+	if (!options->supervise && (options->private_socket || options->max_crashes))
+		return refuse(options, "private_socket= and max_crashes= need supervise");
 	return 0;
 }
 
@@ -480,10 +492,30 @@ static int change_one(struct gm_options *options, const char *word)
 	if (!option)
 		return refuse(options, "'%.100s': not an option that can be changed", word);
 	if (!option->live)
-		return refuse(options, "%.100s: only a new mount can change %s%s", word,
+		return refuse(options, "%.100s: only a new mount%s can change %s%s", word,
+			      options->supervise && gm_options_kind(word) == GM_WORD_RESTART ?
+				      " or a restart" :
+				      "",
 			      option->name,
 			      strcmp(option->name, "size") != 0 ? "" : "; write sys/devN/limit");
 	return set_option(options, option, word);
+}
+
+enum gm_word_kind gm_options_kind(const char *word)
+{
+	/* clang-format off */
+	static const char *const by_restart[] = {
+		"size=*", "share=*", "nr_inodes=*", "max_open=*", "threads=*", "copy_streams=*",
+		"sync_copies", "emu_strict", "max_crashes=*", "debug", "supervise", "takeover", NULL,
+	};
+	/* clang-format on */
+	const struct option *option = find_option(word);
+
+	if (option ? option->live : is_for_one_user(word))
+		return GM_WORD_LIVE;
+	if (matches(by_restart, word))
+		return GM_WORD_RESTART;
+	return !option && matches(ignored, word) ? GM_WORD_IGNORED : GM_WORD_FIXED;
 }
 
 void gm_options_drop_sizes(struct gm_options *options)
@@ -535,6 +567,30 @@ static void print_value(const struct option *option, const void *field, FILE *ou
 		print_number(*(const uint64_t *)field, out);
 	else
 		print_text(*(const char *const *)field ?: "none", out);
+}
+
+bool gm_options_agree(const struct gm_options *options, const struct gm_options *asked,
+		      const char *word)
+{
+	const struct option *option = find_option(word);
+	const void *old, *new;
+
+	if (!option) {
+		for (unsigned int i = 0; i < options->fuse_count; i++)
+			if (!strcmp(options->fuse[i], word))
+				return true;
+		return false;
+	}
+	old = (const char *)options + option->field;
+	new = (const char *)asked + option->field;
+	if (option->parse == parse_flag)
+		return *(const bool *)old;
+	if (option->max)
+		return !memcmp(old, new, sizeof(unsigned int));
+	if (option->parse == parse_bytes)
+		return !memcmp(old, new, sizeof(uint64_t));
+	return *(const char *const *)old &&
+	       !strcmp(*(const char *const *)old, *(const char *const *)new);
 }
 
 void gm_options_print(const struct gm_options *options, gm_resolve_fn *resolve, void *context,

@@ -32,6 +32,9 @@ struct gm_options {
 	bool foreground, help, version;
 
 	const char *driver, *devices, *swap_dir, *chardev, *socket, *emu_costs;
+	const char *private_socket;
+	bool supervise, takeover;
+	unsigned int max_crashes;
 	/* Sizes stay text, since a percentage has no value until the hardware is known. */
 	const char *size, *user_size, *user_hold, *headroom, *split, *swap, *swap_warm;
 	uint64_t wait_ms, linger_ms, emu_memory;
@@ -47,8 +50,9 @@ struct gm_options {
 	const char *fuse[GM_MAX_FUSE_OPTIONS]; /* to be handed to libfuse */
 	unsigned int fuse_count;
 
-	char *storage;
-	char error[640];
+	char *storage; /* every word that followed -o, each with its NUL, up to @storage_end */
+	const char *storage_end;
+	char error[768];
 };
 
 #define GM_AUTO_SMS UINT32_MAX
@@ -68,6 +72,20 @@ void gm_options_free(struct gm_options *options);
  * Return: 0, or -EINVAL with the cause in @options->error.
  */
 int gm_options_change(struct gm_options *options, char *text);
+
+enum gm_word_kind {
+	GM_WORD_IGNORED,
+	GM_WORD_LIVE, /* sys/options can change it */
+	GM_WORD_RESTART, /* a restart can */
+	GM_WORD_FIXED, /* only a new mount can */
+};
+
+/** gm_options_kind() - that of a word which has been parsed. */
+enum gm_word_kind gm_options_kind(const char *word);
+
+/** gm_options_agree() - whether @word, which made @asked, asks for what @options already have. */
+bool gm_options_agree(const struct gm_options *options, const struct gm_options *asked,
+		      const char *word);
 
 /** gm_options_drop_sizes() - unset the sizes that sys/options can change, and empty @users. */
 void gm_options_drop_sizes(struct gm_options *options);

@@ -32,7 +32,7 @@ static const char *const limit_names[] = {
  */
 struct gm_changes {
 	gm_slot slot;
-	char text[MAX_CHANGES], words[MAX_CHANGES];
+	char text[MAX_CHANGES], words[MAX_CHANGES], asked[MAX_CHANGES];
 	struct gm_options restored;
 };
 
@@ -53,6 +53,9 @@ static int restore_changes(void *context, struct gm_record record)
 
 int gm_settings_restore(struct gm_fs *fs)
 {
+	const char *asked = fs->supervision.live_changes;
+	int err;
+
 	if (!fs->supervision.journal)
 		return 0;
 	fs->changes = calloc(1, sizeof(*fs->changes));
@@ -62,8 +65,15 @@ int gm_settings_restore(struct gm_fs *fs)
 	if (fs->restored)
 		fs->changes->restored.user_count = 0;
 	fs->options = &fs->changes->restored;
-	return gm_records_each(fs->supervision.journal, GM_RECORD_OPTIONS, restore_changes,
-			       fs->changes);
+	err = gm_records_each(fs->supervision.journal, GM_RECORD_OPTIONS, restore_changes,
+			      fs->changes);
+	if (err || !asked)
+		return err;
+	/* What this restart asks for wins, and is checked while it can still be refused. */
+	snprintf(fs->changes->asked, MAX_CHANGES, "%s", asked);
+	if (gm_options_change(&fs->changes->restored, fs->changes->asked))
+		return gm_fail(-EINVAL, "%s", fs->changes->restored.error);
+	return 0;
 }
 
 /* Replace the line for the option that the first @size bytes of @word set. */
@@ -324,6 +334,8 @@ void gm_settings_print(struct gm_fs *fs, FILE *out)
 		options.driver = gm_cuda_describe(fs->cuda)->kind;
 	options.socket = fs->socket;
 	options.chardev = fs->chardev;
+	if (options.supervise)
+		options.private_socket = fs->supervision.private_socket;
 	options.threads = fs->threads;
 	gm_options_print(&options, resolve, fs, out);
 

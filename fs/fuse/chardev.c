@@ -20,6 +20,7 @@
 struct gm_chardev {
 	struct gm_fs *fs;
 	struct fuse_session *session;
+	struct gm_door door;
 	struct gm_workers *workers;
 };
 
@@ -92,18 +93,28 @@ static struct fuse_session *new_session(struct gm_fs *fs, const char *name)
 }
 
 /* The kernel creates the device when we answer CUSE_INIT, and hangs up if the name is in use. */
-static int answer_init(struct fuse_session *session)
+static int answer_init(struct gm_chardev *chardev)
 {
-	struct pollfd channel = { .fd = fuse_session_fd(session) };
-	struct fuse_buf request = { 0 };
-	int size = fuse_session_receive_buf(session, &request);
+	struct gm_keeper *keeper = chardev->fs->supervision.keeper;
+	struct pollfd channel = { .fd = fuse_session_fd(chardev->session) };
 
-	if (size > 0)
-		fuse_session_process_buf(session, &request);
-	free(request.mem);
-	if (size <= 0)
+	if (gm_door_open(&chardev->door, chardev->session, keeper) ||
+	    gm_door_greet(&chardev->door, chardev->session))
 		return -EIO;
-	return poll(&channel, 1, 0) ? -EEXIST : 0;
+	if (poll(&channel, 1, 0))
+		return -EEXIST;
+	return gm_door_keep(&chardev->door, keeper, GM_KEY_CUSE);
+}
+
+/* Return: -ENOENT if the first daemon made no device. */
+static int adopt(struct gm_chardev *chardev, const char *name)
+{
+	int err = gm_door_take(&chardev->door, chardev->fs->supervision.keeper, GM_KEY_CUSE);
+
+	if (err)
+		return err;
+	chardev->session = new_session(chardev->fs, name);
+	return gm_door_replay(&chardev->door, chardev->session);
 }
 
 static int create(struct gm_chardev *chardev, const char *name)
@@ -117,7 +128,7 @@ static int create(struct gm_chardev *chardev, const char *name)
 	snprintf(path, sizeof(path), "/dev/fd/%d", fd);
 	chardev->session = new_session(chardev->fs, name);
 	if (chardev->session && !fuse_session_mount(chardev->session, path))
-		return answer_init(chardev->session);
+		return answer_init(chardev);
 	close(fd);
 	return -EIO;
 }
@@ -171,12 +182,18 @@ int gm_chardev_open(struct gm_fs *fs, struct gm_chardev **out)
 	if (!chardev)
 		return gm_fail(-ENOMEM, "cannot start: %s", strerror(ENOMEM));
 	chardev->fs = fs;
-	err = taken ? -EEXIST : create(chardev, name);
+	if (fs->restored)
+		err = adopt(chardev, name);
+	else
+		err = taken ? -EEXIST : create(chardev, name);
 	if (err) {
 		gm_chardev_close(chardev);
+		if (fs->restored)
+			return err == -ENOENT ? 0 : err;
 		return report_failure(name, asked, err);
 	}
-	open_to_all(name);
+	if (!fs->restored)
+		open_to_all(name);
 	fs->chardev = name;
 	*out = chardev;
 	return 0;
@@ -186,7 +203,18 @@ int gm_chardev_serve(struct gm_chardev *chardev)
 {
 	if (!chardev)
 		return 0;
-	return gm_workers_start(chardev->session, chardev->fs, &chardev->workers);
+	return gm_workers_start(chardev->session, &chardev->door, chardev->fs, &chardev->workers);
+}
+
+struct gm_door *gm_chardev_door(struct gm_chardev *chardev)
+{
+	return chardev ? &chardev->door : NULL;
+}
+
+void gm_chardev_pause(struct gm_chardev *chardev, bool paused)
+{
+	if (chardev)
+		gm_workers_pause(chardev->workers, paused);
 }
 
 void gm_chardev_close(struct gm_chardev *chardev)
@@ -197,5 +225,6 @@ void gm_chardev_close(struct gm_chardev *chardev)
 		gm_workers_stop(chardev->workers);
 	if (chardev->session)
 		fuse_session_destroy(chardev->session);
+	gm_door_close(&chardev->door);
 	free(chardev);
 }

@@ -14,6 +14,8 @@
 #include <unistd.h>
 
 #define WRITE_KILL_SUIDGID (1u << 2)
+#define NOTIFY_RESEND 7
+#define INTERRUPT_BIT 1u /* in a request's number */
 
 size_t gm_compat_write_header(void)
 {
@@ -25,6 +27,32 @@ bool gm_compat_refuse(int device, const struct gm_request_head *request, int err
 	struct fuse_out_header refusal = { sizeof(refusal), err, request->number };
 
 	return request->number && write(device, &refusal, sizeof(refusal)) > 0;
+}
+
+bool gm_compat_resend(int device)
+{
+	struct fuse_out_header notice = { sizeof(notice), NOTIFY_RESEND, 0 };
+
+	return write(device, &notice, sizeof(notice)) > 0;
+}
+
+/* This answers an interrupt for the request with "try again", which needs the request to exist. */
+bool gm_compat_is_waiting(int device, const struct gm_request_head *request)
+{
+	struct fuse_out_header again = { sizeof(again), -EAGAIN, request->number | INTERRUPT_BIT };
+
+	return request->number && request->opcode != FUSE_INTERRUPT &&
+	       (write(device, &again, sizeof(again)) > 0 || errno != ENOENT);
+}
+
+void gm_compat_hide_caller(void *request)
+{
+	((struct fuse_in_header *)request)->pid = 0;
+}
+
+static ssize_t receive_request(int fd, void *buffer, size_t size, void *context)
+{
+	return read(fd, buffer, size);
 }
 
 enum gm_request_kind gm_compat_kind(const void *request)
@@ -76,6 +104,11 @@ void gm_compat_no_io_uring(struct fuse_conn_info *conn)
 int gm_compat_mounted(struct fuse_session *session)
 {
 	return 0;
+}
+
+static ssize_t send_reply(int fd, struct iovec *iov, int count, void *context)
+{
+	return writev(fd, iov, count);
 }
 
 #define OPCODE_STATX 52
@@ -162,16 +195,9 @@ static ssize_t send_reply(int fd, struct iovec *iov, int count, void *context)
 	return writev(fd, iov, count);
 }
 
-static ssize_t receive_request(int fd, void *buffer, size_t size, void *context)
-{
-	return read(fd, buffer, size);
-}
-
 int gm_compat_mounted(struct fuse_session *session)
 {
-	static const struct fuse_custom_io io = { .writev = send_reply, .read = receive_request };
-
-	return fuse_session_custom_io(session, &io, fuse_session_fd(session));
+	return gm_compat_adopt(session, fuse_session_fd(session));
 }
 
 void gm_compat_process(struct fuse_session *session, void *request, size_t size)
@@ -218,6 +244,13 @@ void gm_compat_parallel_writes(struct fuse_file_info *info)
 }
 
 #endif
+
+int gm_compat_adopt(struct fuse_session *session, int fd)
+{
+	static const struct fuse_custom_io io = { .writev = send_reply, .read = receive_request };
+
+	return fuse_session_custom_io(session, &io, fd);
+}
 
 /*
  * Only a store changes the size while a write is under way. This one has no bytes behind it, so it

@@ -35,6 +35,18 @@ enum gm_request_kind gm_compat_kind(const void *request);
 /** gm_compat_mounted() - call it after the mount and before the first request. */
 int gm_compat_mounted(struct fuse_session *session);
 
+/** gm_compat_adopt() - in place of a mount and gm_compat_mounted(): the session takes @fd. */
+int gm_compat_adopt(struct fuse_session *session, int fd);
+
+/** gm_compat_resend() - have all unanswered requests come again. Return: false before Linux 6.9. */
+bool gm_compat_resend(int device);
+
+/** gm_compat_is_waiting() - whether a request is unanswered. An interrupt for it comes again. */
+bool gm_compat_is_waiting(int device, const struct gm_request_head *request);
+
+/** gm_compat_hide_caller() - make a raw request name no thread. */
+void gm_compat_hide_caller(void *request);
+
 /** gm_compat_process() - handle one request that was read from the kernel. */
 void gm_compat_process(struct fuse_session *session, void *request, size_t size);
 

@@ -13,16 +13,15 @@
 #include <unistd.h>
 
 #include "core/core.h"
-#include "fs/daemon/quota.h"
+#include "fs/fuse/compat.h"
+#include "fs/supervise/message.h"
 
 #define NAME "gpumem-guard"
-#define SLOTS (2 * GM_MAX_PARKED)
 #define RETRY_MILLISECONDS 10
 
 struct gm_guard {
 	pid_t pid;
-	atomic_bool taken[SLOTS];
-	struct gm_request_head slots[SLOTS];
+	atomic_bool armed;
 };
 
 /* So that a search for the daemon, by name or by command line, does not find and kill us too. */
@@ -65,24 +64,38 @@ static void refuse_waiting(int device)
 		gm_compat_refuse(device, &request.head, -ENOTCONN);
 }
 
-static void run(const struct gm_guard *guard, int device, pid_t daemon)
+/* Return: whether the supervisor lives, and so will have the requests answered. */
+static bool is_dismissed(int channel)
+{
+	static struct gm_message message;
+	int type;
+
+	gm_message_say(channel, GM_SV_DYING, NULL);
+	do
+		type = gm_message_receive(channel, &message, 0);
+	while (type > 0 && type != GM_SV_DISMISS);
+	return type == GM_SV_DISMISS;
+}
+
+static void run(const struct gm_guard *guard, int device, const struct gm_slots *slots, int channel,
+		pid_t daemon)
 {
 	rename_process();
-	if (dup2(device, 0) < 0 || chdir("/"))
+	if (dup2(device, 0) < 0 || (channel >= 0 && dup2(channel, 1) < 0) || chdir("/"))
 		return;
-	closefrom(1);
+	closefrom(channel >= 0 ? 2 : 1);
 	await_death(daemon);
+	if ((channel >= 0 && is_dismissed(1)) || !guard->armed)
+		return;
 	/* A worker may live long enough to read one more, so the slots are gone over each time. */
 	while (getppid() == daemon) {
-		for (unsigned int i = 0; i < SLOTS; i++)
-			if (guard->taken[i])
-				gm_compat_refuse(0, &guard->slots[i], -ENOTCONN);
+		gm_slots_refuse(slots, 0, -ENOTCONN);
 		refuse_waiting(0);
 	}
 	close(0);
 }
 
-int gm_guard_start(int device, struct gm_guard **out)
+int gm_guard_start(int device, const struct gm_slots *slots, int channel, struct gm_guard **out)
 {
 	struct gm_guard *guard = mmap(NULL, sizeof(*guard), PROT_READ | PROT_WRITE,
 				      MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -91,9 +104,10 @@ int gm_guard_start(int device, struct gm_guard **out)
 
 	if (guard == MAP_FAILED)
 		return -errno;
+	guard->armed = channel < 0;
 	child = fork();
 	if (!child) {
-		run(guard, device, daemon);
+		run(guard, device, slots, channel, daemon);
 		_exit(0);
 	}
 	if (child < 0) {
@@ -106,6 +120,11 @@ int gm_guard_start(int device, struct gm_guard **out)
 	return 0;
 }
 
+void gm_guard_arm(struct gm_guard *guard)
+{
+	guard->armed = true;
+}
+
 void gm_guard_stop(struct gm_guard *guard)
 {
 	/* Unless it has been killed and, with SIGCHLD ignored, its pid is free again. */
@@ -114,17 +133,4 @@ void gm_guard_stop(struct gm_guard *guard)
 		waitpid(guard->pid, NULL, 0);
 	}
 	munmap(guard, sizeof(*guard));
-}
-
-struct gm_request_head *gm_guard_take_slot(struct gm_guard *guard)
-{
-	for (unsigned int i = 0; i < SLOTS; i++)
-		if (!guard->taken[i] && !atomic_exchange(&guard->taken[i], true))
-			return &guard->slots[i];
-	return NULL;
-}
-
-void gm_guard_give_slot(struct gm_guard *guard, struct gm_request_head *slot)
-{
-	guard->taken[slot - guard->slots] = false;
 }

@@ -7,25 +7,23 @@
  * is left keeps /dev/fuse open, so the kernel never fails that request, and both wait for ever. The
  * guard sleeps until the daemon's main thread dies, and then fails requests until the rest has
  * gone.
+ *
+ * Under supervision it reports that death, which wait() would not, and fails nothing unless the
+ * supervisor has died too.
  */
 #ifndef GM_FS_FUSE_GUARD_H
 #define GM_FS_FUSE_GUARD_H
 
-#include "fs/fuse/compat.h"
+#include "fs/fuse/slots.h"
 
 struct gm_guard;
 
-/** gm_guard_start() - for a mounted /dev/fuse descriptor. Call it from the main thread. */
-int gm_guard_start(int device, struct gm_guard **guard);
-void gm_guard_stop(struct gm_guard *guard);
-
 /**
- * gm_guard_take_slot() - shared memory that one worker reads the beginning of each request into, so
- * that the guard knows of it at whatever moment the worker dies.
- *
- * Return: a slot, or NULL if there are more than the workers can need.
+ * gm_guard_start() - for a mounted /dev/fuse descriptor. Call it from the main thread.
+ * @channel: to the supervisor, or -1. With one, no request is failed before gm_guard_arm().
  */
-struct gm_request_head *gm_guard_take_slot(struct gm_guard *guard);
-void gm_guard_give_slot(struct gm_guard *guard, struct gm_request_head *slot);
+int gm_guard_start(int device, const struct gm_slots *slots, int channel, struct gm_guard **guard);
+void gm_guard_arm(struct gm_guard *guard);
+void gm_guard_stop(struct gm_guard *guard);
 
 #endif

@@ -17,6 +17,7 @@
 #include "fs/daemon/log.h"
 #include "fs/fuse/guard.h"
 #include "fs/fuse/ops.h"
+#include "include/supervisor.h"
 
 #define SUBTYPE "gpumemfs"
 
@@ -68,14 +69,17 @@ static bool detach(const char *path)
 	       waitpid(pid, &status, 0) == pid && !status;
 }
 
-static int clear_dead(const char *path)
+/* Return: 0, an error, or 1 for a live mount that is to be taken over. */
+static int clear_dead(const char *path, bool takeover)
 {
 	struct statvfs st;
 
 	/* statfs always reaches the daemon, whereas stat may be answered from the cache. */
 	while (is_ours(path)) {
 		if (!statvfs(path, &st) || (errno != ENOTCONN && errno != ECONNABORTED))
-			return gm_fail(-EBUSY, "%s: gpumemfs is already mounted there", path);
+			return takeover ? 1 :
+					  gm_fail(-EBUSY, "%s: gpumemfs is already mounted there",
+						  path);
 		if (!detach(path))
 			return gm_fail(-EPERM, "%s: cannot remove a dead mount; try umount as root",
 				       path);
@@ -93,7 +97,7 @@ static const char *remedy(int err, const char *dir)
 	return strchr(dir, '=') ? "; options go after -o" : "; make it first with mkdir";
 }
 
-int gm_mount_prepare(const char *dir, char mountpoint[PATH_MAX])
+int gm_mount_prepare(const char *dir, char mountpoint[PATH_MAX], bool takeover)
 {
 	struct stat st;
 	int err;
@@ -106,7 +110,7 @@ int gm_mount_prepare(const char *dir, char mountpoint[PATH_MAX])
 
 	err = resolve(dir, mountpoint);
 	if (!err) {
-		err = clear_dead(mountpoint);
+		err = clear_dead(mountpoint, takeover);
 		if (err)
 			return err;
 		if (stat(mountpoint, &st))
@@ -205,8 +209,7 @@ __attribute__((format(printf, 2, 0))) static void log_fuse(enum fuse_log_level l
 	gm_vlog((int)level, format, args); /* its levels are syslog's */
 }
 
-/* Return: the device number of the topmost mount at @path, or 0. It sends no FUSE request. */
-static dev_t device_at(const char *path)
+dev_t gm_mount_device(const char *path)
 {
 	struct statx st;
 
@@ -216,20 +219,40 @@ static dev_t device_at(const char *path)
 	return makedev(st.stx_dev_major, st.stx_dev_minor);
 }
 
-static int start_guard(struct gm_fs *fs)
+void gm_mount_remove(const char *mountpoint, dev_t device)
 {
-	int err = gm_guard_start(fuse_session_fd(fs->session), &fs->guard);
+	if (device && device == gm_mount_device(mountpoint) && !detach(mountpoint))
+		gm_log(LOG_ERR, "%s: cannot unmount it; try umount as root", mountpoint);
+}
 
+static int open_door(struct gm_fs *fs)
+{
+	struct gm_keeper *keeper = fs->supervision.keeper;
+	struct gm_door *door = &fs->door;
+	int err = gm_door_open(door, fs->session, keeper);
+
+	if (!err)
+		err = gm_guard_start(door->device, door->slots, keeper ? GM_SV_CHANNEL : -1,
+				     &door->guard);
+	if (!err && keeper)
+		err = gm_door_greet(door, fs->session) ?: gm_door_keep(door, keeper, GM_KEY_FUSE);
 	if (!err)
 		return 0;
 	gm_unmount(fs);
-	return gm_fail(err, "cannot start the guard process: %s", strerror(-err));
+	return gm_fail(err, "cannot start to serve the mount: %s", strerror(-err));
+}
+
+int gm_mount_adopt(struct gm_fs *fs)
+{
+	fuse_set_log_func(log_fuse);
+	fs->session = fs->caches.session = new_session(fs);
+	return gm_door_replay(&fs->door, fs->session);
 }
 
 int gm_mount(struct gm_fs *fs, const char *mountpoint)
 {
 	/* Loading a driver takes seconds, in which another daemon may have mounted. */
-	int err = clear_dead(mountpoint);
+	int err = clear_dead(mountpoint, false);
 
 	if (err)
 		return err;
@@ -238,10 +261,10 @@ int gm_mount(struct gm_fs *fs, const char *mountpoint)
 	if (!fs->session)
 		return gm_fail(-EINVAL, "cannot start a FUSE session");
 	if (!fuse_session_mount(fs->session, mountpoint)) {
-		fs->mount_device = device_at(mountpoint);
+		fs->mount_device = gm_mount_device(mountpoint);
 		fs->caches.session = fs->session;
 		if (!gm_compat_mounted(fs->session))
-			return start_guard(fs);
+			return open_door(fs);
 	}
 	gm_unmount(fs);
 	return gm_fail(-EIO,
@@ -267,13 +290,12 @@ static void hang_up(struct fuse_session *session)
 
 void gm_unmount(struct gm_fs *fs)
 {
-	if (fs->guard)
-		gm_guard_stop(fs->guard);
-	fs->guard = NULL;
+	gm_door_close(&fs->door);
 	/* After umount -l, the path may be another daemon's, whose files would be lost. */
-	if (fs->mount_device && fs->mount_device != device_at(fs->mountpoint))
+	if (fs->mount_device && fs->mount_device != gm_mount_device(fs->mountpoint))
 		hang_up(fs->session);
-	fuse_session_unmount(fs->session);
+	if (!fs->restored) /* or else it is the supervisor's to do */
+		fuse_session_unmount(fs->session);
 	fuse_session_destroy(fs->session);
 	fs->session = fs->caches.session = NULL;
 }

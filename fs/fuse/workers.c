@@ -14,14 +14,16 @@
 #include <unistd.h>
 
 #include "common/thread.h"
-#include "fs/fuse/guard.h"
 #include "fs/fuse/poller.h"
 #include "fs/fuse/replies.h"
 #include "fs/fuse/signals.h"
+#include "fs/fuse/slots.h"
 
 #define PAYLOAD_OFFSET 4096u /* of a write's data in its buffer */
 #define LARGE_REQUEST (256u << 10)
 #define RETRY_MICROSECONDS 10000
+#define PAUSE_MICROSECONDS 200
+#define PAUSE_NS (2 * GM_NS_PER_SECOND) /* how long a pause waits for running requests */
 #define SPARE_NS GM_NS_PER_SECOND /* how long a spare thread waits to be needed before it ends */
 
 struct worker {
@@ -39,7 +41,8 @@ struct worker {
 	struct gm_op op;
 	bool interruptible;
 	struct gm_interrupted interrupted;
-	struct gm_request_head *slot; /* the guard's, if the session has one */
+	struct gm_slot *slot; /* if the session has any */
+	const char *request; /* while it has one that may have to be saved when it parks */
 	LIST_ENTRY(worker) all, spare;
 };
 
@@ -48,12 +51,14 @@ struct gm_workers {
 	struct gm_core *core;
 	struct gm_quotas *quotas;
 	struct gm_journal *journal;
-	struct gm_guard *guard;
+	struct gm_door *door;
+	bool foreign_pids;
 	struct gm_poller poller;
 	struct gm_signals signals;
 	int ended;
 	atomic_int error;
-	atomic_bool stopping;
+	atomic_bool stopping, paused;
+	atomic_uint running; /* threads that may have a request, and have not parked it */
 	atomic_uint busy; /* threads that have a request, or are reading one */
 	struct gm_rwlock receiving; /* shared while a request is being read */
 
@@ -110,18 +115,17 @@ static void await_receivers(struct gm_workers *workers)
 	gm_rwlock_unlock(&workers->receiving);
 }
 
-static ssize_t receive(int device, char *request, size_t room)
+static ssize_t receive(struct gm_workers *workers, char *request, size_t room)
 {
-	const size_t head = sizeof(*self->slot);
-	const struct iovec parts[] = {
-		{ self->slot ?: (void *)request, head },
-		{ request + head, room - head },
-	};
-	ssize_t size = readv(device, parts, 2);
+	struct gm_door *door = workers->door;
+	ssize_t size = door->backlog ? gm_door_take_backlog(door, &self->slot, request, room) : 0;
 
-	if (size > 0 && self->slot)
-		memcpy(request, self->slot, head);
-	return size < 0 ? -errno : size;
+	if (!size)
+		size = gm_slot_receive(self->slot, workers->poller.device, request, room);
+	if (size > 0 && workers->foreign_pids)
+		gm_compat_hide_caller(request);
+	self->request = request;
+	return size;
 }
 
 /*
@@ -145,7 +149,7 @@ static ssize_t receive_and_handle(struct gm_workers *workers, char *request, siz
 		stop_leading();
 	gm_rwlock_read(&workers->receiving);
 	self->receiving = true;
-	size = receive(workers->poller.device, request, room);
+	size = receive(workers, request, room);
 	gm_replies_enter(request);
 	kind = size > 0 ? gm_compat_kind(request) : GM_REQUEST_DATA;
 	is_ordered = kind == GM_REQUEST_RELEASE || kind == GM_REQUEST_WRITE_BACK;
@@ -170,14 +174,28 @@ static ssize_t receive_and_handle(struct gm_workers *workers, char *request, siz
 	return size;
 }
 
+/* Return: false, after a while, if no request is to be read now. */
+static bool begin_running(struct gm_workers *workers)
+{
+	workers->running++;
+	if (!workers->paused)
+		return true;
+	workers->running--;
+	stop_leading();
+	usleep(RETRY_MICROSECONDS);
+	return false;
+}
+
 static void serve_one(struct gm_workers *workers)
 {
 	size_t offset = PAYLOAD_OFFSET - gm_compat_write_header();
 	ssize_t size;
 
 	self->op.refusal.cause = GM_CAUSE_NONE;
-	self->spun = gm_poller_wait(&workers->poller, self->is_leader);
-	self->is_leader = true;
+	if (!workers->door->backlog) {
+		self->spun = gm_poller_wait(&workers->poller, self->is_leader);
+		self->is_leader = true;
+	}
 	if (workers->stopping)
 		return;
 	if (!have_buffer(workers)) {
@@ -186,8 +204,14 @@ static void serve_one(struct gm_workers *workers)
 		return;
 	}
 
+	if (!begin_running(workers))
+		return;
 	size = receive_and_handle(workers, gm_buffer_data(self->buffer) + offset,
 				  GM_BUFFER_SIZE - offset);
+	if (self->active)
+		workers->running--;
+	else if (self->slot)
+		gm_slot_set_parked(workers->door->slots, self->slot, false);
 	if (size > 0)
 		self->last_size = (size_t)size;
 	else if (!size || size == -ENODEV || size == -ECONNABORTED)
@@ -240,14 +264,14 @@ static void *work(void *context)
 
 	self = context;
 	workers = self->workers;
-	if (workers->guard)
-		self->slot = gm_guard_take_slot(workers->guard);
+	if (workers->door->slots)
+		self->slot = gm_slot_take(workers->door->slots);
 	while (!workers->stopping && (self->active || wait_as_spare(workers)))
 		serve_one(workers);
 	gm_replies_leave(workers->journal);
 	drop_buffer();
 	if (self->slot)
-		gm_guard_give_slot(workers->guard, self->slot);
+		gm_door_give_slot(workers->door, self->slot);
 	return NULL;
 }
 
@@ -319,6 +343,9 @@ int gm_worker_park(uid_t uid)
 	}
 	self->active = false;
 	self->parked_for = uid;
+	if (self->slot)
+		gm_door_park(workers->door, self->slot, self->request);
+	workers->running--;
 	return 0;
 }
 
@@ -372,7 +399,8 @@ void gm_worker_end(void)
 	self->interruptible = false;
 }
 
-int gm_workers_start(struct fuse_session *session, struct gm_fs *fs, struct gm_workers **out)
+int gm_workers_start(struct fuse_session *session, struct gm_door *door, struct gm_fs *fs,
+		     struct gm_workers **out)
 {
 	struct gm_workers *workers = calloc(1, sizeof(*workers));
 	int err;
@@ -383,7 +411,8 @@ int gm_workers_start(struct fuse_session *session, struct gm_fs *fs, struct gm_w
 	workers->core = fs->core;
 	workers->quotas = &fs->quotas;
 	workers->journal = fs->supervision.journal;
-	workers->guard = session == fs->session ? fs->guard : NULL;
+	workers->door = door;
+	workers->foreign_pids = fs->supervision.foreign_pids;
 	gm_signals_init(&workers->signals, fs->core);
 	workers->wanted = fs->threads;
 	gm_rwlock_init(&workers->receiving, GM_RANK_RECEIVING);
@@ -405,6 +434,16 @@ int gm_workers_start(struct fuse_session *session, struct gm_fs *fs, struct gm_w
 	else
 		*out = workers;
 	return err;
+}
+
+/* One that is still running then may be waiting for a request that is no longer read. */
+void gm_workers_pause(struct gm_workers *workers, bool paused)
+{
+	uint64_t deadline = gm_now_ns() + PAUSE_NS;
+
+	workers->paused = paused;
+	while (paused && workers->running && gm_now_ns() < deadline)
+		usleep(PAUSE_MICROSECONDS);
 }
 
 int gm_workers_ended_fd(const struct gm_workers *workers)

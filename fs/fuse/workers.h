@@ -16,7 +16,11 @@
 struct gm_workers;
 
 /** gm_workers_start() - serve a mounted session, with as many active workers as threads= says. */
-int gm_workers_start(struct fuse_session *session, struct gm_fs *fs, struct gm_workers **workers);
+int gm_workers_start(struct fuse_session *session, struct gm_door *door, struct gm_fs *fs,
+		     struct gm_workers **workers);
+
+/** gm_workers_pause() - read no more, and wait for the requests that are not parked; or read on. */
+void gm_workers_pause(struct gm_workers *workers, bool paused);
 
 /** gm_workers_ended_fd() - a descriptor that becomes readable once the session is over. */
 int gm_workers_ended_fd(const struct gm_workers *workers);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* sys/options, and sys/devN/users. Scripts read their keys: add to them, but never change one. */
+/* sys/options, sys/daemon and sys/devN/users. Scripts read their keys, so never change one. */
 #include <inttypes.h>
 
 #include "fs/daemon/settings.h"
@@ -22,6 +22,29 @@ const struct gm_sys_file gm_sys_options = {
 	.store = store_options,
 	.max_store = GM_MAX_STORE,
 };
+
+const char *gm_sys_survives(const struct gm_fs *fs)
+{
+	if (!fs->supervision.keeper)
+		return "nothing";
+	return fs->supervision.memory_dies ? "swapped" : "all";
+}
+
+static void show_daemon(struct gm_fs *fs, const struct gm_file *file, FILE *out)
+{
+	const struct gm_supervision *supervision = &fs->supervision;
+
+	fprintf(out, "pid %d\n", getpid());
+	fprintf(out, "version %s\n", PACKAGE_VERSION);
+	fprintf(out, "restarts %" PRIu64 "\n", supervision->restarts);
+	fprintf(out, "survives %s\n", gm_sys_survives(fs));
+	if (!supervision->keeper)
+		return;
+	fprintf(out, "supervisor %d\n", getppid());
+	fprintf(out, "private_socket %s\n", supervision->private_socket);
+}
+
+const struct gm_sys_file gm_sys_daemon = { "daemon", .show = show_daemon };
 
 static void show_limit(const char *key, uint64_t bytes, FILE *out)
 {

@@ -86,6 +86,7 @@ static void show_info(struct gm_fs *fs, const struct gm_file *file, FILE *out)
 	fprintf(out, "granularity %" PRIu64 "\n", gpu->granularity);
 	fprintf(out, "integrated %d\n", gpu->integrated);
 	fprintf(out, "rdma %d\n", gm_gpu_uses_rdma(device->config.gpu));
+	fprintf(out, "survives %s\n", gm_sys_survives(fs));
 	show_peers(fs, device, out);
 	if (device->is_virtual)
 		fprintf(out, "physical %u\n", gpu->ordinal);

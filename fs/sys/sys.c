@@ -19,9 +19,9 @@
 #define LARGE_SNAPSHOTS 4 /* one user may always have this many, however large */
 
 static const struct gm_sys_file *const files[] = {
-	&gm_sys_info,	 &gm_sys_stats,	  &gm_sys_limit,  &gm_sys_allocations,
-	&gm_sys_events,	 &gm_sys_ctl,	  &gm_sys_memory, &gm_sys_map,
-	&gm_sys_metrics, &gm_sys_options, &gm_sys_users,  NULL,
+	&gm_sys_info,  &gm_sys_stats,  &gm_sys_limit, &gm_sys_allocations, &gm_sys_events,
+	&gm_sys_ctl,   &gm_sys_memory, &gm_sys_map,   &gm_sys_metrics,	   &gm_sys_options,
+	&gm_sys_users, &gm_sys_daemon, NULL,
 };
 
 static mode_t mode_of(const struct gm_sys_file *kind)

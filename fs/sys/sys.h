@@ -55,7 +55,10 @@ struct gm_sys_handle {
 extern const struct gm_sys_file gm_sys_info, gm_sys_stats, gm_sys_limit;
 extern const struct gm_sys_file gm_sys_allocations, gm_sys_events, gm_sys_ctl;
 extern const struct gm_sys_file gm_sys_memory, gm_sys_map, gm_sys_metrics;
-extern const struct gm_sys_file gm_sys_options, gm_sys_users;
+extern const struct gm_sys_file gm_sys_options, gm_sys_users, gm_sys_daemon;
+
+/** gm_sys_survives() - what would outlive a crash of the daemon: all, swapped or nothing. */
+const char *gm_sys_survives(const struct gm_fs *fs);
 
 /**
  * gm_sys_populate() - make each devN, and sys/ with all that is in it, or find them in a restored

@@ -24,6 +24,7 @@ int gm_command_pin(int argc, char **argv);
 int gm_command_plan(int argc, char **argv);
 int gm_command_prefetch(int argc, char **argv);
 int gm_command_rm(int argc, char **argv);
+int gm_command_restart(int argc, char **argv);
 int gm_command_run(int argc, char **argv);
 int gm_command_stat(int argc, char **argv);
 int gm_command_top(int argc, char **argv);

@@ -9,6 +9,7 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
+#include "common/private_socket.h"
 #include "cuda/gpus.h"
 #include "include/address.h"
 #include "include/gpumem_ioctl.h"
@@ -262,6 +263,21 @@ static void check_socket(struct doctor *doctor)
 	     "%s: %s", address.sun_path, err ? strerror(err) : "accepts connections");
 }
 
+static void check_survival(struct doctor *doctor)
+{
+	char survives[16] = "";
+
+	gm_daemon_fact(doctor->target.path, "survives", survives, sizeof(survives));
+	if (!strcmp(survives, "all"))
+		NOTE("crash", GOOD, NULL, "all files and attachments would survive the daemon");
+	else if (!strcmp(survives, "swapped"))
+		NOTE("crash", WARNING,
+		     "update the driver; until then a restart needs swap= for all files, and none attached",
+		     "only swapped data would survive the daemon: exported memory failed the trial");
+	else
+		NOTE("crash", GOOD, NULL, "nothing would survive the daemon without -o supervise");
+}
+
 static struct gm_cell finding_cell(const void *row, unsigned int column)
 {
 	const struct finding *finding = row;
@@ -314,6 +330,7 @@ static void examine(struct doctor *doctor, const char *path)
 	}
 	check_socket(doctor);
 	check_devices(doctor);
+	check_survival(doctor);
 	gm_target_close(&doctor->target);
 }
 
