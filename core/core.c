@@ -225,6 +225,7 @@ static const char *core_destroy(struct gm_core *core)
 	pthread_cond_destroy(&core->tick);
 	close_kept(core->leftovers.kept, core->leftovers.count);
 	free(core->leftovers.kept);
+	free(core->leftovers.allocs);
 	free(core->saving.marks);
 	free(core);
 	return leak;

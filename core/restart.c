@@ -3,15 +3,17 @@
 #include <unistd.h>
 
 #include "core/reclaim/reclaim.h"
+#include "core/restore.h"
 
 struct gm_alloc *gm_alloc_claim(struct gm_core *core, uint64_t handle, void *owner)
 {
-	struct gm_alloc *alloc = gm_alloc_find(core, handle);
+	struct gm_alloc *alloc = *gm_restored_bucket(&core->leftovers, handle);
 
 	if (!alloc)
 		return NULL;
 	gm_lock(core);
 	alloc->owner = owner;
+	alloc->refs++;
 	gm_unlock(core);
 	return alloc;
 }
@@ -34,6 +36,7 @@ uint32_t gm_alloc_restore_hold(struct gm_alloc *alloc, enum gm_hold_kind kind)
 	gm_pieces_end(alloc);
 	gm_alloc_set_pins(alloc, alloc->pin, alloc->holds + 1);
 	alloc->displaced = !gm_alloc_resident(alloc);
+	alloc->device->core->displaced |= alloc->displaced;
 	alloc->refs++;
 	gm_alloc_changed(alloc);
 	count = alloc->count;
@@ -87,15 +90,17 @@ static void drop_leftovers(struct gm_core *core)
 static void free_unclaimed(struct gm_core *core)
 {
 	struct gm_reserve *reserve, *after;
-	struct gm_alloc *alloc, *next;
+	struct gm_leftovers *left = &core->leftovers;
 	struct gm_device *device;
 
-	for (alloc = gm_alloc_after(core, 0); alloc; alloc = next) {
-		next = gm_alloc_following(alloc);
-		gm_alloc_unref(alloc);
+	for (size_t i = 0; i < left->buckets; i++) {
+		if (left->allocs[i])
+			gm_alloc_unref(left->allocs[i]);
 		if (core->saving.count)
 			gm_save_flush(core);
 	}
+	free(left->allocs);
+	left->allocs = NULL;
 	gm_for_each_device(device, core) {
 		for (reserve = LIST_FIRST(&device->reserves); reserve; reserve = after) {
 			after = LIST_NEXT(reserve, link);
@@ -109,8 +114,9 @@ static void free_unclaimed(struct gm_core *core)
 /* Swap in what is pinned or held but went through staging. What no longer fits loses its pin. */
 static void bring_back_unlocks(struct gm_core *core)
 {
-	struct gm_alloc *alloc = gm_alloc_after(core, 0);
+	struct gm_alloc *alloc = core->displaced ? gm_alloc_after(core, 0) : NULL;
 
+	core->displaced = false;
 	while (alloc) {
 		uint64_t handle = alloc->handle;
 
@@ -212,6 +218,7 @@ static int swap_out(struct gm_op *op, struct gm_device *device, bool all)
 		handle = alloc->handle;
 		alloc->refs++;
 		alloc->displaced = gm_alloc_pinned(alloc);
+		device->core->displaced |= alloc->displaced;
 		for (uint32_t i = 0; step >= 0 && i < alloc->count; i += !step)
 			step = swap_out_step(op, &moves, alloc->pieces[i], all);
 		gm_alloc_unref(alloc);

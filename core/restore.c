@@ -187,33 +187,61 @@ static int read_reserves(struct restore *restore)
 	return 0;
 }
 
-static int add_alloc(struct restore *restore, const struct gm_record_alloc *record, gm_slot slot,
-		     struct gm_alloc **result)
+static int by_order(const void *left, const void *right)
+{
+	const struct order *a = left, *b = right;
+
+	return ((a->major > b->major) - (a->major < b->major)) ?:
+		       (a->minor > b->minor) - (a->minor < b->minor);
+}
+
+static int make_alloc(struct restore *restore, const struct gm_record_alloc *record,
+		      struct gm_alloc **alloc)
 {
 	struct gm_device *device =
 		gm_core_device(restore->core, (unsigned int)(record->handle >> GM_HANDLE_BITS));
-	struct gm_alloc *alloc;
-	int err;
 
 	if (!device || !(record->handle << (64 - GM_HANDLE_BITS)) || record->size > GM_BYTES_MAX ||
 	    record->start >= device->granule || record->flags & ~GM_ALLOC_FLAGS ||
 	    record->generation > restore->core->generation)
 		return damaged(restore, "a file's record is wrong");
-	err = gm_alloc_revive(device, record->handle, record->uid, &alloc);
-	if (err)
-		return err == -EEXIST ? damaged(restore, "two files have one handle") : err;
+	*alloc = gm_alloc_blank(device, record->uid);
+	if (!*alloc)
+		return -ENOMEM;
+	(*alloc)->handle = record->handle;
+	return 0;
+}
+
+/* In order of handle, which spares each insertion most of its cache misses. */
+static int enter_allocs(struct restore *restore, size_t count)
+{
+	qsort(restore->order, count, sizeof(*restore->order), by_order);
+	for (size_t i = 0; i < count; i++) {
+		struct gm_alloc *alloc = restore->allocs[restore->order[i].minor];
+		int err = gm_alloc_enter(restore->core, alloc);
+
+		if (err)
+			return err == -EEXIST ? damaged(restore, "two files have one handle") : err;
+		*gm_restored_bucket(&restore->core->leftovers, alloc->handle) = alloc;
+	}
+	return 0;
+}
+
+static int fill_alloc(struct gm_alloc *alloc, const struct gm_record_alloc *record, gm_slot slot)
+{
+	int err;
+
 	alloc->saved.slot = slot;
 	alloc->generation = record->generation;
 	alloc->version = record->version + !!(record->flags & GM_ALLOC_WRITABLE);
 	alloc->size = record->size;
-	device->totals.requested_bytes += record->size;
+	alloc->device->totals.requested_bytes += record->size;
 	alloc->start = record->start;
 	alloc->errors = record->errors;
 	alloc->deleted = record->flags & GM_ALLOC_DELETED;
 	alloc->discarded = record->flags & GM_ALLOC_DISCARDED;
 	alloc->exported = record->flags & GM_ALLOC_EXPORTED;
 	gm_alloc_set_finalized(alloc, record->flags & GM_ALLOC_FINALIZED);
-	*result = alloc;
 	if (!(record->flags & GM_ALLOC_PIN))
 		return 0;
 	err = gm_account_restore_pin(alloc, record->pin_uid);
@@ -224,16 +252,22 @@ static int add_alloc(struct restore *restore, const struct gm_record_alloc *reco
 
 static int read_allocs(struct restore *restore)
 {
+	size_t count = gm_journal_count(restore->journal, GM_RECORD_ALLOC);
 	struct gm_record_alloc record;
 	gm_slot slot;
+	int err = 0;
 
 	for_each_record(restore, GM_RECORD_ALLOC, record, slot, i) {
-		int err = add_alloc(restore, &record, slot, &restore->allocs[i]);
-
-		if (err)
-			return err;
+		err = err ?: make_alloc(restore, &record, &restore->allocs[i]);
+		restore->order[i] = (struct order){ record.handle, i, NULL };
 	}
-	return 0;
+	err = err ?: enter_allocs(restore, count);
+	for (size_t i = 0; err && i < count; i++)
+		if (restore->allocs[i] && !restore->allocs[i]->refs)
+			free(restore->allocs[i]);
+	for_each_record(restore, GM_RECORD_ALLOC, record, slot, i)
+		err = err ?: fill_alloc(restore->allocs[i], &record, slot);
+	return err;
 }
 
 static int read_chunks(struct restore *restore)
@@ -344,14 +378,6 @@ static int read_pieces(struct restore *restore)
 			(struct part){ .record = record, .slot = slot, .alloc = alloc };
 	}
 	return 0;
-}
-
-static int by_order(const void *left, const void *right)
-{
-	const struct order *a = left, *b = right;
-
-	return ((a->major > b->major) - (a->major < b->major)) ?:
-		       (a->minor > b->minor) - (a->minor < b->minor);
 }
 
 /* Call @act for each part, in the order that @rank gives it, but not if that has a major of 0. */
@@ -504,6 +530,7 @@ static int settle_alloc(struct restore *restore, struct gm_alloc *alloc)
 				MIN(piece->size, gm_alloc_end(alloc) - piece->offset);
 	}
 	alloc->displaced = alloc->pin && !gm_alloc_resident(alloc);
+	restore->core->displaced |= alloc->displaced;
 	restored->files++;
 	restored->lost_files += restored->lost_bytes != lost_before;
 	mark_if_changed(restore->core, &alloc->saved, GM_RECORD_ALLOC);
@@ -577,6 +604,7 @@ int gm_core_restore(struct gm_core *core, const char **why)
 {
 	struct restore restore = { .core = core, .journal = core->lasting.journal };
 	struct gm_leftovers *left = &core->leftovers;
+	size_t files = gm_journal_count(restore.journal, GM_RECORD_ALLOC);
 	int err = -ENOMEM;
 
 	qsort(left->kept, left->count, sizeof(*left->kept), by_key);
@@ -584,8 +612,12 @@ int gm_core_restore(struct gm_core *core, const char **why)
 	restore.sources = table_for(&restore, GM_RECORD_EXTENT, sizeof(struct source));
 	restore.chunks = table_for(&restore, GM_RECORD_CHUNK, sizeof(struct gm_chunk *));
 	restore.parts = table_for(&restore, GM_RECORD_PIECE, sizeof(struct part));
-	restore.order = table_for(&restore, GM_RECORD_PIECE, sizeof(struct order));
-	if (restore.allocs && restore.sources && restore.chunks && restore.parts && restore.order) {
+	restore.order = calloc(MAX(files, gm_journal_count(restore.journal, GM_RECORD_PIECE)) + 1,
+			       sizeof(struct order));
+	left->buckets = 4 * files + 1;
+	left->allocs = calloc(left->buckets, sizeof(struct gm_alloc *));
+	if (restore.allocs && restore.sources && restore.chunks && restore.parts && restore.order &&
+	    left->allocs) {
 		gm_lock(core);
 		core->saving.reading = true;
 		err = rebuild_unlocks(&restore);

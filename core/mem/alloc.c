@@ -80,8 +80,8 @@ static void next_generation(struct gm_alloc *alloc)
 	gm_alloc_changed(alloc);
 }
 
-/* Return: 0, -EEXIST if its handle is taken, or -ENOMEM. */
-static int alloc_enter(struct gm_core *core, struct gm_alloc *alloc)
+/* List it, with one reference. Return: 0, -EEXIST if its handle is taken, or -ENOMEM. */
+int gm_alloc_enter(struct gm_core *core, struct gm_alloc *alloc)
 {
 	if (RB_INSERT(gm_alloc_tree, &core->allocs, alloc))
 		return -EEXIST;
@@ -108,16 +108,15 @@ static int alloc_name(struct gm_core *core, struct gm_alloc *alloc)
 		}
 		bits = core->random[--core->random_left] >> (64 - GM_HANDLE_BITS);
 		alloc->handle = (uint64_t)alloc->device->index << GM_HANDLE_BITS | bits;
-		err = bits ? alloc_enter(core, alloc) : -EEXIST;
+		err = bits ? gm_alloc_enter(core, alloc) : -EEXIST;
 	} while (err == -EEXIST);
-	if (err)
-		return err;
-	alloc->refs += core->restoring;
-	next_generation(alloc);
-	return 0;
+	if (!err)
+		next_generation(alloc);
+	return err;
 }
 
-static struct gm_alloc *alloc_blank(struct gm_device *device, uid_t uid)
+/* An empty allocation with no handle, or NULL. Until gm_alloc_enter(), free() ends it. */
+struct gm_alloc *gm_alloc_blank(struct gm_device *device, uid_t uid)
 {
 	struct gm_alloc *alloc = calloc(1, sizeof(*alloc));
 
@@ -132,7 +131,7 @@ static struct gm_alloc *alloc_blank(struct gm_device *device, uid_t uid)
 
 int gm_alloc_new(struct gm_device *device, void *owner, uid_t uid, struct gm_alloc **result)
 {
-	struct gm_alloc *alloc = alloc_blank(device, uid);
+	struct gm_alloc *alloc = gm_alloc_blank(device, uid);
 	int err;
 
 	if (!alloc)
@@ -141,23 +140,6 @@ int gm_alloc_new(struct gm_device *device, void *owner, uid_t uid, struct gm_all
 	gm_lock(device->core);
 	err = alloc_name(device->core, alloc);
 	gm_unlock(device->core);
-	if (err)
-		free(alloc);
-	else
-		*result = alloc;
-	return err;
-}
-
-/* An empty allocation with an earlier daemon's @handle. Return: 0, -EEXIST or -ENOMEM. */
-int gm_alloc_revive(struct gm_device *device, uint64_t handle, uid_t uid, struct gm_alloc **result)
-{
-	struct gm_alloc *alloc = alloc_blank(device, uid);
-	int err;
-
-	if (!alloc)
-		return -ENOMEM;
-	alloc->handle = handle;
-	err = alloc_enter(device->core, alloc);
 	if (err)
 		free(alloc);
 	else

@@ -68,10 +68,16 @@ struct gm_slide {
 	char *to, *from;
 };
 
-/** struct gm_leftovers - gm_lasting.kept. Those that found a use have an fd of -1. */
+/**
+ * struct gm_leftovers - what a restored core has until it resumes.
+ * @kept: gm_lasting.kept. Those that found a use have an fd of -1.
+ * @allocs: a hash table of the restored allocations, each with a reference
+ */
 struct gm_leftovers {
 	struct gm_kept *kept;
 	size_t count;
+	struct gm_alloc **allocs;
+	size_t buckets;
 };
 
 /** struct gm_extent - one driver handle: a piece's, a region's, or spare. */
@@ -413,7 +419,8 @@ struct gm_core {
 	struct gm_slide slide;
 	struct gm_leftovers leftovers; /* for the thread that makes and resumes the core */
 	struct gm_restored restored; /* constant */
-	bool restoring; /* not resumed yet: it has a reference to each allocation, and is silent */
+	bool restoring; /* it has not resumed yet, and tells of no events */
+	bool displaced; /* some allocation may be */
 	bool on_trial; /* the journal, the keeper and staging may still be another process's */
 	bool resting; /* no attempt begins, and no background work */
 	unsigned int attempts; /* of gm_claim_run(), under way */
