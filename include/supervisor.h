@@ -4,7 +4,7 @@
  *
  * A supervisor outlives upgrades, so every later release must speak this version too. The sockets
  * are SOCK_SEQPACKET. A message is a header, then either text with no NUL or one struct gm_sv_name
- * for each descriptor. docs/journal.md gives the order of the messages.
+ * for each descriptor. docs/supervisor.md gives the order of the messages.
  */
 #ifndef GM_INCLUDE_SUPERVISOR_H
 #define GM_INCLUDE_SUPERVISOR_H

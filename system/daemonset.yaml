@@ -10,9 +10,12 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: gpumemfs
-  # Replacing a pod drops every file on its node, so a new image waits until the pod is deleted.
+  # The new pod takes the mount over, so the old one must run until the new one is ready.
   updateStrategy:
-    type: OnDelete
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
   template:
     metadata:
       labels:
@@ -36,7 +39,8 @@ spec:
             - sh
             - -c
             # mkdir fails on the mount of a daemon that has died, which the next one removes.
-            - mkdir -p /mnt/gpu/gpumem; exec gpumemfs -f /mnt/gpu/gpumem -o "$OPTIONS"
+            # Kubernetes turns $$$$ into $$.
+            - mkdir -p /mnt/gpu/gpumem; echo supervisor $$$$ >/run/ready; exec gpumemfs -f /mnt/gpu/gpumem -o "takeover,$OPTIONS"
           env:
             - name: OPTIONS
               value: driver=cuda,size=50%,swap=16G
@@ -52,9 +56,10 @@ spec:
               cpu: 500m
               memory: 18Gi # swap=, and room for the daemon
           # No liveness probe: a slow answer must not cost every file.
+          # The pod is ready once the mount's supervisor is its own.
           readinessProbe:
             exec:
-              command: [cat, /mnt/gpu/gpumem/sys/dev0/limit]
+              command: [grep, -qxf, /run/ready, /mnt/gpu/gpumem/sys/daemon]
             timeoutSeconds: 5
           volumeMounts:
             - name: parent
@@ -62,6 +67,8 @@ spec:
               mountPropagation: Bidirectional
             - name: sockets
               mountPath: /run/gpumemfs
+            - name: private # give it to no other pod
+              mountPath: /run/gpumemfs-private
       volumes:
         - name: parent
           hostPath:
@@ -70,4 +77,8 @@ spec:
         - name: sockets
           hostPath:
             path: /run/gpumemfs
+            type: DirectoryOrCreate
+        - name: private
+          hostPath:
+            path: /run/gpumemfs-private
             type: DirectoryOrCreate

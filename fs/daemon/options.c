@@ -505,7 +505,7 @@ enum gm_word_kind gm_options_kind(const char *word)
 {
 	/* clang-format off */
 	static const char *const by_restart[] = {
-		"size=*", "share=*", "nr_inodes=*", "max_open=*", "threads=*", "copy_streams=*",
+		"size=*", "nr_inodes=*", "max_open=*", "threads=*", "copy_streams=*",
 		"sync_copies", "emu_strict", "max_crashes=*", "debug", "supervise", "takeover", NULL,
 	};
 	/* clang-format on */

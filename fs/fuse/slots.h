@@ -5,7 +5,7 @@
  * Each worker has a slot, and the kernel puts the beginning of each request straight into it. A
  * slot is not cleared after the reply: the kernel knows which requests it still waits for.
  *
- * A supervisor keeps this memory, so its layout is a stored format; see docs/journal.md.
+ * A supervisor keeps this memory, so its layout is a stored format; see docs/supervisor.md.
  */
 #ifndef GM_FS_FUSE_SLOTS_H
 #define GM_FS_FUSE_SLOTS_H

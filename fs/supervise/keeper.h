@@ -16,7 +16,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* These numbers never change. docs/journal.md says what each kind's keys mean. */
+/* These numbers never change. docs/supervisor.md says what each kind's keys mean. */
 enum gm_kept_kind {
 	GM_KEPT_MOUNT = 1, /* the keys are enum gm_mount_key */
 	GM_KEPT_GPU = 2, /* an open /dev/nvidiaN, by N */

@@ -5,7 +5,7 @@
 set -eu -o pipefail
 
 suites=(tests/ipc/chardev tests/ipc/ioctls tests/ipc/temporaries tests/ipc/attach tests/fs/mmap
-	tests/ipc/coherence tests/ipc/killed)
+	tests/ipc/coherence tests/ipc/killed tests/ipc/handover)
 kernel=${GPUMEM_TEST_KERNEL-}
 
 skip_all() {

@@ -22,7 +22,7 @@ INTERFACES = {
     "cuda/emu": ["cuda/abi_programs.h"],
     "fs": [
         *("core/core.h", "core/lease.h", "core/restart.h", "cuda/gpus.h"),
-        *("include/gpumem_ioctl.h", "include/protocol.h"),
+        *("include/gpumem_ioctl.h", "include/protocol.h", "include/supervisor.h"),
     ],
     "lib": ["cuda/driver.h", *files("include")],
     "lib/plan.c": ["plan/plan.h", "plan/schedule.h"],
@@ -30,6 +30,7 @@ INTERFACES = {
     "lib/plan_schedule.c": ["plan/util.h"],
     "tools": ["include/gpumem.h", "include/gpumem_ioctl.h", "include/gpumem_plan.h"],
     "tools/cmd/doctor.c": ["cuda/gpus.h", "include/address.h"],
+    "tools/cmd/restart.c": ["include/supervisor.h"],
     "tools/cmd/run.c": ["cuda/locate.h", "preload/settings.h"],
     "tools/cmd/who.c": ["cuda/driver.h", "cuda/nvml.h"],
     "preload": ["include/gpumem.h", "cuda/abi.h", "cuda/driver.h"],
