@@ -569,11 +569,26 @@ static void print_value(const struct option *option, const void *field, FILE *ou
 		print_text(*(const char *const *)field ?: "none", out);
 }
 
+/* Return: the text, for the caller to free, or NULL. */
+static char *value_of(const struct gm_options *options, const struct option *option)
+{
+	char *text = NULL;
+	size_t size;
+	FILE *out = open_memstream(&text, &size);
+
+	if (out) {
+		print_value(option, (const char *)options + option->field, out);
+		fclose(out);
+	}
+	return text;
+}
+
 bool gm_options_agree(const struct gm_options *options, const struct gm_options *asked,
 		      const char *word)
 {
 	const struct option *option = find_option(word);
-	const void *old, *new;
+	char *old, *new;
+	bool same;
 
 	if (!option) {
 		for (unsigned int i = 0; i < options->fuse_count; i++)
@@ -581,16 +596,15 @@ bool gm_options_agree(const struct gm_options *options, const struct gm_options 
 				return true;
 		return false;
 	}
-	old = (const char *)options + option->field;
-	new = (const char *)asked + option->field;
-	if (option->parse == parse_flag)
-		return *(const bool *)old;
-	if (option->max)
-		return !memcmp(old, new, sizeof(unsigned int));
-	if (option->parse == parse_bytes)
-		return !memcmp(old, new, sizeof(uint64_t));
-	return *(const char *const *)old &&
-	       !strcmp(*(const char *const *)old, *(const char *const *)new);
+	old = value_of(options, option);
+	new = value_of(asked, option);
+	same = old && new && !strcmp(old, new);
+	/* Text that was not given prints as "none" too. */
+	if (same && !option->choices && !strcmp(old, "none"))
+		same = *(const char *const *)((const char *)options + option->field);
+	free(old);
+	free(new);
+	return same;
 }
 
 void gm_options_print(const struct gm_options *options, gm_resolve_fn *resolve, void *context,

@@ -343,6 +343,19 @@ int gm_handover_to_child(struct gm_supervisor *supervisor, int program, const ch
 	return err;
 }
 
+int gm_supervisor_restart(struct gm_supervisor *supervisor, bool same, const char *changes)
+{
+	int program = same ? gm_supervisor_fd(supervisor, GM_KEY_PROGRAM) : -1;
+	int err = gm_handover_to_child(supervisor, program, changes);
+
+	if (err)
+		return gm_fail(err, "cannot start another daemon: %s", supervisor->why);
+	gm_log(LOG_NOTICE, "process %d, of version %s, now serves %s", supervisor->daemon.pid,
+	       supervisor->message.text, supervisor->mountpoint);
+	gm_daemon_ready(&supervisor->process, supervisor->message.text);
+	return 0;
+}
+
 int gm_handover_to_peer(struct gm_supervisor *supervisor, int socket)
 {
 	int err = try_successor(supervisor, socket, NULL);

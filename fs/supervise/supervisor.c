@@ -19,72 +19,8 @@
 #include "fs/fuse/mount.h"
 #include "fs/supervise/changes.h"
 
-#define REQUEST_SECONDS 5
 #define SOON_NS GM_NS_PER_SECOND /* a daemon that has served for longer ends a run of crashes */
 #define BACKOFF_MS 25
-
-/* Requests */
-
-static void announce(struct gm_supervisor *supervisor)
-{
-	gm_log(LOG_NOTICE, "process %d, of version %s, now serves %s", supervisor->daemon.pid,
-	       supervisor->message.text, supervisor->mountpoint);
-	gm_daemon_ready(&supervisor->process, supervisor->message.text);
-}
-
-static int restart(struct gm_supervisor *supervisor, const char *changes)
-{
-	int err = gm_handover_to_child(supervisor, -1, changes);
-
-	if (err)
-		return gm_fail(err, "the restart failed: %s", supervisor->why);
-	announce(supervisor);
-	return 0;
-}
-
-/* Return: NULL, or why the request fails. */
-static const char *serve_request(struct gm_supervisor *supervisor, int client, uid_t uid)
-{
-	const struct gm_message *message = &supervisor->message;
-	int type = gm_supervisor_receive(supervisor, client, REQUEST_SECONDS);
-	char changes[sizeof(message->text)];
-
-	if (type == -EPROTONOSUPPORT)
-		return "the supervisor speaks only version 1 of its protocol";
-	if (type == GM_SV_KEEP)
-		gm_message_discard(message);
-	if ((type != GM_SV_RESTART && type != GM_SV_TAKEOVER) || message->header.flags)
-		return "the supervisor does not understand the request";
-	if (type == GM_SV_RESTART) {
-		strcpy(changes, message->text);
-		if (restart(supervisor, changes))
-			return supervisor->why;
-		supervisor->crashes = 0;
-		gm_message_say(client, GM_SV_SERVING, message->text);
-		return NULL;
-	}
-	if (uid != getuid())
-		return "only the user who mounted it can take it over";
-	if (message->header.value != supervisor->device)
-		return "that private socket is another mount's";
-	if (gm_handover_to_peer(supervisor, client)) {
-		gm_log(LOG_ERR, "a takeover failed: %s", supervisor->why);
-		return supervisor->why;
-	}
-	supervisor->superseded = true;
-	return NULL;
-}
-
-void gm_supervisor_answer(struct gm_supervisor *supervisor, int client)
-{
-	const char *why = "only root and the user who mounted it can do that";
-	uid_t uid = gm_peer_uid(client);
-
-	if (!uid || uid == getuid())
-		why = serve_request(supervisor, client, uid);
-	if (why)
-		gm_message_say(client, GM_SV_FAILED, why);
-}
 
 /* Crashes */
 
@@ -105,7 +41,7 @@ static bool is_unmounted(const struct gm_supervisor *supervisor)
 	return poll(&(struct pollfd){ .fd = gm_supervisor_fd(supervisor, GM_KEY_FUSE) }, 1, 0) > 0;
 }
 
-/* What is installed may be the very binary that a restart has refused, so run the same again. */
+/* Return: false if the daemon keeps dying. */
 static bool revive(struct gm_supervisor *supervisor)
 {
 	bool soon = is_young(supervisor);
@@ -113,15 +49,11 @@ static bool revive(struct gm_supervisor *supervisor)
 	gm_supervisor_bury(supervisor);
 	gm_log(LOG_ERR, "the daemon %s", gm_child_fate(&supervisor->daemon));
 	for (int failures = 1; count_crash(supervisor, soon); failures++) {
-		if (!gm_handover_to_child(supervisor, gm_supervisor_fd(supervisor, GM_KEY_PROGRAM),
-					  NULL)) {
-			announce(supervisor);
+		if (!gm_supervisor_restart(supervisor, true, NULL))
 			return true;
-		}
 		if (supervisor->stopping || is_unmounted(supervisor))
 			return true;
 		gm_supervisor_bury(supervisor);
-		gm_log(LOG_ERR, "cannot start another daemon: %s", supervisor->why);
 		gm_supervisor_wait(supervisor, -1, 0); /* for the signal of its end */
 		gm_supervisor_wait(supervisor, -1, failures < 40 ? failures * BACKOFF_MS : 1000);
 		soon = true;
@@ -136,18 +68,13 @@ static void replace(struct gm_supervisor *supervisor)
 	bool is_fault = supervisor->replace.flags & GM_SV_FAULT;
 
 	supervisor->replace.type = 0;
-	if (!is_fault)
-		restart(supervisor, NULL);
-	else if (!count_crash(supervisor, is_young(supervisor)))
-		gm_log(LOG_ERR, "not restarting it, since that has not helped");
-	else if (gm_handover_to_child(supervisor, gm_supervisor_fd(supervisor, GM_KEY_PROGRAM),
-				      NULL))
-		gm_log(LOG_ERR, "the restart failed: %s", supervisor->why);
+	if (!is_fault || count_crash(supervisor, is_young(supervisor)))
+		gm_supervisor_restart(supervisor, is_fault, NULL);
 	else
-		announce(supervisor);
+		gm_log(LOG_ERR, "not restarting it, since that has not helped");
 }
 
-/* Return: false if the daemon keeps dying. */
+/* Return: as revive(). */
 static bool supervise(struct gm_supervisor *supervisor)
 {
 	int listener = gm_supervisor_fd(supervisor, GM_KEY_PRIVATE_SOCKET), client;

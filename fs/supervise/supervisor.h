@@ -4,7 +4,7 @@
  * mount. It holds descriptors for its daemon, and hands them to a successor when that dies or is to
  * be replaced. It knows neither what they are, but for a few, nor what is in the journal.
  *
- * supervisor.c decides when there is a handover, and handover.c carries it out.
+ * supervisor.c and requests.c decide when there is a handover, and handover.c carries it out.
  */
 #ifndef GM_FS_SUPERVISE_SUPERVISOR_H
 #define GM_FS_SUPERVISE_SUPERVISOR_H
@@ -79,7 +79,13 @@ int gm_handover_begin(struct gm_supervisor *supervisor, dev_t device);
  */
 int gm_handover_to_child(struct gm_supervisor *supervisor, int program, const char *changes);
 
-/** gm_handover_to_peer() - the same for another supervisor. After 0 the mount is that one's. */
+/**
+ * gm_supervisor_restart() - the same, with the outcome logged.
+ * @same: run the last daemon's executable, and not the installed one, which may have been refused
+ */
+int gm_supervisor_restart(struct gm_supervisor *supervisor, bool same, const char *changes);
+
+/** gm_handover_to_peer() - hand over to another supervisor. After 0 the mount is that one's. */
 int gm_handover_to_peer(struct gm_supervisor *supervisor, int socket);
 
 #endif

@@ -367,7 +367,7 @@ class Takeover(Case):
 
     def test_it_does_not_take_the_numbers_of_another_pid_namespace_for_its_own(self):
         self.need_namespaces()
-        outer = self.start(before=CONTAINER).pid
+        outer = self.start(before=["unshare", "--pid", "--fork", "--kill-child"]).pid
         inside = Path(f"/proc/{outer}/task/{outer}/children").read_text()
         self.spawn("takeover")
         self.await_restarts(1)
