@@ -6,6 +6,7 @@
  * FUSE looks up and pins a buffer's pages one by one on every request, which is much quicker
  * within a huge page. That doubles the buffer's memory, so only large transfers ask for one.
  */
+#include <string.h>
 #include <sys/mman.h>
 
 #include "common/huge.h"
@@ -40,6 +41,9 @@ static struct gm_buffer *buffer_map(struct gm_core *core, bool huge)
 		free(buffer);
 		return NULL;
 	}
+	/* FUSE fails a request if its reader is killed in a page fault, so no successor gets it. */
+	if (core->lasting.journal)
+		memset(buffer->host.base, 0, GM_BUFFER_SIZE);
 	buffer->host.size = GM_BUFFER_SIZE;
 	buffer->huge = huge;
 	buffer->core = core;

@@ -89,6 +89,19 @@ static void enter(struct gm_cache_io *io, const struct gm_file *file, enum gm_ca
 	gm_cache_enter(io);
 }
 
+/* The kernel fails a request if we are killed while it faults in the pages of the reply. */
+static void fault_in(const struct gm_view *view)
+{
+	const size_t page = (size_t)getpagesize();
+
+	for (int i = 0; i < view->count; i++) {
+		const volatile char *at = view->iov[i].iov_base, *end = at + view->iov[i].iov_len;
+
+		for (; at < end; at += page - (uintptr_t)at % page)
+			(void)*at;
+	}
+}
+
 /* @fill: NULL, unless the bytes are for the page cache. */
 static void read_file(fuse_req_t req, struct gm_file *file, uint64_t offset, size_t size,
 		      struct gm_cache_io *fill)
@@ -106,6 +119,8 @@ static void read_file(fuse_req_t req, struct gm_file *file, uint64_t offset, siz
 	}
 	if (fill)
 		gm_cache_filled(fill, view.iov, view.count);
+	if (gm_req_fs(req)->supervision.keeper)
+		fault_in(&view);
 	fuse_reply_iov(req, view.iov, view.count);
 	gm_view_release(&view);
 }

@@ -373,7 +373,7 @@ class Takeover(Case):
         self.await_restarts(1)
         script = f"exec 3<{self.file}; cat {self.root}/sys/dev0/allocations"
         enter = ["nsenter", "--pid", "--target", inside.strip(), "sh", "-c", script]
-        self.assertEqual([], json.loads(subprocess.check_output(enter))["pids"])
+        self.assertEqual([], json.loads(subprocess.check_output(enter))["holders"])
 
     def test_one_that_fails_leaves_the_mount_as_it_was(self):
         self.start()
