@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* The audit: work every counter and list out again from the objects, and compare. */
-#include "core/mem/mem.h"
+#include "core/reclaim/leased.h"
 
 #define CHECK(condition)                   \
 	do {                               \
@@ -25,7 +25,7 @@ static const char *audit_piece(const struct gm_piece *piece, struct sums *sums)
 	CHECK(piece->granted && piece->granted == gm_piece_needs(piece));
 	CHECK(piece->valid <= piece->size);
 	CHECK(piece->lru == gm_piece_lru(piece));
-	CHECK(!piece->small || (alloc->count == 1 && !alloc->attaches));
+	CHECK(!piece->small || (alloc->count == 1 && !alloc->attaches && !alloc->mapped));
 	CHECK(!resident || piece->size == gm_place_size(&piece->place));
 	CHECK(!resident || piece->small == (piece->place.block != NULL));
 	CHECK(!piece->place.block || piece->place.block->owner == piece);
@@ -53,7 +53,9 @@ static const char *audit_alloc(const struct gm_alloc *alloc, struct sums *sums)
 	uint64_t offset = 0;
 
 	CHECK(alloc->refs && alloc->refs >= alloc->holds);
-	CHECK(alloc->holds >= alloc->attaches && alloc->attaches >= alloc->writers);
+	CHECK(alloc->holds >= alloc->attaches);
+	CHECK(alloc->leased ? gm_leased_find(alloc) != NULL :
+			      !alloc->mapped && alloc->attaches >= alloc->writers);
 	CHECK(!alloc->gate && !alloc->growing && !alloc->loading);
 	gm_for_each_piece(piece, alloc) {
 		const char *problem = audit_piece(piece, sums);
@@ -167,6 +169,46 @@ static const char *audit_memory(const struct gm_device *device, const struct sum
 	return device->blocks ? gm_ranges_audit(device->blocks) : NULL;
 }
 
+static const char *audit_leased(const struct gm_leased *file)
+{
+	unsigned int mapped = 0, writers = 0, recalled = 0, overdue = 0;
+	const struct gm_alloc *alloc = file->alloc;
+	const struct gm_lease *lease;
+
+	LIST_FOREACH(lease, &file->leases, of_file) {
+		CHECK(lease->file == file && !lease->requests);
+		CHECK(lease->mapped || (!lease->recalled_ns && !lease->revoked));
+		CHECK(lease->recalled_ns || (!lease->overdue && !lease->acknowledged));
+		CHECK(!lease->overdue || lease->lessee->overdue);
+		mapped += lease->mapped;
+		writers += lease->mapped && lease->writable;
+		recalled += lease->recalled_ns != 0;
+		overdue += lease->overdue;
+	}
+	CHECK(mapped == file->mapped && recalled == file->recalled && overdue == file->overdue);
+	CHECK(alloc->leased && alloc->mapped == (mapped > 0) && !LIST_EMPTY(&file->leases));
+	CHECK(alloc->writers >= writers && alloc->writers - writers <= alloc->attaches);
+	CHECK(!file->users && !file->bars && !file->preparing);
+	return NULL;
+}
+
+static const char *audit_leases(struct gm_device *device)
+{
+	struct gm_leased *file;
+	size_t files = 0;
+
+	gm_for_each_leased(file, device)
+	{
+		const char *problem = audit_leased(file);
+
+		if (problem)
+			return problem;
+		files++;
+	}
+	CHECK(files == device->leased_files && !device->bars);
+	return NULL;
+}
+
 /* Take every allocation off its accounts, see that nothing is left, and put them back. */
 static bool accounts_add_up(struct gm_device *device)
 {
@@ -200,7 +242,7 @@ static const char *audit_device(struct gm_device *device, struct sums *sums)
 	CHECK(sums->staging_bytes == device->staging_bytes);
 	CHECK(!device->creating_bytes && !device->gate_claim && !device->draining);
 	CHECK(!device->gate && !device->claims && !device->claimed && !device->scratch_bytes);
-	problem = audit_lists(device, sums) ?: audit_victims(device, sums);
+	problem = audit_lists(device, sums) ?: audit_victims(device, sums) ?: audit_leases(device);
 	return problem ?: audit_samples(device, sums) ?: audit_memory(device, sums);
 }
 

@@ -2,7 +2,7 @@
 /* Making and ending a core. */
 #include <unistd.h>
 
-#include "core/reclaim/reclaim.h"
+#include "core/reclaim/leased.h"
 
 static bool config_valid(const struct gm_config *config)
 {
@@ -26,6 +26,7 @@ static void core_init(struct gm_core *core, const struct gm_config *config)
 	core->shared_chunk_size =
 		MIN(GM_REGION_MAX, MAX(4 * config->devices[0].granularity, 32 * core->page_size));
 	core->config.recall_ms = MIN(config->recall_ms ?: GM_RECALL_MS, UINT32_MAX);
+	core->turn_ms = GM_TURN_AUTO;
 	gm_mutex_init(&core->lock, GM_RANK_CORE);
 	gm_mutex_init(&core->buffer_lock, GM_RANK_BUFFERS);
 	pthread_cond_init(&core->changed, NULL);
@@ -114,6 +115,15 @@ void gm_core_set_times(struct gm_core *core, uint64_t wait_ms, uint64_t linger_m
 	gm_lock(core);
 	core->config.wait_ms = wait_ms;
 	core->config.linger_ms = linger_ms;
+	gm_unlock(core);
+}
+
+void gm_core_set_lease_times(struct gm_core *core, uint64_t recall_ms, uint64_t turn_ms)
+{
+	gm_lock(core);
+	core->config.recall_ms = MIN(recall_ms ?: GM_RECALL_MS, UINT32_MAX);
+	core->turn_ms = turn_ms == GM_TURN_AUTO ? turn_ms : MIN(turn_ms, UINT32_MAX);
+	gm_queue_nudge(core);
 	gm_unlock(core);
 }
 

@@ -175,7 +175,7 @@ void gm_alloc_set_priority(struct gm_alloc *alloc, int priority);
  * gm_alloc_move_start() - as gm_alloc_set_start(), but stored bytes move, all or nothing, and the
  * generation stays. They move through staging, so it needs no room on the device.
  *
- * Return: 0, -EINVAL, -EBUSY while it is attached or leased, -ENOSPC if staging is short, -EDQUOT,
+ * Return: 0, -EINVAL, -EBUSY while it is held or leased, -ENOSPC if staging is short, -EDQUOT,
  * -ESTALE, -EINTR, -EIO or -ENOMEM.
  */
 int gm_alloc_move_start(struct gm_op *op, struct gm_alloc *alloc, uint32_t start);

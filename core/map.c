@@ -41,7 +41,7 @@ static void add_piece(struct list *list, const struct gm_piece *piece)
 			  .handle = piece->alloc->handle,
 			  .used = piece->granted,
 			  .uid = piece->alloc->uid,
-			  .pinned = gm_alloc_pinned(piece->alloc),
+			  .pinned = gm_alloc_firm(piece->alloc),
 			  .deleted = piece->alloc->deleted,
 		  });
 }

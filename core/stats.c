@@ -1,6 +1,21 @@
 // SPDX-License-Identifier: Apache-2.0
 /* Figures about allocations and devices. */
-#include "core/mem/mem.h"
+#include "core/reclaim/leased.h"
+
+static void leases_describe(const struct gm_leased *file, struct gm_alloc_stat *stat)
+{
+	struct gm_lease *lease;
+
+	LIST_FOREACH(lease, &file->leases, of_file) {
+		if (lease->mapped)
+			gm_lease_sample(lease);
+		stat->leases++;
+		stat->leases_in_use += gm_lease_state(lease) == GM_LEASE_IN_USE;
+		stat->leases_waiting += gm_lease_state(lease) == GM_LEASE_WAITING;
+	}
+	stat->leases_mapped = file->mapped;
+	stat->leases_overdue = file->overdue;
+}
 
 static void alloc_describe(const struct gm_alloc *alloc, struct gm_alloc_stat *stat)
 {
@@ -34,6 +49,8 @@ static void alloc_describe(const struct gm_alloc *alloc, struct gm_alloc_stat *s
 			stat->resident_bytes += MIN(end, piece->offset + piece->size) -
 						MAX(piece->offset, alloc->start);
 	}
+	if (alloc->leased)
+		leases_describe(gm_leased_find(alloc), stat);
 	if (swapped)
 		stat->state = resident ? GM_PARTIAL : GM_SWAPPED;
 }
@@ -45,7 +62,7 @@ void gm_alloc_stat(struct gm_alloc *alloc, struct gm_alloc_stat *stat)
 	gm_unlock(alloc->device->core);
 }
 
-static void device_describe(const struct gm_device *device, struct gm_stats *stats)
+static void device_describe(struct gm_device *device, struct gm_stats *stats)
 {
 	int64_t over = MAX(0, device->bytes - device->limit);
 	/* Memory borrowed past the limit for trimming or compaction counts as headroom. */
@@ -58,7 +75,9 @@ static void device_describe(const struct gm_device *device, struct gm_stats *sta
 	stats->device_bytes = (uint64_t)MAX(device->bytes - borrowed, device->tally.used);
 	stats->spare_bytes = stats->device_bytes - stats->used_bytes;
 	stats->excess_bytes = (uint64_t)(over - borrowed);
-	stats->pinned_bytes = (uint64_t)device->tally.pinned;
+	stats->pinned_bytes = (uint64_t)gm_device_firm_bytes(device);
+	stats->leased_bytes = (uint64_t)device->tally.leased;
+	stats->overdue_bytes = (uint64_t)gm_device_overdue_bytes(device);
 	stats->swapped_bytes = (uint64_t)device->tally.swapped;
 	stats->deleted_bytes = (uint64_t)device->tally.deleted;
 	stats->staging_bytes = (uint64_t)device->staging_bytes;

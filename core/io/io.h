@@ -10,6 +10,13 @@ int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 void gm_alloc_commit(struct gm_op *op, struct gm_alloc *alloc, uint64_t size);
 int gm_alloc_leave_region(struct gm_claim *claim, struct gm_alloc *alloc);
 
+/* share.c: the first two with the allocation's gate, once it is resident */
+int gm_alloc_trim(struct gm_op *op, struct gm_alloc *alloc);
+int gm_alloc_expose(struct gm_op *op, struct gm_alloc *alloc);
+void gm_alloc_set_attaches(struct gm_alloc *alloc, int change);
+void gm_alloc_count_writer(struct gm_alloc *alloc);
+void gm_alloc_drop_writer(struct gm_alloc *alloc);
+
 /* fetch.c */
 int gm_fetch_start(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset, size_t size,
 		   struct gm_buffer *buffer, struct gm_copy **last);

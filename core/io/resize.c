@@ -175,7 +175,7 @@ int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 	uint64_t began_ns;
 	int err;
 
-	if (alloc->attaches)
+	if (gm_alloc_size_fixed(alloc))
 		return -EBUSY;
 	if (alloc->device->lost)
 		return -EIO;
@@ -302,7 +302,7 @@ static ssize_t try_resize(struct gm_claim *claim, struct gm_alloc *alloc, const 
 
 	if (err || size == alloc->size || (size < alloc->size && resize->grow_only))
 		return err;
-	if (alloc->attaches)
+	if (gm_alloc_size_fixed(alloc))
 		return -EBUSY;
 	if (size > alloc->size && size > (uint64_t)alloc->device->limit) {
 		gm_op_refuse(claim->op, alloc->device, GM_CAUSE_FILE_SIZE, size);
@@ -329,7 +329,7 @@ static bool is_blank(const struct gm_alloc *alloc)
 	gm_for_each_piece(piece, alloc)
 		if (piece->valid)
 			return false;
-	return !alloc->exported && !alloc->attaches;
+	return !alloc->exported && !gm_alloc_size_fixed(alloc);
 }
 
 static ssize_t try_start(struct gm_claim *claim, struct gm_alloc *alloc, const void *request)

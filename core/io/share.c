@@ -7,7 +7,7 @@
  */
 #include "core/io/io.h"
 
-static void set_attaches(struct gm_alloc *alloc, int change)
+void gm_alloc_set_attaches(struct gm_alloc *alloc, int change)
 {
 	gm_pieces_begin(alloc);
 	alloc->attaches += (uint32_t)change;
@@ -17,7 +17,7 @@ static void set_attaches(struct gm_alloc *alloc, int change)
 }
 
 /* Trim the last piece. If the driver has no memory for that, the tail is exported as zeros. */
-static int trim(struct gm_op *op, struct gm_alloc *alloc)
+int gm_alloc_trim(struct gm_op *op, struct gm_alloc *alloc)
 {
 	int step = 1;
 
@@ -63,6 +63,20 @@ static int zero_unwritten(struct gm_op *op, struct gm_alloc *alloc)
 	return err;
 }
 
+/* Make the extents fit for a client to map. Something must keep them in place already. */
+int gm_alloc_expose(struct gm_op *op, struct gm_alloc *alloc)
+{
+	int err = zero_unwritten(op, alloc);
+	struct gm_piece *piece;
+
+	if (err)
+		return err;
+	gm_for_each_piece(piece, alloc)
+		piece->place.extent->no_reuse = true;
+	alloc->exported = true;
+	return 0;
+}
+
 static ssize_t try_isolate(struct gm_claim *claim, struct gm_alloc *alloc, const void *generation)
 {
 	return gm_alloc_check(alloc, *(const uint64_t *)generation) ?:
@@ -77,24 +91,20 @@ int gm_alloc_isolate(struct gm_op *op, struct gm_alloc *alloc, uint64_t generati
 static ssize_t attach(struct gm_claim *claim, struct gm_alloc *alloc, const void *generation)
 {
 	ssize_t err = try_isolate(claim, alloc, generation);
-	struct gm_piece *piece;
 
 	if (!err)
 		err = gm_set_load(claim, &alloc, 1, true);
 	if (!err)
-		err = trim(claim->op, alloc);
+		err = gm_alloc_trim(claim->op, alloc);
 	if (err)
 		return err;
 	/* Count the attach first, so that the pieces stay where they are while they are zeroed. */
-	set_attaches(alloc, 1);
-	err = zero_unwritten(claim->op, alloc);
+	gm_alloc_set_attaches(alloc, 1);
+	err = gm_alloc_expose(claim->op, alloc);
 	if (err) {
-		set_attaches(alloc, -1);
+		gm_alloc_set_attaches(alloc, -1);
 		return err;
 	}
-	gm_for_each_piece(piece, alloc)
-		piece->place.extent->no_reuse = true;
-	alloc->exported = true;
 	alloc->refs++;
 	return alloc->count;
 }
@@ -121,22 +131,40 @@ int gm_alloc_attach(struct gm_op *op, struct gm_alloc *alloc, uint64_t generatio
 	return result;
 }
 
-static ssize_t try_add_writer(struct gm_claim *claim, struct gm_alloc *alloc, const void *unused)
+void gm_alloc_count_writer(struct gm_alloc *alloc)
 {
-	/* A writer that has detached since may have left bytes past the end. */
-	int err = zero_unwritten(claim->op, alloc);
 	struct gm_piece *piece;
 
-	(void)unused;
-	if (err)
-		return err;
 	gm_for_each_piece(piece, alloc) {
 		gm_piece_drop_clean(piece);
 		piece->valid = piece->size;
 	}
 	alloc->writers++;
 	alloc->version++;
-	return 0;
+}
+
+void gm_alloc_drop_writer(struct gm_alloc *alloc)
+{
+	struct gm_piece *last = gm_piece_last(alloc);
+
+	alloc->writers--;
+	alloc->version++;
+	/* Whatever the writers left past the end must not appear when the file grows. */
+	if (!alloc->writers && last) {
+		last->valid = (uint32_t)(gm_alloc_end(alloc) - last->offset);
+		last->zeroed = false;
+	}
+}
+
+static ssize_t try_add_writer(struct gm_claim *claim, struct gm_alloc *alloc, const void *unused)
+{
+	/* A writer that has detached since may have left bytes past the end. */
+	int err = zero_unwritten(claim->op, alloc);
+
+	(void)unused;
+	if (!err)
+		gm_alloc_count_writer(alloc);
+	return err;
 }
 
 int gm_alloc_add_writer(struct gm_op *op, struct gm_alloc *alloc)
@@ -162,7 +190,7 @@ int gm_alloc_export(struct gm_alloc *alloc, unsigned int index, int *fd, uint64_
 	int err = -EINVAL;
 
 	gm_lock(device->core);
-	if (alloc->attaches && index < alloc->count) {
+	if ((alloc->attaches || alloc->mapped) && index < alloc->count) {
 		struct gm_memory memory = alloc->pieces[index]->place.extent->memory;
 
 		*size = memory.size;
@@ -181,16 +209,9 @@ uint64_t gm_alloc_detach(struct gm_alloc *alloc, bool writable)
 	uint64_t version;
 
 	gm_lock(core);
-	set_attaches(alloc, -1);
-	alloc->writers -= writable;
-	alloc->version += writable;
-	/* Whatever the writers left past the end must not appear when the file grows. */
-	if (writable && !alloc->writers && alloc->count) {
-		struct gm_piece *last = gm_piece_last(alloc);
-
-		last->valid = (uint32_t)(gm_alloc_end(alloc) - last->offset);
-		last->zeroed = false;
-	}
+	gm_alloc_set_attaches(alloc, -1);
+	if (writable)
+		gm_alloc_drop_writer(alloc);
 	version = alloc->version;
 	gm_alloc_unref(alloc);
 	gm_unlock(core);

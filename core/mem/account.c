@@ -23,6 +23,7 @@ struct gm_hold {
 	uid_t uid;
 	unsigned int count : 31;
 	unsigned int has_pin : 1; /* one of @count is the allocation's own pin */
+	unsigned int overdue; /* so many of @count are overdue leases, which no limit refused */
 };
 
 static int account_compare(const struct gm_account *a, const struct gm_account *b)
@@ -236,17 +237,10 @@ int gm_account_charge(struct gm_op *op, struct gm_alloc *alloc, uint64_t bytes)
 	return err;
 }
 
-static uint64_t granted_bytes(const struct gm_alloc *alloc)
-{
-	const struct gm_piece *last = gm_piece_last(alloc);
-
-	return last ? last->offset + last->granted : 0;
-}
-
 /* Set its charge to what it really has. */
 void gm_account_settle(struct gm_alloc *alloc)
 {
-	set_charge(alloc, granted_bytes(alloc));
+	set_charge(alloc, (uint64_t)gm_alloc_granted(alloc));
 }
 
 /* Holding */
@@ -265,9 +259,9 @@ static bool pays_already(struct gm_alloc *alloc, uid_t uid)
 	return false;
 }
 
-static int hold_new(struct gm_op *op, struct gm_alloc *alloc)
+static int hold_new(struct gm_op *op, struct gm_alloc *alloc, bool forced)
 {
-	uint64_t more = pays_already(alloc, op->uid) ? 0 : (uint64_t)charged_bytes(alloc);
+	uint64_t more = forced || pays_already(alloc, op->uid) ? 0 : (uint64_t)charged_bytes(alloc);
 	struct gm_account *account = account_get(alloc->device, op->uid);
 	struct gm_hold *hold;
 	int err;
@@ -295,10 +289,16 @@ int gm_alloc_charge_hold(struct gm_op *op, struct gm_alloc *alloc)
 
 	gm_lock(alloc->device->core);
 	hold = hold_find(alloc, op->uid);
-	if (hold)
+	if (hold && hold->count == hold->overdue) {
+		count_charge(alloc, -1);
+		err = check_limit(op, alloc->device, op->uid, GM_USER_HOLD,
+				  (uint64_t)charged_bytes(alloc));
+		count_charge(alloc, 1);
+	}
+	if (!hold)
+		err = hold_new(op, alloc, false);
+	else if (!err)
 		hold->count++;
-	else
-		err = hold_new(op, alloc);
 	gm_unlock(alloc->device->core);
 	return err;
 }
@@ -314,6 +314,27 @@ void gm_alloc_refund_hold(struct gm_alloc *alloc, uid_t uid)
 	gm_lock(alloc->device->core);
 	hold_put(hold_find(alloc, uid));
 	gm_unlock(alloc->device->core);
+}
+
+/* Count an overdue lease as a hold of @uid, even past the limit. Return 0 or -ENOMEM. */
+int gm_account_add_overdue(struct gm_alloc *alloc, uid_t uid)
+{
+	struct gm_hold *hold = hold_find(alloc, uid);
+
+	if (hold)
+		hold->count++;
+	else if (hold_new(&(struct gm_op){ .uid = uid }, alloc, true))
+		return -ENOMEM;
+	hold_find(alloc, uid)->overdue++;
+	return 0;
+}
+
+void gm_account_drop_overdue(struct gm_alloc *alloc, uid_t uid)
+{
+	struct gm_hold *hold = hold_find(alloc, uid);
+
+	hold->overdue--;
+	hold_put(hold);
 }
 
 /* @uid, who has been charged for a hold, is about to set the pin: keep charging for that. */
@@ -351,7 +372,7 @@ size_t gm_device_largest_held(struct gm_device *device, uint64_t handles[GM_LARG
 
 		if (++seen > SURVEY_MOST)
 			break;
-		if (hold->alloc == last || !gm_alloc_pinned(hold->alloc) || !hold->alloc->charge)
+		if (hold->alloc == last || !gm_alloc_firm(hold->alloc) || !hold->alloc->charge)
 			continue;
 		last = hold->alloc;
 		for (; at && largest[at - 1]->charge < last->charge; at--)
@@ -428,7 +449,7 @@ bool gm_account_is_settled(struct gm_alloc *alloc)
 
 	for (struct gm_hold *hold = NULL; (hold = next_hold(alloc, hold));)
 		pins += hold->has_pin;
-	return pins == alloc->pin && alloc->charge == charge_for(granted_bytes(alloc));
+	return pins == alloc->pin && alloc->charge == charge_for((uint64_t)gm_alloc_granted(alloc));
 }
 
 /* For the audit, which has taken every allocation off: whether nothing is left on any account. */

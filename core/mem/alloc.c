@@ -47,7 +47,7 @@ struct gm_alloc *gm_walk_next_unlocks(struct gm_walk *walk)
 	return alloc;
 }
 
-void gm_alloc_notify(struct gm_alloc *alloc, enum gm_event_kind kind, uint64_t bytes)
+void gm_alloc_notify_by(struct gm_alloc *alloc, enum gm_event_kind kind, uint64_t bytes, pid_t pid)
 {
 	const struct gm_config *config = &alloc->device->core->config;
 	struct gm_event event = {
@@ -59,6 +59,7 @@ void gm_alloc_notify(struct gm_alloc *alloc, enum gm_event_kind kind, uint64_t b
 		.bytes = bytes,
 		.owner = alloc->owner,
 		.uid = alloc->uid,
+		.pid = pid,
 	};
 
 	gm_assert_locked(alloc->device->core);
@@ -249,7 +250,7 @@ uint64_t gm_alloc_size(struct gm_alloc *alloc)
 /* The one place where pins change. To gain the first, the allocation must be resident. */
 void gm_alloc_set_pins(struct gm_alloc *alloc, bool pin, uint32_t holds)
 {
-	bool pinned = pin || holds, changes = pinned != gm_alloc_pinned(alloc);
+	bool pinned = pin || holds, changes = pinned != gm_alloc_firm(alloc);
 
 	gm_assert_locked(alloc->device->core);
 	if (changes)
@@ -317,7 +318,8 @@ bool gm_device_discard_one(struct gm_device *device)
 	uint64_t size;
 
 	TAILQ_FOREACH(alloc, &device->finalized, final_link)
-		if (!gm_alloc_pinned(alloc) && !alloc->gate && !gm_pieces_moving(alloc, 0))
+		if (!gm_alloc_firm(alloc) && !alloc->leased && !alloc->gate &&
+		    !gm_pieces_moving(alloc, 0))
 			break;
 	if (!alloc)
 		return false;

@@ -110,6 +110,11 @@ static inline uint64_t gm_device_extent_max(const struct gm_device *device)
 	return MAX((uint64_t)gm_round_down((int64_t)most, device->granule), device->granule);
 }
 
+static inline int64_t gm_device_firm_bytes(const struct gm_device *device)
+{
+	return device->tally.pinned - device->tally.leased;
+}
+
 /* Bytes in regions that belong to no piece. */
 static inline int64_t gm_device_holes(const struct gm_device *device)
 {
@@ -275,10 +280,13 @@ static inline void gm_stage_set_clean(struct gm_stage *stage, struct gm_piece *p
 /* victim.c */
 void gm_victim_enlist(struct gm_piece *piece, enum gm_lru lru);
 enum gm_lru gm_piece_lru(const struct gm_piece *piece);
+void gm_victim_backdate(struct gm_piece *piece, uint64_t touched_at);
+enum gm_order gm_victim_order(const struct gm_device *device);
 void gm_victim_renew(struct gm_piece *piece);
 void gm_piece_touch(struct gm_piece *piece);
 int64_t gm_victim_rank(const struct gm_piece *piece, enum gm_order order);
 void gm_victims_begin(struct gm_victims *victims, struct gm_device *device);
+struct gm_piece *gm_victims_peek(const struct gm_victims *victims);
 struct gm_piece *gm_victims_next(struct gm_victims *victims);
 struct gm_piece *gm_victim_pick(struct gm_device *device);
 struct gm_piece *gm_victim_fit(struct gm_device *device, int64_t missing);
@@ -298,6 +306,8 @@ void gm_pieces_begin(struct gm_alloc *alloc);
 void gm_pieces_end(struct gm_alloc *alloc);
 int gm_piece_append(struct gm_alloc *alloc, struct gm_place *place, struct gm_stage *stage);
 int gm_piece_split(struct gm_piece *piece, struct gm_place *place);
+int gm_pieces_replace(struct gm_alloc *alloc, uint32_t start, struct gm_stage *const *stages,
+		      uint32_t count);
 void gm_piece_drop_last(struct gm_alloc *alloc);
 void gm_piece_set_place(struct gm_piece *piece, const struct gm_place *place);
 struct gm_piece *gm_piece_at(const struct gm_alloc *alloc, uint64_t position);
@@ -331,7 +341,7 @@ struct gm_walk {
 struct gm_alloc *gm_alloc_after(struct gm_core *core, uint64_t handle);
 struct gm_alloc *gm_device_alloc_after(struct gm_device *device, uint64_t handle);
 struct gm_alloc *gm_walk_next_unlocks(struct gm_walk *walk);
-void gm_alloc_notify(struct gm_alloc *alloc, enum gm_event_kind kind, uint64_t bytes);
+void gm_alloc_notify_by(struct gm_alloc *alloc, enum gm_event_kind kind, uint64_t bytes, pid_t pid);
 void gm_alloc_set_size(struct gm_alloc *alloc, uint64_t size);
 void gm_alloc_set_pins(struct gm_alloc *alloc, bool pin, uint32_t holds);
 void gm_alloc_set_loading(struct gm_alloc *alloc, bool loading);
@@ -341,9 +351,38 @@ void gm_alloc_unref(struct gm_alloc *alloc);
 int gm_alloc_check(const struct gm_alloc *alloc, uint64_t generation);
 bool gm_device_discard_one(struct gm_device *device);
 
-static inline bool gm_alloc_pinned(const struct gm_alloc *alloc)
+static inline void gm_alloc_notify(struct gm_alloc *alloc, enum gm_event_kind kind, uint64_t bytes)
+{
+	gm_alloc_notify_by(alloc, kind, bytes, 0);
+}
+
+/* Whether it is held in a way that no recall can end. */
+static inline bool gm_alloc_firm(const struct gm_alloc *alloc)
 {
 	return alloc->pin || alloc->holds;
+}
+
+static inline bool gm_alloc_pinned(const struct gm_alloc *alloc)
+{
+	return gm_alloc_firm(alloc) || alloc->mapped;
+}
+
+static inline bool gm_alloc_size_fixed(const struct gm_alloc *alloc)
+{
+	return alloc->attaches || alloc->leased;
+}
+
+static inline int64_t gm_alloc_granted(const struct gm_alloc *alloc)
+{
+	const struct gm_piece *last = gm_piece_last(alloc);
+
+	return last ? (int64_t)(last->offset + last->granted) : 0;
+}
+
+/* The same once a small file has an extent of its own. */
+static inline int64_t gm_alloc_mapped_size(const struct gm_alloc *alloc)
+{
+	return (int64_t)gm_round_up((uint64_t)gm_alloc_granted(alloc), alloc->device->granule);
 }
 
 /* The end of the bytes that need memory, on the same scale as a piece's offset. */
@@ -362,6 +401,8 @@ int gm_account_charge(struct gm_op *op, struct gm_alloc *alloc, uint64_t bytes);
 void gm_account_settle(struct gm_alloc *alloc);
 void gm_account_pin(struct gm_alloc *alloc, uid_t uid);
 void gm_account_unpin(struct gm_alloc *alloc);
+int gm_account_add_overdue(struct gm_alloc *alloc, uid_t uid);
+void gm_account_drop_overdue(struct gm_alloc *alloc, uid_t uid);
 void gm_account_count(struct gm_alloc *alloc, int sign);
 bool gm_account_is_settled(struct gm_alloc *alloc);
 bool gm_accounts_are_zero(struct gm_device *device);

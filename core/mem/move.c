@@ -12,6 +12,7 @@
 #define AHEAD_PIECES 2
 #define AHEAD_BYTES (16 * GM_MIB)
 #define AHEAD_MOST 256
+#define LINK_MEMORY (4096.0 * GM_MIB) /* older swaps fade while this much is moved */
 
 void gm_moves_init(struct gm_moves *moves)
 {
@@ -86,7 +87,20 @@ static int move_submit(struct gm_op *op, struct gm_move *move)
 		return -ENOMEM;
 	move_describe(move, &move->copy->transfer);
 	move->copy->transfer.request = op;
+	move->submitted_ns = gm_now_ns();
 	return gm_copy_submit_unlocks(move->copy);
+}
+
+static void measure_link(const struct gm_move *move)
+{
+	const struct gm_piece *piece = move->piece;
+	struct gm_link *link = &piece->alloc->device->links[piece->motion == GM_LEAVING];
+	double kept = 1 - piece->valid / LINK_MEMORY;
+	uint64_t now = gm_now_ns();
+
+	link->bytes = link->bytes * kept + piece->valid;
+	link->ns = link->ns * kept + (double)(now - MAX(move->submitted_ns, link->ended_ns));
+	link->ended_ns = now;
 }
 
 static void move_commit(struct gm_move *move)
@@ -94,6 +108,8 @@ static void move_commit(struct gm_move *move)
 	struct gm_piece *piece = move->piece;
 	struct gm_stats *totals = &piece->alloc->device->totals;
 
+	if (move->copy && piece->motion != GM_SHIFTING && !piece->small)
+		measure_link(move);
 	if (piece->motion == GM_LEAVING) {
 		piece->stage = move->stage;
 		totals->swap_out_bytes += piece->valid;

@@ -10,7 +10,7 @@
 
 static uint32_t piece_tail(const struct gm_piece *piece)
 {
-	bool fixed = !gm_piece_resident(piece) || piece->alloc->attaches;
+	bool fixed = !gm_piece_resident(piece) || piece->alloc->attaches || piece->alloc->mapped;
 
 	return fixed || piece->motion == GM_LEAVING ? 0 : piece->size - piece->granted;
 }
@@ -30,6 +30,8 @@ void gm_piece_count(const struct gm_piece *piece, struct gm_tally *tally, int si
 	tally->used += granted;
 	if (gm_alloc_pinned(piece->alloc))
 		tally->pinned += granted;
+	if (piece->alloc->mapped && !gm_alloc_firm(piece->alloc))
+		tally->leased += granted;
 	if (piece->motion == GM_LEAVING)
 		tally->leaving[piece->small] += sign * (int64_t)piece->size;
 	tally->tails[piece->small] += sign * (int64_t)piece_tail(piece);
@@ -226,6 +228,47 @@ void gm_piece_drop_last(struct gm_alloc *alloc)
 		alloc->pieces = &alloc->only;
 	}
 	pthread_cond_broadcast(&alloc->device->core->room);
+}
+
+/*
+ * Give the allocation new pieces, which are @stages and hold all its bytes from @start on. None may
+ * be moving. Return 0, or -ENOMEM with no change.
+ */
+int gm_pieces_replace(struct gm_alloc *alloc, uint32_t start, struct gm_stage *const *stages,
+		      uint32_t count)
+{
+	/* As pieces_make_room() expects, the array has room up to the next power of two. */
+	struct gm_piece **pieces = calloc(2 * (size_t)count, sizeof(struct gm_piece *));
+	uint32_t made = 1;
+	uint64_t offset = 0;
+
+	while (pieces && made < count && (pieces[made] = malloc(sizeof(**pieces))))
+		made++;
+	if (!pieces || made < count) {
+		while (--made)
+			free(pieces[made]);
+		free(pieces);
+		return -ENOMEM;
+	}
+	while (alloc->count)
+		gm_piece_drop_last(alloc);
+	pieces[0] = &alloc->first;
+	alloc->pieces = pieces;
+	alloc->start = start;
+	for (uint32_t i = 0; i < count; offset += stages[i++]->size) {
+		*pieces[i] = (struct gm_piece){
+			.alloc = alloc,
+			.offset = offset,
+			.stage = stages[i],
+			.touched_at = alloc->device->policy.clock,
+			.size = stages[i]->size,
+			.valid = (uint32_t)MIN(stages[i]->size, gm_alloc_end(alloc) - offset),
+			.lru = GM_LRU_NONE,
+		};
+		alloc->count++;
+		gm_piece_end(pieces[i]);
+	}
+	return 0;
 }
 
 /* The piece that contains @position, which is on the same scale as its offset; or NULL. */

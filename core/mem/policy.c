@@ -41,7 +41,7 @@ static int64_t stride(const struct gm_device *device)
 
 static int64_t unpinned_room(const struct gm_device *device)
 {
-	return MAX(gm_device_cap(device) - device->tally.pinned, 0);
+	return MAX(gm_device_cap(device) - gm_device_firm_bytes(device), 0);
 }
 
 static uint64_t bytes_to_time(const struct gm_device *device, int64_t bytes)
@@ -123,14 +123,14 @@ static void simulation_shed(struct gm_device *device, int simulation, const stru
 	int64_t excess = -unpinned_room(device);
 
 	for (const struct gm_sample *sample = policy->samples; sample < end; sample++)
-		excess += gm_alloc_pinned(sample->alloc) ? 0 : sample->held[simulation];
+		excess += gm_alloc_firm(sample->alloc) ? 0 : sample->held[simulation];
 	while (excess > 0) {
 		struct gm_sample *victim = NULL;
 		int64_t highest = INT64_MIN, taken;
 
 		for (struct gm_sample *sample = policy->samples; sample < end; sample++) {
 			if (!sample->held[simulation] || sample == keep ||
-			    gm_alloc_pinned(sample->alloc) || sample->alloc->loading)
+			    gm_alloc_firm(sample->alloc) || sample->alloc->loading)
 				continue;
 			if (sample_rank(sample, order) > highest) {
 				highest = sample_rank(sample, order);
@@ -251,7 +251,7 @@ static void use_file(struct gm_alloc *alloc, bool ahead)
 	uint32_t gap;
 
 	gm_assert_locked(alloc->device->core);
-	if (!alloc->count || gm_alloc_pinned(alloc))
+	if (!alloc->count || gm_alloc_firm(alloc))
 		return;
 	sample = in_sample(alloc) ? sample_update(alloc) : NULL;
 	gap = first->prefetched && !ahead ? first->gap : count_use(alloc);
@@ -284,7 +284,7 @@ void gm_policy_use(struct gm_alloc *const *set, size_t count, bool ahead)
 			use_file(set[i], ahead);
 	/* A set has no order, so none of it was used before the rest. */
 	for (size_t i = 0; i < count && count > 1; i++)
-		if (!gm_alloc_pinned(set[i]))
+		if (!gm_alloc_firm(set[i]))
 			set[i]->used_at = (uint16_t)(policy->now / GM_GAP_UNIT);
 }
 

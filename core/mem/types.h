@@ -198,11 +198,14 @@ struct gm_alloc {
 	bool pin : 1, deleted : 1, finalized : 1, discarded : 1;
 	bool loading : 1; /* being swapped in, so not to be swapped out */
 	bool exported : 1; /* a client has mapped it, so @start cannot change */
+	bool leased : 1; /* it has a struct gm_leased, so its size is fixed */
+	bool mapped : 1; /* by a lease, which counts in none of @holds and @attaches */
 };
 
 /** struct gm_tally - sums over pieces. Arrays are indexed by gm_piece.small. */
 struct gm_tally {
 	int64_t used, pinned, swapped, deleted;
+	int64_t leased; /* of @pinned: by leases alone */
 	int64_t tails[2]; /* spare that trimming would free */
 	int64_t leaving[2];
 	int64_t moving; /* pieces */
@@ -231,6 +234,12 @@ struct gm_reserve {
 /** struct gm_traffic - the bytes in driver calls of one kind: those under way, and all so far. */
 struct gm_traffic {
 	int64_t running, begun;
+};
+
+/** struct gm_link - recent swaps in one direction. @ns counts overlapping ones once. */
+struct gm_link {
+	double bytes, ns;
+	uint64_t ended_ns;
 };
 
 TAILQ_HEAD(gm_piece_list, gm_piece);
@@ -316,6 +325,12 @@ struct gm_device {
 	struct gm_claim *gate_claim; /* the claim that holds @gate, if one does */
 	uint64_t draining, drained; /* claims that only wait for their swap-ins: now, and so far */
 
+	RB_HEAD(gm_leased_tree, gm_leased) leased; /* see reclaim/leased.h */
+	size_t leased_files;
+	int64_t unmapped_bytes; /* that leases have given up so far */
+	unsigned int bars; /* evictions under way, which keep every lease from being mapped anew */
+	struct gm_link links[2]; /* in and out */
+
 	struct gm_stats totals; /* only the running totals, files, waiters and requested_bytes */
 	struct gm_histogram latencies[GM_LATENCIES];
 	struct {
@@ -357,6 +372,7 @@ struct gm_core {
 	TAILQ_HEAD(gm_queue, gm_claim) queue; /* see reclaim/queue.c */
 	struct gm_claim *dispatcher;
 	uint64_t arrivals, polls, poll_at;
+	uint64_t turn_ms, marks;
 
 	RB_HEAD(gm_alloc_tree, gm_alloc) allocs;
 	uint64_t generation;
@@ -395,7 +411,7 @@ struct gm_move {
 	struct gm_place place;
 	struct gm_stage *stage;
 	struct gm_copy *copy; /* or NULL, with nothing to copy */
-	uint64_t began_ns;
+	uint64_t began_ns, submitted_ns;
 };
 
 /** struct gm_moves - the moves that one thread has started, and must finish. */

@@ -79,6 +79,25 @@ void gm_victim_renew(struct gm_piece *piece)
 	list_append(piece, piece->lru == GM_LRU_NONE ? GM_LRU_NONE : gm_piece_lru(piece));
 }
 
+/* The piece has just joined a list as the newest. Put it back where its earlier time belongs. */
+void gm_victim_backdate(struct gm_piece *piece, uint64_t touched_at)
+{
+	struct gm_piece_list *list;
+	struct gm_piece *later;
+
+	if (piece->lru == GM_LRU_NONE)
+		return;
+	list = &piece->alloc->device->lru[piece->lru];
+	TAILQ_FOREACH(later, list, lru_link)
+		if ((int64_t)(later->touched_at - touched_at) > 0)
+			break;
+	piece->touched_at = touched_at;
+	if (later && later != piece) {
+		TAILQ_REMOVE(list, piece, lru_link);
+		TAILQ_INSERT_BEFORE(later, piece, lru_link);
+	}
+}
+
 void gm_piece_touch(struct gm_piece *piece)
 {
 	piece->alloc->touched = gm_now_ms();
@@ -100,7 +119,7 @@ int64_t gm_victim_rank(const struct gm_piece *piece, enum gm_order order)
 	return order == GM_ORDER_RARE ? age + gap : age;
 }
 
-static enum gm_order device_order(const struct gm_device *device)
+enum gm_order gm_victim_order(const struct gm_device *device)
 {
 	return device->core->policy == GM_POLICY_LRU ? GM_ORDER_LRU : device->policy.leader;
 }
@@ -108,7 +127,7 @@ static enum gm_order device_order(const struct gm_device *device)
 void gm_victims_begin(struct gm_victims *victims, struct gm_device *device)
 {
 	gm_assert_locked(device->core);
-	victims->order = device_order(device);
+	victims->order = gm_victim_order(device);
 	for (int i = 0; i < GM_LRU_NONE; i++) {
 		victims->oldest[i] = TAILQ_FIRST(&device->lru[i]);
 		victims->newest[i] = TAILQ_LAST(&device->lru[i], gm_piece_list);
@@ -130,13 +149,13 @@ static struct gm_piece *victims_take(struct gm_victims *victims, struct gm_piece
 }
 
 /* The next piece in the order, or NULL. No piece may have changed since gm_victims_begin(). */
-struct gm_piece *gm_victims_next(struct gm_victims *victims)
+struct gm_piece *gm_victims_peek(const struct gm_victims *victims)
 {
 	struct gm_piece *best = NULL;
 	int64_t highest = INT64_MIN;
 
 	if (victims->oldest[GM_LRU_DELETED])
-		return victims_take(victims, victims->oldest[GM_LRU_DELETED]);
+		return victims->oldest[GM_LRU_DELETED];
 	for (int i = GM_LRU_NAMED; i < GM_LRU_NONE; i++) {
 		struct gm_piece *ends[] = { victims->oldest[i], victims->newest[i] };
 
@@ -149,7 +168,14 @@ struct gm_piece *gm_victims_next(struct gm_victims *victims)
 			}
 		}
 	}
-	return best ? victims_take(victims, best) : NULL;
+	return best;
+}
+
+struct gm_piece *gm_victims_next(struct gm_victims *victims)
+{
+	struct gm_piece *piece = gm_victims_peek(victims);
+
+	return piece ? victims_take(victims, piece) : NULL;
 }
 
 /* The first piece that can be swapped out now, or NULL. */
@@ -210,7 +236,7 @@ static unsigned int next_run(struct gm_device *device, int64_t bytes,
 struct gm_piece *gm_victim_fit(struct gm_device *device, int64_t missing)
 {
 	struct gm_piece *run[RUN_MOST], *largest = NULL, *best = NULL;
-	bool cycle = device_order(device) == GM_ORDER_CYCLE;
+	bool cycle = gm_victim_order(device) == GM_ORDER_CYCLE;
 	unsigned int count = missing > 0 ? next_run(device, cycle ? INT64_MAX : missing, run) : 0;
 	int64_t taken = 0, least = INT64_MAX;
 
@@ -235,7 +261,7 @@ struct gm_piece *gm_victim_to_split(struct gm_alloc *alloc, int64_t excess, int6
 {
 	struct gm_piece *piece;
 
-	if (device_order(alloc->device) != GM_ORDER_CYCLE || alloc->count >= SPLIT_BELOW ||
+	if (gm_victim_order(alloc->device) != GM_ORDER_CYCLE || alloc->count >= SPLIT_BELOW ||
 	    excess >= lacking || excess * EXCESS_SHARE < lacking)
 		return NULL;
 	gm_for_each_piece(piece, alloc)

@@ -6,7 +6,7 @@
  * takes victims in the same order as the ladder. Holes in regions count towards an extent only in
  * whole granules, since that is all that compaction can give back to the driver.
  */
-#include "core/reclaim/reclaim.h"
+#include "core/reclaim/leased.h"
 
 int64_t gm_claim_cap(const struct gm_claim *claim)
 {
@@ -58,6 +58,7 @@ void gm_dry_run_begin(struct gm_dry_run *dry_run, const struct gm_claim *claim)
 	dry_run->holes = gm_reclaim_holes(claim);
 	dry_run->staging = gm_staging_room(claim->device->core);
 	gm_victims_begin(&dry_run->victims, claim->device);
+	dry_run->plan = NULL;
 	dry_run->skips = 0;
 	if (gm_exchange_possible(claim, dry_run->whole + dry_run->holes))
 		dry_run->staging = GM_BYTES_MAX;
@@ -79,7 +80,8 @@ static bool evict_next(struct gm_dry_run *dry_run)
 	const struct gm_piece *piece;
 
 	while (dry_run->staging && dry_run->skips < GM_SKIPS_MOST &&
-	       (piece = gm_victims_next(&dry_run->victims))) {
+	       (piece = dry_run->plan ? gm_recall_plan_next(dry_run->plan, &dry_run->victims) :
+					gm_victims_next(&dry_run->victims))) {
 		if (gm_dry_run_evict_piece(dry_run, piece))
 			return true;
 		dry_run->skips++;
@@ -126,7 +128,8 @@ void gm_op_refuse(struct gm_op *op, struct gm_device *device, enum gm_cause caus
 		.asked = asked,
 		.used = (uint64_t)device->tally.used,
 		.limit = (uint64_t)device->limit,
-		.held = (uint64_t)device->tally.pinned,
+		.held = (uint64_t)gm_device_firm_bytes(device),
+		.leased = (uint64_t)device->tally.leased,
 		.reserve_cap = (uint64_t)device->reserve_cap,
 		.ceiling = (uint64_t)gm_device_ceiling(device),
 		.staging_room = (uint64_t)MAX(0, gm_staging_room(core)),
@@ -135,4 +138,5 @@ void gm_op_refuse(struct gm_op *op, struct gm_device *device, enum gm_cause caus
 		.disk_full = op->swap_dir_full,
 		.could_not_wait = op->cannot_wait,
 	};
+	gm_leases_blame(op, device, NULL);
 }

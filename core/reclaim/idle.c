@@ -4,7 +4,7 @@
  * back, keeps the headroom free, and closes a GPU that has held nothing for a while.
  */
 #include "common/thread.h"
-#include "core/reclaim/reclaim.h"
+#include "core/reclaim/leased.h"
 
 #define TICK_MS 100
 #define CLOSED_TICK_MS 1000
@@ -66,6 +66,8 @@ static void idle_work_unlocks(struct gm_device *device, uint64_t idle_by, uint64
 {
 	struct gm_op op = { 0 };
 
+	gm_leases_refresh(device);
+	gm_expel_idle(&op, device);
 	finish_copies(&op, device, old_copies);
 	gm_readaheads_drop(device->core, NULL, idle_by);
 	gm_device_release_unused(&op, device, idle_by);
@@ -112,7 +114,8 @@ static void *idle_main(void *argument)
 		gm_wait_ms_unlocks(core, &core->tick, device->open ? TICK_MS : CLOSED_TICK_MS);
 		idle_by = MAX(gm_now_ms(), GM_IDLE_MS) - GM_IDLE_MS;
 		gm_reserves_expire(device, gm_now_ms());
-		if ((device->open || !TAILQ_EMPTY(&device->idle_chunks)) && !core->ending) {
+		if ((device->open || device->leased_files || !TAILQ_EMPTY(&device->idle_chunks)) &&
+		    !core->ending) {
 			device->idle_busy = true;
 			idle_work_unlocks(device, idle_by, old_copies);
 			gm_gate_leave(core, &device->idle_busy);

@@ -5,7 +5,7 @@
  *
  *   1. discard finalized allocations, release spare extents, and trim tails
  *   2. compact regions
- *   3. swap out, only as much as is still missing
+ *   3. swap out, only as much as is still missing, after recalling leases (recall.c)
  *   4. wait for someone to free or unpin memory
  *   5. fail with ENOSPC
  *
@@ -21,7 +21,7 @@
  * Steps 4 and 5 (queue.c) come after the request has left every gate, so a waiter blocks nobody.
  * An attempt that ends in -EAGAIN found the device smaller than it seemed, and is repeated at once.
  */
-#include "core/reclaim/reclaim.h"
+#include "core/reclaim/leased.h"
 
 #define REFUSALS_MOST 8
 #define AWAIT_OTHERS_MS 1000
@@ -291,6 +291,21 @@ static int admit_growth(struct gm_claim *claim, uint64_t bytes)
 	return claim->set ? gm_queue_admit(claim, bytes, gm_alloc_pinned(claim->set[0])) : 0;
 }
 
+static bool need_fits(struct gm_dry_run *dry_run, const void *context)
+{
+	const struct need *need = context;
+
+	return gm_dry_run_take(dry_run, (int64_t)need->size, need->small);
+}
+
+/* A file gets some of the device or fails, unless it is leases in use that have all of it. */
+static int64_t spill_least(const struct gm_claim *claim)
+{
+	const struct gm_alloc *alloc = claim->set[0];
+
+	return !claim->device->tally.leased || (alloc->count && alloc->first.small);
+}
+
 /*
  * Claim @bytes, a multiple of the granule. With @may_spill the claim may get less, provided that
  * staging has room for the rest; claim->bytes then says how much.
@@ -309,13 +324,17 @@ int gm_claim_open(struct gm_claim *claim, uint64_t bytes, bool may_spill)
 		return 0;
 	}
 	err = gm_claim_gate(claim, bytes);
+	if (!err)
+		err = gm_recall_for(claim,
+				    may_spill && !spill_least(claim) ? GM_URGE_SPILL : GM_URGE_NEED,
+				    need_fits, &(struct need){ .size = bytes });
 	if (err)
 		return err;
 	do {
 		gm_dry_run_begin(&dry_run, claim);
 		got = gm_dry_run_take_some(&dry_run, (int64_t)bytes);
-		if (got == (int64_t)bytes ||
-		    (may_spill && got > 0 && (int64_t)bytes - got <= dry_run.staging)) {
+		if (got == (int64_t)bytes || (may_spill && got >= spill_least(claim) &&
+					      (int64_t)bytes - got <= dry_run.staging)) {
 			gm_claim_set(claim, got);
 			return 0;
 		}
@@ -337,6 +356,9 @@ int gm_claim_open_block(struct gm_claim *claim, uint64_t size)
 		return 0;
 	}
 	err = gm_claim_gate(claim, device->granule);
+	if (!err)
+		err = gm_recall_for(claim, GM_URGE_NEED, need_fits,
+				    &(struct need){ .size = size, .small = true });
 	if (err)
 		return err;
 	do {
@@ -503,17 +525,40 @@ int gm_claim_close(struct gm_claim *claim, int err)
 	return err ? err : late;
 }
 
-/* Get back within the limit and the headroom, as far as pins and staging allow. */
-void gm_reclaim_shed(struct gm_op *op, struct gm_device *device)
+static bool any_relief(struct gm_dry_run *dry_run, const void *unused)
+{
+	(void)unused;
+	gm_dry_run_take_some(dry_run, 0);
+	return true;
+}
+
+/*
+ * Get back within the limit and the headroom, as far as pins and staging allow. What nobody holds
+ * goes first, since that needs no answer. Return whether it has had to recall leases for the rest.
+ */
+bool gm_reclaim_shed(struct gm_op *op, struct gm_device *device)
 {
 	struct gm_claim claim;
 	int err;
 
 	if (device->bytes <= gm_device_cap(device))
-		return;
+		return false;
 	gm_claim_init(&claim, op, device);
-	err = gm_claim_gate(&claim, 0);
-	gm_claim_close(&claim, err ? err : make_room(&claim, (struct need){ 0 }));
+	err = gm_claim_gate(&claim, 0) ?: make_room(&claim, (struct need){ 0 });
+	if (err == -ENOSPC)
+		gm_recall_for(&claim, GM_URGE_SHED, any_relief, NULL);
+	gm_claim_close(&claim, err);
+	return claim.wait.recall.awaiting;
+}
+
+/* The same, and go on as the answers come, until the rest are overdue. */
+void gm_reclaim_shed_and_wait(struct gm_op *op, struct gm_device *device)
+{
+	uint64_t until = gm_now_ms() + 3 * device->core->config.recall_ms;
+
+	while (gm_reclaim_shed(op, device) && gm_now_ms() < until && !op->cancelled &&
+	       !op->cannot_wait && !device->core->stopping)
+		gm_wait_ms_unlocks(device->core, &device->core->changed, POLL_MS);
 }
 
 void gm_device_set_headroom(struct gm_op *op, struct gm_device *device, uint64_t headroom)
@@ -522,7 +567,7 @@ void gm_device_set_headroom(struct gm_op *op, struct gm_device *device, uint64_t
 	device->headroom = MIN(headroom, GM_BYTES_MAX);
 	gm_device_refresh_unlocks(device);
 	pthread_cond_broadcast(&device->core->room);
-	gm_reclaim_shed(op, device);
+	gm_reclaim_shed_and_wait(op, device);
 	gm_unlock(device->core);
 }
 
@@ -531,7 +576,7 @@ void gm_device_set_limit(struct gm_op *op, struct gm_device *device, uint64_t li
 	gm_lock(device->core);
 	device->limit = (int64_t)MIN(limit, GM_BYTES_MAX);
 	pthread_cond_broadcast(&device->core->room);
-	gm_reclaim_shed(op, device);
+	gm_reclaim_shed_and_wait(op, device);
 	gm_unlock(device->core);
 }
 
@@ -578,6 +623,7 @@ static ssize_t attempt_once(struct gm_claim *claim, struct gm_alloc *const *set,
 	ssize_t result = 0;
 
 	claim->wait.held_back = claim->stepping_aside = false;
+	claim->wait.recall = (struct gm_recall_wait){ 0 };
 	while (!result && entered < count) {
 		result = gm_gate_enter(claim->op, core, &set[entered]->gate);
 		entered += !result;
@@ -593,15 +639,20 @@ static ssize_t attempt_once(struct gm_claim *claim, struct gm_alloc *const *set,
 
 static void note_no_room(const struct gm_claim *claim, struct gm_alloc *const *set, size_t count)
 {
+	struct gm_refusal *refusal = &claim->op->refusal;
 	const struct gm_piece *piece;
 
 	gm_op_refuse(claim->op, claim->device, GM_CAUSE_ROOM, claim->asked);
-	claim->op->refusal.grows = claim->wait.growth;
-	for (size_t i = 0; i < count; i++)
-		if (set[i]->device == claim->device && !gm_alloc_pinned(set[i]))
-			gm_for_each_piece(piece, set[i])
-				claim->op->refusal.own +=
-					gm_piece_resident(piece) ? piece->granted : 0;
+	refusal->grows = claim->wait.growth;
+	refusal->paused = claim->lessee && claim->lessee->paused;
+	/* Leases that could never fit have asked for their whole size. */
+	for (size_t i = 0; i < count && !(claim->lessee && claim->hopeless); i++) {
+		if (set[i]->device != claim->device || gm_alloc_firm(set[i]))
+			continue;
+		gm_for_each_piece(piece, set[i])
+			refusal->own += gm_piece_resident(piece) ? piece->granted : 0;
+		refusal->leased -= set[i]->mapped ? (uint64_t)gm_alloc_granted(set[i]) : 0;
+	}
 }
 
 ssize_t gm_claim_run(struct gm_op *op, struct gm_alloc *const *set, size_t count,
@@ -618,7 +669,7 @@ ssize_t gm_claim_run(struct gm_op *op, struct gm_alloc *const *set, size_t count
 	do
 		result = attempt_once(&claim, set, count, attempt, request);
 	while (worth_retrying(&claim, &result));
-	if (result == -ENOSPC)
+	if (result == -ENOSPC && !claim.optional)
 		note_no_room(&claim, set, count);
 	gm_queue_leave(&claim, result >= 0);
 	return result;

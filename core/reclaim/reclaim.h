@@ -5,6 +5,8 @@
 
 #include "core/mem/mem.h"
 
+#define GM_CLOCK_SLACK_MS 10 /* by which gm_now_ms() may lag */
+
 /** struct gm_exchange - a claim's right to overdraw staging. See exchange.c. */
 struct gm_exchange {
 	bool allowed;
@@ -12,6 +14,16 @@ struct gm_exchange {
 	int64_t growth;
 	struct gm_alloc *victim; /* the last, with a reference; or NULL */
 	uint64_t offset; /* of its piece */
+};
+
+/** struct gm_recall_wait - the leases that an attempt found in its way. See recall.c. */
+struct gm_recall_wait {
+	int64_t counted; /* the bytes that it expects to get from them */
+	int64_t unmapped_bytes; /* the device's, at the time */
+	uint64_t look_at; /* when to try again, or 0 */
+	bool awaiting; /* they have been recalled */
+	bool brief; /* it waits until @look_at even if its own time is up */
+	bool stalled; /* it depends on a client that does not answer, so it reserves nothing */
 };
 
 /** struct gm_waiter - a request's standing in the queue for room. See queue.c. */
@@ -29,7 +41,13 @@ struct gm_waiter {
 	int64_t prospects; /* how much room there was when it failed */
 	uint64_t poll_from, rest_ms; /* if the driver refused it, polls leave it out for a while */
 	const struct gm_device *placed; /* it has its memory here, and on all earlier devices */
+	struct gm_recall_wait recall;
+	uint64_t lessee_changes;
 
+	uint64_t began_ns, planned_at; /* when it joined the queue, and first looked at leases */
+	uint64_t late_ms; /* how long it last held back a client that had answered late */
+	bool has_recalled;
+	bool stuck; /* for nested.c */
 	bool paused; /* it does not reserve for now */
 	uint64_t switch_at, pause_ms; /* when @paused next changes; the length of the last pause */
 };
@@ -40,6 +58,10 @@ struct gm_claim {
 	struct gm_device *device;
 	struct gm_alloc *const *set; /* what the request is about; NULL for housekeeping */
 	size_t count;
+	struct gm_lessee *lessee; /* if it is for leases. The next three are gm_lease_request's. */
+	struct gm_alloc *const *outer;
+	size_t outer_count;
+	bool nested;
 	int64_t bytes; /* set aside, and not yet turned into extents */
 	int64_t creating; /* of @bytes: being asked of the driver */
 	uint64_t asked; /* what to report if there is no room */
@@ -73,6 +95,7 @@ struct gm_dry_run {
 	struct gm_device *device;
 	int64_t whole, holes, staging; /* room for extents, room in regions, and room on the host */
 	struct gm_victims victims;
+	struct gm_recall_plan *plan; /* leased files to take too, or NULL */
 	unsigned int skips; /* victims that were too large for @staging */
 };
 
@@ -118,6 +141,13 @@ void gm_queue_placed(struct gm_claim *claim);
 /** gm_queue_wait() - after a failed attempt, with no gate. Return: 0 to try again, or an error. */
 int gm_queue_wait(struct gm_claim *claim);
 void gm_queue_leave(struct gm_claim *claim, bool served);
+bool gm_queue_may_wait(const struct gm_claim *claim);
+
+/** gm_queue_nudge() - leases have changed in a way that frees no room yet: let waiters try. */
+void gm_queue_nudge(struct gm_core *core);
+
+/** gm_queue_reorder() - put the lessee's waiters where they now belong. */
+void gm_queue_reorder(struct gm_core *core, const struct gm_lessee *lessee);
 
 /* ladder.c */
 void gm_claim_init(struct gm_claim *claim, struct gm_op *op, struct gm_device *device);
@@ -130,7 +160,8 @@ int gm_claim_block(struct gm_claim *claim, uint64_t size, struct gm_place *place
 int gm_claim_drain(struct gm_claim *claim);
 int gm_claim_close(struct gm_claim *claim, int err);
 bool gm_reclaim_await_others(struct gm_claim *claim);
-void gm_reclaim_shed(struct gm_op *op, struct gm_device *device);
+bool gm_reclaim_shed(struct gm_op *op, struct gm_device *device);
+void gm_reclaim_shed_and_wait(struct gm_op *op, struct gm_device *device);
 
 /* One try at a request. If it returns -ENOSPC or -EAGAIN, it must have undone its changes. */
 typedef ssize_t gm_attempt_fn(struct gm_claim *claim, struct gm_alloc *first, const void *request);
@@ -161,6 +192,9 @@ int gm_exchange_close(struct gm_claim *claim, int err);
 
 /* residency.c */
 int gm_set_load(struct gm_claim *claim, struct gm_alloc *const *set, size_t count, bool to_pin);
+int gm_set_load_all(struct gm_claim *claim, bool to_pin);
+size_t gm_set_sort(struct gm_alloc **set, size_t count);
+int gm_alloc_swap_out(struct gm_op *op, struct gm_alloc *alloc);
 
 /* idle.c */
 int gm_idle_start(struct gm_device *device); /* with no lock */

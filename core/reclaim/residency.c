@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0
 /* Requests about where data lives: pin, hold, prefetch and evict. */
-#include "core/reclaim/reclaim.h"
+#include "core/reclaim/leased.h"
 
 /** struct survey - what a set of allocations on one device needs in order to be resident. */
 struct survey {
 	uint64_t extent_bytes, block_bytes; /* swapped out */
-	int64_t unpinned_bytes;
+	int64_t unpinned_bytes, leased_bytes;
 	bool moving;
 };
 
@@ -21,29 +21,43 @@ static struct survey set_survey(struct gm_alloc *const *set, size_t count)
 					piece->size;
 			if (!gm_alloc_pinned(set[i]))
 				survey.unpinned_bytes += piece->granted;
+			else if (!gm_alloc_firm(set[i]))
+				survey.leased_bytes += piece->granted;
 			survey.moving |= piece->motion != GM_STILL;
 		}
 	}
 	return survey;
 }
 
+struct set {
+	struct gm_alloc *const *allocs;
+	size_t count;
+};
+
 /* The dry run. A piece that comes in leaves a clean copy, which staging can drop for a victim. */
-static bool set_would_fit(struct gm_claim *claim, struct gm_alloc *const *set, size_t count)
+static bool set_fits(struct gm_dry_run *dry_run, const void *context)
 {
-	struct gm_dry_run dry_run;
+	const struct set *set = context;
 	struct gm_piece *piece;
 
-	gm_dry_run_begin(&dry_run, claim);
-	for (size_t i = 0; i < count; i++) {
-		gm_for_each_piece(piece, set[i]) {
+	for (size_t i = 0; i < set->count; i++) {
+		gm_for_each_piece(piece, set->allocs[i]) {
 			if (gm_piece_resident(piece))
 				continue;
-			if (!gm_dry_run_take(&dry_run, piece->size, piece->small))
+			if (!gm_dry_run_take(dry_run, piece->size, piece->small))
 				return false;
-			dry_run.staging += piece->stage->size;
+			dry_run->staging += piece->stage->size;
 		}
 	}
 	return true;
+}
+
+static bool set_would_fit(struct gm_claim *claim, struct gm_alloc *const *set, size_t count)
+{
+	struct gm_dry_run dry_run;
+
+	gm_dry_run_begin(&dry_run, claim);
+	return set_fits(&dry_run, &(struct set){ set, count });
 }
 
 /* @extent_bytes is what the set still needs in extents. */
@@ -110,6 +124,9 @@ static int set_claim(struct gm_claim *claim, struct gm_alloc *const *set, size_t
 	/* Nothing new can be evicted from them now, but moves under way have to end. */
 	for (size_t i = 0; i < count; i++)
 		gm_pieces_await(claim->op, set[i], 0);
+	err = gm_recall_for(claim, GM_URGE_NEED, set_fits, &(struct set){ set, count });
+	if (err)
+		return err;
 	while (!set_would_fit(claim, set, count))
 		if (!gm_reclaim_await_others(claim))
 			return -ENOSPC;
@@ -133,14 +150,20 @@ static int swap_in(struct gm_claim *claim, struct gm_alloc *const *set, size_t c
 static int set_admit(struct gm_claim *claim, struct gm_alloc *const *set, size_t count, bool to_pin)
 {
 	const struct gm_device *device = claim->device;
-	int64_t unpinned = set_survey(set, count).unpinned_bytes;
+	struct survey survey = set_survey(set, count);
+	int64_t unpinned = survey.unpinned_bytes;
+	int64_t held = gm_device_firm_bytes(device) + survey.leased_bytes + unpinned;
 
 	claim->asked = (uint64_t)unpinned;
 	if (device->lost)
 		return -EIO;
 	if (gm_queue_admit(claim, 0, to_pin))
 		return -ENOSPC;
-	return to_pin && unpinned && device->tally.pinned + unpinned > device->limit ? -ENOSPC : 0;
+	/* A lease that was recalled to get under the cap must not come straight back. */
+	if (claim->lessee && unpinned && !survey.extent_bytes && gm_staging_room(device->core) &&
+	    device->tally.pinned + unpinned > gm_device_cap(device))
+		return -ENOSPC;
+	return to_pin && unpinned && held > device->limit ? -ENOSPC : 0;
 }
 
 /*
@@ -200,31 +223,40 @@ struct load {
 	struct gm_alloc *const *given; /* as the caller listed them */
 	const uint64_t *generations;
 	size_t given_count;
-	struct gm_alloc *const *set; /* by handle, and so by device; each once */
-	size_t count;
 	bool had_name; /* a pin's file was not deleted when the request came */
 };
 
 /* Deleting a file unpins it, and so also undoes a pin that is still under way. */
 static bool pin_undone(const struct load *load)
 {
-	return load->had_name && load->set[0]->deleted;
+	return load->had_name && load->given[0]->deleted;
 }
 
-static int each_device(struct gm_claim *claim, const struct load *load,
+static int each_device(struct gm_claim *claim, bool to_pin,
 		       int (*act)(struct gm_claim *, struct gm_alloc *const *, size_t, bool))
 {
 	int err = 0;
 
-	for (size_t i = 0, end; i < load->count && !err; i = end) {
-		struct gm_device *device = load->set[i]->device;
+	for (size_t i = 0, end; i < claim->count && !err; i = end) {
+		struct gm_device *device = claim->set[i]->device;
 
-		for (end = i + 1; end < load->count && load->set[end]->device == device;)
+		for (end = i + 1; end < claim->count && claim->set[end]->device == device;)
 			end++;
 		claim->device = device;
-		err = act(claim, load->set + i, end - i, load->purpose != PREFETCH);
+		err = act(claim, claim->set + i, end - i, to_pin);
 	}
 	return err;
+}
+
+/* gm_set_load() for the claim's whole set, on whatever devices. */
+int gm_set_load_all(struct gm_claim *claim, bool to_pin)
+{
+	int err = 0;
+
+	/* Evict nothing on one device for a set that another will refuse. */
+	if (claim->set[0]->device != claim->set[claim->count - 1]->device)
+		err = each_device(claim, to_pin, set_check);
+	return err ?: each_device(claim, to_pin, gm_set_load);
 }
 
 static ssize_t try_load(struct gm_claim *claim, struct gm_alloc *first, const void *request)
@@ -232,17 +264,15 @@ static ssize_t try_load(struct gm_claim *claim, struct gm_alloc *first, const vo
 	const struct load *load = request;
 	int err = 0;
 
+	(void)first;
 	if (pin_undone(load))
 		return 0;
 	for (size_t i = 0; i < load->given_count && !err; i++)
 		err = gm_alloc_check(load->given[i], load->generations ? load->generations[i] : 0);
-	/* Evict nothing on one device for a set that another will refuse. */
-	if (!err && first->device != load->set[load->count - 1]->device)
-		err = each_device(claim, load, set_check);
 	if (!err)
-		err = each_device(claim, load, gm_set_load);
+		err = gm_set_load_all(claim, load->purpose != PREFETCH);
 	if (err)
-		gm_set_unload(claim->op, load->set, load->count);
+		gm_set_unload(claim->op, claim->set, claim->count);
 	for (size_t i = 0; i < load->given_count && !err; i++) {
 		struct gm_alloc *alloc = load->given[i];
 
@@ -259,7 +289,7 @@ static ssize_t try_load(struct gm_claim *claim, struct gm_alloc *first, const vo
 
 static int load_one(struct gm_op *op, struct gm_alloc *alloc, enum purpose purpose)
 {
-	struct load load = { purpose, &alloc, NULL, 1, &alloc, 1, false };
+	struct load load = { purpose, &alloc, NULL, 1, false };
 	int err;
 
 	gm_lock(alloc->device->core);
@@ -292,10 +322,22 @@ static int by_handle(const void *left, const void *right)
 	return ((*a)->handle > (*b)->handle) - ((*a)->handle < (*b)->handle);
 }
 
+/* Sort by handle, and so by device, and drop repeats. Return how many are left. */
+size_t gm_set_sort(struct gm_alloc **set, size_t count)
+{
+	size_t kept = 0;
+
+	qsort(set, count, sizeof(struct gm_alloc *), by_handle);
+	for (size_t i = 0; i < count; i++)
+		if (!i || set[i] != set[kept - 1])
+			set[kept++] = set[i];
+	return kept;
+}
+
 int gm_alloc_hold(struct gm_op *op, struct gm_alloc *const *set, const uint64_t *generations,
 		  size_t count)
 {
-	struct load load = { HOLD, set, generations, count, NULL, 0, false };
+	struct load load = { HOLD, set, generations, count, false };
 	struct gm_alloc **sorted;
 	int err;
 
@@ -305,13 +347,9 @@ int gm_alloc_hold(struct gm_op *op, struct gm_alloc *const *set, const uint64_t 
 	if (!sorted)
 		return -ENOMEM;
 	memcpy(sorted, set, count * sizeof(struct gm_alloc *));
-	qsort(sorted, count, sizeof(struct gm_alloc *), by_handle);
-	for (size_t i = 0; i < count; i++)
-		if (!i || sorted[i] != sorted[load.count - 1])
-			sorted[load.count++] = sorted[i];
-	load.set = sorted;
+	count = gm_set_sort(sorted, count);
 	gm_lock(set[0]->device->core);
-	err = (int)gm_claim_run(op, sorted, load.count, try_load, &load);
+	err = (int)gm_claim_run(op, sorted, count, try_load, &load);
 	gm_unlock(set[0]->device->core);
 	free(sorted);
 	return err;
@@ -390,12 +428,13 @@ static int64_t eviction_cost(const struct gm_alloc *alloc)
 	return cost;
 }
 
-static int evict(struct gm_op *op, struct gm_alloc *alloc)
+/* With its gate. */
+int gm_alloc_swap_out(struct gm_op *op, struct gm_alloc *alloc)
 {
 	struct gm_piece *piece;
 	int err = 0;
 
-	if (gm_alloc_pinned(alloc))
+	if (gm_alloc_firm(alloc) || (alloc->mapped && alloc->count))
 		return -EBUSY;
 	/* Look again afterwards: another thread's eviction of one of its pieces may have failed. */
 	while (!err) {
@@ -418,24 +457,49 @@ static int evict(struct gm_op *op, struct gm_alloc *alloc)
 	return err;
 }
 
+/* Nobody is recalled for an eviction that staging has no room for. */
+static int recall_to_evict(struct gm_op *op, struct gm_leased *file)
+{
+	struct gm_alloc *alloc = file->alloc;
+
+	if (!gm_leased_recallable(file))
+		return 0;
+	if (eviction_cost(alloc) > gm_staging_room(alloc->device->core))
+		return -ENOSPC;
+	return gm_recall_all(op, alloc->device, file);
+}
+
 int gm_alloc_evict(struct gm_op *op, struct gm_alloc *alloc)
 {
 	struct gm_core *core = alloc->device->core;
+	struct gm_leased *file;
 	int err;
 
 	gm_lock(core);
+	file = alloc->leased ? gm_leased_get(alloc) : NULL;
+	if (file)
+		file->bars++;
+	/* A request that has the gate may be about to map it, so look only with the gate. */
 	err = gm_gate_enter(op, core, &alloc->gate);
+	if (!err && file && file->mapped) {
+		gm_gate_leave(core, &alloc->gate);
+		err = recall_to_evict(op, file) ?: gm_gate_enter(op, core, &alloc->gate);
+	}
 	if (!err) {
-		err = evict(op, alloc);
-		if (err == -ENOSPC)
-			gm_op_refuse(op, alloc->device, GM_CAUSE_STAGING,
-				     (uint64_t)eviction_cost(alloc));
+		err = gm_alloc_swap_out(op, alloc);
 		gm_gate_leave(core, &alloc->gate);
 	}
+	if (err == -ENOSPC)
+		gm_op_refuse(op, alloc->device, GM_CAUSE_STAGING, (uint64_t)eviction_cost(alloc));
 	pthread_cond_broadcast(&core->room);
 	if (!err)
 		err = gm_device_give_back(op, alloc->device,
 					  alloc->count && alloc->pieces[0]->small);
+	if (file) {
+		file->bars--;
+		gm_leased_put(file);
+		gm_queue_nudge(core);
+	}
 	gm_unlock(core);
 	return err;
 }
@@ -459,16 +523,21 @@ static struct gm_piece *next_victim(void *context)
 
 int gm_device_evict(struct gm_op *op, struct gm_device *device)
 {
-	int err = -EIO;
+	int err = -EIO, unanswered = 0;
 
 	gm_lock(device->core);
 	gm_op_park(op, device->core);
+	device->bars++;
+	if (!device->lost && gm_staging_room(device->core))
+		unanswered = gm_recall_all(op, device, NULL);
 	if (!device->lost)
 		err = evict_each(op, next_victim,
 				 &(struct quota){ device, 2 * device->tally.used, NULL });
 	/* A full disk stops it part of the way, and what has left by then is to be free too. */
 	if (!err || err == -ENOSPC)
 		err = gm_device_give_back(op, device, true) ?: err;
+	device->bars--;
+	gm_queue_nudge(device->core);
 	gm_unlock(device->core);
-	return err;
+	return err ?: unanswered;
 }

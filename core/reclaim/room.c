@@ -6,7 +6,7 @@
  * lowers their caps by that much, and lets the ladder evict. The rounds go on until the driver
  * reports enough, since other programs may grow meanwhile, or still have freed memory mapped.
  */
-#include "core/reclaim/reclaim.h"
+#include "core/reclaim/leased.h"
 
 #define ROUNDS_MOST 8
 #define STRIDE (1024 * (int64_t)GM_MIB) /* evicted between two checks for an interrupt */
@@ -91,7 +91,7 @@ static void take_spare(struct share *share)
 	share->dry_run.staging = INT64_MAX;
 	TAILQ_FOREACH(alloc, &share->device->finalized, final_link)
 		gm_for_each_piece(piece, alloc)
-			if (piece->lru != GM_LRU_NONE)
+			if (piece->lru != GM_LRU_NONE && !alloc->leased)
 				gm_dry_run_evict_piece(&share->dry_run, piece);
 }
 
@@ -102,8 +102,25 @@ static void take_unpinned(struct plan *plan, struct gm_device *device)
 
 	gm_victims_begin(&victims, device);
 	while (!plan_suffices(plan) && (piece = gm_victims_next(&victims)))
-		if (!piece->alloc->finalized)
+		if (!piece->alloc->finalized || piece->alloc->leased)
 			take_piece(plan, piece);
+}
+
+static int take_leased(struct plan *plan, struct gm_device *device)
+{
+	struct gm_recall_plan recalls;
+	const struct gm_piece *piece;
+	struct gm_claim claim;
+	int err;
+
+	if (!device->tally.leased)
+		return 0;
+	gm_claim_init(&claim, NULL, device);
+	err = gm_recall_plan_begin(&recalls, &claim, GM_URGE_SHED);
+	while (!err && !plan_suffices(plan) && (piece = gm_recall_plan_next(&recalls, NULL)))
+		take_piece(plan, piece);
+	free(recalls.candidates);
+	return err;
 }
 
 static int by_last_use(const void *left, const void *right)
@@ -129,7 +146,8 @@ static int list_pins(struct plan *plan)
 		return -ENOMEM;
 	for (unsigned int i = 0; i < plan->count; i++)
 		gm_for_each_alloc(alloc, plan->shares[i].device)
-			if (alloc->pin && !alloc->holds && !alloc->gate && plan->pin_count < most)
+			if (alloc->pin && !alloc->holds && !alloc->mapped && !alloc->gate &&
+			    plan->pin_count < most)
 				plan->pins[plan->pin_count++] = alloc;
 	qsort(plan->pins, plan->pin_count, sizeof(struct gm_alloc *), by_last_use);
 	return 0;
@@ -169,7 +187,9 @@ static int plan_make(struct plan *plan)
 		take_spare(&plan->shares[i]);
 	for (unsigned int i = 0; i < plan->count; i++)
 		take_unpinned(plan, plan->shares[i].device);
-	if (room->unpin && !plan_suffices(plan))
+	for (unsigned int i = 0; i < plan->count && !err; i++)
+		err = take_leased(plan, plan->shares[i].device);
+	if (!err && room->unpin && !plan_suffices(plan))
 		err = take_pinned(plan);
 	if (!err && plan_suffices(plan)) {
 		room->unpinned += (uint32_t)plan->pin_count;
@@ -191,7 +211,7 @@ static int shed_to(struct gm_op *op, struct share *share, int64_t target)
 			return -EINTR;
 		cap = MAX(target, device->bytes - STRIDE);
 		gm_reserve_set_cap(device, share->reserve, cap);
-		gm_reclaim_shed(op, device);
+		gm_reclaim_shed_and_wait(op, device);
 	} while (cap > target && device->bytes <= cap);
 	return 0;
 }
@@ -304,6 +324,8 @@ int gm_device_make_room(struct gm_op *op, struct gm_device *device, struct gm_ro
 			err = plan_add(plan, sibling);
 	if (!err)
 		err = make_room(op, plan);
+	if (err == -ENOSPC && gm_device_overdue_bytes(device))
+		gm_op_refuse(op, device, GM_CAUSE_LEASE, room->bytes);
 	if (!err && room->hold_ms)
 		hold_room(plan);
 	for (unsigned int i = 0; i < plan->count; i++)

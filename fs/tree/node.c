@@ -359,11 +359,11 @@ static bool stat_file(const struct gm_node *node, struct stat *st)
 	st->st_blksize = GM_IO_MAX;
 
 	/* We cannot see what the GPU does, so a file that is attached is in use right now. */
-	if (alloc.attaches)
+	if (alloc.attaches || alloc.leases_mapped)
 		clock_gettime(CLOCK_REALTIME, &st->st_atim);
 	if (alloc.writers)
 		st->st_mtim = st->st_atim;
-	return !alloc.attaches;
+	return !alloc.attaches && !alloc.leases_mapped;
 }
 
 bool gm_node_stat(const struct gm_node *node, struct stat *st)

@@ -1,0 +1,244 @@
+// SPDX-License-Identifier: Apache-2.0
+/* Making, releasing and ending leases. acquire.c maps them. */
+#include "core/io/io.h"
+#include "core/reclaim/leased.h"
+
+struct gm_lessee *gm_lessee_new(struct gm_core *core, const struct gm_lessee_ops *ops, uid_t uid,
+				pid_t pid)
+{
+	struct gm_lessee *lessee = malloc(sizeof(*lessee));
+
+	if (lessee)
+		*lessee = (struct gm_lessee){ .core = core, .ops = ops, .uid = uid, .pid = pid };
+	return lessee;
+}
+
+void gm_lessee_free(struct gm_lessee *lessee)
+{
+	free(lessee);
+}
+
+static bool is_lessee(const struct gm_lessee *lessee, const struct gm_leased *file)
+{
+	const struct gm_lease *lease;
+
+	LIST_FOREACH(lease, &file->leases, of_file)
+		if (lease->lessee == lessee)
+			return true;
+	return false;
+}
+
+uint64_t gm_lessee_available(struct gm_lessee *lessee, struct gm_device *device)
+{
+	struct gm_leased *file;
+	int64_t cap, room;
+
+	gm_lock(device->core);
+	cap = device->lost ? 0 : gm_round_down(gm_device_cap(device), device->granule);
+	room = cap - gm_device_firm_bytes(device);
+	gm_for_each_leased(file, device) if (!gm_alloc_firm(file->alloc) &&
+					     (file->overdue || is_lessee(lessee, file))) room -=
+		gm_alloc_mapped_size(file->alloc);
+	room = MIN(room, cap - device->tally.used + gm_staging_room(device->core));
+	gm_unlock(device->core);
+	return (uint64_t)MAX(0, room);
+}
+
+/* The caller has the allocation's gate, so its size is not changing. */
+static int lease_add(struct gm_lease *lease, struct gm_alloc *alloc, bool attached)
+{
+	struct gm_leased *file;
+
+	if (alloc->discarded)
+		return -ESTALE;
+	file = gm_leased_get(alloc);
+	if (!file)
+		return -ENOMEM;
+	lease->file = file;
+	lease->used_ns = gm_now_ns();
+	LIST_INSERT_HEAD(&file->leases, lease, of_file);
+	LIST_INSERT_HEAD(&lease->lessee->leases, lease, of_lessee);
+	gm_leased_put(file);
+	if (!attached)
+		return 0;
+	if (!file->mapped) {
+		file->turn_from = gm_now_ms();
+		file->turn_arrival = ++alloc->device->core->arrivals;
+	}
+	lease->serial = 1;
+	gm_lease_set_mapped(lease, true);
+	gm_alloc_set_attaches(alloc, -1);
+	gm_alloc_unref(alloc);
+	gm_queue_nudge(lease->lessee->core);
+	return 0;
+}
+
+int gm_lease_new(struct gm_op *op, struct gm_lessee *lessee, struct gm_alloc *alloc,
+		 const struct gm_lease_terms *terms, struct gm_lease **result)
+{
+	struct gm_lease *lease = calloc(1, sizeof(*lease));
+	bool gated;
+	int err;
+
+	if (!lease)
+		return -ENOMEM;
+	lease->lessee = lessee;
+	lease->cookie = terms->cookie;
+	lease->priority = terms->priority;
+	lease->writable = terms->writable;
+	gm_lock(lessee->core);
+	/* Whoever has the gate of a file whose size is fixed already may be swapping it in. */
+	gated = !gm_alloc_size_fixed(alloc);
+	err = gated ? gm_gate_enter(op, lessee->core, &alloc->gate) : 0;
+	if (!err) {
+		err = lease_add(lease, alloc, terms->attached);
+		if (gated)
+			gm_gate_leave(lessee->core, &alloc->gate);
+	}
+	gm_unlock(lessee->core);
+	if (err)
+		free(lease);
+	else
+		*result = lease;
+	return err;
+}
+
+static void unmap(struct gm_lease *lease)
+{
+	if (lease->writable)
+		gm_alloc_drop_writer(lease->file->alloc);
+	gm_lease_set_mapped(lease, false);
+}
+
+static void leave_file(struct gm_lease *lease)
+{
+	struct gm_leased *file = lease->file;
+
+	if (!file)
+		return;
+	file->users++;
+	LIST_REMOVE(lease, of_file);
+	lease->file = NULL;
+	gm_leased_put(file);
+}
+
+static void lease_end(struct gm_lease *lease, bool keep_attach)
+{
+	struct gm_core *core = lease->lessee->core;
+
+	gm_lock(core);
+	if (lease->mapped && keep_attach) {
+		lease->file->alloc->refs++;
+		gm_alloc_set_attaches(lease->file->alloc, 1);
+		gm_lease_set_mapped(lease, false);
+	} else if (lease->mapped) {
+		unmap(lease);
+	}
+	leave_file(lease);
+	LIST_REMOVE(lease, of_lessee);
+	gm_unlock(core);
+	free(lease);
+}
+
+void gm_lease_free(struct gm_lease *lease)
+{
+	lease_end(lease, false);
+}
+
+void gm_lease_make_firm(struct gm_lease *lease)
+{
+	lease_end(lease, true);
+}
+
+int gm_lease_release(struct gm_lease *lease, uint32_t serial, uint64_t *version)
+{
+	struct gm_core *core = lease->lessee->core;
+	int err = 0;
+
+	gm_lock(core);
+	if (!lease->mapped) {
+		err = -EBADF;
+	} else if (serial != (uint32_t)lease->serial) {
+		err = -EAGAIN;
+	} else {
+		unmap(lease);
+		if (version)
+			*version = lease->file->alloc->version;
+		if (lease->revoked)
+			leave_file(lease);
+	}
+	gm_unlock(core);
+	return err;
+}
+
+void gm_lease_acknowledge(struct gm_lease *lease)
+{
+	gm_lock(lease->lessee->core);
+	lease->acknowledged = lease->recalled_ns;
+	gm_unlock(lease->lessee->core);
+}
+
+void gm_lease_revoke(struct gm_lease *lease)
+{
+	struct gm_core *core = lease->lessee->core;
+
+	gm_lock(core);
+	lease->revoked = true;
+	lease->lessee->changes++;
+	if (lease->mapped)
+		gm_lease_recall(lease);
+	else
+		leave_file(lease);
+	pthread_cond_broadcast(&core->room);
+	gm_unlock(core);
+}
+
+/* A tail that the driver has no memory to trim is mapped too, and a block may get its region. */
+static uint64_t span_of(const struct gm_alloc *alloc)
+{
+	const struct gm_piece *last = gm_piece_last(alloc);
+
+	if (!last)
+		return 0;
+	return last->small ? MAX(GM_REGION_MAX, alloc->device->granule) : last->offset + last->size;
+}
+
+void gm_lease_stat(struct gm_lease *lease, struct gm_lease_stat *stat)
+{
+	uint64_t now_ns;
+
+	gm_lock(lease->lessee->core);
+	if (lease->mapped)
+		gm_lease_sample(lease);
+	now_ns = gm_now_ns();
+	*stat = (struct gm_lease_stat){
+		.state = gm_lease_state(lease),
+		.serial = lease->serial,
+		.span = lease->file ? span_of(lease->file->alloc) : 0,
+		.idle_ms = lease->in_use ? 0 : (now_ns - lease->used_ns) / GM_NS_PER_MS,
+		.recalled_ms =
+			lease->recalled_ns ? (now_ns - lease->recalled_ns) / GM_NS_PER_MS : 0,
+		.extents = lease->mapped ? lease->file->alloc->count : 0,
+		.priority = lease->priority,
+		.mapped = lease->mapped,
+		.recalled = lease->recalled_ns,
+		.acknowledged = lease->acknowledged,
+		.overdue = lease->overdue,
+		.revoked = lease->revoked,
+		.paused = lease->lessee->paused,
+	};
+	gm_unlock(lease->lessee->core);
+}
+
+void gm_alloc_set_priority(struct gm_alloc *alloc, int priority)
+{
+	struct gm_leased *file;
+	struct gm_lease *lease;
+
+	gm_lock(alloc->device->core);
+	file = gm_leased_find(alloc);
+	if (file)
+		LIST_FOREACH(lease, &file->leases, of_file)
+			lease->priority = priority;
+	gm_unlock(alloc->device->core);
+}

@@ -1,0 +1,103 @@
+// SPDX-License-Identifier: Apache-2.0
+/* Recalls that no request for room has caused: evicting, pausing and deleting. Turns do not count.
+ */
+#include "core/reclaim/leased.h"
+
+#define POLL_MS 100
+
+/*
+ * Recall @only, or with NULL all that the device could swap out, and wait until each is unmapped or
+ * overdue. The caller bars them. Return: 0, -EBUSY or -EINTR.
+ */
+int gm_recall_all(struct gm_op *op, struct gm_device *device, struct gm_leased *only)
+{
+	bool waiting = true, mapped = false;
+
+	gm_op_park(op, device->core);
+	while (waiting) {
+		struct gm_leased *file;
+
+		gm_leases_refresh(device);
+		waiting = mapped = false;
+		gm_for_each_leased(file, device)
+		{
+			if (!gm_leased_recallable(file) || !file->alloc->count ||
+			    (only && file != only))
+				continue;
+			gm_leased_recall(file);
+			waiting |= !file->overdue && !op->cannot_wait;
+			mapped = true;
+		}
+		if (waiting && (op->cancelled || device->core->stopping))
+			return -EINTR;
+		if (waiting)
+			gm_wait_ms_unlocks(device->core, &device->core->changed, POLL_MS);
+	}
+	if (!mapped)
+		return 0;
+	gm_op_refuse(op, device, GM_CAUSE_LEASE, 0);
+	if (only)
+		gm_leases_blame(op, device, only->alloc);
+	return -EBUSY;
+}
+
+/* For the idle thread: swap out the expelled files that have been unmapped. */
+void gm_expel_idle(struct gm_op *op, struct gm_device *device)
+{
+	struct gm_leased *file = gm_leased_next(device, NULL), *next;
+	bool any = false;
+
+	for (; file; file = next) {
+		struct gm_alloc *alloc = file->alloc;
+
+		file->users++;
+		if (file->expelled && !file->recalled && !alloc->gate) {
+			alloc->gate = true;
+			any |= !gm_alloc_swap_out(op, alloc);
+			file->expelled = false;
+			gm_gate_leave(device->core, &alloc->gate);
+			gm_queue_nudge(device->core);
+		}
+		next = gm_leased_next(device, file);
+		gm_leased_put(file);
+	}
+	if (any)
+		gm_device_give_back(op, device, false);
+}
+
+static void expel(struct gm_lease *lease)
+{
+	if (!lease->file)
+		return;
+	lease->file->expelled = true;
+	gm_lease_recall(lease);
+	if (!lease->mapped)
+		pthread_cond_broadcast(&lease->lessee->core->tick);
+}
+
+void gm_lease_expel(struct gm_lease *lease)
+{
+	struct gm_lessee *lessee = lease->lessee;
+
+	gm_lock(lessee->core);
+	expel(lease);
+	if (!lessee->demoted) {
+		lessee->demoted = true;
+		gm_queue_reorder(lessee->core, lessee);
+	}
+	gm_unlock(lessee->core);
+}
+
+void gm_lessee_pause(struct gm_lessee *lessee, bool paused)
+{
+	struct gm_lease *lease;
+
+	gm_lock(lessee->core);
+	lessee->paused = paused;
+	lessee->changes++;
+	LIST_FOREACH(lease, &lessee->leases, of_lessee)
+		if (paused)
+			expel(lease);
+	pthread_cond_broadcast(&lessee->core->room);
+	gm_unlock(lessee->core);
+}
