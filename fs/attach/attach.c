@@ -12,6 +12,7 @@
 #include "common/clock.h"
 #include "fs/fuse/invalidate.h"
 #include "fs/fuse/cache.h"
+#include "fs/tree/priority.h"
 
 struct batch {
 	struct gm_op *op;
@@ -220,6 +221,9 @@ int gm_attach_acquire(struct gm_op *op, struct gm_fs *fs, struct gm_attachment *
 
 	if (err)
 		return err;
+	op->priority = GM_PRIORITY_MOST;
+	for (uint32_t i = 0; i < count; i++)
+		op->priority = MIN(op->priority, gm_node_priority(set[i]->holder.node));
 	err = each(&batch, flush_cache, leave_cache);
 	if (!err) {
 		err = charge_and_attach(&batch);

@@ -12,6 +12,9 @@
 #include <unistd.h>
 
 #include "common/size.h"
+#include "core/lease.h"
+
+#define DAY_MS 86400000
 
 struct option {
 	const char *name;
@@ -101,6 +104,19 @@ static bool parse_bytes(const struct option *option, const char *text, void *fie
 static bool parse_seconds(const struct option *option, const char *text, void *field)
 {
 	return !gm_seconds_parse(text, field);
+}
+
+static bool parse_recall(const struct option *option, const char *text, void *field)
+{
+	return parse_seconds(option, text, field) && *(uint64_t *)field &&
+	       *(uint64_t *)field <= DAY_MS;
+}
+
+static bool parse_turn(const struct option *option, const char *text, void *field)
+{
+	*(uint64_t *)field = GM_TURN_AUTO;
+	return !strcmp(text, "auto") ||
+	       (parse_seconds(option, text, field) && *(uint64_t *)field <= DAY_MS);
 }
 
 static bool parse_driver(const struct option *option, const char *text, void *field)
@@ -195,6 +211,10 @@ static const struct option table[] = {
 	{ "wait", "SECONDS", parse_seconds, FIELD(wait_ms),
 	  "seconds, such as 30 or 0.5, up to a year",
 	  .help = "how long an allocation may wait for room (0)", .live = true },
+	{ "recall", "SECONDS", parse_recall, FIELD(recall_ms), "seconds, from 0.001 to a day",
+	  .help = "how long a recall may take before it is overdue (5)", .live = true },
+	{ "turn", "SECONDS", parse_turn, FIELD(turn_ms), "seconds, up to a day, or auto",
+	  .help = "how long a lease in use keeps its memory (auto)", .live = true },
 	{ "delete", "MODE", parse_choice, FIELD(delete_mode), "keep or kill",
 	  .choices = delete_modes,
 	  .help = "what rm does to a file's holders: keep (the default) or kill", .live = true },
@@ -443,6 +463,8 @@ int gm_options_parse(struct gm_options *options, int argc, const char *const *ar
 		.driver = "auto",
 		.min_sms = GM_AUTO_SMS,
 		.linger_ms = 60000,
+		.recall_ms = 5000,
+		.turn_ms = GM_TURN_AUTO,
 		.copy_streams = 1,
 		.nr_inodes = 1u << 23,
 		.max_open = 1u << 18,
@@ -527,7 +549,10 @@ static void print_value(const struct option *option, const void *field, FILE *ou
 		fputs(*(const bool *)field ? "readers" : "writers", out);
 	else if (option->parse == parse_choice)
 		fputs(option->choices[*(const unsigned int *)field], out);
-	else if (option->parse == parse_seconds)
+	else if (option->parse == parse_turn && *(const uint64_t *)field == GM_TURN_AUTO)
+		fputs("auto", out);
+	else if (option->parse == parse_seconds || option->parse == parse_recall ||
+		 option->parse == parse_turn)
 		fprintf(out, "%.12g", (double)*(const uint64_t *)field / 1000);
 	else if (option->max)
 		print_number(*(const unsigned int *)field, out);

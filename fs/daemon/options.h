@@ -34,7 +34,7 @@ struct gm_options {
 	const char *driver, *devices, *swap_dir, *chardev, *socket, *emu_costs;
 	/* Sizes stay text, since a percentage has no value until the hardware is known. */
 	const char *size, *user_size, *user_hold, *headroom, *split, *swap, *swap_warm;
-	uint64_t wait_ms, linger_ms, emu_memory;
+	uint64_t wait_ms, linger_ms, recall_ms, turn_ms, emu_memory;
 	enum gm_policy policy;
 	enum gm_delete_mode delete_mode;
 	unsigned int min_sms; /* GM_AUTO_SMS if not given */

@@ -48,7 +48,8 @@ void gm_refusal_record(struct gm_fs *fs, struct gm_caller caller, bool whole_pro
 	struct gm_refusals *refusals = &fs->refusals;
 	struct gm_refused refused;
 
-	if (!maybe_driver && err != -EDQUOT && err != -EFBIG && err != -ENFILE)
+	if (!maybe_driver && op->refusal.cause != GM_CAUSE_LEASE && err != -EDQUOT &&
+	    err != -EFBIG && err != -ENFILE)
 		return;
 	refused = (struct gm_refused){
 		.caller = caller,
@@ -103,20 +104,26 @@ static void print_name(const char *name, FILE *out)
 	}
 }
 
+static void print_file(struct gm_fs *fs, uid_t asker, struct gm_node *node, FILE *out)
+{
+	char path[NAME_MAX];
+
+	if (gm_fs_owns(fs, asker, node)) {
+		fprintf(out, "dev%u/", node->device);
+		print_name(gm_node_path(node, path, sizeof(path)), out);
+	} else {
+		fprintf(out, "a file of user %u", node->uid);
+	}
+}
+
 static void print_held_file(struct gm_fs *fs, uid_t asker, struct gm_node *node, FILE *out)
 {
 	pid_t pids[PIDS_SHOWN + 1];
 	size_t count = gm_holder_list(&fs->tree, node, pids, PIDS_SHOWN + 1);
 	struct gm_alloc_stat stat;
-	char path[NAME_MAX];
 
 	gm_alloc_stat(node->alloc, &stat);
-	if (gm_fs_owns(fs, asker, node)) {
-		fprintf(out, "dev%u/", stat.device);
-		print_name(gm_node_path(node, path, sizeof(path)), out);
-	} else {
-		fprintf(out, "a file of user %u", node->uid);
-	}
+	print_file(fs, asker, node, out);
 	fprintf(out, " (%s%s, %s", SIZE(stat.granted), stat.deleted ? ", deleted" : "",
 		stat.pin ? "pinned" : "");
 	if (stat.pins > stat.pin) {
@@ -149,6 +156,28 @@ static void print_held(struct gm_fs *fs, uid_t asker, const struct gm_refusal *f
 	fputs(": see gpumem df and gpumem who, or gpumem unpin", out);
 }
 
+static void print_lease(struct gm_fs *fs, uid_t asker, const struct gm_refusal *figures, FILE *out)
+{
+	struct gm_node *node;
+
+	fprintf(out, "process %d %s ", figures->lease.pid,
+		!figures->lease.overdue	    ? "is using" :
+		figures->lease.acknowledged ? "has not given up" :
+					      "has not answered the recall of");
+	gm_tree_lock(&fs->tree);
+	node = gm_node_find(&fs->tree, figures->lease.handle);
+	if (node)
+		print_file(fs, asker, node, out);
+	else
+		fputs("a file", out);
+	gm_tree_unlock(&fs->tree);
+	if (figures->lease.overdue)
+		fprintf(out, ", which is overdue after %.1f s: see gpumem who, or gpumem rm --kill",
+			(double)figures->lease.recalled_ms / 1000);
+	else
+		fputs(": wait longer, or see gpumem who", out);
+}
+
 static void print_staging(const struct gm_fs *fs, const struct gm_refusal *figures, FILE *out)
 {
 	struct statvfs disk;
@@ -175,7 +204,10 @@ static void explain_room(struct gm_fs *fs, uid_t asker, const struct gm_refusal 
 	bool others = within_limit && figures->ceiling < MIN(figures->limit, after);
 	bool reserve = within_limit && figures->reserve_cap < MIN(figures->limit, after);
 	bool held = figures->held && figures->held + needs > cap && needs <= figures->limit;
-	bool unexplained = within_limit && !held && !others && !reserve;
+	bool leased = figures->lease.handle && figures->held + needs <= cap &&
+		      figures->held + figures->leased + needs > cap;
+	bool unexplained =
+		within_limit && !held && !leased && !figures->paused && !others && !reserve;
 	bool eviction_helps = figures->held + (figures->grows ? figures->asked : needs) <= cap;
 	bool staging = figures->disk_full || (unexplained && figures->staging_tight) ||
 		       (eviction_helps && after > cap + figures->staging_room);
@@ -187,6 +219,12 @@ static void explain_room(struct gm_fs *fs, uid_t asker, const struct gm_refusal 
 			"; it needs %s in all: use another device, or raise size=", SIZE(needs));
 	if (held)
 		print_held(fs, asker, figures, out);
+	if (figures->paused)
+		fputs("; this program is paused: see gpumem resume", out);
+	if (leased) {
+		fprintf(out, "; %s is leased, and ", SIZE(figures->leased));
+		print_lease(fs, asker, figures, out);
+	}
 	if (others)
 		fprintf(out,
 			"; other programs on the GPU and the headroom leave it only %s: see gpumem who",
@@ -283,6 +321,13 @@ bool gm_refusal_explain(struct gm_fs *fs, const struct gm_caller *caller, int er
 	} else if (err == -ENOSPC && cause == GM_CAUSE_STAGING) {
 		fprintf(out, "no room to swap out %s", SIZE(figures->asked));
 		print_staging(fs, figures, out);
+	} else if (cause == GM_CAUSE_LEASE && figures->lease.handle) {
+		fputs("cannot swap it out: ", out);
+		print_lease(fs, caller->uid, figures, out);
+	} else if (cause == GM_CAUSE_DEADLOCK) {
+		fprintf(out,
+			"this use needs %s on dev%u, which other nested uses hold while they wait for this one's outer buffers; ask for both at once, in one use",
+			SIZE(figures->asked), figures->device);
 	} else if (err == -EFBIG && cause == GM_CAUSE_FILE_SIZE) {
 		fprintf(out,
 			"larger than the device's limit: it needs %s of %s; use another device, or raise size=",

@@ -14,6 +14,7 @@
 #include <string.h>
 
 #include "common/size.h"
+#include "core/lease.h"
 #include "fs/daemon/devices.h"
 #include "fs/daemon/log.h"
 #include "fs/daemon/swap.h"
@@ -82,6 +83,7 @@ static int apply(struct gm_fs *fs, const struct gm_options *options)
 	set_user_limit(fs,
 		       (struct gm_user_option){ GM_EVERY_USER, GM_USER_HOLD, options->user_hold });
 	gm_core_set_times(fs->core, options->wait_ms, options->linger_ms);
+	gm_core_set_lease_times(fs->core, options->recall_ms, options->turn_ms);
 	gm_core_set_policy(fs->core, options->policy);
 
 	gm_mutex_lock(&fs->settings_lock);

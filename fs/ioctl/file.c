@@ -6,6 +6,7 @@
 #include "fs/ioctl/ioctl.h"
 #include "fs/tree/control.h"
 #include "fs/tree/temp.h"
+#include "fs/tree/priority.h"
 
 _Static_assert(GM_RESIDENT == GPUMEM_IOC_RESIDENT && GM_PARTIAL == GPUMEM_IOC_PARTIAL &&
 		       GM_SWAPPED == GPUMEM_IOC_SWAPPED,
@@ -66,6 +67,7 @@ int gm_ioctl_stat(struct gm_ioctl_call *call)
 
 int gm_ioctl_pin(struct gm_ioctl_call *call)
 {
+	call->op->priority = gm_node_priority(call->node);
 	return gm_alloc_pin(call->op, call->node->alloc);
 }
 
@@ -77,6 +79,7 @@ int gm_ioctl_unpin(struct gm_ioctl_call *call)
 
 int gm_ioctl_prefetch(struct gm_ioctl_call *call)
 {
+	call->op->priority = gm_node_priority(call->node);
 	return gm_alloc_prefetch(call->op, call->node->alloc);
 }
 

@@ -5,6 +5,7 @@
 #include "fs/daemon/hash.h"
 #include "fs/daemon/process.h"
 #include "fs/ioctl/ioctl.h"
+#include "fs/tree/priority.h"
 
 #define NOBODY UINT32_MAX
 
@@ -144,6 +145,10 @@ static int hold_members(const struct gm_ioctl_call *call, const struct gm_set *s
 
 	if (allocs && generations) {
 		for (uint32_t i = 0; i < set->count; i++) {
+			int priority = gm_node_priority(set->members[i].holder.node);
+
+			if (!i || priority < call->op->priority)
+				call->op->priority = priority;
 			allocs[i] = set->members[i].holder.node->alloc;
 			generations[i] = set->members[i].wanted.generation;
 		}

@@ -11,7 +11,9 @@
 #include <string.h>
 
 #include "common/size.h"
+#include "core/lease.h"
 #include "fs/tree/derived.h"
+#include "fs/tree/priority.h"
 #include "fs/tree/temp.h"
 
 #define HANDLE_DIGITS 16
@@ -26,6 +28,7 @@ enum control {
 	SOURCES,
 	START,
 	MERGE,
+	PRIORITY,
 	CONTROLS
 };
 
@@ -42,6 +45,7 @@ static const struct {
 	[SOURCES] = { .name = "sources" },
 	[START] = { .name = "start" },
 	[MERGE] = { "merge", .on_directories = true },
+	[PRIORITY] = { "priority", .on_directories = true },
 };
 
 const char *gm_state_name(enum gm_state state)
@@ -93,6 +97,8 @@ static int format(struct gm_fs *fs, struct gm_node *node, enum control control,
 		return snprintf(value, GM_CONTROL_MAX, "%u", stat.pins);
 	case SHARE:
 		return snprintf(value, GM_CONTROL_MAX, "%s", share_name(node->share_readers));
+	case PRIORITY:
+		return snprintf(value, GM_CONTROL_MAX, "%d", gm_node_priority(node));
 	case SOURCES:
 		return snprintf(value, GM_CONTROL_MAX, "%d",
 				gm_watch_count(&fs->tree.watches, node));
@@ -167,6 +173,29 @@ static int set_share(struct gm_fs *fs, struct gm_node *node, uid_t caller, const
 	return gm_control_share(fs, node, caller, readers);
 }
 
+/* Lowering a priority lets others outrank the file, so that too is the owner's to decide. */
+static int set_priority(struct gm_fs *fs, struct gm_node *node, uid_t caller, const char *text)
+{
+	bool negative = *text == '-';
+	int priority, err = -EPERM;
+	uint64_t size;
+
+	if (gm_count_parse(text + negative, &size) || size > GM_PRIORITY_MOST)
+		return -EINVAL;
+	priority = negative ? -(int)size : (int)size;
+	gm_tree_lock(&fs->tree);
+	if (gm_fs_is_admin(fs, caller) ||
+	    (caller == node->uid && (priority <= 0 || priority <= node->priority))) {
+		node->priority = (int16_t)priority;
+		if (gm_node_is_file(node) && !node->freed)
+			gm_alloc_set_priority(node->alloc, priority);
+		gm_node_touch(node, GM_CHANGED);
+		err = 0;
+	}
+	gm_tree_unlock(&fs->tree);
+	return err;
+}
+
 static int set_merge(struct gm_fs *fs, struct gm_node *node, const char *text)
 {
 	bool keep = !strcmp(text, "keep");
@@ -203,6 +232,8 @@ static int apply(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, uid_t
 		return is_handle(text) ? 0 : -EINVAL;
 	case SHARE:
 		return set_share(fs, node, caller, text);
+	case PRIORITY:
+		return set_priority(fs, node, caller, text);
 	case MERGE:
 		return set_merge(fs, node, text);
 	default:
@@ -227,6 +258,7 @@ int gm_control_set(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, uid
 	if (err)
 		return err;
 
+	op->priority = gm_node_priority(node);
 	err = apply(op, fs, node, caller, find(node, name), text);
 
 	gm_tree_lock(&fs->tree);
@@ -241,6 +273,8 @@ int gm_control_remove(struct gm_fs *fs, struct gm_node *node, uid_t caller, cons
 
 	if (control == SHARE)
 		return gm_control_share(fs, node, caller, fs->options->share_readers);
+	if (control == PRIORITY)
+		return set_priority(fs, node, caller, "0");
 	return control == CONTROLS ? -EINVAL : 0;
 }
 

@@ -19,7 +19,7 @@ int gm_control_get(struct gm_fs *fs, struct gm_node *node, const char *name,
 int gm_control_set(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, uid_t caller,
 		   const char *name, const char *value, size_t size);
 
-/** gm_control_remove() - reset share to the mount's setting. For the others it does nothing. */
+/** gm_control_remove() - reset share or priority to its default. For the others it does nothing. */
 int gm_control_remove(struct gm_fs *fs, struct gm_node *node, uid_t caller, const char *name);
 
 /** gm_control_share() - say whether readers may attach. Return: 0, or -EPERM unless the owner. */

@@ -12,6 +12,7 @@
 #include "fs/daemon/process.h"
 #include "fs/fuse/invalidate.h"
 #include "fs/fuse/cache.h"
+#include "fs/tree/priority.h"
 
 #define MAX_COPY (1u << 30) /* in one request, whose reply has 32 bits for the count */
 
@@ -120,6 +121,7 @@ ssize_t gm_file_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, 
 	ssize_t written;
 
 	file->wrote = true;
+	op->priority = gm_node_priority(file->node);
 	if (start)
 		gm_alloc_suggest_start(op, file->node->alloc, start);
 	written = gm_alloc_write(op, file->node->alloc, cursor, offset, data, size, buffer);
@@ -178,6 +180,7 @@ int gm_file_allocate(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, i
 		return -EOPNOTSUPP;
 
 	file->wrote = true;
+	op->priority = gm_node_priority(file->node);
 	if (!(mode & FALLOC_FL_KEEP_SIZE) && end > size)
 		err = gm_alloc_resize(op, file->node->alloc, end, true);
 	if (!err && mode & zeroing)
@@ -197,6 +200,7 @@ ssize_t gm_file_copy(struct gm_op *op, struct gm_fs *fs, struct gm_file *target,
 	size_t done = 0;
 
 	target->wrote = true;
+	op->priority = gm_node_priority(target->node);
 	size = MIN(size, MAX_COPY);
 	do {
 		copied = gm_alloc_copy(op, target->node->alloc, target_offset + done,
@@ -221,6 +225,7 @@ int gm_file_truncate(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, u
 	if (err)
 		return err;
 
+	op->priority = gm_node_priority(node);
 	err = gm_alloc_resize(op, node->alloc, size, false);
 	if (!err)
 		gm_cache_truncated(&fs->caches, node, size);

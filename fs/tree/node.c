@@ -114,6 +114,7 @@ static void inherit(struct gm_node *node, const struct gm_node *parent)
 	node->pin = parent->pin && !node->temp_root; /* a sweep skips pinned files */
 	node->temporary = parent->temporary || node->temp_root;
 	node->share_readers = parent->share_readers;
+	node->priority = parent->priority;
 	if (parent->permissions & S_ISGID) {
 		node->gid = parent->gid;
 		if (S_ISDIR(node->type))

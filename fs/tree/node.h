@@ -72,6 +72,7 @@ struct gm_node {
 	uint32_t nlink, opens;
 	uint16_t type, permissions; /* the two halves of st_mode */
 	uint16_t device;
+	_Atomic int16_t priority; /* see priority.h */
 	bool fixed;
 	bool freed : 1, keep_data : 1, pin : 1, share_readers : 1, temporary : 1, temp_root : 1;
 };

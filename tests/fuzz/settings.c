@@ -50,8 +50,8 @@ static void check_write(struct gm_file *file, const char *data, size_t size)
 /* Write every live value of @original back, so that each input starts alike. */
 static void restore(const char *original)
 {
-	static const char *const live[] = { "swap_warm", "swap",      "headroom",
-					    "wait",	 "linger",    "delete",
+	static const char *const live[] = { "swap_warm", "swap",      "headroom", "wait",
+					    "linger",	 "delete",    "recall",	  "turn",
 					    "policy",	 "user_size", "user_hold" };
 	char *now = listing(), key[32], text[128];
 
