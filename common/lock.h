@@ -47,6 +47,7 @@ enum gm_rank {
 	/* fs/: taken in the core's callbacks, or last of all */
 	GM_RANK_PATHS, /* gm_tree.paths: changing a path, or reading one without the tree's lock */
 	GM_RANK_EVENTS, /* gm_events.lock: the ring of events, and its readers' positions */
+	GM_RANK_RECALLS, /* gm_recalls.lock: one client's recalls that are still to be sent */
 	GM_RANK_REPORTER, /* gm_reporter.lock: the failures that are still to be logged */
 	GM_RANK_WORKERS, /* gm_workers.lock: the lists of threads */
 	GM_RANK_CACHES, /* gm_caches.lock: what is known of the kernel's page cache */

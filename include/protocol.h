@@ -11,8 +11,9 @@
  *
  * Each request but CANCEL gets one reply, with the same op and tag. Replies come in order, except
  * that later requests overtake an ACQUIRE that has to wait, so one thread's RELEASE can free memory
- * for another's ACQUIRE. A client that does not read its replies stalls only itself. Closing the
- * connection forgets everything, and a message of the wrong length or version closes it.
+ * for another's ACQUIRE. After a SUBSCRIBE they may overtake any ACQUIRE or LEASE. A client that
+ * does not read its replies stalls only itself. Closing the connection forgets everything, and a
+ * message of the wrong length or version closes it.
  *
  * An attachment that is not acquired does not keep its file alive, so keep the file open until the
  * first ACQUIRE is answered. Later ones need no descriptor and no path.
@@ -62,7 +63,8 @@ enum gm_wire_op {
 	/*
 	 * The reply has @count 2 and two descriptors: a SOCK_SEQPACKET socket for recalls, and a
 	 * sparse memfd, sealed in size, of GM_WIRE_MAX_LEASES struct gm_wire_record. Asking again
-	 * replaces both, and is -EBUSY if the connection has a lease.
+	 * replaces both, and is -EBUSY if the connection has a lease. The socket counts as one
+	 * more connection of the user: -EUSERS or -ENFILE.
 	 */
 	GM_WIRE_SUBSCRIBE,
 	/*
@@ -146,9 +148,10 @@ struct gm_wire_reply {
  * lease may be asked for in any state: released, acquired, recalled, or named by other waiting
  * ACQUIREs. While the request waits, the leases that it asks for can be recalled and RELEASEd as
  * usual. On success all are acquired, and the client has begun a use of them. Items with
- * GM_WIRE_OUTER are acquired attachments of either kind that stay mapped until the reply. They
- * count towards whether the request could ever fit, and make it a nested one if any is a lease.
- * No attachment is listed twice. A timeout of UINT32_MAX or more has no limit. The errors are:
+ * GM_WIRE_OUTER are attachments of either kind that stay mapped until the reply. Those that are
+ * acquired count towards whether the request could ever fit, and make it a nested one if any is a
+ * lease. No attachment is listed twice, and no item has a generation or GM_WIRE_UNCHANGED. A
+ * timeout of UINT32_MAX or more has no limit. The errors are:
  *
  *   -ENOSPC   at once if it could never fit, or else at the timeout
  *   -EDEADLK  only the outer leases of other waiting requests are in the way

@@ -63,6 +63,8 @@ static const char *explanation(int err)
 	case EDQUOT:
 		return "this user is at a limit on files, memory or holds; delete or detach some, "
 		       "or see LIMITS in gpumemfs(8)";
+	case EUSERS:
+		return "this user has too many connections; end some clients";
 	case EMFILE:
 		return "this process has no descriptor left; close some, or raise ulimit -n";
 	case EACCES:

@@ -77,11 +77,8 @@ int gm_wire_connect(struct gpumem *mount, struct gm_session *session)
 			err, address.sun_path,
 			"the daemon speaks another protocol; if it predates an upgrade, "
 			"restart it, which drops its files, or else upgrade libgpumem");
-	if (err == -ENFILE)
+	if (err == -ENFILE || err == -EUSERS)
 		return gm_error(err, mount->root);
-	if (err == -EUSERS)
-		return gm_error_say(err, mount->root,
-				    "this user has too many connections; end some clients");
 	return gm_error_say(-ECONNREFUSED, mount->root,
 			    "cannot use the attach socket %s: %s; in a container, bind the "
 			    "socket's folder, and name it in GPUMEM_SOCKET if its path differs",

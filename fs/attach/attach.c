@@ -60,10 +60,9 @@ static int each(const struct batch *batch, step_fn *step, undo_fn *undo)
 	return 0;
 }
 
-static int find(const struct batch *batch, uint32_t i)
+int gm_attach_find(struct gm_fs *fs, struct gm_attachment *attachment)
 {
-	struct gm_attachment *attachment = batch->set[i];
-	struct gm_tree *tree = &batch->fs->tree;
+	struct gm_tree *tree = &fs->tree;
 	struct gm_node *node;
 	int err;
 
@@ -74,11 +73,21 @@ static int find(const struct batch *batch, uint32_t i)
 	return err;
 }
 
+void gm_attach_lose(struct gm_fs *fs, struct gm_attachment *attachment)
+{
+	gm_tree_lock(&fs->tree);
+	gm_holder_sleep(&fs->tree, &attachment->holder);
+	gm_tree_unlock(&fs->tree);
+}
+
+static int find(const struct batch *batch, uint32_t i)
+{
+	return gm_attach_find(batch->fs, batch->set[i]);
+}
+
 static void lose(const struct batch *batch, uint32_t i)
 {
-	gm_tree_lock(&batch->fs->tree);
-	gm_holder_sleep(&batch->fs->tree, &batch->set[i]->holder);
-	gm_tree_unlock(&batch->fs->tree);
+	gm_attach_lose(batch->fs, batch->set[i]);
 }
 
 /* What has been stored through a CPU mapping must reach the device first. */
@@ -198,7 +207,7 @@ static int charge_and_attach(const struct batch *batch)
 	return err;
 }
 
-static void announce(struct gm_fs *fs, const struct gm_attachment *attachment, enum gm_act act)
+void gm_attach_announce(struct gm_fs *fs, const struct gm_attachment *attachment, enum gm_act act)
 {
 	struct gm_node *node = attachment->holder.node;
 
@@ -235,28 +244,34 @@ int gm_attach_acquire(struct gm_op *op, struct gm_fs *fs, struct gm_attachment *
 		return err;
 	}
 	for (uint32_t i = 0; i < count; i++) {
-		announce(fs, set[i], GM_ACT_ATTACH);
+		gm_attach_announce(fs, set[i], GM_ACT_ATTACH);
 		gm_fs_invalidate(fs, set[i]->holder.node);
 	}
 	return 0;
+}
+
+void gm_attach_describe(const struct gm_attachment *attachment, struct gm_wire_reply *reply)
+{
+	struct gm_alloc_stat stat;
+
+	gm_alloc_stat(attachment->holder.node->alloc, &stat);
+	reply->handle = stat.handle;
+	reply->generation = stat.generation;
+	reply->version = stat.version;
+	reply->size = stat.size;
+	reply->start = stat.start;
 }
 
 int gm_attach_export(const struct gm_attachment *attachment, uint32_t first, uint32_t count,
 		     struct gm_wire_reply *reply, int *fds)
 {
 	struct gm_alloc *alloc = attachment->holder.node->alloc;
-	struct gm_alloc_stat stat;
 	int err = 0;
 
 	if (first > attachment->extents || count > GM_WIRE_MAX_FDS)
 		return -EINVAL;
-	gm_alloc_stat(alloc, &stat);
-	reply->handle = stat.handle;
-	reply->generation = stat.generation;
-	reply->version = stat.version;
-	reply->size = stat.size;
+	gm_attach_describe(attachment, reply);
 	reply->span = gm_alloc_span(alloc);
-	reply->start = stat.start;
 	reply->extents = attachment->extents;
 
 	for (uint32_t i = 0; !err && i < count && first + i < attachment->extents; i++) {
@@ -272,13 +287,11 @@ uint64_t gm_attach_release(struct gm_fs *fs, struct gm_attachment *attachment)
 	struct gm_node *node = attachment->holder.node;
 	uint64_t version;
 
-	announce(fs, attachment, GM_ACT_DETACH);
+	gm_attach_announce(fs, attachment, GM_ACT_DETACH);
 	gm_alloc_refund_hold(node->alloc, attachment->uid);
 	version = gm_alloc_detach(node->alloc, attachment->right.writable);
 	gm_cache_detach(&fs->caches, node, attachment->right.writable);
 	gm_fs_invalidate(fs, node);
-	gm_tree_lock(&fs->tree);
-	gm_holder_sleep(&fs->tree, &attachment->holder);
-	gm_tree_unlock(&fs->tree);
+	gm_attach_lose(fs, attachment);
 	return version;
 }

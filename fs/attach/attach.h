@@ -12,13 +12,17 @@
 #include "fs/tree/holder.h"
 #include "include/protocol.h"
 
-/** struct gm_attachment - @holder and @extents are valid while it is acquired. */
+/**
+ * struct gm_attachment - @holder and @extents are valid while it is acquired.
+ * @leased: NULL unless it is a lease; it changes under the tree's lock. See lease.h.
+ */
 struct gm_attachment {
 	struct gm_right right;
 	pid_t pid;
 	uid_t uid; /* whom it counts for against user_hold= */
 	struct gm_holder holder;
 	uint32_t extents;
+	struct gm_leased *leased;
 };
 
 /**
@@ -35,5 +39,17 @@ int gm_attach_export(const struct gm_attachment *attachment, uint32_t first, uin
 
 /** gm_attach_release() - Return: the version of the contents that it leaves. */
 uint64_t gm_attach_release(struct gm_fs *fs, struct gm_attachment *attachment);
+
+/* Steps that leases take too */
+
+/** gm_attach_find() - add its holder. Return: 0, or -ESTALE if the file is gone. */
+int gm_attach_find(struct gm_fs *fs, struct gm_attachment *attachment);
+void gm_attach_lose(struct gm_fs *fs, struct gm_attachment *attachment);
+
+/** gm_attach_announce() - change the file's times and mode, and record the event. */
+void gm_attach_announce(struct gm_fs *fs, const struct gm_attachment *attachment, enum gm_act act);
+
+/** gm_attach_describe() - fill in what @reply says about the file, but not its extents or span. */
+void gm_attach_describe(const struct gm_attachment *attachment, struct gm_wire_reply *reply);
 
 #endif

@@ -12,57 +12,12 @@
 #include <unistd.h>
 
 #include "common/thread.h"
-#include "fs/attach/attach.h"
-#include "fs/daemon/hash.h"
+#include "fs/attach/server.h"
 #include "fs/daemon/peer.h"
 #include "fs/daemon/refusal.h"
 #include "fs/daemon/settings.h"
 
 #define SEND_BUFFER 32768 /* bounds the unread replies, and the descriptors that they carry */
-
-enum state {
-	RELEASED,
-	ACQUIRING,
-	ACQUIRED,
-};
-
-/*
- * One attachment. Only the thread that reads the socket may add or change slots, except that a slot
- * in the state ACQUIRING belongs to the thread that serves that request.
- */
-struct slot {
-	struct gm_attachment attachment; /* first, so that a pointer to it is one to the slot */
-	uint64_t id, version;
-	enum state state;
-	UT_hash_handle hh;
-};
-
-struct gm_connection {
-	struct gm_connections *owner;
-	struct gm_fs *fs;
-	int fd;
-	struct ucred peer;
-	struct gm_peer *process; /* or NULL */
-	struct slot *slots;
-	uint64_t last_id;
-	unsigned int threads;
-	LIST_HEAD(, server) waiting;
-	LIST_ENTRY(gm_connection) link;
-};
-
-/* A thread, and the request that it is serving. */
-struct server {
-	struct gm_op op; /* first, so that park() can find the server */
-	struct gm_connection *connection;
-	bool replaced; /* a successor reads the socket, and this is on the @waiting list */
-	LIST_ENTRY(server) link;
-	struct gm_wire_reply reply;
-	int fds[GM_WIRE_MAX_FDS];
-	struct {
-		struct gm_wire_request request;
-		struct gm_wire_wish items[GM_WIRE_MAX_ACQUIRE];
-	} in;
-};
 
 static int start_server(struct gm_connection *connection);
 
@@ -88,8 +43,7 @@ static void give(struct gm_connection *connection, enum gm_quota quota)
 
 /* Slots */
 
-/* Return: the slot with this number, unless it is being acquired; or NULL. */
-static struct slot *find_slot(struct gm_connection *connection, uint64_t id)
+struct slot *gm_slot_find(struct gm_connection *connection, uint64_t id)
 {
 	struct slot *slot;
 
@@ -101,11 +55,15 @@ static struct slot *find_slot(struct gm_connection *connection, uint64_t id)
 	return slot;
 }
 
-static void release_slot(struct gm_connection *connection, struct slot *slot)
+/* Return: 0, or -EBADF for a lease that is being asked for. */
+static int release_slot(struct gm_connection *connection, struct slot *slot)
 {
+	if (slot->state == LEASED && gm_leased_end(NULL, &slot->attachment, &slot->version))
+		return -EBADF;
 	if (slot->state == ACQUIRED)
 		slot->version = gm_attach_release(connection->fs, &slot->attachment);
 	slot->state = RELEASED;
+	return 0;
 }
 
 static void free_slot(struct gm_connection *connection, struct slot *slot)
@@ -154,11 +112,13 @@ static int redeem(struct server *server)
 	return err;
 }
 
-static bool park(struct gm_op *op)
+bool gm_server_park(struct gm_op *op)
 {
 	struct server *server = (struct server *)op;
 	struct gm_connection *connection = server->connection;
 
+	if (server->replaced)
+		return true;
 	if (take(connection, GM_QUOTA_WAITS))
 		return false;
 	lock(connection);
@@ -171,13 +131,20 @@ static bool park(struct gm_op *op)
 	return server->replaced;
 }
 
+void gm_server_make_way(struct server *server)
+{
+	if (server->connection->subscriber.recalls)
+		gm_server_park(&server->op);
+}
+
 /* Mark the items' slots as ACQUIRING, up to the first bad one. *@count: how many were marked. */
 static int claim(struct server *server, struct gm_attachment **set, uint32_t *count)
 {
 	for (*count = 0; *count < server->in.request.count; ++*count) {
 		const struct gm_wire_wish *item = &server->in.items[*count];
-		struct slot *slot = find_slot(server->connection, item->id);
-		bool malformed = item->flags & ~GM_WIRE_UNCHANGED || item->reserved;
+		struct slot *slot = gm_slot_find(server->connection, item->id);
+		bool malformed = item->flags & ~GM_WIRE_UNCHANGED || item->reserved ||
+				 (slot && slot->state == LEASED);
 
 		if (malformed || !slot || slot->state != RELEASED) {
 			server->reply.failed = *count;
@@ -189,22 +156,18 @@ static int claim(struct server *server, struct gm_attachment **set, uint32_t *co
 	return 0;
 }
 
-static int acquire(struct server *server)
+static int acquire_firm(struct server *server)
 {
-	const struct gm_wire_request *request = &server->in.request;
 	struct gm_connection *connection = server->connection;
 	struct gm_attachment *set[GM_WIRE_MAX_ACQUIRE];
 	uint32_t count;
 	int err = claim(server, set, &count);
 
-	server->op.park = park;
-	server->op.own_wait = true;
-	server->op.wait_ms = request->flags & GM_WIRE_TIMEOUT ?
-				     request->timeout_ms :
-				     gm_settings_get(connection->fs).wait_ms;
-	if (!err)
+	if (!err) {
+		gm_server_make_way(server);
 		err = gm_attach_acquire(&server->op, connection->fs, set, server->in.items, count,
 					&server->reply.failed);
+	}
 	lock(connection);
 	for (uint32_t i = 0; i < count; i++)
 		((struct slot *)set[i])->state = err ? RELEASED : ACQUIRED;
@@ -212,26 +175,52 @@ static int acquire(struct server *server)
 	return err;
 }
 
+static int acquire(struct server *server)
+{
+	const struct gm_wire_request *request = &server->in.request;
+
+	server->op.park = gm_server_park;
+	server->op.own_wait = true;
+	server->op.wait_ms = request->flags & GM_WIRE_TIMEOUT ?
+				     request->timeout_ms :
+				     gm_settings_get(server->connection->fs).wait_ms;
+	return gm_server_wants_leases(server) ? gm_serve_acquire_leases(server) :
+						acquire_firm(server);
+}
+
+/* Otherwise a client that does not read would keep a batch of our descriptors open. */
+void gm_server_await_reader(const struct server *server)
+{
+	poll(&(struct pollfd){ server->connection->fd, POLLOUT | POLLRDHUP, 0 }, 1, -1);
+}
+
+static bool is_mapped(struct slot *slot)
+{
+	return slot->state == LEASED ? gm_leased_is_mapped(&slot->attachment) :
+				       slot->state == ACQUIRED;
+}
+
 static int export(struct server *server)
 {
 	const struct gm_wire_request *request = &server->in.request;
-	struct slot *slot = find_slot(server->connection, request->id);
+	struct slot *slot = gm_slot_find(server->connection, request->id);
 
-	if (!slot || slot->state != ACQUIRED)
+	if (!slot || !is_mapped(slot))
 		return -EBADF;
-	/* Otherwise a client that does not read would keep a batch of our descriptors open. */
-	poll(&(struct pollfd){ server->connection->fd, POLLOUT | POLLRDHUP, 0 }, 1, -1);
+	gm_server_await_reader(server);
 	return gm_attach_export(&slot->attachment, request->first, request->count, &server->reply,
 				server->fds);
 }
 
 static int release(struct server *server, bool forget)
 {
-	struct slot *slot = find_slot(server->connection, server->in.request.id);
+	struct slot *slot = gm_slot_find(server->connection, server->in.request.id);
 
-	if (!slot || (!forget && slot->state != ACQUIRED))
+	if (slot && slot->state == LEASED && !forget)
+		return gm_leased_release(&slot->attachment, server->in.request.first,
+					 &server->reply.version);
+	if (!slot || (!forget && slot->state != ACQUIRED) || release_slot(server->connection, slot))
 		return -EBADF;
-	release_slot(server->connection, slot);
 	server->reply.version = slot->version;
 	if (forget)
 		free_slot(server->connection, slot);
@@ -250,11 +239,16 @@ static void cancel(struct gm_connection *connection, const uint64_t *tag)
 	unlock(connection);
 }
 
+static uint32_t flags_of(uint16_t op)
+{
+	return op == GM_WIRE_ACQUIRE ? GM_WIRE_TIMEOUT : op == GM_WIRE_LEASE ? GM_WIRE_START : 0;
+}
+
 static int handle(struct server *server)
 {
 	const struct gm_wire_request *request = &server->in.request;
 
-	if (request->flags & ~(request->op == GM_WIRE_ACQUIRE ? GM_WIRE_TIMEOUT : 0))
+	if (request->flags & ~flags_of(request->op))
 		return -EINVAL;
 	switch (request->op) {
 	case GM_WIRE_REDEEM:
@@ -266,6 +260,12 @@ static int handle(struct server *server)
 	case GM_WIRE_RELEASE:
 	case GM_WIRE_FORGET:
 		return release(server, request->op == GM_WIRE_FORGET);
+	case GM_WIRE_SUBSCRIBE:
+		return gm_serve_subscribe(server);
+	case GM_WIRE_LEASE:
+		return gm_serve_lease(server);
+	case GM_WIRE_UNLEASE:
+		return gm_serve_unlease(server);
 	default:
 		return -EOPNOTSUPP;
 	}
@@ -354,6 +354,9 @@ static void connection_free(struct gm_connection *connection)
 		release_slot(connection, connection->slots);
 		free_slot(connection, connection->slots);
 	}
+	if (connection->subscriber.recalls)
+		give(connection, GM_QUOTA_CONNECTIONS);
+	gm_subscriber_close(&connection->subscriber);
 	gm_tree_lock(&connection->fs->tree);
 	gm_peer_put(connection->fs, connection->process);
 	gm_tree_unlock(&connection->fs->tree);
@@ -477,6 +480,7 @@ void gm_connections_add(struct gm_connections *connections, int fd)
 
 	if (connection) {
 		*connection = (struct gm_connection){ connections, connections->fs, .fd = fd };
+		connection->subscriber.fs = connections->fs;
 		err = admit(connection);
 	}
 	if (err) {

@@ -304,9 +304,9 @@ static void explain_descriptors(FILE *out)
 		(uintmax_t)limit.rlim_cur, getpid());
 }
 
-bool gm_refusal_explain(struct gm_fs *fs, const struct gm_caller *caller, int err, FILE *out)
+static bool explain(struct gm_fs *fs, const struct gm_caller *caller, int err,
+		    struct gm_refused refused, FILE *out)
 {
-	struct gm_refused refused = take(&fs->refusals, caller, err);
 	const struct gm_refusal *figures = &refused.figures;
 	enum gm_cause cause = figures->cause;
 
@@ -336,4 +336,17 @@ bool gm_refusal_explain(struct gm_fs *fs, const struct gm_caller *caller, int er
 		return err == -ENOSPC && explain_names(fs, out);
 	}
 	return true;
+}
+
+bool gm_refusal_explain(struct gm_fs *fs, const struct gm_caller *caller, int err, FILE *out)
+{
+	return explain(fs, caller, err, take(&fs->refusals, caller, err), out);
+}
+
+void gm_refusal_describe(struct gm_fs *fs, uid_t asker, int err, const struct gm_op *op, FILE *out)
+{
+	const struct gm_refused refused = { .figures = op->refusal, .quota = GM_QUOTAS };
+
+	if (op->refusal.cause)
+		explain(fs, &(struct gm_caller){ .uid = asker }, err, refused, out);
 }

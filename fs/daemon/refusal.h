@@ -15,4 +15,7 @@ void gm_refusal_record(struct gm_fs *fs, struct gm_caller caller, bool whole_pro
 /** gm_refusal_explain() - say why @caller has just had @err. Return: false if nothing is known. */
 bool gm_refusal_explain(struct gm_fs *fs, const struct gm_caller *caller, int err, FILE *out);
 
+/** gm_refusal_describe() - the same for @op, which @asker has just made on this thread. */
+void gm_refusal_describe(struct gm_fs *fs, uid_t asker, int err, const struct gm_op *op, FILE *out);
+
 #endif
