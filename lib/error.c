@@ -109,7 +109,7 @@ static bool ask_daemon(int err, const char *name)
 	int fd;
 
 	if (err != -ENOSPC && err != -EDQUOT && err != -EFBIG && err != -ENFILE && err != -EIO &&
-	    err != -ENOMEM)
+	    err != -ENOMEM && err != -EBUSY)
 		return false;
 	fd = open_folder(name);
 	if (fd < 0)

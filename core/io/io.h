@@ -9,6 +9,10 @@
 int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size);
 void gm_alloc_commit(struct gm_op *op, struct gm_alloc *alloc, uint64_t size);
 int gm_alloc_leave_region(struct gm_claim *claim, struct gm_alloc *alloc);
+uint64_t gm_grant_for(const struct gm_device *device, uint64_t end);
+
+/* start.c */
+int gm_alloc_restage(struct gm_op *op, struct gm_alloc *alloc, uint32_t start);
 
 /* share.c: the first two with the allocation's gate, once it is resident */
 int gm_alloc_trim(struct gm_op *op, struct gm_alloc *alloc);

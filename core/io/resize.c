@@ -163,7 +163,7 @@ static int grow_extents(struct gm_claim *claim, struct gm_alloc *alloc)
 }
 
 /* What an allocation is granted if its bytes end there. */
-static uint64_t grant_for(const struct gm_device *device, uint64_t end)
+uint64_t gm_grant_for(const struct gm_device *device, uint64_t end)
 {
 	end = gm_round_up(end, GM_RANGE_ALIGN);
 	return end < device->granule ? end : gm_round_up(end, device->granule);
@@ -179,11 +179,11 @@ int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 		return -EBUSY;
 	if (alloc->device->lost)
 		return -EIO;
-	err = gm_exchange_admit(claim, grant_for(alloc->device, alloc->start + size) -
-					       grant_for(alloc->device, gm_alloc_end(alloc)));
+	err = gm_exchange_admit(claim, gm_grant_for(alloc->device, alloc->start + size) -
+					       gm_grant_for(alloc->device, gm_alloc_end(alloc)));
 	if (!err)
 		err = gm_account_charge(claim->op, alloc,
-					grant_for(alloc->device, alloc->start + size));
+					gm_grant_for(alloc->device, alloc->start + size));
 	if (!err)
 		err = ready_region(claim, alloc, alloc->start + size);
 	if (err) {
@@ -201,6 +201,8 @@ int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 	began_ns = gm_now_ns();
 	err = fits_block(alloc) ? grow_block(claim, alloc) : grow_extents(claim, alloc);
 	err = gm_claim_close(claim, err);
+	if (err == -ENOSPC && (in_block(alloc) || !alloc->count) && gm_claim_may_spill(claim))
+		err = gm_alloc_restage(claim->op, alloc, alloc->start);
 	if (err)
 		gm_alloc_commit(claim->op, alloc, alloc->size);
 	else

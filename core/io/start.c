@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * Moving the start of a file that has data. The bytes are copied into new stages in their new
- * layout, and the allocation then changes over without dropping the lock.
+ * Laying a file out anew, as when its start moves. The bytes are copied into new stages in their
+ * new layout, and the allocation then changes over without dropping the lock.
  */
 #include "core/io/io.h"
 #include "core/lease.h"
@@ -36,9 +36,10 @@ static int fill(struct gm_op *op, struct gm_alloc *alloc, uint32_t start, uint64
 	return err;
 }
 
-static int restage(struct gm_op *op, struct gm_alloc *alloc, uint32_t start)
+/* With its gate: put it all in staging, from @start on, with room for what it is growing to. */
+int gm_alloc_restage(struct gm_op *op, struct gm_alloc *alloc, uint32_t start)
 {
-	uint64_t span = gm_round_up(start + alloc->size, alloc->device->granule);
+	uint64_t span = gm_grant_for(alloc->device, start + MAX(alloc->size, alloc->growing));
 	uint64_t most = gm_device_extent_max(alloc->device);
 	uint32_t count = (uint32_t)((span + most - 1) / most);
 	struct gm_stage **stages = calloc(count, sizeof(struct gm_stage *));
@@ -74,7 +75,7 @@ static ssize_t try_move_start(struct gm_claim *claim, struct gm_alloc *alloc, co
 		return 0;
 	if (gm_alloc_size_fixed(alloc) || gm_alloc_pinned(alloc))
 		return -EBUSY;
-	err = alloc->size ? restage(claim->op, alloc, start) : 0;
+	err = alloc->size ? gm_alloc_restage(claim->op, alloc, start) : 0;
 	if (!err) {
 		alloc->start = start;
 		alloc->version++;

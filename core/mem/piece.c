@@ -240,7 +240,7 @@ int gm_pieces_replace(struct gm_alloc *alloc, uint32_t start, struct gm_stage *c
 	/* As pieces_make_room() expects, the array has room up to the next power of two. */
 	struct gm_piece **pieces = calloc(2 * (size_t)count, sizeof(struct gm_piece *));
 	uint32_t made = 1;
-	uint64_t offset = 0;
+	uint64_t offset = 0, end = alloc->size ? start + alloc->size : 0;
 
 	while (pieces && made < count && (pieces[made] = malloc(sizeof(**pieces))))
 		made++;
@@ -262,7 +262,8 @@ int gm_pieces_replace(struct gm_alloc *alloc, uint32_t start, struct gm_stage *c
 			.stage = stages[i],
 			.touched_at = alloc->device->policy.clock,
 			.size = stages[i]->size,
-			.valid = (uint32_t)MIN(stages[i]->size, gm_alloc_end(alloc) - offset),
+			.valid = (uint32_t)MIN(stages[i]->size, MAX(end, offset) - offset),
+			.small = stages[i]->size < alloc->device->granule,
 			.lru = GM_LRU_NONE,
 		};
 		alloc->count++;

@@ -298,12 +298,17 @@ static bool need_fits(struct gm_dry_run *dry_run, const void *context)
 	return gm_dry_run_take(dry_run, (int64_t)need->size, need->small);
 }
 
-/* A file gets some of the device or fails, unless it is leases in use that have all of it. */
+/* After a failed attempt to grow: whether only leases are in the way, so that staging has to do. */
+bool gm_claim_may_spill(const struct gm_claim *claim)
+{
+	return claim->device->tally.leased && !gm_alloc_pinned(claim->set[0]) && !claim->optional &&
+	       !claim->wait.recall.awaiting && !claim->wait.held_back && !claim->stepping_aside;
+}
+
+/* A file that is not in a block can have all its new pieces in staging. */
 static int64_t spill_least(const struct gm_claim *claim)
 {
-	const struct gm_alloc *alloc = claim->set[0];
-
-	return !claim->device->tally.leased || (alloc->count && alloc->first.small);
+	return !claim->device->tally.leased || (claim->set[0]->count && claim->set[0]->first.small);
 }
 
 /*
@@ -325,9 +330,8 @@ int gm_claim_open(struct gm_claim *claim, uint64_t bytes, bool may_spill)
 	}
 	err = gm_claim_gate(claim, bytes);
 	if (!err)
-		err = gm_recall_for(claim,
-				    may_spill && !spill_least(claim) ? GM_URGE_SPILL : GM_URGE_NEED,
-				    need_fits, &(struct need){ .size = bytes });
+		err = gm_recall_for(claim, may_spill ? GM_URGE_SPILL : GM_URGE_NEED, need_fits,
+				    &(struct need){ .size = bytes });
 	if (err)
 		return err;
 	do {
@@ -357,8 +361,10 @@ int gm_claim_open_block(struct gm_claim *claim, uint64_t size)
 	}
 	err = gm_claim_gate(claim, device->granule);
 	if (!err)
-		err = gm_recall_for(claim, GM_URGE_NEED, need_fits,
-				    &(struct need){ .size = size, .small = true });
+		err = gm_recall_for(claim,
+				    claim->set && gm_alloc_pinned(claim->set[0]) ? GM_URGE_NEED :
+										   GM_URGE_SPILL,
+				    need_fits, &(struct need){ .size = size, .small = true });
 	if (err)
 		return err;
 	do {

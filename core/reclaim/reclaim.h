@@ -154,6 +154,7 @@ void gm_claim_init(struct gm_claim *claim, struct gm_op *op, struct gm_device *d
 void gm_claim_set(struct gm_claim *claim, int64_t bytes);
 int gm_claim_gate(struct gm_claim *claim, uint64_t bytes);
 int gm_claim_open(struct gm_claim *claim, uint64_t bytes, bool may_spill);
+bool gm_claim_may_spill(const struct gm_claim *claim);
 int gm_claim_open_block(struct gm_claim *claim, uint64_t size);
 int gm_claim_extent(struct gm_claim *claim, uint64_t least, uint64_t most, struct gm_place *place);
 int gm_claim_block(struct gm_claim *claim, uint64_t size, struct gm_place *place);

@@ -8,7 +8,7 @@
 #include <sys/param.h>
 
 #include "core/mem/mem.h"
-#include "tests/core/rig.h"
+#include "tests/core/lessee.h"
 
 #define GRANULE (64 * KIB)
 #define LIMIT (64 * GRANULE)
@@ -23,9 +23,11 @@ struct actor {
 	unsigned int devices, count;
 	bool alone;
 	uint64_t swap;
+	struct gm_lessee *lessee;
 	struct slot {
 		struct file *file;
 		uint64_t generation, handle, size;
+		struct loan loan;
 		bool pin, held, attached, writable;
 	} slots[FILES];
 };
@@ -47,7 +49,7 @@ static uint64_t pick_size(struct actor *actor)
 static void expect_done_or_refused(const struct slot *slot, int64_t result)
 {
 	if (result < 0 && result != -ENOSPC && result != -EFBIG)
-		ASSERT_EQ(slot->attached ? -EBUSY : 0, result);
+		ASSERT_EQ(slot->attached || slot->loan.lease ? -EBUSY : 0, result);
 }
 
 static void do_write(struct actor *actor, struct slot *slot)
@@ -85,7 +87,8 @@ static void do_copy(struct actor *actor, struct slot *slot)
 
 static void do_start(struct actor *actor, struct slot *slot)
 {
-	int err = gm_alloc_set_start(OP, slot->file->alloc, (uint32_t)pick(actor, GRANULE));
+	int err = (pick(actor, 2) ? gm_alloc_set_start : gm_alloc_move_start)(
+		OP, slot->file->alloc, (uint32_t)pick(actor, GRANULE));
 
 	expect_done_or_refused(slot, err == -EBUSY ? 0 : err);
 }
@@ -137,6 +140,40 @@ static void do_attach(struct actor *actor, struct slot *slot)
 	slot->attached = extents >= 0;
 }
 
+static bool is_mapped(const struct slot *slot)
+{
+	return slot->loan.lease && loan_stat(&slot->loan).mapped;
+}
+
+/* A recall is answered only at a later step, so many become overdue. */
+static void do_lease(struct actor *actor, struct slot *slot)
+{
+	struct loan *loan = &slot->loan;
+
+	if (!loan->lease) {
+		loan_open(loan, actor->lessee, slot->file, pick(actor, 2));
+	} else if (!pick(actor, 3)) {
+		gm_lease_free(loan->lease);
+		loan->lease = NULL;
+		return;
+	} else if (is_mapped(slot) && pick(actor, 2)) {
+		loan_release(loan);
+		return;
+	}
+	loan->uses = (unsigned int)pick(actor, 2);
+	loan->ended++;
+	expect_done_or_refused(slot, loan_acquire(OP, loan));
+	if (is_mapped(slot))
+		ASSERT_GE(loan_stat(loan).span, gm_alloc_span(slot->file->alloc));
+}
+
+static void do_answer(struct actor *actor, struct slot *slot)
+{
+	for (slot = actor->slots; slot < actor->slots + actor->count; slot++)
+		if (slot->loan.lease && loan_stat(&slot->loan).recalled)
+			loan_release(&slot->loan);
+}
+
 static void do_evict(struct actor *actor, struct slot *slot)
 {
 	int err = gm_alloc_evict(OP, slot->file->alloc);
@@ -145,7 +182,7 @@ static void do_evict(struct actor *actor, struct slot *slot)
 	if (slot->pin || slot->held || slot->attached)
 		ASSERT_EQ(-EBUSY, err);
 	else if (err != -ENOSPC)
-		ASSERT_EQ(0, err);
+		ASSERT_EQ(is_mapped(slot) && slot->file->size ? -EBUSY : 0, err);
 	if (!err)
 		ASSERT_EQ(0, file_stat(slot->file).resident_bytes);
 }
@@ -171,6 +208,8 @@ static void slot_open(struct actor *actor, struct slot *slot)
 static void slot_close(struct slot *slot)
 {
 	ASSERT_INTACT(slot->file);
+	if (slot->loan.lease)
+		gm_lease_free(slot->loan.lease);
 	if (slot->held)
 		gm_alloc_unhold(slot->file->alloc);
 	if (slot->attached)
@@ -196,6 +235,15 @@ static void change_swap(struct actor *actor)
 	ASSERT_EQ(0, gm_core_set_swap(OP, actor->rig->core, MAX(limit, warm), warm));
 }
 
+static void evict_all(struct gm_device *device)
+{
+	struct gm_op op = { 0 };
+	int err = gm_device_evict(&op, device);
+
+	if (err != -ENOSPC)
+		ASSERT_EQ(op.refusal.cause == GM_CAUSE_LEASE ? -EBUSY : 0, err);
+}
+
 static void do_device(struct actor *actor, struct slot *slot)
 {
 	struct gm_device *device = gm_core_device(actor->rig->core, file_stat(slot->file).device);
@@ -206,7 +254,7 @@ static void do_device(struct actor *actor, struct slot *slot)
 	else if (choice < 3)
 		ASSERT_EQ(0, gm_device_compact(OP, device));
 	else if (choice == 3)
-		ASSERT_EQ(0, gm_device_evict(OP, device) % ENOSPC);
+		evict_all(device);
 	else
 		gm_device_set_limit(OP, device, choice == 4 ? pick(actor, LIMIT) : LIMIT);
 }
@@ -241,7 +289,7 @@ static void check_slot(struct slot *slot)
 	else
 		ASSERT_LT(slot->generation, stat.generation);
 	ASSERT_EQ(slot->pin + slot->held + slot->attached, stat.pins);
-	if (stat.pins)
+	if (stat.pins || stat.leases_mapped)
 		ASSERT_EQ(stat.size, stat.resident_bytes);
 	ASSERT_LE(stat.size, stat.granted);
 	ASSERT_GT(stat.start + stat.size + GRANULE, stat.granted);
@@ -251,7 +299,7 @@ static void check_slot(struct slot *slot)
 
 static void check_totals(struct actor *actor)
 {
-	uint64_t granted = 0, pinned = 0, requested = 0;
+	uint64_t granted = 0, pinned = 0, leased = 0, requested = 0;
 	struct gm_stats stats;
 
 	ASSERT_AUDIT(actor->rig);
@@ -263,11 +311,13 @@ static void check_totals(struct actor *actor)
 			continue;
 		granted += stat.granted;
 		pinned += stat.pins ? stat.granted : 0;
+		leased += !stat.pins && stat.leases_mapped ? stat.granted : 0;
 		requested += actor->slots[i].file->size;
 	}
 	stats = rig_stats(actor->rig);
 	ASSERT_EQ(granted, stats.used_bytes + stats.swapped_bytes);
 	ASSERT_EQ(pinned, stats.pinned_bytes);
+	ASSERT_EQ(leased, stats.leased_bytes);
 	ASSERT_EQ(requested, stats.requested_bytes);
 	ASSERT_GE(LIMIT, stats.device_bytes);
 	ASSERT_GE(rig_host_bound(actor->swap, GRANULE), stats.host_bytes);
@@ -276,12 +326,14 @@ static void check_totals(struct actor *actor)
 static void *act(void *argument)
 {
 	static void (*const actions[])(struct actor *, struct slot *) = {
-		do_write,  do_write,  do_write,	 do_write,    do_write,	   do_read,   do_read,
-		do_resize, do_copy,   do_start,	 do_pin,      do_hold,	   do_attach, do_evict,
-		do_evict,  do_delete, do_delete, do_prefetch, do_prefetch, do_device,
+		do_write,    do_write,	do_write, do_write,  do_write,	do_read,
+		do_read,     do_resize, do_copy,  do_start,  do_pin,	do_hold,
+		do_attach,   do_evict,	do_evict, do_delete, do_delete, do_prefetch,
+		do_prefetch, do_device, do_lease, do_answer,
 	};
 	struct actor *actor = argument;
 
+	actor->lessee = gm_lessee_new(actor->rig->core, &loan_ops, 7, 7);
 	for (unsigned int i = 0; i < actor->count; i++)
 		slot_open(actor, &actor->slots[i]);
 	for (int step = 0; step < (actor->alone ? STEPS : STEPS / 4); step++) {
@@ -296,6 +348,7 @@ static void *act(void *argument)
 	}
 	for (unsigned int i = 0; i < actor->count; i++)
 		slot_close(&actor->slots[i]);
+	gm_lessee_free(actor->lessee);
 	return NULL;
 }
 
@@ -329,6 +382,7 @@ FIXTURE_SETUP(model)
 	config.limit = LIMIT;
 	config.granule = GRANULE;
 	rig_start(&self->rig, config);
+	gm_core_set_lease_times(self->rig.core, config.recall_ms ?: 1, 0);
 }
 
 FIXTURE_TEARDOWN(model)
@@ -340,6 +394,7 @@ static void expect_all_paths_taken(struct rig *rig, const struct rig_config *con
 {
 	EXPECT_LT(0, rig->events[GM_EVENT_COMPACT]);
 	EXPECT_LT(0, rig->events[GM_EVENT_NO_ROOM]);
+	EXPECT_EQ(config->swap > 0, rig->events[GM_EVENT_OVERDUE] > 0);
 	EXPECT_EQ(config->swap > 0, rig->events[GM_EVENT_SWAP_IN] > 0);
 	EXPECT_EQ(0, rig_stats(rig).used_bytes + rig_stats(rig).staging_bytes);
 }
