@@ -50,6 +50,7 @@
 #define GPUMEM_IOC_KEEP (1u << 3)
 #define GPUMEM_IOC_DRY_RUN (1u << 4)
 #define GPUMEM_IOC_CLEAR_PINS (1u << 5)
+#define GPUMEM_IOC_SWAPPABLE (1u << 6)
 
 /* Features */
 #define GPUMEM_IOC_FEATURE_SWAP (1u << 0) /* swap= is not 0 */
@@ -297,6 +298,41 @@ struct gpumem_ioc_explain {
 	char text[2048];
 };
 
+/**
+ * struct gpumem_ioc_program - what `gpumem run` says about the program that has a descriptor.
+ * @priority: of its files and its requests for room
+ * @group: a number that it shares with its parent and children, or 0. Each user has their own.
+ * @limit: the most that the group's temporaries may be granted on each device, or 0
+ * @used: out: what they are granted on @device now
+ */
+struct gpumem_ioc_program {
+	__u32 flags;
+	__u32 device;
+	__s64 priority;
+	__u64 group;
+	__u64 limit;
+	__u64 used;
+	__u64 reserved[3];
+};
+
+/**
+ * struct gpumem_ioc_label - what a file is to its program. Zero or "" leaves a field as it is.
+ * @address: where the program has it mapped
+ * @sequence: 1 for the program's first file, and so on
+ * @allocator: the call that made it
+ * @reason: why it is held firmly
+ */
+struct gpumem_ioc_label {
+	__u32 flags;
+	__u32 reserved[5];
+	__u64 handle;
+	__u64 generation;
+	__u64 address;
+	__u64 sequence;
+	char allocator[32];
+	char reason[96];
+};
+
 #define GPUMEM_IOC_TYPE 0xe7
 #define GPUMEM_IOC_(number, name) _IOWR(GPUMEM_IOC_TYPE, number, struct gpumem_ioc_##name)
 
@@ -444,5 +480,17 @@ struct gpumem_ioc_explain {
 
 /** GPUMEM_IOC_UNPIN_SET - control: end a working set. ENOENT if there is none by that number. */
 #define GPUMEM_IOC_UNPIN_SET GPUMEM_IOC_(0x31, unset)
+
+/* Programs under `gpumem run` */
+
+/**
+ * GPUMEM_IOC_PROGRAM - control: say that this descriptor's temporaries are a program's memory, and
+ * with SWAPPABLE that it leases them. It may be repeated. EPERM for a priority above 0, unless the
+ * caller is root or the mounting user. Past the limit, GPUMEM_IOC_ALLOC fails with EDQUOT.
+ */
+#define GPUMEM_IOC_PROGRAM GPUMEM_IOC_(0x40, program)
+
+/** GPUMEM_IOC_LABEL - control: describe one of this descriptor's temporaries. */
+#define GPUMEM_IOC_LABEL GPUMEM_IOC_(0x41, label)
 
 #endif

@@ -1,306 +1,275 @@
 // SPDX-License-Identifier: Apache-2.0
 /*
- * The calls that free the pool's memory.
+ * Freeing memory once the GPU has finished with it.
  *
- * A free has to wait for the whole context, and that would invalidate any graph capture, even in a
- * mode that allows the driver's own cuMemFree(). The driver cannot be asked whether any stream is
- * capturing, so captures are counted here, and a free is put off until the last has ended.
+ * A plain free waits for the whole context. That would invalidate any graph capture, even in a mode
+ * that allows the driver's own cuMemFree(), so it is put off until the last has ended. A free in
+ * stream order records an event, which a thread polls.
  */
-#include <errno.h>
-#include <pthread.h>
-#include <stdlib.h>
-#include <sys/queue.h>
+#include "preload/heap.h"
 
-#include "preload/preload.h"
+#define POLL_NS (10 * GM_NS_PER_MS)
+/* How many of the latest frees an allocation looks through. */
+#define REUSE_DEPTH 64
 
-struct postponed {
-	CUdeviceptr address;
-	SLIST_ENTRY(postponed) link;
-};
+static struct gm_ranges postponed = TAILQ_HEAD_INITIALIZER(postponed);
+static struct gm_ranges pending = TAILQ_HEAD_INITIALIZER(pending);
+static bool collecting, has_thread, untrimmed;
 
-static pthread_rwlock_t freeing = PTHREAD_RWLOCK_INITIALIZER; /* read-locked while a free waits */
-/* Taken after freeing; guards the two variables below. */
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static unsigned int captures;
-static SLIST_HEAD(, postponed) postponed;
-static _Atomic uint64_t async_frees, async_flushed;
-
-static CUresult free_now(CUdeviceptr address)
+/* Locked. */
+static struct gm_range *retire(CUdeviceptr address, enum gm_range_kind kind)
 {
-	struct gpumem_block block;
-	CUresult queued;
-	int err;
+	struct gm_range *range = gm_range_at(address);
 
-	if (gpumem_pool_find(address, &block))
-		return CUDA_ERROR_INVALID_VALUE;
-	/* The library waits for the primary context only, and the program may have its own. */
-	queued = GM_REAL(cuCtxPushCurrent_v2, block.context);
-	if (!queued) {
-		queued = gm_real()->cuCtxSynchronize();
-		GM_REAL(cuCtxPopCurrent_v2, &(CUcontext){ NULL });
+	if (!range || range->address != address || range->kind != kind)
+		return NULL;
+	gm_heap_retire(range);
+	return range;
+}
+
+static CUresult finish(struct gm_range *range)
+{
+	struct gm_heap *heap = range->heap;
+	const uint64_t gpus = heap ? gm_gpu_bit(heap->ordinal) | heap->peers : GM_ALL_GPUS;
+	const CUresult code = gm_wait(gpus);
+
+	if (!gm_wait_is_done(code)) {
+		gm_lock();
+		TAILQ_INSERT_TAIL(&postponed, range, link);
+		gm_unlock();
+		return code == GM_WAIT_BARRED ? CUDA_SUCCESS : code;
 	}
-	err = gpumem_pool_free(address);
-	if (!err)
-		return CUDA_SUCCESS;
-	if (err == -ENOENT)
-		return CUDA_ERROR_INVALID_VALUE;
-	return queued ? queued : CUDA_ERROR_UNKNOWN;
-}
-
-/* Call with the lock held. */
-static bool is_postponed(CUdeviceptr address)
-{
-	const struct postponed *entry;
-
-	SLIST_FOREACH(entry, &postponed, link)
-		if (entry->address == address)
-			return true;
-	return false;
-}
-
-/* Call with the lock held. */
-static CUresult postpone(CUdeviceptr address)
-{
-	struct postponed *entry = malloc(sizeof(*entry));
-
-	if (!entry)
-		return CUDA_ERROR_OUT_OF_MEMORY;
-	entry->address = address;
-	SLIST_INSERT_HEAD(&postponed, entry, link);
-	return CUDA_SUCCESS;
-}
-
-static CUresult free_or_postpone(CUdeviceptr address)
-{
-	CUresult code = CUDA_SUCCESS;
-	bool later;
-
-	pthread_rwlock_rdlock(&freeing);
-	pthread_mutex_lock(&lock);
-	later = captures;
-	if (later)
-		code = postpone(address);
-	pthread_mutex_unlock(&lock);
-	if (!later)
-		code = free_now(address);
-	pthread_rwlock_unlock(&freeing);
+	gm_range_release(range);
+	gm_heap_trim_all(false);
 	return code;
 }
 
-/* Whether a program may free @address, which lies in @block. */
-static bool is_live_start(const struct gpumem_block *block, CUdeviceptr address)
+void gm_free_postponed(void)
 {
-	bool live;
+	struct gm_ranges due = TAILQ_HEAD_INITIALIZER(due);
+	struct gm_range *range;
 
-	pthread_mutex_lock(&lock);
-	live = address == block->pointer && !is_postponed(address);
-	pthread_mutex_unlock(&lock);
-	return live;
-}
-
-CUresult cuMemFree_v2(CUdeviceptr address)
-{
-	struct gpumem_block block;
-
-	if (gpumem_pool_find(address, &block))
-		return GM_REAL(cuMemFree_v2, address);
-	return is_live_start(&block, address) ? free_or_postpone(address) :
-						CUDA_ERROR_INVALID_VALUE;
-}
-
-/* Freeing in stream order */
-
-/* Return: the primary context of a GPU if it is active, or NULL. */
-static CUcontext primary_context(CUdevice device)
-{
-	CUcontext context = NULL;
-	unsigned int flags;
-	int active;
-
-	if (!GM_REAL(cuDevicePrimaryCtxGetState, device, &flags, &active) && active &&
-	    !GM_REAL(cuDevicePrimaryCtxRetain, &context, device))
-		GM_REAL(cuDevicePrimaryCtxRelease_v2, device);
-	return context;
-}
-
-static CUresult free_in_order(const struct gpumem_block *block, CUdeviceptr address,
-			      CUstream stream)
-{
-	CUstreamCaptureStatus status;
-	CUcontext context;
-	CUresult code = GM_REAL(cuStreamIsCapturing, stream, &status);
-
-	if (!code)
-		code = GM_REAL(cuStreamGetCtx, stream, &context);
-	if (code)
-		return code;
-	/* During a capture, only memory that the graph itself allocated may be freed. */
-	if (status != CU_STREAM_CAPTURE_STATUS_NONE || !is_live_start(block, address))
-		return CUDA_ERROR_INVALID_VALUE;
-	if (context == primary_context(block->ordinal) &&
-	    !gpumem_pool_free_async(address, stream)) {
-		async_frees++;
-		return CUDA_SUCCESS;
+	gm_lock();
+	if (!gm_wait_is_barred() && !gm_run.forked)
+		TAILQ_CONCAT(&due, &postponed, link);
+	gm_unlock();
+	while ((range = TAILQ_FIRST(&due))) {
+		TAILQ_REMOVE(&due, range, link);
+		finish(range);
 	}
-	return GM_REAL(cuStreamSynchronize, stream) ?: free_or_postpone(address);
 }
 
-/* Programs may pass this memory from cuMemAlloc(), and so one of the pool's blocks. */
-CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream)
+CUresult gm_free_now(CUdeviceptr address, enum gm_range_kind kind)
 {
-	struct gpumem_block block;
+	struct gm_range *range;
+	CUresult code;
 
-	if (gpumem_pool_find(address, &block))
-		return GM_REAL(cuMemFreeAsync, address, stream);
-	return free_in_order(&block, address, stream);
+	gm_lock();
+	range = retire(address, kind);
+	gm_unlock();
+	if (!range)
+		return CUDA_ERROR_INVALID_VALUE;
+	code = finish(range);
+	/* The capture that put it off may have ended just before it was listed. */
+	gm_free_postponed();
+	return code;
 }
 
-static CUstream per_thread(CUstream stream)
+/* In stream order */
+
+/* Return: whether the GPU has finished with it. Its event is then destroyed. */
+static bool is_due(const struct gm_range *range, bool wait)
 {
-	return stream ?: CU_STREAM_PER_THREAD; /* NOLINT(performance-no-int-to-ptr) */
+	CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+	bool due;
+
+	if (GM_REAL(cuCtxPushCurrent_v2, range->context))
+		return false;
+	/* In the usual mode, these calls would invalidate another thread's capture. */
+	GM_REAL(cuThreadExchangeStreamCaptureMode, &mode);
+	due = gm_wait_is_done(wait ? GM_REAL(cuEventSynchronize, range->event) :
+				     GM_REAL(cuEventQuery, range->event));
+	if (due)
+		GM_REAL(cuEventDestroy_v2, range->event);
+	GM_REAL(cuThreadExchangeStreamCaptureMode, &mode);
+	GM_REAL(cuCtxPopCurrent_v2, &(CUcontext){ NULL });
+	return due;
 }
 
-CUresult cuMemFreeAsync_ptsz(CUdeviceptr address, CUstream stream)
+bool gm_free_collect(bool all)
 {
-	struct gpumem_block block;
+	struct gm_ranges polled = TAILQ_HEAD_INITIALIZER(polled);
+	struct gm_ranges later = TAILQ_HEAD_INITIALIZER(later);
+	struct gm_range *range;
+	bool any = false;
 
-	if (gpumem_pool_find(address, &block))
-		return GM_REAL(cuMemFreeAsync_ptsz, address, stream);
-	return free_in_order(&block, address, per_thread(stream));
+	if (gm_run.forked)
+		return false;
+	gm_lock();
+	for (; collecting; any = true)
+		gm_sleep(GM_NEVER);
+	collecting = true;
+	TAILQ_CONCAT(&polled, &pending, link);
+	while ((range = TAILQ_FIRST(&polled))) {
+		bool due;
+
+		TAILQ_REMOVE(&polled, range, link);
+		gm_unlock();
+		due = is_due(range, all);
+		if (due)
+			gm_range_release(range);
+		gm_lock();
+		if (!due)
+			TAILQ_INSERT_TAIL(&later, range, link);
+		any |= due;
+	}
+	TAILQ_CONCAT(&later, &pending, link);
+	TAILQ_CONCAT(&pending, &later, link);
+	collecting = false;
+	untrimmed |= any;
+	gm_wake();
+	gm_unlock();
+	return any;
 }
 
 bool gm_free_flush(void)
 {
-	uint64_t count = async_frees;
+	const bool any = gm_free_collect(true);
 
-	if (count == async_flushed)
-		return false;
-	gpumem_flush(gm_session_mount());
-	async_flushed = count;
-	return true;
+	return gm_heap_trim_all(true) || any;
 }
 
-/* Captures */
-
-/* Do the frees that were put off. With @regardless, do them even if a capture is under way. */
-static void free_postponed(bool regardless)
+/* Files that have become empty stay for one more round, since a loop will want them again. */
+static void *poll_events(void *unused)
 {
-	pthread_rwlock_rdlock(&freeing);
-	pthread_mutex_lock(&lock);
-	while (!SLIST_EMPTY(&postponed) && (regardless || !captures)) {
-		struct postponed *entry = SLIST_FIRST(&postponed);
+	pthread_setname_np(pthread_self(), "gpumem-free");
+	gm_lock();
+	for (;;) {
+		uint64_t until;
 
-		SLIST_REMOVE_HEAD(&postponed, link);
-		pthread_mutex_unlock(&lock);
-		free_now(entry->address);
-		free(entry);
-		pthread_mutex_lock(&lock);
+		while (TAILQ_EMPTY(&pending) && !untrimmed)
+			gm_sleep(GM_NEVER);
+		until = gm_now_ns() + POLL_NS;
+		while (gm_sleep(until))
+			;
+		untrimmed = false;
+		gm_background_begin();
+		gm_unlock();
+		gm_heap_trim_all(false);
+		gm_free_collect(false);
+		gm_lock();
+		gm_background_end();
 	}
-	pthread_mutex_unlock(&lock);
-	pthread_rwlock_unlock(&freeing);
+	return unused;
 }
 
-static void count_capture(void)
+static CUresult record(CUevent *event, CUstream stream, CUcontext context)
 {
-	pthread_mutex_lock(&lock);
-	captures++;
-	pthread_mutex_unlock(&lock);
-	/* Wait for frees that are already synchronizing the context. */
-	pthread_rwlock_wrlock(&freeing);
-	pthread_rwlock_unlock(&freeing);
-}
+	CUresult code = GM_REAL(cuCtxPushCurrent_v2, context);
 
-static void uncount_capture(void)
-{
-	pthread_mutex_lock(&lock);
-	captures -= captures > 0;
-	pthread_mutex_unlock(&lock);
-	free_postponed(false);
-}
-
-static CUresult begun(CUresult code)
-{
 	if (code)
-		uncount_capture();
+		return code;
+	code = GM_REAL(cuEventCreate, event, CU_EVENT_DISABLE_TIMING | CU_EVENT_BLOCKING_SYNC);
+	if (!code) {
+		code = GM_REAL(cuEventRecord, *event, stream);
+		if (code)
+			GM_REAL(cuEventDestroy_v2, *event);
+	}
+	GM_REAL(cuCtxPopCurrent_v2, &context);
 	return code;
 }
 
-CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode)
+CUresult gm_free_in_order(CUdeviceptr address, CUstream stream, CUcontext context)
 {
-	count_capture();
-	return begun(GM_REAL(cuStreamBeginCapture_v2, stream, mode));
+	struct gm_range *range = NULL;
+	CUevent event;
+	CUresult code = record(&event, stream, context);
+
+	if (code)
+		return code;
+	gm_lock();
+	has_thread = has_thread || !gm_background_start(poll_events);
+	range = retire(address, GM_RANGE_BLOCK);
+	if (range) {
+		range->event = event;
+		range->stream = stream;
+		range->context = context;
+		if (TAILQ_EMPTY(&pending))
+			gm_wake();
+		TAILQ_INSERT_TAIL(&pending, range, link);
+	}
+	gm_unlock();
+	if (!range)
+		GM_REAL(cuEventDestroy_v2, event);
+	return range ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuStreamBeginCapture_v2_ptsz(CUstream stream, CUstreamCaptureMode mode)
+CUdeviceptr gm_free_reuse(const struct gm_heap *heap, uint64_t size, CUstream stream)
 {
-	count_capture();
-	return begun(GM_REAL(cuStreamBeginCapture_v2_ptsz, stream, mode));
+	unsigned int depth = 0;
+	struct gm_range *range;
+	CUdeviceptr address = 0;
+	CUevent event = NULL;
+
+	gm_lock();
+	TAILQ_FOREACH_REVERSE(range, &pending, gm_ranges, link)
+	{
+		if (depth++ == REUSE_DEPTH)
+			break;
+		if (range->heap == heap && range->stream == stream && gm_heap_reuse(range, size)) {
+			TAILQ_REMOVE(&pending, range, link);
+			address = range->address;
+			event = range->event;
+			break;
+		}
+	}
+	gm_unlock();
+	if (!address)
+		return 0;
+	/* The same handle can name another stream: each thread's own, or a new one. */
+	if (GM_REAL(cuStreamWaitEvent, stream, event, 0))
+		GM_REAL(cuEventSynchronize, event);
+	GM_REAL(cuEventDestroy_v2, event);
+	return address;
 }
 
-CUresult cuStreamBeginCaptureToGraph(CUstream stream, CUgraph graph, const CUgraphNode *after,
-				     const CUgraphEdgeData *edges, size_t count,
-				     CUstreamCaptureMode mode)
+static CUcontext context_of(const struct gm_range *range)
 {
-	count_capture();
-	return begun(
-		GM_REAL(cuStreamBeginCaptureToGraph, stream, graph, after, edges, count, mode));
+	return range->heap ? range->heap->context : range->context;
 }
 
-CUresult cuStreamBeginCaptureToGraph_ptsz(CUstream stream, CUgraph graph, const CUgraphNode *after,
-					  const CUgraphEdgeData *edges, size_t count,
-					  CUstreamCaptureMode mode)
+/* Locked: any block or import of @context, which is then being freed. */
+static struct gm_range *retire_any(CUcontext context)
 {
-	count_capture();
-	return begun(GM_REAL(cuStreamBeginCaptureToGraph_ptsz, stream, graph, after, edges, count,
-			     mode));
+	CUdeviceptr address = 0;
+	struct gm_range *range;
+
+	TAILQ_FOREACH(range, &postponed, link) {
+		if (context_of(range) == context) {
+			TAILQ_REMOVE(&postponed, range, link);
+			return range;
+		}
+	}
+	for (; (range = gm_range_from(address)); address = range->address + range->size) {
+		if (context_of(range) == context &&
+		    (range->kind == GM_RANGE_BLOCK || range->kind == GM_RANGE_IMPORT)) {
+			gm_heap_retire(range);
+			break;
+		}
+	}
+	return range;
 }
 
-static bool is_capturing(CUstream stream)
+void gm_free_context(CUcontext context)
 {
-	CUstreamCaptureStatus status;
+	while (!gm_run.forked) {
+		struct gm_range *range;
 
-	return !GM_REAL(cuStreamIsCapturing, stream, &status) &&
-	       status != CU_STREAM_CAPTURE_STATUS_NONE;
-}
-
-/* Only some of this call's errors end the capture, so ask the stream whether it has ended. */
-CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph)
-{
-	bool was = is_capturing(stream);
-	CUresult code = GM_REAL(cuStreamEndCapture, stream, graph);
-
-	if (!code || (was && !is_capturing(stream)))
-		uncount_capture();
-	return code;
-}
-
-CUresult cuStreamEndCapture_ptsz(CUstream stream, CUgraph *graph)
-{
-	return cuStreamEndCapture(per_thread(stream), graph);
-}
-
-/* Resets */
-
-/* A reset destroys the events that pending frees wait on, and all cuMemAlloc() memory. */
-static void before_reset(CUdevice device)
-{
-	CUcontext context = primary_context(device);
-
-	if (!context)
-		return;
-	gm_free_flush();
-	free_postponed(true);
-	gpumem_pool_clear(context);
-}
-
-CUresult cuDevicePrimaryCtxReset(CUdevice device)
-{
-	before_reset(device);
-	return GM_REAL(cuDevicePrimaryCtxReset, device);
-}
-
-CUresult cuDevicePrimaryCtxReset_v2(CUdevice device)
-{
-	before_reset(device);
-	return GM_REAL(cuDevicePrimaryCtxReset_v2, device);
+		gm_lock();
+		range = retire_any(context);
+		gm_unlock();
+		if (!range)
+			return;
+		gm_range_release(range);
+	}
 }

@@ -30,9 +30,12 @@ INTERFACES = {
     "lib/plan_schedule.c": ["plan/util.h"],
     "tools": ["include/gpumem.h", "include/gpumem_ioctl.h", "include/gpumem_plan.h"],
     "tools/cmd/doctor.c": ["cuda/gpus.h", "include/address.h"],
-    "tools/cmd/run.c": ["cuda/locate.h", "preload/settings.h"],
+    "tools/cmd/run.c": ["cuda/locate.h", "include/program.h", "preload/settings.h"],
     "tools/cmd/who.c": ["cuda/driver.h", "cuda/nvml.h"],
-    "preload": ["include/gpumem.h", "cuda/abi.h", "cuda/driver.h"],
+    "preload": [
+        *("include/gpumem_ioctl.h", "include/program.h"),
+        *("cuda/abi_programs.h", "cuda/driver.h"),
+    ],
     "python": ["include/gpumem.h"],
 }
 
@@ -43,7 +46,7 @@ FOREIGN_HEADERS = {
     "cuda*.h": [],
     "nvml.h": [],
     "Python.h": [],
-    "bsd/*": ["core", "fs"],
+    "bsd/*": ["core", "fs", "preload"],
     "uthash.h": ["fs", "tools"],
     "systemd/*": ["fs"],
     **{name: ["tools"] for name in ("csv.h", "curses.h", "jansson.h", "libsmartcols.h")},

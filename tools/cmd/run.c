@@ -15,7 +15,8 @@
 
 #include "common/size.h"
 #include "cuda/locate.h"
-#include "include/gpumem.h"
+#include "include/gpumem_ioctl.h"
+#include "include/program.h"
 #include "preload/settings.h"
 #include "tools/cmd/commands.h"
 #include "tools/cmd/target.h"
@@ -25,16 +26,24 @@
 #define EXIT_CANNOT_RUN 126
 #define EXIT_NOT_FOUND 127
 
+#define MAX_PRIORITY 100
+
 static const char help[] =
-	"Usage: gpumem run [--min-size SIZE] [--keep] [--root DIR] [--] COMMAND [ARGUMENT]...\n"
+	"Usage: gpumem run [OPTION]... [--] COMMAND [ARGUMENT]...\n"
 	"Run a CUDA program with its device allocations as files in devN/COMM-PID/.\n"
 	"\n"
-	"  --min-size SIZE  leave smaller allocations to the driver (default 2M)\n"
+	"  --all            make files of every kind and size of allocation\n"
+	"  --swappable      --all, and give up the GPU when others need it (experimental)\n"
+	"  --limit SIZE     --all, and cap the program and its children on each GPU\n"
+	"  --priority N     go before programs of lower priority (default 0)\n"
+	"  --recall-always  --swappable, and unmap everything after each call (for tests)\n"
+	"  --min-size SIZE  smaller allocations get no file of their own (default 2M)\n"
 	"  --keep           when it ends, keep the files that it has not freed\n"
 	"  --root DIR       the mount (default $GPUMEM_ROOT, else /gpumem)\n"
 	"\n"
 	"Examples:\n"
 	"  gpumem run -- python train.py &  du -sh /gpumem/dev0/python-$!\n"
+	"  gpumem run --swappable -- python main.py &\n"
 	"  gpumem run --keep -- ./crashes;  ls -l /gpumem/dev0/crashes-*\n";
 
 static const struct gm_library preload = {
@@ -43,15 +52,27 @@ static const struct gm_library preload = {
 };
 
 struct request {
-	uint64_t min_size;
+	uint64_t min_size, limit, group;
+	int64_t priority;
 	const char *root;
-	bool keep;
+	bool keep, all, swappable, recall_always;
 };
 
 static void set(const char *name, const char *value)
 {
 	if (setenv(name, value, 1))
 		err(EXIT_FAILURE, "cannot set %s", name);
+}
+
+static void set_number(const char *name, uint64_t number, bool wanted)
+{
+	char text[32];
+
+	snprintf(text, sizeof(text), "%" PRIu64, number);
+	if (wanted)
+		set(name, text);
+	else
+		unsetenv(name);
 }
 
 static void prepend(const char *name, const char *path)
@@ -95,14 +116,65 @@ static void warn_of_expandable_segments(void)
 			continue;
 		value += strlen("expandable_segments");
 		if (!strncasecmp(value + strspn(value, ": "), "true", strlen("true")))
-			warnx("%s turns on PyTorch's expandable segments, which will not be files; remove expandable_segments:True",
+			warnx("%s turns on PyTorch's expandable segments, which will not be files; add --all, or remove expandable_segments:True",
 			      names[i]);
 	}
 }
 
+/* A run inside a run with a limit is one of its children, and can only lower that limit. */
+static void join_group(struct request *request)
+{
+	const char *limit = getenv(GM_RUN_LIMIT), *group = getenv(GM_RUN_GROUP);
+	uint64_t outer;
+
+	if (limit && group && !gm_count_parse(limit, &outer) &&
+	    !gm_count_parse(group, &request->group))
+		request->limit = request->limit && request->limit < outer ? request->limit : outer;
+	else if (request->limit && getentropy(&request->group, sizeof(request->group)))
+		err(EXIT_FAILURE, "cannot get a random number");
+}
+
+/* The preload library sends the same, but a refusal then would be too late. */
+static void check_daemon(struct gpumem *mount, const struct request *request)
+{
+	struct gpumem_ioc_program program = {
+		.priority = request->priority,
+		.group = request->group,
+		.limit = request->limit,
+	};
+	int result;
+
+	if (!request->limit && !request->priority)
+		return;
+	result = gpumem_private_control(mount, 0, GPUMEM_IOC_PROGRAM, &program);
+	if (result == -EPERM)
+		errx(EXIT_FAILURE, "only root or the mounting user may use a --priority above 0");
+	if (result) {
+		gm_warn("--limit and --priority cannot be used: %s", gpumem_error());
+		exit(EXIT_FAILURE);
+	}
+}
+
+static void pass_options(const struct request *request)
+{
+	const bool swappable = request->swappable || request->recall_always;
+	const bool all = request->all || swappable || request->limit;
+
+	set_number(GM_RUN_MIN_SIZE, request->min_size, true);
+	set_number(GM_RUN_KEEP, 1, request->keep);
+	set_number(GM_RUN_ALL, 1, all);
+	set_number(GM_RUN_SWAPPABLE, 1, swappable);
+	set_number(GM_RUN_RECALL_ALWAYS, 1, request->recall_always);
+	set_number(GM_RUN_LIMIT, request->limit, request->limit);
+	set_number(GM_RUN_GROUP, request->group, request->limit);
+	set_number(GM_RUN_PRIORITY, (uint64_t)request->priority, request->priority);
+	if (!all)
+		warn_of_expandable_segments();
+}
+
 static void prepare(const struct request *request)
 {
-	char path[PATH_MAX], number[32];
+	char path[PATH_MAX];
 	struct gpumem *mount;
 
 	if (gpumem_open(request->root, &mount) || choose_driver(mount)) {
@@ -110,24 +182,34 @@ static void prepare(const struct request *request)
 		exit(EXIT_FAILURE);
 	}
 	set("GPUMEM_ROOT", gpumem_root(mount));
+	check_daemon(mount, request);
 	gpumem_close(mount);
 
 	gm_locate(&preload, path, sizeof(path));
 	if (access(path, R_OK))
 		err(EXIT_FAILURE, "%s is needed; reinstall gpumemfs", gm_text_escape(path));
 	prepend("LD_PRELOAD", path);
-	snprintf(number, sizeof(number), "%" PRIu64, request->min_size);
-	set(GM_RUN_MIN_SIZE, number);
-	if (request->keep)
-		set(GM_RUN_KEEP, "1");
-	else
-		unsetenv(GM_RUN_KEEP);
-	warn_of_expandable_segments();
+	pass_options(request);
+}
+
+static int64_t parse_priority(const char *text)
+{
+	uint64_t size;
+
+	if (gm_count_parse(text + (*text == '-'), &size) || size > MAX_PRIORITY)
+		gm_usage_error("--priority takes a whole number from -%d to %d", MAX_PRIORITY,
+			       MAX_PRIORITY);
+	return *text == '-' ? -(int64_t)size : (int64_t)size;
 }
 
 int gm_command_run(int argc, char **argv)
 {
 	static const struct option options[] = {
+		{ "all", no_argument, NULL, 'a' },
+		{ "swappable", no_argument, NULL, 's' },
+		{ "limit", required_argument, NULL, 'l' },
+		{ "priority", required_argument, NULL, 'p' },
+		{ "recall-always", no_argument, NULL, 'R' },
 		{ "min-size", required_argument, NULL, 'm' },
 		{ "keep", no_argument, NULL, 'k' },
 		{ "root", required_argument, NULL, 'r' },
@@ -141,6 +223,13 @@ int gm_command_run(int argc, char **argv)
 
 	while ((option = gm_next_option(argc, argv, &syntax))) {
 		request.keep |= option == 'k';
+		request.all |= option == 'a';
+		request.swappable |= option == 's';
+		request.recall_always |= option == 'R';
+		if (option == 'p')
+			request.priority = parse_priority(optarg);
+		if (option == 'l' && (gm_size_parse(optarg, 0, &request.limit) || !request.limit))
+			gm_usage_error("--limit takes a size above 0, such as 8G");
 		if (option == 'r')
 			request.root = optarg;
 		if (option == 'm' && gm_size_parse(optarg, 0, &request.min_size))
@@ -148,6 +237,7 @@ int gm_command_run(int argc, char **argv)
 	}
 	if (optind == argc)
 		gm_usage_error("run needs a command, as in 'gpumem run -- python train.py'");
+	join_group(&request);
 	prepare(&request);
 	execvp(argv[optind], argv + optind);
 	cause = errno;
