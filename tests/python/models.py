@@ -286,6 +286,19 @@ class Converting(ModelCase):
         self.assertNotEqual(converted, gpumem.load(source, dtype="float16"))
         self.assertTrue((converted / "mine").is_symlink())
 
+    def test_converting_again_leaves_a_lessee_the_outdated_copy(self):
+        self.tiny().save_pretrained(self.disk)
+        source = self.copy_in()
+        path = gpumem.load(source, dtype="float16") / "model.safetensors"
+        with gpumem.attach(path, swappable=True) as buffer:
+            with gpumem.use(buffer):
+                old = os.getxattr(path, "user.gpumem.handle")
+            shutil.copy(self.disk / "model.safetensors", source)
+            gpumem.load(source, dtype="float16")
+            self.assertNotEqual(old, os.getxattr(path, "user.gpumem.handle"))
+            with gpumem.use(buffer):
+                self.assertLess(0, self.mount.stat("deleted_bytes"))
+
     def test_converting_in_place_names_a_link_out_of_the_mount(self):
         self.tiny().save_pretrained(self.disk)
         source = self.copy_in()
