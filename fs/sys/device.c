@@ -127,6 +127,10 @@ static void show_stats(struct gm_fs *fs, const struct gm_file *file, FILE *out)
 	SHOW(swap_warm_bytes);
 	SHOW(warm_bytes);
 	SHOW(host_bytes);
+	SHOW(leased_bytes);
+	SHOW(overdue_bytes);
+	SHOW(recalls);
+	SHOW(overdue_recalls);
 #undef SHOW
 }
 

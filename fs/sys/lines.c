@@ -65,6 +65,7 @@ static void print_figures(const struct row *row, FILE *out)
 	at = put_flag(at, "\",\"pin\":", stat->pin);
 	at = put_number(at, ",\"pins\":", stat->pins);
 	at = put_number(at, ",\"attaches\":", stat->attaches);
+	at = put_number(at, ",\"leases\":", stat->leases);
 	at = put_number(at, ",\"idle_ms\":", stat->idle_ms);
 	at = put_number(at, ",\"uid\":", stat->uid);
 	at = put_flag(at, ",\"temporary\":", row->temporary);

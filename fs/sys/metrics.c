@@ -26,6 +26,8 @@ static const struct figure figures[] = {
 	GAUGE(spare_bytes, "Memory held from the driver that no file has."),
 	GAUGE(requested_bytes, "The sizes of all files, wherever their bytes are."),
 	GAUGE(pinned_bytes, "Memory of pinned and attached files."),
+	GAUGE(leased_bytes, "Memory that only swappable buffers have mapped."),
+	GAUGE(overdue_bytes, "Leased memory that was recalled and not given back in time."),
 	GAUGE(swapped_bytes, "Data that is only on the host."),
 	GAUGE(staging_bytes, "Data on the host, clean copies included."),
 	GAUGE(deleted_bytes, "Memory of deleted files that are still held."),
@@ -44,6 +46,8 @@ static const struct figure figures[] = {
 	COUNTER(swap_out_bytes, "Data copied from the device to staging."),
 	COUNTER(compactions, "Compactions of regions."),
 	COUNTER(compacted_bytes, "Data moved by compaction."),
+	COUNTER(recalls, "Recalls of leases."),
+	COUNTER(overdue_recalls, "Recalls that were not answered in time."),
 	COUNTER(alloc_failures, "Requests that failed for want of room."),
 	COUNTER(copy_failures, "Copies that the driver failed."),
 };

@@ -3,6 +3,7 @@
 
 #include <limits.h>
 
+#include "fs/attach/lease.h"
 #include "fs/daemon/process.h"
 #include "fs/daemon/settings.h"
 #include "fs/tree/ender.h"
@@ -76,6 +77,14 @@ static int find_endings(struct deletion *deletion)
 	return 0;
 }
 
+static void expel_lessees(struct gm_tree *tree, const struct gm_node *node)
+{
+	for (struct gm_holder *holder = gm_holder_first(tree, node->ino, 0); holder;
+	     holder = gm_holder_next(holder))
+		if (gm_holder_lease(holder))
+			gm_lease_expel(gm_holder_lease(holder));
+}
+
 /* This drops the tree's lock, since it reads /proc and logs. */
 static void start_endings_relock(const struct deletion *deletion, bool deleted)
 {
@@ -111,8 +120,15 @@ int gm_delete(struct gm_fs *fs, const struct gm_caller *caller, struct gm_entry 
 		return gm_dir_unlink(&fs->tree, entry);
 
 	err = kills(&deletion) ? find_endings(&deletion) : 0;
-	if (!err)
-		err = gm_dir_unlink(&fs->tree, entry);
+	if (!err) {
+		gm_node_open(node);
+		gm_dir_unlink(&fs->tree, entry);
+		if (deletion.temporary)
+			expel_lessees(&fs->tree, node);
+		else
+			gm_leased_revoke(fs, node);
+		gm_node_close(&fs->tree, node);
+	}
 	start_endings_relock(&deletion, !err);
 	return err;
 }

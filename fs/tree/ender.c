@@ -5,6 +5,7 @@
 #include <sys/param.h>
 
 #include "common/clock.h"
+#include "fs/attach/lease.h"
 #include "fs/daemon/log.h"
 #include "fs/daemon/process.h"
 #include "fs/daemon/settings.h"
@@ -60,7 +61,22 @@ static bool terminate(struct gm_fs *fs, struct gm_ending *ending)
 
 static bool has_answered(struct gm_fs *fs, const struct gm_ending *ending)
 {
-	return false;
+	struct gm_holder *holder;
+	bool answered = true;
+
+	gm_tree_lock(&fs->tree);
+	holder = gm_holder_first(&fs->tree, ending->ino, ending->peer->pid);
+	for (; answered && holder && holder->pid == ending->peer->pid;
+	     holder = gm_holder_next(holder)) {
+		struct gm_lease *lease = gm_holder_lease(holder);
+		struct gm_lease_stat stat = { 0 };
+
+		if (lease)
+			gm_lease_stat(lease, &stat);
+		answered = !stat.mapped || stat.acknowledged;
+	}
+	gm_tree_unlock(&fs->tree);
+	return answered;
 }
 
 /* Return: whether there is more to do. After SIGKILL it only shows as ending for a while. */
@@ -92,7 +108,7 @@ static void advance_or_finish(struct gm_fs *fs, struct gm_ending *ending)
 
 void gm_ender_add(struct gm_fs *fs, struct gm_ending *ending)
 {
-	uint64_t recall_ms = 1000;
+	uint64_t recall_ms = gm_settings_get(fs).recall_ms;
 
 	ending->grace_ns = MIN(MAX(recall_ms, LEAST_GRACE_MS), MOST_GRACE_MS) * GM_NS_PER_MS;
 	ending->due_ns = ending->unless_answered ? gm_now_ns() + recall_ms * GM_NS_PER_MS : 0;

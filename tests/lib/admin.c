@@ -119,8 +119,9 @@ MOUNT_TEST(every_way_of_taking_memory_back_recalls, GPU)
 	expect_recalled(holder);
 	ASSERT_EQ(0, text_write("sys/dev0/limit", "16M"));
 	ASSERT_EQ(0, holder_do(holder, CHECK));
-	ASSERT_EQ(0, text_write("sys/options", "headroom=15M"));
-	expect_recalled(holder);
+	ASSERT_EQ(0, text_write("sys/options", "headroom=14M"));
+	EXPECT_GE(MIB(2), mount_stat(0, "used_bytes"));
+	EXPECT_TRUE(is_shown(holder, "swapped"));
 	ASSERT_EQ(0, text_write("sys/options", "headroom=0"));
 	EXPECT_EQ(0, holder_do(holder, CHECK));
 	holder_quit(holder);
@@ -151,7 +152,7 @@ MOUNT_TEST(errors_name_an_overdue_holder, GPU ",recall=0.05")
 
 		EXPECT_SUBSTR(th_format("process %d", holder.pid), said);
 		EXPECT_SUBSTR("dev0/a", said);
-		EXPECT_NULL(strstr(said, "staging"));
+		EXPECT_NULL(strstr(said, "staging")) TH_LOG("%s", said);
 	}
 	EXPECT_TRUE(is_shown(holder, "overdue"));
 	ASSERT_OK(kill(holder.pid, SIGCONT));

@@ -2,6 +2,7 @@
 #include "tools/cmd/overdue.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 #include "tools/ui/text.h"
 
@@ -10,8 +11,11 @@ void gm_overdue_read(struct gm_overdue *overdue, const struct gm_target *target)
 	struct gm_target whole = *target;
 
 	gm_overdue_free(overdue);
-	whole.within = ""; /* a link may have led out of it */
+	/* All of its devices, since a link may have led out of it. */
+	whole.within = "";
+	whole.path = gm_format("%s", gpumem_root(target->mount));
 	gm_files_read(&whole, &overdue->files);
+	free(whole.path);
 	for (size_t i = 0; i < overdue->files.count; i++) {
 		const struct gm_holds *holds = overdue->files.rows[i].holds;
 
