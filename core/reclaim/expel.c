@@ -31,7 +31,8 @@ int gm_recall_all(struct gm_op *op, struct gm_device *device, struct gm_leased *
 		if (waiting && (op->cancelled || device->core->stopping))
 			return -EINTR;
 		if (waiting)
-			gm_wait_ms_unlocks(device->core, &device->core->changed, POLL_MS);
+			gm_wait_ms_unlocks(device->core, &device->core->changed,
+					   MIN(POLL_MS, device->core->config.recall_ms));
 	}
 	if (!mapped)
 		return 0;

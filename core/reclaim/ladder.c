@@ -560,11 +560,12 @@ bool gm_reclaim_shed(struct gm_op *op, struct gm_device *device)
 /* The same, and go on as the answers come, until the rest are overdue. */
 void gm_reclaim_shed_and_wait(struct gm_op *op, struct gm_device *device)
 {
-	uint64_t until = gm_now_ms() + 3 * device->core->config.recall_ms;
+	uint64_t until = gm_now_ms() + 3 * device->core->config.recall_ms + GM_CLOCK_SLACK_MS;
 
 	while (gm_reclaim_shed(op, device) && gm_now_ms() < until && !op->cancelled &&
 	       !op->cannot_wait && !device->core->stopping)
-		gm_wait_ms_unlocks(device->core, &device->core->changed, POLL_MS);
+		gm_wait_ms_unlocks(device->core, &device->core->changed,
+				   MIN(POLL_MS, device->core->config.recall_ms));
 }
 
 void gm_device_set_headroom(struct gm_op *op, struct gm_device *device, uint64_t headroom)
