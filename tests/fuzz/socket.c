@@ -2,7 +2,8 @@
 /*
  * One connection to the attach socket, over a socket pair, against a model of include/protocol.h.
  * Each message is a byte that says how to send it, a request, and an ACQUIRE's items. A secret
- * cannot be guessed, so a small first byte stands for a fresh ticket.
+ * cannot be guessed, so a small first byte stands for a fresh ticket. A LEASE's secret is
+ * what the client claims in the lease's record.
  */
 #include <errno.h>
 #include <sys/socket.h>
@@ -40,10 +41,13 @@ struct message {
 
 struct session {
 	int fd;
+	int subscribed[2]; /* the descriptors from SUBSCRIBE, or -1 */
 	struct gm_file *files[FILES];
 	struct slot {
 		enum state state;
 		size_t file;
+		bool leased, was_leased;
+		uint32_t serial;
 	} slots[MAX_MESSAGES + 1]; /* by number; the first is for all that are unknown */
 	uint64_t last_id;
 	unsigned int waiting; /* ACQUIREs that have no reply yet */
@@ -54,7 +58,8 @@ static struct slot *slot_of(struct session *session, uint64_t id)
 	return &session->slots[id <= session->last_id ? id : 0];
 }
 
-static unsigned int close_descriptors(struct msghdr *message)
+/* @kept: NULL, or two descriptors to exchange for those of the message. */
+static unsigned int close_descriptors(struct msghdr *message, int *kept)
 {
 	struct cmsghdr *header = CMSG_FIRSTHDR(message);
 	unsigned int count = header ? (header->cmsg_len - CMSG_LEN(0)) / sizeof(int) : 0;
@@ -63,13 +68,16 @@ static unsigned int close_descriptors(struct msghdr *message)
 		int fd;
 
 		memcpy(&fd, CMSG_DATA(header) + i * sizeof(int), sizeof(fd));
-		REQUIRE(!close(fd));
+		REQUIRE(!kept || count == 2);
+		REQUIRE(kept ? kept[i] < 0 || !close(kept[i]) : !close(fd));
+		if (kept)
+			kept[i] = fd;
 	}
 	return count;
 }
 
 /* Return: false once the daemon has hung up. */
-static bool receive(const struct session *session, struct gm_wire_reply *reply)
+static bool receive(struct session *session, struct gm_wire_reply *reply)
 {
 	_Alignas(struct cmsghdr) char control[CMSG_SPACE(GM_WIRE_MAX_FDS * sizeof(int))];
 	struct iovec part = { reply, sizeof(*reply) };
@@ -84,7 +92,8 @@ static bool receive(const struct session *session, struct gm_wire_reply *reply)
 	REQUIRE(size == sizeof(*reply) && !message.msg_flags);
 	REQUIRE(reply->wire_version == GM_WIRE_VERSION && reply->instance == daemon_fs()->instance);
 	REQUIRE(reply->error <= 0 && (!reply->error || !reply->count));
-	REQUIRE(close_descriptors(&message) == reply->count);
+	REQUIRE(close_descriptors(&message, reply->op == GM_WIRE_SUBSCRIBE ? session->subscribed :
+									     NULL) == reply->count);
 	return true;
 }
 
@@ -123,6 +132,7 @@ static void let_it_wait(struct session *session, const struct message *message)
 static void check_acquire(struct session *session, const struct message *message,
 			  const struct gm_wire_reply *reply)
 {
+	bool leases = false, plain = false, outer = false;
 	int err = reply->error;
 
 	REQUIRE(!err || err == -EINVAL || err == -EBADF || err == -ESTALE || err == -ENOSPC);
@@ -132,12 +142,25 @@ static void check_acquire(struct session *session, const struct message *message
 		struct slot *slot = slot_of(session, item->id);
 		struct gm_alloc_stat stat = daemon_stat(session->files[slot->file]->node);
 
-		REQUIRE(slot->state == RELEASED || slot->state == UNSURE);
-		REQUIRE(!item->reserved && !(item->flags & ~GM_WIRE_UNCHANGED));
-		REQUIRE(!item->generation || item->generation == stat.generation);
-		REQUIRE(stat.attaches && stat.state == GM_RESIDENT);
-		slot->state = ACQUIRED;
+		REQUIRE(!item->reserved);
+		outer |= item->flags == GM_WIRE_OUTER;
+		if (item->flags == GM_WIRE_OUTER)
+			continue;
+		REQUIRE(stat.state == GM_RESIDENT);
+		if (slot->leased) {
+			REQUIRE(stat.leases_mapped && !item->flags && !item->generation);
+			slot->serial++;
+			leases = true;
+		} else {
+			REQUIRE(slot->state == RELEASED || slot->state == UNSURE);
+			REQUIRE(stat.attaches && !(item->flags & ~GM_WIRE_UNCHANGED));
+			REQUIRE(!item->generation || item->generation == stat.generation);
+			plain = true;
+		}
+		if (!slot->leased || slot->state != UNSURE)
+			slot->state = ACQUIRED;
 	}
+	REQUIRE(leases ? !plain : !outer);
 }
 
 static void check_export(const struct session *session, const struct slot *slot,
@@ -169,10 +192,76 @@ static void check_use(struct session *session, const struct gm_wire_request *req
 		REQUIRE(reply->error == -EBADF);
 	} else if (request->op == GM_WIRE_EXPORT) {
 		check_export(session, slot, request, reply);
+	} else if (request->op == GM_WIRE_RELEASE && slot->leased && slot->state == UNSURE) {
+		REQUIRE(!reply->error || reply->error == -EAGAIN);
+	} else if (request->op == GM_WIRE_RELEASE && slot->leased &&
+		   request->first != slot->serial) {
+		REQUIRE(reply->error == -EAGAIN);
 	} else {
 		REQUIRE(!reply->error);
 		slot->state = request->op == GM_WIRE_FORGET ? UNKNOWN : RELEASED;
+		slot->leased &= request->op != GM_WIRE_FORGET;
 	}
+}
+
+static void check_lease(struct session *session, const struct gm_wire_request *request,
+			const struct gm_wire_reply *reply)
+{
+	struct slot *slot = slot_of(session, request->id);
+	const bool moves = request->flags & GM_WIRE_START;
+
+	if (slot->state == UNKNOWN || slot->leased ||
+	    (slot->state == UNSURE && reply->error == -EBADF)) {
+		REQUIRE(reply->error == -EBADF);
+	} else if (session->subscribed[0] < 0 || request->first >= GM_WIRE_MAX_LEASES ||
+		   (moves && request->count >= DAEMON_GRANULE)) {
+		REQUIRE(reply->error == -EINVAL);
+	} else if (reply->error) {
+		REQUIRE(moves && reply->error == -EBUSY);
+	} else {
+		REQUIRE(reply->size == sizes[slot->file] && !reply->extents && !reply->count);
+		REQUIRE(!reply->size || reply->start + reply->size <= reply->span);
+		REQUIRE(!reply->size || !moves || reply->start == request->count);
+		REQUIRE(pwrite(session->subscribed[1], request->secret, sizeof(request->secret),
+			       request->first * sizeof(struct gm_wire_record)) > 0);
+		slot->leased = slot->was_leased = true;
+		slot->serial = slot->state == ACQUIRED;
+	}
+}
+
+static void check_unlease(struct slot *slot, const struct gm_wire_reply *reply)
+{
+	REQUIRE(reply->error == (slot->leased ? 0 : -EBADF) ||
+		(slot->state == UNSURE && reply->error == -EBADF));
+	slot->leased &= !!reply->error;
+}
+
+/* @in_the_way: only one that a request may have to wait for the recall of. */
+static bool has_lease(const struct session *session, bool in_the_way)
+{
+	for (const struct slot *slot = session->slots; slot <= &session->slots[session->last_id];
+	     slot++)
+		if (slot->leased && (!in_the_way || (slot->file > 2 && slot->state != RELEASED)))
+			return true;
+	return false;
+}
+
+static void acknowledge_recalls(struct session *session)
+{
+	const int fd = session->subscribed[0];
+	struct gm_wire_recall recall;
+	ssize_t size;
+
+	while ((size = recv(fd, &recall, sizeof(recall), MSG_DONTWAIT | MSG_TRUNC)) > 0) {
+		REQUIRE(size == sizeof(recall) && recall.serial && !recall.reserved);
+		REQUIRE(slot_of(session, recall.id)->was_leased);
+		REQUIRE(send(fd, &recall, sizeof(recall), MSG_NOSIGNAL) == size);
+	}
+}
+
+static uint32_t flags_of(uint16_t op)
+{
+	return (op == GM_WIRE_ACQUIRE) * GM_WIRE_TIMEOUT | (op == GM_WIRE_LEASE) * GM_WIRE_START;
 }
 
 /* @file: that of a REDEEM's ticket, or FILES if it has none. */
@@ -182,7 +271,7 @@ static void check_reply(struct session *session, const struct message *message, 
 	struct gm_wire_reply reply;
 
 	await(session, request, &reply);
-	if (request->flags & ~(request->op == GM_WIRE_ACQUIRE ? GM_WIRE_TIMEOUT : 0)) {
+	if (request->flags & ~flags_of(request->op)) {
 		REQUIRE(reply.error == -EINVAL);
 		return;
 	}
@@ -191,7 +280,7 @@ static void check_reply(struct session *session, const struct message *message, 
 		REQUIRE(reply.error == (file < FILES ? 0 : -EACCES));
 		if (!reply.error) {
 			REQUIRE(reply.id == ++session->last_id);
-			session->slots[reply.id] = (struct slot){ RELEASED, file };
+			session->slots[reply.id] = (struct slot){ .state = RELEASED, .file = file };
 		}
 		break;
 	case GM_WIRE_ACQUIRE:
@@ -201,6 +290,15 @@ static void check_reply(struct session *session, const struct message *message, 
 	case GM_WIRE_RELEASE:
 	case GM_WIRE_FORGET:
 		check_use(session, request, &reply);
+		break;
+	case GM_WIRE_SUBSCRIBE:
+		REQUIRE(has_lease(session, false) ? reply.error == -EBUSY : reply.count == 2);
+		break;
+	case GM_WIRE_LEASE:
+		check_lease(session, request, &reply);
+		break;
+	case GM_WIRE_UNLEASE:
+		check_unlease(slot_of(session, request->id), &reply);
 		break;
 	default:
 		REQUIRE(reply.error == -EOPNOTSUPP);
@@ -227,8 +325,8 @@ static uint64_t read_message(struct fuzz_input *input, uint8_t how, struct messa
 
 	fuzz_take(input, request, sizeof(*request));
 	if (how & MEND) {
-		request->op %= GM_WIRE_CANCEL + 1;
-		request->flags &= request->op == GM_WIRE_ACQUIRE;
+		request->op %= GM_WIRE_UNLEASE + 1;
+		request->flags &= flags_of(request->op);
 		request->id %= 8;
 	}
 	if (!(how & AS_IT_IS))
@@ -261,10 +359,12 @@ static bool run_next(struct session *session, struct fuzz_input *input)
 		return false;
 	}
 	if (request->op == GM_WIRE_ACQUIRE &&
-	    (session->waiting || (request->flags & GM_WIRE_TIMEOUT && request->timeout_ms > 1)))
+	    (session->waiting || has_lease(session, true) ||
+	     (request->flags & GM_WIRE_TIMEOUT && request->timeout_ms > 1)))
 		let_it_wait(session, &message);
 	else if (request->op != GM_WIRE_CANCEL)
 		check_reply(session, &message, file);
+	acknowledge_recalls(session);
 	return true;
 }
 
@@ -273,7 +373,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	struct gm_connections connections = { daemon_fs(),
 					      .lock = GM_MUTEX_INITIALIZER(GM_RANK_CONNECTIONS) };
 	struct fuzz_input input = { data, size };
-	struct session session = { 0 };
+	struct session session = { .subscribed = { -1, -1 } };
 	struct gm_wire_reply greeting;
 	int ends[2];
 
@@ -291,8 +391,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	/* Hanging up forgets everything, and ends what waits. */
 	close(session.fd);
 	gm_connections_end(&connections);
+	close(session.subscribed[0]);
+	close(session.subscribed[1]);
 	for (size_t i = 0; i < FILES; i++) {
 		REQUIRE(!daemon_stat(session.files[i]->node).pins);
+		REQUIRE(!daemon_stat(session.files[i]->node).leases);
 		daemon_check_file(session.files[i], sizes[i]);
 	}
 	daemon_reset();

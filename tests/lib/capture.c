@@ -1,38 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 /* The library in a program that captures a graph, and after any other wait that fails. */
-#include <dlfcn.h>
 #include <semaphore.h>
 
 #include "tests/lib/client.h"
-
-static CUstream new_stream(void)
-{
-	CUstream stream;
-
-	ASSERT_EQ(0, client_driver()->cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
-	return stream;
-}
-
-static CUstream begin_capture(void)
-{
-	CUstream stream = new_stream();
-
-	ASSERT_EQ(0,
-		  client_driver()->cuStreamBeginCapture_v2(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-	return stream;
-}
-
-static CUresult end_capture(CUstream stream)
-{
-	CUresult (*destroy)(CUgraph graph) = dlsym(client_driver()->library, "cuGraphDestroy");
-	CUgraph graph = NULL;
-	CUresult code = client_driver()->cuStreamEndCapture(stream, &graph);
-
-	if (graph)
-		EXPECT_EQ(0, destroy(graph));
-	EXPECT_EQ(0, client_driver()->cuStreamDestroy_v2(stream));
-	return code;
-}
 
 CLIENT_TEST(attaching_and_uploading_leave_a_capture_whole, "")
 {
@@ -42,14 +12,14 @@ CLIENT_TEST(attaching_and_uploading_leave_a_capture_whole, "")
 	CUstream stream;
 
 	client_enter(0);
-	stream = begin_capture();
+	stream = capture_begin();
 	buffer = attach_new("dev0/a", 4, 1, GPUMEM_WRITE);
 	ASSERT_DONE(gpumem_stage_new(client, 0, 4, &stage));
 	memcpy(gpumem_stage_data(stage), "abcd", 4);
 	EXPECT_DONE(gpumem_stage_upload(stage, buffer, 0, 4));
 	EXPECT_DONE(gpumem_stage_wait(stage));
 	gpumem_stage_free(stage);
-	EXPECT_EQ(0, end_capture(stream));
+	EXPECT_EQ(0, capture_end(stream));
 	EXPECT_STREQ("abcd", text_read("dev0/a"));
 
 	EXPECT_EQ(0, client_driver()->cuThreadExchangeStreamCaptureMode(&mode));
@@ -66,11 +36,11 @@ CLIENT_TEST(acquiring_and_allocating_leave_a_capture_whole, "")
 	ASSERT_DONE(gpumem_release(&buffer, 1));
 	ASSERT_DONE(gpumem_evict("dev0/a"));
 	client_enter(0);
-	stream = begin_capture();
+	stream = capture_begin();
 	EXPECT_DONE(gpumem_acquire(&buffer, 1, 0, 0));
 	fresh = temporary(100);
 	queue_fill(fresh, 'a', stream);
-	EXPECT_EQ(0, end_capture(stream));
+	EXPECT_EQ(0, capture_end(stream));
 	EXPECT_TRUE(buffer_holds(buffer, 1));
 	EXPECT_TRUE(buffer_holds(fresh, ZEROS));
 	EXPECT_DONE(gpumem_detach(fresh));
@@ -84,9 +54,9 @@ CLIENT_TEST(a_grant_leaves_a_capture_whole, "emu_devices=2")
 	CUstream stream;
 
 	client_enter(0);
-	stream = begin_capture();
+	stream = capture_begin();
 	EXPECT_DONE(gpumem_grant(buffer, 1));
-	EXPECT_EQ(0, end_capture(stream));
+	EXPECT_EQ(0, capture_end(stream));
 	EXPECT_DONE(gpumem_detach(buffer));
 	client_leave(0);
 }
@@ -97,13 +67,13 @@ CLIENT_TEST(a_capture_on_another_gpu_stops_nothing, "emu_devices=2")
 	CUstream stream;
 
 	client_enter(1);
-	stream = begin_capture();
+	stream = capture_begin();
 	buffer_fill(buffer, 1);
 	EXPECT_DONE(gpumem_release(&buffer, 1));
 	EXPECT_DONE(gpumem_acquire(&buffer, 1, 0, 0));
 	EXPECT_TRUE(buffer_holds(buffer, 1));
 	EXPECT_DONE(gpumem_detach(buffer));
-	EXPECT_EQ(0, end_capture(stream));
+	EXPECT_EQ(0, capture_end(stream));
 	client_leave(1);
 }
 
@@ -120,10 +90,10 @@ CLIENT_TEST(a_free_in_stream_order_goes_on_beside_a_capture, "")
 
 	client_enter(0);
 	sem_init(&gate, 0, 0);
-	work = new_stream();
+	work = stream_new();
 	ASSERT_EQ(0, client_driver()->cuLaunchHostFunc(work, wait_at_gate, &gate));
 	queue_fill(buffer, 'a', work);
-	stream = begin_capture();
+	stream = capture_begin();
 	ASSERT_DONE(gpumem_free_async(buffer, work));
 	/* Let the library's thread poll during the capture. Only the emulator counts that. */
 	if (th_on_gpu())
@@ -135,7 +105,7 @@ CLIENT_TEST(a_free_in_stream_order_goes_on_beside_a_capture, "")
 	gpumem_flush(client);
 	EXPECT_EQ(0, stat_of("dev0/a").pins);
 	EXPECT_STREQ("aaaa", text_read("dev0/a"));
-	EXPECT_EQ(0, end_capture(stream));
+	EXPECT_EQ(0, capture_end(stream));
 	EXPECT_EQ(0, client_driver()->cuStreamDestroy_v2(work));
 	client_leave(0);
 }
@@ -146,10 +116,10 @@ CLIENT_TEST(a_free_cannot_be_captured, "")
 	CUstream stream;
 
 	client_enter(0);
-	stream = begin_capture();
+	stream = capture_begin();
 	ASSERT_EQ(-EBUSY, gpumem_free_async(buffer, stream));
 	EXPECT_SUBSTR("capture", gpumem_error());
-	EXPECT_EQ(0, end_capture(stream));
+	EXPECT_EQ(0, capture_end(stream));
 	EXPECT_DONE(gpumem_detach(buffer));
 	client_leave(0);
 }
@@ -161,12 +131,12 @@ CLIENT_TEST(a_detach_that_cannot_wait_is_finished_by_the_next, "")
 
 	client_enter(0);
 	queue_fill(buffer, 'a', NULL);
-	stream = begin_capture();
+	stream = capture_begin();
 	EXPECT_FAILS(EBUSY, "gpumem_free_async", gpumem_detach(buffer));
 	if (!th_on_gpu())
 		EXPECT_EQ(1, atomic_exchange(&client_emulator()->violations, 0));
 	EXPECT_EQ(1, stat_of("dev0/a").pins);
-	EXPECT_EQ(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, end_capture(stream));
+	EXPECT_EQ(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, capture_end(stream));
 
 	EXPECT_DONE(gpumem_detach(temporary(1)));
 	EXPECT_EQ(0, stat_of("dev0/a").pins);

@@ -164,6 +164,48 @@ const char *buffer_path(const struct gpumem_buffer *buffer)
 	return th_format("%s", path);
 }
 
+int use_begin(struct gpumem_buffer *buffer)
+{
+	int use = gpumem_use_begin(&buffer, 1, 0, GPUMEM_FOREVER);
+
+	ASSERT_LT(0, use) TH_LOG("%s", gpumem_error());
+	return use;
+}
+
+bool buffer_is_mapped(const struct gpumem_buffer *buffer)
+{
+	return !(gpumem_buffer_flags(buffer) & (GPUMEM_BUFFER_UNMAPPED | GPUMEM_BUFFER_RELEASED));
+}
+
+CUstream stream_new(void)
+{
+	CUstream stream;
+
+	ASSERT_EQ(0, client_driver()->cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+	return stream;
+}
+
+CUstream capture_begin(void)
+{
+	CUstream stream = stream_new();
+
+	ASSERT_EQ(0,
+		  client_driver()->cuStreamBeginCapture_v2(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+	return stream;
+}
+
+CUresult capture_end(CUstream stream)
+{
+	CUresult (*destroy)(CUgraph graph) = dlsym(client_driver()->library, "cuGraphDestroy");
+	CUgraph graph = NULL;
+	CUresult code = client_driver()->cuStreamEndCapture(stream, &graph);
+
+	if (graph)
+		EXPECT_EQ(0, destroy(graph));
+	EXPECT_EQ(0, client_driver()->cuStreamDestroy_v2(stream));
+	return code;
+}
+
 struct gpumem_stat stat_of(const char *path)
 {
 	struct gpumem_stat stat;

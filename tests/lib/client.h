@@ -75,6 +75,17 @@ const char *buffer_path(const struct gpumem_buffer *buffer);
 /** queue_fill() - have @stream set every byte, and do not wait. */
 void queue_fill(struct gpumem_buffer *buffer, char byte, CUstream stream);
 
+/** use_begin() - begin a use of one buffer, with no timeout. */
+int use_begin(struct gpumem_buffer *buffer);
+bool buffer_is_mapped(const struct gpumem_buffer *buffer);
+
+/** stream_new() - a non-blocking stream in the current context. */
+CUstream stream_new(void);
+
+/** capture_begin() - a new stream that captures a graph until capture_end() destroys it. */
+CUstream capture_begin(void);
+CUresult capture_end(CUstream stream);
+
 struct gpumem_stat stat_of(const char *path);
 
 /** struct baton - lets two processes take turns. Make it before the fork. */

@@ -22,6 +22,19 @@ test_counter_counts_across_runs() {
 	mount_stop
 }
 
+test_swappable_reads_more_than_fits() {
+	local name
+
+	mount_start size=4M
+	for name in a b c; do
+		printf %s "$name" >"$MNT/dev0/$name"
+	done
+	assert_status 0 "$BUILDDIR/examples/swappable" "$MNT"/dev0/{a,b,c}
+	assert_contains "dev0/a begins with 0x61" "$OUTPUT"
+	assert_contains "dev0/c begins with 0x63" "$OUTPUT"
+	mount_stop
+}
+
 test_every_function_is_exported_and_in_the_manual() {
 	local name
 

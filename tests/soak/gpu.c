@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* What clients do through the library: attaches, temporaries and working sets. */
+/* What clients do through the library: attaches, leases, temporaries and working sets. */
 #include <limits.h>
 
 #include "tests/soak/soak.h"
@@ -44,22 +44,25 @@ static bool attach_to_read(struct actor *actor)
 	return detach(buffer);
 }
 
-static bool attach_to_write(struct actor *actor)
+static void scribble_on(struct actor *actor, struct slot *slot, struct gpumem_buffer *buffer)
 {
-	struct slot *slot = any_file(actor);
-	struct gpumem_buffer *buffer = attach(actor, slot, GPUMEM_WRITE);
-	struct image *image;
-	size_t offset, size;
+	struct image *image = slot_draft(slot, NULL);
+	size_t offset = below(actor, image->size + 1), size = any_size(actor, image->size - offset);
 
-	if (!buffer)
-		return false;
-	image = slot_draft(slot, NULL);
-	offset = below(actor, image->size + 1);
-	size = any_size(actor, image->size - offset);
 	image_scribble(actor, image, offset, size);
 	slot_begin(slot, BYTES);
 	ASSERT_EQ(0, gpumem_write(buffer, offset, image->data + offset, size));
 	slot_end(actor, slot, true);
+}
+
+static bool attach_to_write(struct actor *actor)
+{
+	struct slot *slot = any_file(actor);
+	struct gpumem_buffer *buffer = attach(actor, slot, GPUMEM_WRITE);
+
+	if (!buffer)
+		return false;
+	scribble_on(actor, slot, buffer);
 	detach(buffer);
 	slot_check(actor, slot);
 	return true;
@@ -109,6 +112,36 @@ static bool release_and_acquire(struct actor *actor)
 	if (back)
 		expect_buffer(actor, buffer, slot_now(slot));
 	return detach(buffer) && back;
+}
+
+/* Others want the room between the uses, and may kill the client while a recall is under way. */
+static bool use_swappable(struct actor *actor)
+{
+	struct slot *slots[] = { any_file(actor), any_file(actor) };
+	struct gpumem_buffer *buffers[ARRAY_SIZE(slots)] = { 0 };
+	bool attached = slots[0], used = false;
+
+	for (size_t i = 0; attached && i < ARRAY_SIZE(slots); i++)
+		attached =
+			fitted(actor, -gpumem_attach(actor->mount, slots[i]->path,
+						     GPUMEM_SWAPPABLE | GPUMEM_WRITE, &buffers[i]));
+	for (int round = 0; attached && round < 3; round++) {
+		const size_t first = below(actor, 2), count = 1 + below(actor, 2 - first);
+		int use = gpumem_use_begin(buffers + first, count, 0, WAIT_MS);
+
+		if (!fitted(actor, -MIN(use, 0)))
+			continue;
+		used = true;
+		for (size_t i = first; i < first + count; i++)
+			expect_buffer(actor, buffers[i], slot_now(slots[i]));
+		scribble_on(actor, slots[first], buffers[first]);
+		ASSERT_EQ(0, gpumem_use_end(use));
+		if (below(actor, 2)) {
+			ASSERT_EQ(0, gpumem_unpin(slots[first]->path));
+			fitted(actor, -gpumem_evict(slots[first]->path));
+		}
+	}
+	return detach(buffers[0]) && detach(buffers[1]) && used;
 }
 
 /* Return: a temporary that began as zeros and now holds @image, which is made up here; or NULL. */
@@ -215,6 +248,7 @@ const struct action gpu_actions[] = {
 	{ "attach and delete", attach_and_delete, 2 },
 	{ "attach shared", attach_shared, 3 },
 	{ "release and acquire", release_and_acquire, 3 },
+	{ "use swappable", use_swappable, 5 },
 	{ "temporary", use_temporary, 3 },
 	{ "publish", publish, 3 },
 	{ "finalize", finalize, 3 },
