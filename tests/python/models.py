@@ -12,6 +12,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import unittest.mock
 import warnings
@@ -286,18 +287,20 @@ class Converting(ModelCase):
         self.assertNotEqual(converted, gpumem.load(source, dtype="float16"))
         self.assertTrue((converted / "mine").is_symlink())
 
-    def test_converting_again_leaves_a_lessee_the_outdated_copy(self):
+    def test_converting_again_ends_no_holder_of_the_outdated_copy(self):
         self.tiny().save_pretrained(self.disk)
         source = self.copy_in()
         path = gpumem.load(source, dtype="float16") / "model.safetensors"
-        with gpumem.attach(path, swappable=True) as buffer:
-            with gpumem.use(buffer):
-                old = os.getxattr(path, "user.gpumem.handle")
+        (self.mount.root / "sys/options").write_text("delete=kill")
+        code = "import gpumem, sys; b = gpumem.attach(sys.argv[1]); print(flush=True); input()"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([sys.executable, "-c", code, path], **pipes) as holder:
+            holder.stdout.readline()
             shutil.copy(self.disk / "model.safetensors", source)
             gpumem.load(source, dtype="float16")
-            self.assertNotEqual(old, os.getxattr(path, "user.gpumem.handle"))
-            with gpumem.use(buffer):
-                self.assertLess(0, self.mount.stat("deleted_bytes"))
+            self.assertLess(0, self.mount.stat("deleted_bytes"))
+            holder.communicate(b"\n")
+        self.assertEqual(0, holder.returncode)
 
     def test_converting_in_place_names_a_link_out_of_the_mount(self):
         self.tiny().save_pretrained(self.disk)
