@@ -83,6 +83,14 @@ struct gm_lease_terms {
 int gm_lease_new(struct gm_op *op, struct gm_lessee *lessee, struct gm_alloc *alloc,
 		 const struct gm_lease_terms *terms, struct gm_lease **lease);
 
+/**
+ * gm_lease_restore() - gm_lease_new() for one from before a restart, before gm_core_resume(). If it
+ * is mapped, gm_alloc_restore_hold() comes first, and @terms->attached is set.
+ * @alloc: NULL for one that was revoked and is not mapped
+ */
+int gm_lease_restore(struct gm_lessee *lessee, struct gm_alloc *alloc,
+		     const struct gm_lease_terms *terms, uint64_t serial, struct gm_lease **lease);
+
 /** gm_lease_free() - end it, mapped or not. No gm_lease_acquire() may still name it. */
 void gm_lease_free(struct gm_lease *lease);
 
@@ -175,7 +183,7 @@ void gm_alloc_set_priority(struct gm_alloc *alloc, int priority);
  * gm_alloc_move_start() - as gm_alloc_set_start(), but stored bytes move, all or nothing, and the
  * generation stays. They move through staging, so it needs no room on the device.
  *
- * Return: 0, -EINVAL, -EBUSY while it is attached or leased, -ENOSPC if staging is short, -EDQUOT,
+ * Return: 0, -EINVAL, -EBUSY while it is held or leased, -ENOSPC if staging is short, -EDQUOT,
  * -ESTALE, -EINTR, -EIO or -ENOMEM.
  */
 int gm_alloc_move_start(struct gm_op *op, struct gm_alloc *alloc, uint32_t start);

@@ -2,7 +2,7 @@
 /* Handing a core over: pausing the old one, and giving the new one its owners and holds. */
 #include <unistd.h>
 
-#include "core/reclaim/reclaim.h"
+#include "core/reclaim/leased.h"
 #include "core/restore.h"
 
 struct gm_alloc *gm_alloc_claim(struct gm_core *core, uint64_t handle, void *owner)
@@ -185,7 +185,7 @@ static int check_staging(struct gm_core *core)
 
 	for (struct gm_alloc *alloc = gm_alloc_after(core, 0); alloc;
 	     alloc = gm_alloc_following(alloc)) {
-		if (alloc->attaches)
+		if (alloc->attaches || alloc->mapped)
 			return -EBUSY;
 		gm_for_each_piece(piece, alloc)
 			if (gm_piece_resident(piece) && !alloc->device->lost)
@@ -230,12 +230,15 @@ static int swap_out(struct gm_op *op, struct gm_device *device, bool all)
 static int stage_everything(struct gm_op *op, struct gm_core *core)
 {
 	struct gm_device *device;
-	int err;
+	int err = 0;
 
+	gm_for_each_device(device, core)
+		if (!err)
+			err = gm_recall_all(op, device, NULL);
 	gm_for_each_device(device, core)
 		while (device->tally.moving)
 			gm_op_sleep(op, core);
-	err = check_staging(core);
+	err = err ?: check_staging(core);
 	/* Clean pieces first, before staging drops their copies for the rest. */
 	for (int all = 0; all < 2; all++)
 		gm_for_each_device(device, core)

@@ -12,7 +12,10 @@
 #include "fs/tree/holder.h"
 #include "include/protocol.h"
 
-/** struct gm_attachment - @holder and @extents are valid while it is acquired. */
+/**
+ * struct gm_attachment - @holder and @extents are valid while it is acquired.
+ * @leased: NULL unless it is a lease; it changes under the tree's lock. See lease.h.
+ */
 struct gm_attachment {
 	struct gm_right right;
 	pid_t pid;
@@ -21,6 +24,7 @@ struct gm_attachment {
 	uint32_t extents;
 	struct gm_attachment_record saved; /* under the tree's lock */
 	gm_slot slot;
+	struct gm_leased *leased;
 };
 
 /**
@@ -54,6 +58,16 @@ uint64_t gm_attach_finish(struct gm_fs *fs, const struct gm_attachment *attachme
 /** gm_attach_release() - Return: the version of the contents that it leaves. */
 uint64_t gm_attach_release(struct gm_fs *fs, struct gm_attachment *attachment);
 
+/* Steps that leases take too */
+
+/** gm_attach_find() - add its holder. Return: 0, or -ESTALE if the file is gone. */
 int gm_attach_find(struct gm_fs *fs, struct gm_attachment *attachment);
+void gm_attach_lose(struct gm_fs *fs, struct gm_attachment *attachment);
+
+/** gm_attach_announce() - change the file's times and mode, and record the event. */
+void gm_attach_announce(struct gm_fs *fs, const struct gm_attachment *attachment, enum gm_act act);
+
+/** gm_attach_describe() - fill in what @reply says about the file, but not its extents or span. */
+void gm_attach_describe(const struct gm_attachment *attachment, struct gm_wire_reply *reply);
 
 #endif

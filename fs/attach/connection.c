@@ -45,8 +45,7 @@ static void give(struct gm_connection *connection, enum gm_quota quota)
 
 /* Slots */
 
-/* Return: the slot with this number, unless it is being acquired; or NULL. */
-static struct slot *find_slot(struct gm_connection *connection, uint64_t id)
+struct slot *gm_slot_find(struct gm_connection *connection, uint64_t id)
 {
 	struct slot *slot;
 
@@ -73,6 +72,10 @@ static int release_slot(struct gm_connection *connection, struct slot *slot)
 	slot->owed = false;
 	if (slot->state != RELEASED)
 		mark(connection, slot, GM_ATTACHMENT_RELEASING, 0);
+	if (slot->state == LEASED && gm_leased_end(NULL, &slot->attachment, &slot->version)) {
+		mark(connection, slot, 0, GM_ATTACHMENT_RELEASING);
+		return -EBADF; /* it is being asked for */
+	}
 	if (slot->state == ACQUIRED)
 		slot->version = gm_attach_release(connection->fs, &slot->attachment);
 	slot->state = RELEASED;
@@ -114,7 +117,7 @@ struct slot *gm_slot_add(struct gm_connection *connection, struct gm_attachment_
 	return NULL;
 }
 
-void gm_connection_save(struct gm_connection *connection)
+static void connection_save(struct gm_connection *connection)
 {
 	connection->saved.last_id = connection->last_id;
 	gm_batch_put(&connection->fs->tree.batch, connection->slot, GM_RECORD_CONNECTION,
@@ -164,18 +167,20 @@ static int redeem(struct server *server)
 	if (!err) {
 		server->reply.id = slot->id;
 		gm_attach_save(fs, &slot->attachment, 0, 0);
-		gm_connection_save(connection);
+		connection_save(connection);
 	}
 	gm_server_settle(server, err);
 	gm_tree_unlock(&fs->tree);
 	return err;
 }
 
-static bool park(struct gm_op *op)
+bool gm_server_park(struct gm_op *op)
 {
 	struct server *server = (struct server *)op;
 	struct gm_connection *connection = server->connection;
 
+	if (server->replaced)
+		return true;
 	if (take(connection, GM_QUOTA_WAITS))
 		return false;
 	lock(connection);
@@ -188,13 +193,20 @@ static bool park(struct gm_op *op)
 	return server->replaced;
 }
 
+void gm_server_make_way(struct server *server)
+{
+	if (server->connection->subscriber.recalls)
+		gm_server_park(&server->op);
+}
+
 /* Mark the items' slots as ACQUIRING, up to the first bad one. *@count: how many were marked. */
 static int claim(struct server *server, struct gm_attachment **set, uint32_t *count)
 {
 	for (*count = 0; *count < server->in.request.count; ++*count) {
 		const struct gm_wire_wish *item = &server->in.items[*count];
-		struct slot *slot = find_slot(server->connection, item->id);
-		bool malformed = item->flags & ~GM_WIRE_UNCHANGED || item->reserved;
+		struct slot *slot = gm_slot_find(server->connection, item->id);
+		bool malformed = item->flags & ~GM_WIRE_UNCHANGED || item->reserved ||
+				 (slot && slot->state == LEASED);
 
 		if (malformed || !slot || slot->state != RELEASED) {
 			server->reply.failed = *count;
@@ -216,26 +228,18 @@ static void note_checked(struct gm_op *op)
 	gm_tree_unlock(&server->connection->fs->tree);
 }
 
-static int acquire(struct server *server)
+static int acquire_firm(struct server *server)
 {
-	const struct gm_wire_request *request = &server->in.request;
 	struct gm_connection *connection = server->connection;
 	struct gm_attachment *set[GM_WIRE_MAX_ACQUIRE];
 	uint32_t count;
 	int err = claim(server, set, &count);
 
-	server->op.park = park;
-	server->op.own_wait = true;
-	server->op.wait_ms = request->flags & GM_WIRE_TIMEOUT ?
-				     request->timeout_ms :
-				     gm_settings_get(connection->fs).wait_ms;
-	if (server->op.wait_ms < UINT32_MAX) /* it may have waited for a predecessor */
-		server->op.wait_ms -=
-			MIN(server->op.wait_ms,
-			    (gm_now_ns() - server->pending->record.began_ns) / GM_NS_PER_MS);
-	if (!err)
+	if (!err) {
+		gm_server_make_way(server);
 		err = gm_attach_acquire(&server->op, connection->fs, set, server->in.items, count,
 					note_checked, &server->reply.failed);
+	}
 	gm_tree_lock(&connection->fs->tree);
 	for (uint32_t i = 0; !err && i < count; i++)
 		gm_attach_save(connection->fs, set[i], GM_ATTACHMENT_LISTED | GM_ATTACHMENT_MAPPED,
@@ -250,15 +254,43 @@ static int acquire(struct server *server)
 	return err;
 }
 
+static int acquire(struct server *server)
+{
+	const struct gm_wire_request *request = &server->in.request;
+
+	server->op.park = gm_server_park;
+	server->op.own_wait = true;
+	server->op.wait_ms = request->flags & GM_WIRE_TIMEOUT ?
+				     request->timeout_ms :
+				     gm_settings_get(server->connection->fs).wait_ms;
+	if (server->op.wait_ms < UINT32_MAX) /* it may have waited for a predecessor */
+		server->op.wait_ms -=
+			MIN(server->op.wait_ms,
+			    (gm_now_ns() - server->pending->record.began_ns) / GM_NS_PER_MS);
+	return gm_server_wants_leases(server) ? gm_serve_acquire_leases(server) :
+						acquire_firm(server);
+}
+
+/* Otherwise a client that does not read would keep a batch of our descriptors open. */
+void gm_server_await_reader(const struct server *server)
+{
+	poll(&(struct pollfd){ server->connection->fd, POLLOUT | POLLRDHUP, 0 }, 1, -1);
+}
+
+static bool is_mapped(struct slot *slot)
+{
+	return slot->state == LEASED ? gm_leased_is_mapped(&slot->attachment) :
+				       slot->state == ACQUIRED;
+}
+
 static int export(struct server *server)
 {
 	const struct gm_wire_request *request = &server->in.request;
-	struct slot *slot = find_slot(server->connection, request->id);
+	struct slot *slot = gm_slot_find(server->connection, request->id);
 
-	if (!slot || slot->state != ACQUIRED)
+	if (!slot || !is_mapped(slot))
 		return -EBADF;
-	/* Otherwise a client that does not read would keep a batch of our descriptors open. */
-	poll(&(struct pollfd){ server->connection->fd, POLLOUT | POLLRDHUP, 0 }, 1, -1);
+	gm_server_await_reader(server);
 	return gm_attach_export(&slot->attachment, request->first, request->count, &server->reply,
 				server->fds);
 }
@@ -266,8 +298,10 @@ static int export(struct server *server)
 static int release(struct server *server, bool forget)
 {
 	struct gm_connection *connection = server->connection;
-	struct slot *slot = find_slot(connection, server->in.request.id);
+	struct slot *slot = gm_slot_find(connection, server->in.request.id);
 
+	if (slot && slot->state == LEASED && !forget)
+		return gm_serve_release_lease(server, slot);
 	if (!slot || (!forget && slot->state != ACQUIRED && !slot->owed) ||
 	    release_slot(connection, slot))
 		return -EBADF;
@@ -302,11 +336,16 @@ static void cancel(struct gm_connection *connection, const uint64_t *tag)
 	unlock(connection);
 }
 
+static uint32_t flags_of(uint16_t op)
+{
+	return op == GM_WIRE_ACQUIRE ? GM_WIRE_TIMEOUT : op == GM_WIRE_LEASE ? GM_WIRE_START : 0;
+}
+
 static int handle(struct server *server)
 {
 	const struct gm_wire_request *request = &server->in.request;
 
-	if (request->flags & ~(request->op == GM_WIRE_ACQUIRE ? GM_WIRE_TIMEOUT : 0))
+	if (request->flags & ~flags_of(request->op))
 		return -EINVAL;
 	if (server->pending->record.flags & GM_REQUEST_TRUNCATED)
 		return -ENOMEM;
@@ -320,6 +359,12 @@ static int handle(struct server *server)
 	case GM_WIRE_RELEASE:
 	case GM_WIRE_FORGET:
 		return release(server, request->op == GM_WIRE_FORGET);
+	case GM_WIRE_SUBSCRIBE:
+		return gm_serve_subscribe(server);
+	case GM_WIRE_LEASE:
+		return gm_serve_lease(server);
+	case GM_WIRE_UNLEASE:
+		return gm_serve_unlease(server);
 	default:
 		return -EOPNOTSUPP;
 	}
@@ -444,6 +489,9 @@ static void connection_free(struct gm_connection *connection)
 		release_slot(connection, connection->slots);
 		free_slot(connection, connection->slots, NULL);
 	}
+	if (connection->subscriber.recalls)
+		give(connection, GM_QUOTA_CONNECTIONS);
+	gm_subscriber_close(&connection->subscriber);
 	gm_tree_lock(&connection->fs->tree);
 	gm_peer_put(fs, connection->process);
 	gm_peer_drop(fs, connection->slot);
@@ -575,6 +623,7 @@ struct gm_connection *gm_connection_new(struct gm_connections *connections, int 
 	if (!connection)
 		return NULL;
 	*connection = (struct gm_connection){ connections, connections->fs, .fd = fd };
+	connection->subscriber.fs = connections->fs;
 	TAILQ_INIT(&connection->backlog);
 	return connection;
 }
@@ -596,7 +645,7 @@ static int greet(struct gm_connection *connection)
 	if (!err)
 		err = gm_peer_keep(fs, connection->process, connection->slot);
 	if (!err) {
-		gm_connection_save(connection);
+		connection_save(connection);
 		gm_pending_answer(pending, &greeting);
 	}
 	gm_tree_unlock(&fs->tree);
@@ -632,7 +681,7 @@ void gm_connections_add(struct gm_connections *connections, int fd)
 		gm_keeper_drop(keeper, GM_KEPT_CONNECTION, key);
 		return;
 	}
-	connection->saved.key = key;
+	connection->saved.key = connection->subscriber.key = key;
 	if (greet(connection)) {
 		gm_connections_refuse(connections, fd, -ENFILE);
 		connection->fd = -1;
@@ -662,7 +711,7 @@ static int revive(struct gm_connections *connections, struct gm_connection *conn
 		gm_pending_free(pending);
 	}
 	gm_mutex_lock(&connections->lock);
-	err = start_server(connection);
+	err = gm_subscriber_revive(&connection->subscriber) ?: start_server(connection);
 	if (!err)
 		LIST_INSERT_HEAD(&connections->all, connection, link);
 	gm_mutex_unlock(&connections->lock);

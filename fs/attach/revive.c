@@ -60,6 +60,9 @@ static int restore_connection(void *context, struct gm_record record)
 	gm_tree_lock(&fs->tree);
 	err = gm_peer_restore(fs, record.slot, connection->peer.uid, &connection->process);
 	gm_tree_unlock(&fs->tree);
+	if (!err)
+		err = gm_subscriber_restore(&connection->subscriber, connection->peer.uid,
+					    connection->peer.pid, &saved);
 	return err ?: gm_quota_take(&fs->quotas, connection->peer.uid, GM_QUOTA_CONNECTIONS, 1);
 }
 
@@ -94,6 +97,10 @@ static int restore_attachment(void *context, struct gm_record record)
 	err = gm_quota_take(&connection->fs->quotas, connection->peer.uid, GM_QUOTA_HOLDS, 1);
 	if (err || !(saved.flags & GM_ATTACHMENT_LISTED))
 		return err;
+	if (saved.flags & GM_ATTACHMENT_LEASE) {
+		slot->state = LEASED;
+		return gm_leased_restore(&connection->subscriber, &slot->attachment);
+	}
 	if (slot->owed || !(saved.flags & GM_ATTACHMENT_MAPPED))
 		return restore_sleeper(connection->fs, &slot->attachment);
 	slot->state = ACQUIRED;

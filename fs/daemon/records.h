@@ -55,7 +55,9 @@ struct gm_node_record {
 	uint32_t nanoseconds[3];
 	uint32_t index, uid, gid, mode, nlink, lookups, flags;
 	uint16_t device, merge;
-	uint32_t height, maker, alias;
+	uint32_t height, maker;
+	uint16_t alias;
+	int16_t priority;
 	union {
 		struct {
 			uint64_t handle, last_size; /* no @handle once the data has been freed */
@@ -171,6 +173,7 @@ enum {
 	GM_ATTACHMENT_LEASE = 1 << 3,
 	GM_ATTACHMENT_REVOKED = 1 << 4,
 	GM_ATTACHMENT_RELEASING = 1 << 5, /* the client has unmapped it, and waits for the answer */
+	GM_ATTACHMENT_EXPELLED = 1 << 6, /* the lease of a program, whose file has been deleted */
 };
 
 /* As the client has been told, or will be. @usage: a lease's struct gm_wire_record. */

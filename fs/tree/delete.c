@@ -3,6 +3,7 @@
 
 #include <limits.h>
 
+#include "fs/attach/lease.h"
 #include "fs/daemon/process.h"
 #include "fs/daemon/settings.h"
 #include "fs/tree/ender.h"
@@ -112,8 +113,15 @@ int gm_delete(struct gm_fs *fs, const struct gm_caller *caller, struct gm_entry 
 		return gm_dir_unlink(&fs->tree, entry);
 
 	err = kills(&deletion) ? find_endings(&deletion) : 0;
-	if (!err)
-		err = gm_dir_unlink(&fs->tree, entry);
+	if (!err) {
+		gm_node_open(node);
+		gm_dir_unlink(&fs->tree, entry);
+		if (deletion.temporary)
+			gm_leased_expel(fs, node);
+		else
+			gm_leased_revoke(fs, node);
+		gm_node_close(&fs->tree, node);
+	}
 	start_endings_relock(&deletion, !err);
 	return err;
 }

@@ -13,6 +13,7 @@
 #include "fs/fuse/invalidate.h"
 #include "fs/fuse/cache.h"
 #include "fs/fuse/replies.h"
+#include "fs/tree/priority.h"
 
 #define MAX_COPY (1u << 30) /* in one request, whose reply has 32 bits for the count */
 
@@ -185,6 +186,7 @@ ssize_t gm_file_write(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, 
 	ssize_t written;
 
 	file->wrote = true;
+	op->priority = gm_node_priority(file->node);
 	if (start)
 		gm_alloc_suggest_start(op, file->node->alloc, start);
 	written = gm_alloc_write(op, file->node->alloc, cursor, offset, data, size, buffer);
@@ -243,6 +245,7 @@ int gm_file_allocate(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, i
 		return -EOPNOTSUPP;
 
 	file->wrote = true;
+	op->priority = gm_node_priority(file->node);
 	if (!(mode & FALLOC_FL_KEEP_SIZE) && end > size)
 		err = gm_alloc_resize(op, file->node->alloc, end, true);
 	if (!err && mode & zeroing)
@@ -262,6 +265,7 @@ ssize_t gm_file_copy(struct gm_op *op, struct gm_fs *fs, struct gm_file *target,
 	size_t done = 0;
 
 	target->wrote = true;
+	op->priority = gm_node_priority(target->node);
 	size = MIN(size, MAX_COPY);
 	do {
 		copied = gm_alloc_copy(op, target->node->alloc, target_offset + done,
@@ -286,6 +290,7 @@ int gm_file_truncate(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, u
 	if (err)
 		return err;
 
+	op->priority = gm_node_priority(node);
 	err = gm_alloc_resize(op, node->alloc, size, false);
 	if (!err)
 		gm_cache_truncated(&fs->caches, node, size);

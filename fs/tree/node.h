@@ -91,7 +91,7 @@ void gm_node_changed(struct gm_tree *tree, struct gm_node *node);
 
 /** GM_NODE_SET() - the way to assign to a member that the journal keeps. */
 #define GM_NODE_SET(tree, node, member, value) \
-	((node)->member = (value), gm_node_changed(tree, node))
+	((void)((node)->member = (value)), gm_node_changed(tree, node))
 
 /** gm_node_look_up() - the kernel is to be given a reference, which gm_node_forget() drops. */
 void gm_node_look_up(struct gm_tree *tree, struct gm_node *node);

@@ -56,6 +56,7 @@ void gm_save_node(struct gm_tree *tree, const struct gm_node *node)
 		.lookups = node->lookups,
 		.flags = flags_of(node),
 		.device = node->device,
+		.priority = node->priority,
 	};
 	void *tail;
 

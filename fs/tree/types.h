@@ -18,7 +18,7 @@
 #define GM_ALIAS_SHIFT \
 	56 /* the kernel's number for a node has gm_dir.alias in the bits from here up */
 #define GM_ID_MASK (((uint64_t)1 << GM_ALIAS_SHIFT) - 1)
-#define GM_NO_DEVICE UINT16_MAX
+#define GM_NO_DEVICE 0x7fff
 #define GM_MAX_DEPTH 4096u /* of directories below the root */
 #define GM_MAX_LINKS 65000u /* to one file */
 #define GM_FIRST_COOKIE 3 /* lower ones stand for the start, "." and ".." */
@@ -71,8 +71,8 @@ struct gm_node {
 	uint32_t nlink, opens;
 	uint32_t index; /* in gm_tree.nodes */
 	uint16_t type, permissions; /* the two halves of st_mode */
-	uint16_t device;
-	bool fixed;
+	uint16_t device : 15, fixed : 1;
+	_Atomic int8_t priority; /* see priority.h */
 	bool freed : 1, keep_data : 1, pin : 1, share_readers : 1, temporary : 1, temp_root : 1;
 	bool provisional : 1, changed : 1;
 	struct gm_node_lasting {

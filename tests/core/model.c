@@ -8,7 +8,7 @@
 #include <sys/param.h>
 
 #include "core/mem/mem.h"
-#include "tests/core/rig.h"
+#include "tests/core/lessee.h"
 
 #define GRANULE (64 * KIB)
 #define LIMIT (64 * GRANULE)
@@ -23,9 +23,12 @@ struct actor {
 	unsigned int devices, count;
 	bool alone;
 	uint64_t swap;
+	struct gm_lessee *lessee;
 	struct slot {
 		struct file *file;
 		uint64_t generation, handle, size;
+		struct loan loan;
+		struct gm_lease_stat last_lease; /* before a restart */
 		bool pin, held, attached, writable;
 	} slots[FILES];
 };
@@ -47,7 +50,7 @@ static uint64_t pick_size(struct actor *actor)
 static void expect_done_or_refused(const struct slot *slot, int64_t result)
 {
 	if (result < 0 && result != -ENOSPC && result != -EFBIG)
-		ASSERT_EQ(slot->attached ? -EBUSY : 0, result);
+		ASSERT_EQ(slot->attached || slot->loan.lease ? -EBUSY : 0, result);
 }
 
 static void do_write(struct actor *actor, struct slot *slot)
@@ -85,7 +88,8 @@ static void do_copy(struct actor *actor, struct slot *slot)
 
 static void do_start(struct actor *actor, struct slot *slot)
 {
-	int err = gm_alloc_set_start(OP, slot->file->alloc, (uint32_t)pick(actor, GRANULE));
+	int err = (pick(actor, 2) ? gm_alloc_set_start : gm_alloc_move_start)(
+		OP, slot->file->alloc, (uint32_t)pick(actor, GRANULE));
 
 	expect_done_or_refused(slot, err == -EBUSY ? 0 : err);
 }
@@ -137,6 +141,40 @@ static void do_attach(struct actor *actor, struct slot *slot)
 	slot->attached = extents >= 0;
 }
 
+static bool is_mapped(const struct slot *slot)
+{
+	return slot->loan.lease && loan_stat(&slot->loan).mapped;
+}
+
+/* A recall is answered only at a later step, so many become overdue. */
+static void do_lease(struct actor *actor, struct slot *slot)
+{
+	struct loan *loan = &slot->loan;
+
+	if (!loan->lease) {
+		loan_open(loan, actor->lessee, slot->file, pick(actor, 2));
+	} else if (!pick(actor, 3)) {
+		gm_lease_free(loan->lease);
+		loan->lease = NULL;
+		return;
+	} else if (is_mapped(slot) && pick(actor, 2)) {
+		loan_release(loan);
+		return;
+	}
+	loan->uses = (unsigned int)pick(actor, 2);
+	loan->ended++;
+	expect_done_or_refused(slot, loan_acquire(OP, loan));
+	if (is_mapped(slot))
+		ASSERT_GE(loan_stat(loan).span, gm_alloc_span(slot->file->alloc));
+}
+
+static void do_answer(struct actor *actor, struct slot *slot)
+{
+	for (slot = actor->slots; slot < actor->slots + actor->count; slot++)
+		if (slot->loan.lease && loan_stat(&slot->loan).recalled)
+			loan_release(&slot->loan);
+}
+
 static void do_evict(struct actor *actor, struct slot *slot)
 {
 	int err = gm_alloc_evict(OP, slot->file->alloc);
@@ -145,7 +183,7 @@ static void do_evict(struct actor *actor, struct slot *slot)
 	if (slot->pin || slot->held || slot->attached)
 		ASSERT_EQ(-EBUSY, err);
 	else if (err != -ENOSPC)
-		ASSERT_EQ(0, err);
+		ASSERT_EQ(is_mapped(slot) && slot->file->size ? -EBUSY : 0, err);
 	if (!err)
 		ASSERT_EQ(0, file_stat(slot->file).resident_bytes);
 }
@@ -171,6 +209,8 @@ static void slot_open(struct actor *actor, struct slot *slot)
 static void slot_close(struct slot *slot)
 {
 	ASSERT_INTACT(slot->file);
+	if (slot->loan.lease)
+		gm_lease_free(slot->loan.lease);
 	if (slot->held)
 		gm_alloc_unhold(slot->file->alloc);
 	if (slot->attached)
@@ -196,6 +236,15 @@ static void change_swap(struct actor *actor)
 	ASSERT_EQ(0, gm_core_set_swap(OP, actor->rig->core, MAX(limit, warm), warm));
 }
 
+static void evict_all(struct gm_device *device)
+{
+	struct gm_op op = { 0 };
+	int err = gm_device_evict(&op, device);
+
+	if (err != -ENOSPC)
+		ASSERT_EQ(op.refusal.cause == GM_CAUSE_LEASE ? -EBUSY : 0, err);
+}
+
 static void do_device(struct actor *actor, struct slot *slot)
 {
 	struct gm_device *device = gm_core_device(actor->rig->core, file_stat(slot->file).device);
@@ -206,7 +255,7 @@ static void do_device(struct actor *actor, struct slot *slot)
 	else if (choice < 3)
 		ASSERT_EQ(0, gm_device_compact(OP, device));
 	else if (choice == 3)
-		ASSERT_EQ(0, gm_device_evict(OP, device) % ENOSPC);
+		evict_all(device);
 	else
 		gm_device_set_limit(OP, device, choice == 4 ? pick(actor, LIMIT) : LIMIT);
 }
@@ -241,7 +290,7 @@ static void check_slot(struct slot *slot)
 	else
 		ASSERT_LT(slot->generation, stat.generation);
 	ASSERT_EQ(slot->pin + slot->held + slot->attached, stat.pins);
-	if (stat.pins)
+	if (stat.pins || stat.leases_mapped)
 		ASSERT_EQ(stat.size, stat.resident_bytes);
 	ASSERT_LE(stat.size, stat.granted);
 	ASSERT_GT(stat.start + stat.size + GRANULE, stat.granted);
@@ -251,7 +300,7 @@ static void check_slot(struct slot *slot)
 
 static void check_totals(struct actor *actor)
 {
-	uint64_t granted = 0, pinned = 0, requested = 0;
+	uint64_t granted = 0, pinned = 0, leased = 0, requested = 0;
 	struct gm_stats stats;
 
 	ASSERT_AUDIT(actor->rig);
@@ -263,14 +312,29 @@ static void check_totals(struct actor *actor)
 			continue;
 		granted += stat.granted;
 		pinned += stat.pins ? stat.granted : 0;
+		leased += !stat.pins && stat.leases_mapped ? stat.granted : 0;
 		requested += actor->slots[i].file->size;
 	}
 	stats = rig_stats(actor->rig);
 	ASSERT_EQ(granted, stats.used_bytes + stats.swapped_bytes);
 	ASSERT_EQ(pinned, stats.pinned_bytes);
+	ASSERT_EQ(leased, stats.leased_bytes);
 	ASSERT_EQ(requested, stats.requested_bytes);
 	ASSERT_GE(LIMIT, stats.device_bytes);
 	ASSERT_GE(rig_host_bound(actor->swap, GRANULE), stats.host_bytes);
+}
+
+static void restore_loan(struct actor *actor, struct slot *slot)
+{
+	const struct gm_lease_terms terms = { .cookie = &slot->loan,
+					      .writable = slot->loan.writable,
+					      .attached = slot->last_lease.mapped };
+
+	if (terms.attached)
+		gm_alloc_restore_hold(slot->file->alloc,
+				      terms.writable ? GM_HOLD_WRITER : GM_HOLD_READER);
+	ASSERT_EQ(0, gm_lease_restore(actor->lessee, slot->file->alloc, &terms,
+				      slot->last_lease.serial, &slot->loan.lease));
 }
 
 /* A planned restart changes nothing that a user can see. */
@@ -279,8 +343,17 @@ static void restart(struct actor *actor)
 	struct rig *rig = actor->rig;
 
 	ASSERT_EQ(0, gm_core_pause(OP, rig->core));
+	for (struct slot *slot = actor->slots; slot < actor->slots + actor->count; slot++) {
+		if (!slot->loan.lease)
+			continue;
+		slot->last_lease = loan_stat(&slot->loan);
+		gm_lease_free(slot->loan.lease); /* nothing moves while the core is paused */
+	}
+	gm_lessee_free(actor->lessee);
 	rig_abandon(rig);
 	ASSERT_EQ(0, rig_new_core(rig)) TH_LOG("%s", rig->lasting.why);
+	actor->lessee = gm_lessee_new(rig->core, &loan_ops, 7, 7);
+	gm_core_set_lease_times(rig->core, 1, 0);
 	for (struct slot *slot = actor->slots; slot < actor->slots + actor->count; slot++) {
 		struct gm_alloc *alloc = gm_alloc_claim(rig->core, slot->handle, slot->file);
 
@@ -291,6 +364,8 @@ static void restart(struct actor *actor)
 			gm_alloc_restore_hold(alloc,
 					      slot->writable ? GM_HOLD_WRITER : GM_HOLD_READER);
 		slot->file->alloc = alloc;
+		if (slot->loan.lease)
+			restore_loan(actor, slot);
 	}
 	rig_resume(rig);
 }
@@ -298,12 +373,14 @@ static void restart(struct actor *actor)
 static void *act(void *argument)
 {
 	static void (*const actions[])(struct actor *, struct slot *) = {
-		do_write,  do_write,  do_write,	 do_write,    do_write,	   do_read,   do_read,
-		do_resize, do_copy,   do_start,	 do_pin,      do_hold,	   do_attach, do_evict,
-		do_evict,  do_delete, do_delete, do_prefetch, do_prefetch, do_device,
+		do_write,    do_write,	do_write, do_write,  do_write,	do_read,
+		do_read,     do_resize, do_copy,  do_start,  do_pin,	do_hold,
+		do_attach,   do_evict,	do_evict, do_delete, do_delete, do_prefetch,
+		do_prefetch, do_device, do_lease, do_answer,
 	};
 	struct actor *actor = argument;
 
+	actor->lessee = gm_lessee_new(actor->rig->core, &loan_ops, 7, 7);
 	for (unsigned int i = 0; i < actor->count; i++)
 		slot_open(actor, &actor->slots[i]);
 	for (int step = 0; step < (actor->alone ? STEPS : STEPS / 4); step++) {
@@ -320,6 +397,7 @@ static void *act(void *argument)
 	}
 	for (unsigned int i = 0; i < actor->count; i++)
 		slot_close(&actor->slots[i]);
+	gm_lessee_free(actor->lessee);
 	return NULL;
 }
 
@@ -360,6 +438,7 @@ FIXTURE_SETUP(model)
 	rig_start(&self->rig, config);
 	if (config.keeper)
 		rig_resume(&self->rig);
+	gm_core_set_lease_times(self->rig.core, config.recall_ms ?: 1, 0);
 }
 
 FIXTURE_TEARDOWN(model)
@@ -372,6 +451,7 @@ static void expect_all_paths_taken(struct rig *rig, const struct rig_config *con
 {
 	EXPECT_LT(0, rig->events[GM_EVENT_COMPACT]);
 	EXPECT_LT(0, rig->events[GM_EVENT_NO_ROOM]);
+	EXPECT_EQ(config->swap > 0, rig->events[GM_EVENT_OVERDUE] > 0);
 	EXPECT_EQ(config->swap > 0, rig->events[GM_EVENT_SWAP_IN] > 0);
 	EXPECT_EQ(0, rig_stats(rig).used_bytes + rig_stats(rig).staging_bytes);
 }

@@ -6,9 +6,10 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/mman.h>
-#include <sys/sysmacros.h>
+#include <sys/socket.h>
 #include <sys/xattr.h>
 
+#include "tests/crash.h"
 #include "tests/ipc/rig.h"
 
 #define OPTIONS "supervise,size=16M"
@@ -58,6 +59,7 @@ MOUNT_TEST(names_and_attributes, OPTIONS)
 	ASSERT_OK(removexattr("dev0/b", "user.gone"));
 	ASSERT_EQ(0, attr_set("dev0/d", "pin", "1"));
 	ASSERT_EQ(0, attr_set("dev0/b", "share", "readers"));
+	ASSERT_EQ(0, attr_set("dev0/b", "priority", "-7"));
 	ASSERT_OK(utimensat(AT_FDCWD, "dev0/b", times, 0));
 	ASSERT_EQ(0, file_make("dev0/last", 1, 1));
 	highest = file_stat("dev0/last").st_ino;
@@ -81,6 +83,7 @@ MOUNT_TEST(names_and_attributes, OPTIONS)
 	EXPECT_STREQ("new", value_of("dev0/d/a", "user.kept"));
 	EXPECT_STREQ("", value_of("dev0/d/a", "user.gone"));
 	EXPECT_STREQ("readers", attr_get("dev0/b", "share"));
+	EXPECT_STREQ("-7", attr_get("dev0/b", "priority"));
 	EXPECT_STREQ(handle, attr_get("dev0/b", "handle"));
 	EXPECT_EQ(generation, attr_number("dev0/b", "generation"));
 	EXPECT_TRUE(file_holds("dev0/b", KIB(300), 1));
@@ -268,7 +271,7 @@ MOUNT_TEST(live_options, OPTIONS ",wait=1,user_size.1001=2M,user_hold=4M")
 
 	ASSERT_EQ(0, text_write("sys/options", "wait=2,policy=lru,user_size.1001=3M"));
 	ASSERT_EQ(0, text_write("sys/options", "linger=7\nwait=3,swap=32M,headroom=6M"));
-	ASSERT_EQ(0, text_write("sys/options", "user_hold=8M,delete=kill"));
+	ASSERT_EQ(0, text_write("sys/options", "user_hold=8M,delete=kill,recall=2,turn=3"));
 	ASSERT_EQ(EINVAL, text_write("sys/options", "wait=4,policy=none"));
 	ASSERT_EQ(0, text_write("sys/dev0/limit", "12M"));
 	before = text_read("sys/options");
@@ -361,6 +364,91 @@ MOUNT_TEST(requests_that_wait_go_on, OPTIONS)
 		EXPECT_EQ(0, wire_reply(wire, NULL).error);
 	EXPECT_STREQ("1", attr_get("dev0/2", "pins"));
 	EXPECT_EQ(0, poll(&(struct pollfd){ wire, POLLIN, 0 }, 1, 0));
+}
+
+static struct gm_wire_recall next_recall(int recalls)
+{
+	struct gm_wire_recall recall;
+
+	ASSERT_EQ(sizeof(recall), recv(recalls, &recall, sizeof(recall), 0));
+	return recall;
+}
+
+MOUNT_TEST(leases_and_their_recalls, OPTIONS ",recall=1000")
+{
+	uint64_t handle = handle_make("dev0/a", MIB(3), 1), id;
+	int ctl = door_open(), wire = wire_open(), fds[GM_WIRE_MAX_FDS];
+
+	wire_send(wire, (struct gm_wire_request){ .op = GM_WIRE_SUBSCRIBE }, NULL);
+	ASSERT_EQ(2, wire_reply(wire, fds).count);
+	id = wire_claim(wire, "dev0/a", true);
+	ASSERT_EQ(0, WIRE(wire, LEASE, .id = id).error);
+	mount_crash();
+	EXPECT_ERRNO(EBUSY, truncate("dev0/a", 0));
+	ASSERT_EQ(0, wire_acquire(wire, (struct gm_wire_wish){ .id = id }));
+	ASSERT_EQ(0, wire_acquire(wire, (struct gm_wire_wish){ .id = id }));
+	mount_crash();
+	EXPECT_EQ(0, handle_stat(ctl, handle).pins);
+	EXPECT_EQ(1, handle_stat(ctl, handle).writers);
+	EXPECT_EQ(-EAGAIN, WIRE(wire, RELEASE, .id = id, .first = 1).error);
+
+	ASSERT_OK(unlink("dev0/a"));
+	EXPECT_EQ(2, next_recall(fds[0]).serial);
+	mount_crash();
+	EXPECT_EQ(id, next_recall(fds[0]).id);
+	EXPECT_EQ(MIB(3), mount_stat(0, "requested_bytes"));
+	EXPECT_EQ(0, WIRE(wire, RELEASE, .id = id, .first = 2).error);
+	EXPECT_TRUE(EVENTUALLY(!mount_stat(0, "files")));
+	mount_crash();
+	EXPECT_EQ(ESTALE, wire_acquire(wire, (struct gm_wire_wish){ .id = id }));
+	EXPECT_EQ(0, WIRE(wire, FORGET, .id = id).error);
+}
+
+static int hold_for_ever(void)
+{
+	wire_attach(wire_open(), "dev0/a", false);
+	return pause();
+}
+
+static pid_t start_holder(void)
+{
+	pid_t holder;
+
+	ASSERT_EQ(0, file_make("dev0/a", 1, 1));
+	holder = IN_CHILD(hold_for_ever());
+	ASSERT_TRUE(EVENTUALLY(attr_number("dev0/a", "pins")));
+	return holder;
+}
+
+MOUNT_TEST(a_holder_that_ignores_sigterm_is_still_killed, OPTIONS ",delete=kill,recall=1")
+{
+	pid_t holder;
+
+	signal(SIGTERM, SIG_IGN);
+	holder = start_holder();
+	mount_crash();
+	ASSERT_OK(unlink("dev0/a"));
+	mount_crash();
+	EXPECT_EQ(128 + SIGKILL, child_result(holder));
+}
+
+TEST(deleting_ends_the_holder_wherever_the_daemon_dies)
+{
+	static struct mount mount = { .daemon = "tests/fs/gpumemfs-crashing" };
+	uint64_t point = 0;
+
+	mount_start(&mount, OPTIONS ",delete=kill,max_crashes=1000");
+	do {
+		pid_t holder = start_holder();
+
+		th_crash_at_write(mount.emu, ++point);
+		ASSERT_OK(unlink("dev0/a"));
+		ASSERT_EQ(128 + SIGTERM, child_result(holder));
+		ASSERT_TRUE(EVENTUALLY(!mount_stat(0, "files")));
+		th_crash_at_write(mount.emu, 0);
+	} while (mount.emu->injected == point);
+	EXPECT_LT(10, point);
+	mount_stop(&mount);
 }
 
 TEST_HARNESS_MAIN

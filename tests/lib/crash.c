@@ -3,16 +3,13 @@
  * Each case makes some calls again and again on one mount. The first time, the daemon lives. Then
  * it is killed at its first write to the journal, at its second, and so on, and likewise at each
  * call of the driver. Every time the calls must succeed, and leave what they left the first time.
- *
- * To be quick it tries every fourth point, from one that depends on the case. CRASH_STEP=1 tries
- * all.
  */
 #include <dirent.h>
 #include <inttypes.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/xattr.h>
 
-#include "common/fnv.h"
 #include "include/gpumem_ioctl.h"
 #include "tests/crash.h"
 #include "tests/lib/client.h"
@@ -23,7 +20,7 @@
 #define C WORK "/c"
 #define SMALL KIB(5)
 #define LARGE (KIB(600) + 7) /* several extents */
-#define DEFAULT_STEP 4
+#define OPTIONS "supervise,max_crashes=1000000,"
 #define SECONDS 600
 
 /** struct scene - @before and @after run with the daemon safe. The folder is emptied afterwards. */
@@ -126,7 +123,7 @@ static void start(void)
 {
 	ASSERT_OK(setenv("GPUMEM_EMU_GRANULARITY", "262144", 1));
 	server.daemon = "tests/fs/gpumemfs-crashing";
-	client_start(th_on_gpu() ? "supervise,size=6M" : "supervise,size=1536K,headroom=0");
+	client_start(th_on_gpu() ? OPTIONS "size=6M" : OPTIONS "size=1536K,headroom=0");
 
 	bystander = attach_new("dev0/bystander", SMALL, 1, GPUMEM_WRITE);
 	buffer_fill(bystander, 7);
@@ -167,18 +164,15 @@ static bool play(const struct scene *scene, bool in_driver, int64_t point, const
 	return server.emu->injected != injected;
 }
 
-static void sweep(const char *name, const struct scene *scene)
+static void sweep(const struct scene *scene)
 {
-	const char *setting = getenv("CRASH_STEP"), *model = NULL;
-	const int64_t step = setting ? strtol(setting, NULL, 10) : DEFAULT_STEP;
+	const char *model = NULL;
 	int64_t kills[2] = { 0 };
 
-	ASSERT_LT(0, step);
 	start();
 	play(scene, false, 0, &model);
 	for (int in_driver = 0; in_driver <= !th_on_gpu(); in_driver++)
-		for (int64_t point = 1 + (int64_t)(gm_fnv(name) % (uint64_t)step);
-		     play(scene, in_driver, point, &model); point += step)
+		for (int64_t point = 1; play(scene, in_driver, point, &model); point++)
 			kills[in_driver]++;
 	printf("# killed at %" PRId64 " points of the journal and %" PRId64 " driver calls\n",
 	       kills[0], kills[1]);
@@ -188,10 +182,10 @@ static void sweep(const char *name, const struct scene *scene)
 	client_stop();
 }
 
-#define SCENE(name, ...)                                      \
-	TEST_TIMEOUT(name, SECONDS)                           \
-	{                                                     \
-		sweep(#name, &(struct scene){ __VA_ARGS__ }); \
+#define SCENE(name, ...)                               \
+	TEST_TIMEOUT(name, SECONDS)                    \
+	{                                              \
+		sweep(&(struct scene){ __VA_ARGS__ }); \
 	}
 
 /* Names */
@@ -385,6 +379,42 @@ static void check_written(void)
 }
 
 SCENE(attaching, make_small, attach_and_detach, check_written)
+
+static volatile char *mapping;
+
+static void map_and_attach(void)
+{
+	make_small();
+	fd = file_open(A, O_RDWR);
+	mapping = mmap(NULL, SMALL, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	ASSERT_NE(MAP_FAILED, mapping);
+	buffers[0] = attach(A, GPUMEM_WRITE);
+}
+
+/* The page is read before the GPU and write() change it, and written back afterwards. */
+static void write_three_ways(void)
+{
+	mapping[0] = 'm';
+	ASSERT_DONE(gpumem_write(buffers[0], 1, "g", 1));
+	ASSERT_EQ(0, attr_set(A, "share", "readers")); /* for a crash to come in between */
+	mapping[2] = 'm';
+	/* Either fails with EIO only if its bytes may have been lost. */
+	while (msync((void *)mapping, SMALL, MS_SYNC) || pwrite(fd, "w", 1, 3) != 1 || fsync(fd)) {
+		ASSERT_EQ(EIO, errno);
+		ASSERT_DONE(gpumem_write(buffers[0], 0, "m", 1));
+		ASSERT_DONE(gpumem_write(buffers[0], 2, "m", 1));
+	}
+	ASSERT_OK(munmap((void *)mapping, SMALL));
+	ASSERT_DONE(gpumem_detach(buffers[0]));
+	ASSERT_OK(close(fd));
+}
+
+static void check_three_ways(void)
+{
+	ASSERT_EQ(0, strncmp("mgmw", text_read(A), 4));
+}
+
+SCENE(mapping, map_and_attach, write_three_ways, check_three_ways)
 
 static void use(struct gpumem_buffer *buffer, unsigned int holds, unsigned int fill)
 {

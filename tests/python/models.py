@@ -12,6 +12,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import unittest.mock
 import warnings
@@ -285,6 +286,21 @@ class Converting(ModelCase):
         self.eventually(lambda: os.listdir(converted) == ["mine"])
         self.assertNotEqual(converted, gpumem.load(source, dtype="float16"))
         self.assertTrue((converted / "mine").is_symlink())
+
+    def test_converting_again_ends_no_holder_of_the_outdated_copy(self):
+        self.tiny().save_pretrained(self.disk)
+        source = self.copy_in()
+        path = gpumem.load(source, dtype="float16") / "model.safetensors"
+        (self.mount.root / "sys/options").write_text("delete=kill")
+        code = "import gpumem, sys; b = gpumem.attach(sys.argv[1]); print(flush=True); input()"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([sys.executable, "-c", code, path], **pipes) as holder:
+            holder.stdout.readline()
+            shutil.copy(self.disk / "model.safetensors", source)
+            gpumem.load(source, dtype="float16")
+            self.assertLess(0, self.mount.stat("deleted_bytes"))
+            holder.communicate(b"\n")
+        self.assertEqual(0, holder.returncode)
 
     def test_converting_in_place_names_a_link_out_of_the_mount(self):
         self.tiny().save_pretrained(self.disk)

@@ -78,6 +78,18 @@ static bool slow_link(struct actor *actor)
 	return true;
 }
 
+/* Writes that were not synced may then fail with EIO, so this counts as a fault too. */
+static bool kill_daemon(struct actor *actor)
+{
+	world->weather++;
+	mount_crash();
+	world->weather++;
+	usleep(below(actor, 100000));
+	return true;
+}
+
+const struct action crash_actions[] = { { "kill the daemon", kill_daemon, 2 }, { NULL } };
+
 const struct action fault_actions[] = {
 	{ "fault: copy", fail_copy, 3 },
 	{ "fault: submission", fail_submission, 3 },

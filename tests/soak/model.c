@@ -201,7 +201,8 @@ static void settle(struct actor *actor, struct slot *slot, const struct image *s
 		    seen->size > MAX(old->size, new->size))
 			FAIL(actor, "%s has %zu bytes, on its way from %zu to %zu", slot->path,
 			     seen->size, old->size, new->size);
-		at = first_stranger(old, new, seen, doubt == OR_ZEROS);
+		/* As on a disk, a crash may keep a file's new size but lose its unsynced bytes. */
+		at = first_stranger(old, new, seen, doubt == OR_ZEROS || world->supervised);
 		if (at < seen->size)
 			FAIL(actor, "byte %zu of %s is neither the old one nor the new", at,
 			     slot->path);

@@ -164,9 +164,13 @@ static void check_health(void)
 static const char *const counters[] = { "swap_in_bytes", "swap_out_bytes", "compactions",
 					"alloc_failures", "copy_failures" };
 
-static uint64_t counted(const char *key)
+/* Each daemon counts from 0, so this is the most that any was seen to reach. */
+static uint64_t counted(size_t counter)
 {
-	return mount_stat(0, key) + mount_stat(1, key);
+	static uint64_t most[ARRAY_SIZE(counters)];
+	uint64_t now = mount_stat(0, counters[counter]) + mount_stat(1, counters[counter]);
+
+	return most[counter] = MAX(most[counter], now);
 }
 
 static bool all_kinds_done(void)
@@ -175,7 +179,7 @@ static bool all_kinds_done(void)
 		if (!kind->done)
 			return false;
 	for (size_t i = 0; i < ARRAY_SIZE(counters); i++)
-		if (!counted(counters[i]))
+		if (!counted(i))
 			return false;
 	return true;
 }
@@ -221,6 +225,8 @@ static void play_for(double length)
 	       (!all_kinds_done() && spent < length + OVERTIME_SECONDS * th_time_scale())) {
 		usleep(below(&supervisor, 300000) * th_time_scale());
 		check_health();
+		for (size_t i = 0; i < ARRAY_SIZE(counters); i++)
+			counted(i);
 		kill_a_client();
 		spent = gm_now() - began;
 		if (spent - told >= PROGRESS_SECONDS) {
@@ -263,7 +269,7 @@ static void cast_client(struct actor *actor, unsigned int number)
 			 i);
 }
 
-static void cast(void)
+static void cast(bool supervised)
 {
 	world = shared_memory(sizeof(*world));
 	kinds = shared_memory(MAX_KINDS * sizeof(*kinds));
@@ -274,6 +280,9 @@ static void cast(void)
 	add_kinds(CLIENT, gpu_actions);
 	add_kinds(OPERATOR, operator_actions);
 	add_kinds(GREMLIN, fault_actions);
+	world->supervised = supervised;
+	if (supervised)
+		add_kinds(GREMLIN, crash_actions);
 
 	players[CLIENTS] = (struct player){ { .name = "operator" }, .role = OPERATOR };
 	players[CLIENTS + 1] = (struct player){ { .name = "gremlin" }, .role = GREMLIN };
@@ -313,8 +322,9 @@ static void start_daemon(void)
 	mount_start(
 		&mount,
 		th_format("emu_devices=%d,emu_memory=%jd,size=%jd,headroom=1M,swap=24M,linger=1,"
-			  "user_size=90%%,wait=0.02,threads=%d,%s",
+			  "user_size=90%%,wait=0.02,threads=%d,%s%s",
 			  DEVICES, (intmax_t)DEVICE_LIMIT * 2, (intmax_t)DEVICE_LIMIT, WORKERS,
+			  world->supervised ? "supervise,max_crashes=1000000," : "",
 			  getenv("SOAK_OPTIONS") ?: ""));
 }
 
@@ -327,20 +337,20 @@ static void report(void)
 		EXPECT_LT(0, kind->done) TH_LOG("\"%s\" was never done", kind->action.name);
 	}
 	for (size_t i = 0; i < ARRAY_SIZE(counters); i++) {
-		printf("# %-24s %21" PRIu64 "\n", counters[i], counted(counters[i]));
-		EXPECT_LT(0, counted(counters[i]));
+		printf("# %-24s %21" PRIu64 "\n", counters[i], counted(i));
+		EXPECT_LT(0, counted(i));
 	}
 	printf("# %-24s %21" PRIu64 "\n", "driver calls failed", (uint64_t)mount.emu->injected);
 	printf("# %-24s %21" PRIu64 "\n", "bytes checked", (uint64_t)world->checked_bytes);
 }
 
-static void soak(void)
+static void soak(bool supervised)
 {
 	struct gm_emu_control *clients;
 	struct footprint before;
 
 	umask(022);
-	cast();
+	cast(supervised);
 	start_daemon();
 	clients = prepare_clients();
 	printf("# %" PRIu64 " s, seed %" PRIu64 ", %d clients as %d users\n", seconds, seed,
@@ -354,7 +364,18 @@ static void soak(void)
 	EXPECT_EQ(0, clients->violations);
 	/* The core and the emulator both audit themselves as the daemon exits. */
 	mount_stop(&mount);
-	EXPECT_EQ(0, mount.emu->registrations + mount.emu->streams + mount.emu->events);
+	if (!supervised)
+		EXPECT_EQ(0, mount.emu->registrations + mount.emu->streams + mount.emu->events);
+}
+
+static void soak_plainly(void)
+{
+	soak(false);
+}
+
+static void soak_with_crashes(void)
+{
+	soak(true);
 }
 
 static void read_setting(const char *name, uint64_t most, uint64_t *value)
@@ -372,11 +393,14 @@ static void read_setting(const char *name, uint64_t most, uint64_t *value)
 
 int main(int argc, char **argv)
 {
-	static struct th_case test = { .name = "soak", .body = soak };
+	static struct th_case tests[] = { { .name = "soak", .body = soak_plainly },
+					  { .name = "crashes", .body = soak_with_crashes } };
 
 	read_setting("SOAK_SECONDS", 1000000, &seconds);
 	read_setting("SOAK_SEED", UINT64_MAX, &seed);
-	test.seconds = (unsigned int)seconds + OVERTIME_SECONDS + 2 * STALL_SECONDS;
-	th_add_case(&test);
+	for (size_t i = 0; i < ARRAY_SIZE(tests); i++) {
+		tests[i].seconds = (unsigned int)seconds + OVERTIME_SECONDS + 2 * STALL_SECONDS;
+		th_add_case(&tests[i]);
+	}
 	return th_main(argc, argv);
 }

@@ -65,13 +65,14 @@ struct action {
 
 /* Each ends with an entry that has no name. */
 extern const struct action file_actions[], tool_actions[], gpu_actions[];
-extern const struct action operator_actions[], fault_actions[];
+extern const struct action operator_actions[], fault_actions[], crash_actions[];
 
 struct world {
 	struct gm_emu_control *emu; /* the daemon's */
 	_Atomic uint64_t weather; /* rises as faults begin and end, so it is odd during them */
 	_Atomic uint64_t checked_bytes;
 	atomic_bool resting;
+	bool supervised; /* the daemon is killed, which leaves the counts in @emu too high */
 	struct slot slots[CLIENTS][SLOTS];
 };
 
