@@ -306,6 +306,10 @@ int gpumem_create(struct gpumem *mount, const char *path, uint64_t size, uint32_
 int gpumem_alloc(struct gpumem *mount, unsigned int device, uint64_t size, uint32_t start,
 		 struct gpumem_buffer **buffer);
 
+/** gpumem_alloc_wait() - the same, but it waits @timeout_ms for room, not the mount's wait= */
+int gpumem_alloc_wait(struct gpumem *mount, unsigned int device, uint64_t size, uint32_t start,
+		      int timeout_ms, struct gpumem_buffer **buffer);
+
 /**
  * gpumem_publish() - wait for queued work, then give a temporary a permanent name, atomically
  * @buffer: from gpumem_alloc(); it stays attached

@@ -107,16 +107,19 @@ int gpumem_lookup(struct gpumem *mount, uint64_t handle, uint64_t generation,
 	return err;
 }
 
-int gpumem_alloc(struct gpumem *mount, unsigned int device, uint64_t size, uint32_t start,
-		 struct gpumem_buffer **buffer)
+int gpumem_alloc_wait(struct gpumem *mount, unsigned int device, uint64_t size, uint32_t start,
+		      int timeout_ms, struct gpumem_buffer **buffer)
 {
 	struct gpumem_ioc_alloc alloc = {
 		.device = device, .count = 1, .size = size, .start = start
 	};
 	struct gm_name path = gm_name_device(mount, device);
 	struct gm_session *session;
-	int err = gm_control(mount, path.text, GPUMEM_IOC_ALLOC, &alloc, &session);
+	int err;
 
+	if (gm_timeout_is_own(timeout_ms, &alloc.timeout_ms))
+		alloc.flags = GPUMEM_IOC_TIMEOUT;
+	err = gm_control(mount, path.text, GPUMEM_IOC_ALLOC, &alloc, &session);
 	if (err)
 		return err;
 	err = find_file(mount, alloc.handle, &path);
@@ -129,6 +132,12 @@ int gpumem_alloc(struct gpumem *mount, unsigned int device, uint64_t size, uint3
 		(*buffer)->flags |= GPUMEM_BUFFER_TEMPORARY;
 	gm_session_put(session);
 	return err;
+}
+
+int gpumem_alloc(struct gpumem *mount, unsigned int device, uint64_t size, uint32_t start,
+		 struct gpumem_buffer **buffer)
+{
+	return gpumem_alloc_wait(mount, device, size, start, GPUMEM_MOUNT_WAIT, buffer);
 }
 
 static int move_out(struct gpumem_buffer *buffer, const char *path, unsigned int mode,
