@@ -6,8 +6,10 @@
  */
 #include "python/dlpack.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/queue.h>
 
 /*
  * Python's stable ABI, which the interpreter provides. Declaring it here spares the build Python's
@@ -54,7 +56,12 @@ enum {
 struct gm_py_mapping {
 	atomic_size_t references;
 	struct gpumem_buffer *buffer;
+	uint64_t address, size; /* as attached. A reload leaves the tensors within these. */
+	LIST_ENTRY(gm_py_mapping) link;
 };
+
+static LIST_HEAD(, gm_py_mapping) mappings;
+static pthread_mutex_t mappings_lock = PTHREAD_MUTEX_INITIALIZER;
 
 struct loan {
 	union {
@@ -64,6 +71,21 @@ struct loan {
 	struct gm_py_mapping *mapping;
 	int64_t shape_and_strides[];
 };
+
+static void lock_mappings(void)
+{
+	pthread_mutex_lock(&mappings_lock);
+}
+
+static void unlock_mappings(void)
+{
+	pthread_mutex_unlock(&mappings_lock);
+}
+
+__attribute__((constructor)) static void survive_forks(void)
+{
+	pthread_atfork(lock_mappings, unlock_mappings, unlock_mappings);
+}
 
 struct gm_py_mapping *gm_py_mapping_new(struct gpumem_buffer *buffer)
 {
@@ -75,12 +97,40 @@ struct gm_py_mapping *gm_py_mapping_new(struct gpumem_buffer *buffer)
 	}
 	atomic_init(&mapping->references, 1);
 	mapping->buffer = buffer;
+	mapping->address = gpumem_buffer_pointer(buffer);
+	mapping->size = gpumem_buffer_size(buffer);
+	lock_mappings();
+	LIST_INSERT_HEAD(&mappings, mapping, link);
+	unlock_mappings();
+	return mapping;
+}
+
+struct gm_py_mapping *gm_py_mapping_find(uint64_t address, struct gpumem_buffer **buffer)
+{
+	struct gm_py_mapping *mapping;
+
+	lock_mappings();
+	LIST_FOREACH(mapping, &mappings, link)
+		if (address - mapping->address < mapping->size)
+			break;
+	if (mapping) {
+		atomic_fetch_add(&mapping->references, 1);
+		*buffer = mapping->buffer;
+	}
+	unlock_mappings();
 	return mapping;
 }
 
 void gm_py_mapping_put(struct gm_py_mapping *mapping)
 {
-	if (atomic_fetch_sub(&mapping->references, 1) > 1)
+	bool last;
+
+	lock_mappings();
+	last = atomic_fetch_sub(&mapping->references, 1) == 1;
+	if (last)
+		LIST_REMOVE(mapping, link);
+	unlock_mappings();
+	if (!last)
 		return;
 	gpumem_detach(mapping->buffer);
 	free(mapping);

@@ -20,6 +20,9 @@ struct gm_py_view {
 /** gm_py_mapping_new() - take over @buffer. Return: one reference, or NULL with it detached. */
 struct gm_py_mapping *gm_py_mapping_new(struct gpumem_buffer *buffer);
 
+/** gm_py_mapping_find() - a new reference to the mapping that has @address, or NULL. */
+struct gm_py_mapping *gm_py_mapping_find(uint64_t address, struct gpumem_buffer **buffer);
+
 /** gm_py_mapping_put() - drop a reference. The last one detaches the buffer. */
 void gm_py_mapping_put(struct gm_py_mapping *mapping);
 

@@ -20,10 +20,11 @@ TOP = HERE / CARRIED if (HERE / CARRIED).is_dir() else HERE.parent
 LINK_FROM = os.environ.get("GPUMEM_LINK_FROM")
 
 VERSION = re.search(r"AC_INIT\(.*, \[(.*)\]\)", (TOP / "configure.ac").read_text())[1]
+OWN = [TOP / "python/dlpack.c", TOP / "python/use.c"]
 SOURCES = [
     *sorted(path for path in TOP.glob("lib/*.c") if not path.name.startswith("plan")),
     TOP / "cuda/driver.c",
-    TOP / "python/dlpack.c",
+    *OWN,
 ]
 HEADERS = [
     *TOP.glob("include/*.h"),
@@ -31,7 +32,7 @@ HEADERS = [
     *TOP.glob("common/*.h"),
     TOP / "cuda/abi.h",
     TOP / "cuda/driver.h",
-    TOP / "python/dlpack.h",
+    *TOP.glob("python/*.h"),
 ]
 
 
@@ -43,7 +44,7 @@ class BuildLibrary(build_ext):
 
     def build_extension(self, extension):
         # Named only now, since setuptools refuses to list files from outside this folder.
-        extension.sources = list(map(str, [TOP / "python/dlpack.c"] if LINK_FROM else SOURCES))
+        extension.sources = list(map(str, OWN if LINK_FROM else SOURCES))
         extension.depends = list(map(str, HEADERS))
         super().build_extension(extension)
 

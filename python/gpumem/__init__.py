@@ -6,7 +6,7 @@ model = gpumem.from_pretrained(AutoModelForCausalLM, "openai-community/gpt2")
 """
 
 from ._buffer import Buffer, View, attach, create
-from ._files import Stat, WorkingSet, evict, pin, prefetch, stat, unpin, wait, working_set
+from ._files import Stat, WorkingSet, evict, pin, prefetch, stat, unpin, working_set
 from ._format import CopyWarning, FormatError
 from ._frameworks import empty
 from ._load import Weights, load_safetensors, weights_of
@@ -17,6 +17,8 @@ from ._native import lib as _lib
 from ._pool import Location, cupy_pool, locate, torch_pool
 from ._save import save_safetensors
 from ._transformers import from_pretrained
+from ._using import use
+from ._wait import wait
 
 __version__: str = _lib.gpumem_version().decode()
 
@@ -46,6 +48,7 @@ __all__ = [
     "stat",
     "torch_pool",
     "unpin",
+    "use",
     "wait",
     "weights_of",
     "working_set",

@@ -10,16 +10,18 @@ the original is swapped out and never attached.
 from __future__ import annotations
 
 import errno
+import hashlib
 import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from . import _derived, _files, _native
+from . import _derived, _files, _native, _room
 from ._buffer import Mapping
 from ._checkpoint import Shard
-from ._format import DATA_ALIGNMENT, Entry
+from ._format import DATA_ALIGNMENT, Entry, read_bytes
 from ._mount import Mount
 from ._native import call, lib
+from ._use import Terms
 
 KERNEL_ALIGNMENT = 16
 _GRANULE = 2 << 20  # about what an attached file takes beyond its size
@@ -28,6 +30,7 @@ _GRANULE = 2 << 20  # about what an attached file takes beyond its size
 class Placement(NamedTuple):
     """Where the tensors of a shard are."""
 
+    data_start: int  # the length of its header
     file: Mapping | None  # the original, unless the copy has every tensor
     copy: Mapping | None
     offsets: dict[str, int]  # of the tensors in the copy
@@ -40,9 +43,8 @@ def is_few(size: int, total: int) -> bool:
     return size <= max(1 << 10, min(64 << 10, total // 1000))
 
 
-def attach_file(mount: Mount, shard: Shard, writable: bool = False) -> Mapping:
-    flags = _native.WRITE if writable else 0
-    mapping = Mapping(mount, lib.gpumem_attach_fd, shard.fd, flags, path=shard.path)
+def attach_file(mount: Mount, shard: Shard, writable: bool, terms: Terms) -> Mapping:
+    mapping = Mapping.attach(mount, shard.path, writable, terms, shard.fd)
     if mapping.size != shard.stat.st_size:
         raise OSError(errno.ESTALE, "its size has just changed; wait for its writer", shard.path)
     return mapping
@@ -58,18 +60,47 @@ def _lay_out(entries: Iterable[Entry]) -> tuple[dict[str, int], int]:
     return offsets, size
 
 
-def private_copy(source: Mapping, entries: list[Entry]) -> tuple[Mapping, dict[str, int]]:
+def read(shard: Shard, entry: Entry) -> bytes:
+    if len(data := read_bytes(shard.fd, entry.size, entry.begin)) < entry.size:
+        raise _derived.changed(shard.path)
+    return data
+
+
+def private_copy(
+    source: Mapping, shard: Shard, entries: list[Entry], terms: Terms
+) -> tuple[Mapping, dict[str, int]]:
     """Copy tensors to aligned offsets in one temporary."""
     offsets, size = _lay_out(entries)
-    target = Mapping.temporary(source.mount, source.device, size)
+    target = _room.allocate(source.mount, source.device, size, terms.timeout)
     for entry in entries:
-        call(lib.gpumem_copy, target, offsets[entry.name], source.ptr + entry.begin, entry.size)
+        offset = offsets[entry.name]
+        if terms.leased:  # the file is not mapped, and the two need not fit together yet
+            call(lib.gpumem_write, target, offset, read(shard, entry), entry.size)
+        else:
+            call(lib.gpumem_copy, target, offset, source.ptr + entry.begin, entry.size)
     return target, offsets
 
 
-def _shared_copy(mount: Mount, shard: Shard, entries: list[Entry], start: int) -> Placement:
+def _start(shard: Shard) -> int:
+    return int(os.getxattr(shard.fd, "user.gpumem.start"))
+
+
+def _misaligned(shard: Shard, start: int) -> list[Entry]:
+    entries = shard.header.entries
+    return [e for e in entries if (start + e.begin) % KERNEL_ALIGNMENT and e.end > e.begin]
+
+
+def _to_share(shard: Shard, off: list[Entry]) -> list[Entry]:
+    partial = sum(entry.size for entry in off) + _GRANULE <= shard.stat.st_size * 0.03
+    return off if partial else shard.header.entries
+
+
+def _shared_copy(
+    mount: Mount, shard: Shard, entries: list[Entry], start: int, timeout: float | None
+) -> tuple[str, _derived.Derived]:
+    """Find or make a copy of these tensors, and return its path."""
     offsets, size = _lay_out(entries)
-    whole = entries is shard.header.entries
+    whole = len(entries) == len(shard.header.entries)
 
     def make(path: str) -> None:
         if whole:
@@ -81,39 +112,53 @@ def _shared_copy(mount: Mount, shard: Shard, entries: list[Entry], start: int) -
                 _derived.copy_range(shard.fd, entry.begin, file.fileno(), offset, entry.size)
 
     folder, name = os.path.split(_derived.real_path(shard.fd))
-    recipe = f"aligned 1 {start % KERNEL_ALIGNMENT}"
-    derived = _derived.Derived(
-        mount, [shard.fd], folder, _derived.name_for(name, ".aligned"), recipe
-    )
+    recipe, suffix = f"aligned 1 {start % KERNEL_ALIGNMENT}", ".aligned"
+    if entries != _to_share(shard, _misaligned(shard, start)):  # as an older version needed
+        recipe = f"aligned 1 {offsets!r}"
+        suffix = f".{hashlib.sha256(recipe.encode()).hexdigest()[:8]}.aligned"
+    derived = _derived.Derived(mount, [shard.fd], folder, _derived.name_for(name, suffix), recipe)
     if derived.stats[0].st_mtime_ns != shard.stat.st_mtime_ns:
         raise _derived.changed(shard.path)
-    path = derived.get(make)
+    path = _room.patiently(lambda: derived.get(make), mount, derived.device, size, timeout)
     if whole:
         _derived.swap_out(shard.fd)
-    copy = Mapping(mount, lib.gpumem_attach, _native.encode(path), 0, path=path)
+    return path, derived
+
+
+def copy_again(
+    mount: Mount, shard: Shard, offsets: dict[str, int], start: int | None, timeout: float | None
+) -> str:
+    """The path of a copy like an older version's. ``start`` is where the file will be attached."""
+    entries = [entry for entry in shard.header.entries if entry.name in offsets]
+    return _shared_copy(mount, shard, entries, _start(shard) if start is None else start, timeout)[
+        0
+    ]
+
+
+def _with_copy(mount: Mount, shard: Shard, entries: list[Entry], terms: Terms) -> Placement:
+    offsets, size = _lay_out(entries)
+    path, derived = _shared_copy(mount, shard, entries, _start(shard), terms.timeout)
+    copy = Mapping.attach(mount, path, False, terms)
     if copy.size != size or not derived.is_current():
         raise _derived.changed(shard.path)
-    return Placement(None if whole else attach_file(mount, shard), copy, offsets, [])
+    file = None if entries is shard.header.entries else attach_file(mount, shard, False, terms)
+    return Placement(shard.header.data_start, file, copy, offsets, [])
 
 
-def place(mount: Mount, shard: Shard, writable: bool) -> Placement:
+def place(mount: Mount, shard: Shard, writable: bool, terms: Terms) -> Placement:
     """Attach a shard, its aligned copy, or both."""
-    start = int(os.getxattr(shard.fd, "user.gpumem.start"))
-    entries = shard.header.entries
-    off = [e for e in entries if (start + e.begin) % KERNEL_ALIGNMENT and e.end > e.begin]
-    size = sum(entry.size for entry in off)
-    obstacle = ""
+    off, obstacle = _misaligned(shard, _start(shard)), ""
     if writable:
         obstacle = "Writes to them do not reach the file."
-    elif not is_few(size, shard.stat.st_size):
+    elif not is_few(sum(entry.size for entry in off), shard.stat.st_size):
         if _files.stat(f"/proc/self/fd/{shard.fd}").writers:
             obstacle = "They cannot be shared while the file is attached for writing."
         else:
-            partial = size + _GRANULE <= shard.stat.st_size * 0.03
             try:
-                return _shared_copy(mount, shard, off if partial else entries, start)
+                return _with_copy(mount, shard, _to_share(shard, off), terms)
             except OSError as error:
                 if error.errno not in _derived.CANNOT_MAKE:
                     raise
                 obstacle = f"Making one aligned copy for all processes failed: {error.strerror}."
-    return Placement(attach_file(mount, shard, writable), None, {}, off, obstacle)
+    file = attach_file(mount, shard, writable, terms)
+    return Placement(shard.header.data_start, file, None, {}, off, obstacle)

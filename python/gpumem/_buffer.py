@@ -9,43 +9,92 @@ import importlib
 import operator
 import os
 import struct
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 from . import _native
 from ._dtypes import BYTE, MAX_BYTES, DType, ShapeLike, byte_count, to_dtype, to_shape
 from ._mount import Mount, mount_of
 from ._native import Deadline, Owner, StrPath, call, encode, lib, text
+from ._use import FIRM, Group, Terms, Use, terms_of
+
+if TYPE_CHECKING:
+    from ._reload import Origin
 
 DL_CPU = 1
 DL_CUDA = 2
 
+_live: weakref.WeakValueDictionary[int, Mapping] = weakref.WeakValueDictionary()
+
 
 class Mapping:
     """One attachment. It ends when this object and every tensor made from it have gone."""
+
+    terms = FIRM
+    origin: weakref.ref[Origin] | None = None  # what reloads it, if it is part of a checkpoint
 
     def __init__(
         self, mount: Mount, make: Callable[..., int], *args: object, path: StrPath | None = None
     ) -> None:
         """``make`` is the library's function, and ``args`` go between its mount and its result."""
         self.mount = mount
-        self._as_parameter_ = buffer = ctypes.c_void_p()
+        buffer = ctypes.c_void_p()
         call(make, mount, *args, ctypes.byref(buffer), path=path)
         counted = lib.gm_py_mapping_new(buffer)
         if not counted:
             raise MemoryError
+        self._adopt(buffer, counted)
+
+    def _adopt(self, buffer: ctypes.c_void_p, counted: int) -> None:
+        self._as_parameter_ = buffer
         self._reference = Owner(ctypes.c_void_p(counted), lib.gm_py_mapping_put)
-        self.ptr: int = lib.gpumem_buffer_pointer(buffer)
-        self.size: int = lib.gpumem_buffer_size(buffer)
+        self._group: weakref.ref[Group] | None = None
+        self.measure()
         self.device: int = lib.gpumem_buffer_device(buffer)
         flags = lib.gpumem_buffer_flags(buffer)
         self.writable = bool(flags & _native.BUFFER_WRITABLE)
         self.on_host = bool(flags & _native.BUFFER_HOST)
+        _live[counted] = self
+
+    def measure(self) -> None:
+        """Note which file this is, and where. A reload changes that."""
+        self.ptr: int = lib.gpumem_buffer_pointer(self)
+        self.size: int = lib.gpumem_buffer_size(self)
+        self.generation: int = lib.gpumem_buffer_generation(self)
+        self.handle: int = lib.gpumem_buffer_handle(self)
 
     @classmethod
-    def temporary(cls, mount: Mount, device: int, size: int) -> Mapping:
-        return cls(mount, lib.gpumem_alloc, device, size, 0)
+    def at(cls, address: int) -> Mapping | None:
+        """The mapping that has an address, even if only tensors are left of it."""
+        buffer = ctypes.c_void_p()
+        if not (counted := lib.gm_py_mapping_find(address, ctypes.byref(buffer))):
+            return None
+        if (mapping := _live.get(counted)) is not None:
+            lib.gm_py_mapping_put(counted)
+        else:
+            mapping = cls.__new__(cls)
+            mapping._adopt(buffer, counted)
+        return mapping
+
+    @classmethod
+    def attach(
+        cls, mount: Mount, path: StrPath, writable: bool, terms: Terms, fd: int | None = None
+    ) -> Mapping:
+        """Attach a file, through ``fd`` if given. :func:`conclude` must follow."""
+        flags = (_native.WRITE if writable else 0) | (_native.SWAPPABLE if terms.leased else 0)
+        if fd is not None:
+            return cls(mount, lib.gpumem_attach_fd, fd, flags, path=path)
+        return cls(mount, lib.gpumem_attach, encode(path), flags, path=path)
+
+    @property
+    def group(self) -> Group:
+        """A group of this alone. It is held weakly, since a cycle would put off the detach."""
+        if self._group is None or (group := self._group()) is None:
+            group = Group([self])
+            self._group = weakref.ref(group)
+        return group
 
     @property
     def path(self) -> str:
@@ -53,7 +102,10 @@ class Mapping:
 
     @property
     def released(self) -> bool:
-        return bool(lib.gpumem_buffer_flags(self) & _native.BUFFER_RELEASED)
+        return self.has(_native.BUFFER_RELEASED)
+
+    def has(self, flag: int) -> bool:
+        return bool(lib.gpumem_buffer_flags(self) & flag)
 
     def capsule(
         self, dtype: DType, shape: Sequence[int], offset: int, versioned: bool = False
@@ -77,6 +129,17 @@ def _pointers(mappings: Sequence[Mapping]) -> object:
     return (ctypes.c_void_p * len(mappings))(*(mapping._as_parameter_ for mapping in mappings))
 
 
+def conclude(mappings: Sequence[Mapping], terms: Terms) -> None:
+    """Have new mappings held as the caller asked. Firm ones wait for room together."""
+    if terms.leased:
+        call(lib.gpumem_make_swappable, _pointers(mappings), len(mappings))
+    if terms.leased and not terms.swappable:
+        deadline = Deadline(terms.timeout, _native.MOUNT_WAIT)
+        call(lib.gpumem_make_firm, _pointers(mappings), len(mappings), deadline)
+    for mapping in mappings:
+        mapping.terms = terms
+
+
 def release(mappings: Sequence[Mapping]) -> None:
     call(lib.gpumem_release, _pointers(mappings), len(mappings))
 
@@ -93,13 +156,18 @@ class View:
     It keeps the file attached, and so does each tensor that is made from it.
     """
 
-    __slots__ = ("_mapping", "_dtype", "shape", "offset")
+    __slots__ = ("_mapping", "_dtype", "shape", "_address")
 
     def __init__(self, mapping: Mapping, dtype: DType, shape: tuple[int, ...], offset: int) -> None:
         self._mapping = mapping
         self._dtype = dtype
         self.shape = shape
-        self.offset = offset
+        self._address = mapping.ptr + offset
+
+    @property
+    def offset(self) -> int:
+        """Where it begins in the file."""
+        return self._address - self._mapping.ptr
 
     @property
     def dtype(self) -> str:
@@ -109,7 +177,7 @@ class View:
     @property
     def ptr(self) -> int:
         """The device address of the first element."""
-        return self._mapping.ptr + self.offset
+        return self._address
 
     @property
     def nbytes(self) -> int:
@@ -171,19 +239,40 @@ class Buffer:
     """
 
     def __init__(self, mapping: Mapping) -> None:
-        self._open: Mapping | None = mapping
+        self._open: Group | None = mapping.group
         self._lent: Mapping | None = None
         self.path = Path(mapping.path)
-        self.size = mapping.size
         self.writable = mapping.writable
-        self.generation: int = lib.gpumem_buffer_generation(mapping)
-        self.handle: int = lib.gpumem_buffer_handle(mapping)
+        self._last = mapping.size, mapping.generation, mapping.handle
+
+    @property
+    def _group(self) -> Group:
+        if (group := self._open) is None:
+            raise ValueError(f"the buffer of {str(self.path)!r} is closed")
+        return group
 
     @property
     def _mapping(self) -> Mapping:
-        if (mapping := self._open) is None:
-            raise ValueError(f"the buffer of {str(self.path)!r} is closed")
-        return mapping
+        return self._group.mappings[0]
+
+    def _file(self) -> tuple[int, int, int]:
+        """These outlast close(), and follow a reload."""
+        if (group := self._open) is not None:
+            mapping = group.mappings[0]
+            self._last = mapping.size, mapping.generation, mapping.handle
+        return self._last
+
+    @property
+    def size(self) -> int:
+        return self._file()[0]
+
+    @property
+    def generation(self) -> int:
+        return self._file()[1]
+
+    @property
+    def handle(self) -> int:
+        return self._file()[2]
 
     @property
     def ptr(self) -> int:
@@ -197,6 +286,15 @@ class Buffer:
     @property
     def released(self) -> bool:
         return self._mapping.released
+
+    @property
+    def swappable(self) -> bool:
+        return self._mapping.has(_native.BUFFER_SWAPPABLE)
+
+    @property
+    def mapped(self) -> bool:
+        """Whether its memory is at its address. Outside a use, a recall can change that at once."""
+        return not self._mapping.has(_native.BUFFER_RELEASED | _native.BUFFER_UNMAPPED)
 
     def view(
         self, dtype: object = "uint8", shape: ShapeLike | None = None, offset: int = 0
@@ -219,17 +317,22 @@ class Buffer:
         size = max(0, self.size - offset) if size is None else size
         self._mapping.check_range(offset, size)
         data = ctypes.create_string_buffer(size)
-        call(lib.gpumem_read, self._mapping, offset, data, size)
+        with Use(self._group):
+            call(lib.gpumem_read, self._mapping, offset, data, size)
         return data.raw
 
     def write(self, data: bytes | bytearray | memoryview, offset: int = 0) -> None:
         """Copy bytes from the host, after the work that is already queued on the GPU."""
         raw = data if isinstance(data, bytes) else memoryview(data).tobytes()
         self._mapping.check_range(offset, len(raw))
-        call(lib.gpumem_write, self._mapping, offset, raw, len(raw))
+        with Use(self._group):
+            call(lib.gpumem_write, self._mapping, offset, raw, len(raw))
 
     def release(self) -> None:
-        """Let the file be swapped out, but keep its address. Touching it meanwhile is fatal."""
+        """Let the file be swapped out, but keep its address. Touching it meanwhile is fatal.
+
+        It first waits for the uses under way.
+        """
         release([self._mapping])
 
     def acquire(self, timeout: float | None = None, *, accept_writes: bool = False) -> None:
@@ -242,6 +345,7 @@ class Buffer:
 
     def close(self) -> None:
         """Detach: at once, or when the last view or tensor made from this buffer has gone."""
+        self._file()
         self._open = None
 
     def __enter__(self) -> Buffer:
@@ -277,10 +381,18 @@ class Buffer:
         return f"<gpumem.Buffer {str(self.path)!r}, {self.size} bytes, {state}>"
 
 
-def attach(path: StrPath, writable: bool = False) -> Buffer:
-    """Map a file, with no copy. It stays resident, and keeps its size, while it is attached."""
-    flags = _native.WRITE if writable else 0
-    return Buffer(Mapping(mount_of(path), lib.gpumem_attach, encode(path), flags, path=path))
+def attach(
+    path: StrPath, writable: bool = False, *, swappable: bool = False, timeout: float | None = None
+) -> Buffer:
+    """Map a file, with no copy. It stays resident, and keeps its size, while it is attached.
+
+    It waits ``timeout`` seconds for room, by default the mount's ``wait=``. A ``swappable`` buffer
+    needs no room yet, may be touched only inside :func:`use`, and gives its uses the timeout.
+    """
+    terms = terms_of(swappable, timeout)
+    mapping = Mapping.attach(mount_of(path), path, writable, terms)
+    conclude([mapping], terms)
+    return Buffer(mapping)
 
 
 def create(path: StrPath, size: int) -> Buffer:

@@ -35,6 +35,7 @@ class Shard(NamedTuple):
 class Checkpoint(NamedTuple):
     shards: list[Shard]
     homes: dict[str, Shard]  # the shard to take each tensor from
+    index_file: tuple[str, os.stat_result] | None = None
 
 
 class Folder(contextlib.ExitStack):
@@ -47,6 +48,7 @@ class Folder(contextlib.ExitStack):
         super().__init__()
         self.path = path
         self.writable = writable
+        self.indexes: dict[str, tuple[str, os.stat_result]] = {}  # those that have been read
         try:
             self.fd = os.open(path or ".", os.O_PATH | os.O_DIRECTORY)
         except OSError as error:
@@ -112,7 +114,9 @@ class Folder(contextlib.ExitStack):
         return Shard(self.name(file), fd, found, read_header(fd, found.st_size, self.name(file)))
 
     def index(self, file: str) -> dict[str, str]:
-        return read_index(self.open(file), self.name(file))
+        fd = self.open(file)
+        self.indexes[file] = self.name(file), os.fstat(fd)
+        return read_index(fd, self.name(file))
 
     def checkpoint(self, file: str) -> Checkpoint:
         """Open one file, or the shards of an index, which decides if a tensor is in several."""
@@ -132,7 +136,7 @@ class Folder(contextlib.ExitStack):
                     "be from different versions, so copy the whole folder again"
                 )
                 raise malformed(shards[home].path, problem)
-        return checkpoint
+        return checkpoint._replace(index_file=self.indexes[file])
 
 
 def merge(shards: Sequence[Shard]) -> Checkpoint:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Callable, Literal
 
 from ._mount import mount_of
-from ._native import FOREVER, MOUNT_WAIT, Deadline, Owner, StrPath, call, encode, lib
+from ._native import MOUNT_WAIT, Deadline, Owner, StrPath, call, encode, lib
 
 _STATES: tuple[Literal["resident", "partial", "swapped"], ...] = ("resident", "partial", "swapped")
 
@@ -138,21 +138,10 @@ def evict(path: StrPath) -> None:
     _each(lib.gpumem_evict, path)
 
 
-def _generation(value: int) -> int:
+def check_generation(value: int) -> int:
     if not 0 <= operator.index(value) < 2**64:
         raise ValueError(f"{value} is not a generation")
     return value
-
-
-def wait(path: StrPath, generation: int = 0, timeout: float | None = None) -> int:
-    """Wait until ``path`` names a file of another generation, and return that generation.
-
-    With 0 it waits for the file to exist. It raises TimeoutError after ``timeout`` seconds.
-    """
-    found = ctypes.c_uint64()
-    arguments = encode(path), _generation(generation), Deadline(timeout, FOREVER)
-    call(lib.gpumem_wait, *arguments, ctypes.byref(found), path=path)
-    return found.value
 
 
 class WorkingSet:
@@ -182,7 +171,7 @@ def working_set(
     if isinstance(paths, (str, bytes, os.PathLike)):
         paths = [paths]
     if isinstance(paths, Mapping):
-        expected = {path: _generation(generation) for path, generation in paths.items()}
+        expected = {path: check_generation(generation) for path, generation in paths.items()}
     else:
         expected = {file: 0 for path in paths for file in _files(path)}
     if not expected:

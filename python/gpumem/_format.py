@@ -80,6 +80,10 @@ class Header(NamedTuple):
     metadata: dict[str, str]
     tied: dict[str, str]
 
+    @property
+    def data_start(self) -> int:
+        return self.entries[0].begin if self.entries else 0
+
 
 def malformed(path: str, problem: object) -> FormatError:
     return FormatError(errno.EINVAL, str(problem), path)

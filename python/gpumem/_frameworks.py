@@ -7,7 +7,7 @@ import contextlib
 import errno
 import functools
 import importlib
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 from ._buffer import Mapping, View, create
 from ._dtypes import (
@@ -21,6 +21,10 @@ from ._dtypes import (
     to_shape,
 )
 from ._native import StrPath, call, lib
+from ._use import Terms
+
+if TYPE_CHECKING:
+    from ._reload import Origin
 
 Shape = tuple[int, ...]
 Maker = Callable[[Mapping, DType, Shape, int], Any]
@@ -42,9 +46,17 @@ class Framework:
     def view(self, mapping: Mapping, dtype: DType, shape: Shape, offset: int) -> Any:
         return View(mapping, dtype, shape, offset)
 
-    def protector(self, path: str) -> Protector | None:
-        """What to call on each read-only tensor, if the framework ignores the read-only flag."""
+    def protector(self, path: str, origin: Origin, terms: Terms) -> Protector | None:
+        """What to call on each tensor of a file, if the framework ignores the read-only flag."""
         return None
+
+    def from_bytes(self, data: bytes, dtype: DType, shape: Shape, beside: Mapping) -> Any:
+        """Like ``copy``, from the host."""
+        raise NotImplementedError
+
+    def overwrite(self, tensor: Any, data: bytes) -> None:
+        """Give new contents to a tensor from ``copy`` or ``from_bytes``."""
+        raise NotImplementedError
 
 
 class _Torch(Framework):
@@ -52,10 +64,26 @@ class _Torch(Framework):
         self.torch = importlib.import_module("torch")
         self.copy = self._copy
 
-    def protector(self, path: str) -> Protector:
+    def protector(self, path: str, origin: Origin, terms: Terms) -> Protector:
         from . import _guard
 
-        return functools.partial(_guard.guard, _guard.Notice(path))
+        notice = _guard.Notice(path, origin.written)
+        if not terms.automatic:
+            return functools.partial(_guard.guard, notice, _guard.KINDS, None)
+        from . import _swappable
+
+        return functools.partial(_guard.guard, notice, _swappable.KINDS, origin)
+
+    def _host(self, data: bytes) -> Any:
+        return self.torch.frombuffer(bytearray(data), dtype=self.torch.uint8)
+
+    def from_bytes(self, data: bytes, dtype: DType, shape: Shape, beside: Mapping) -> Any:
+        self.check_reach(beside)
+        device = self._bytes(beside, BYTE, (0,), 0).device
+        return self._retype(self._host(data).to(device, copy=True), dtype, shape)
+
+    def overwrite(self, tensor: Any, data: bytes) -> None:
+        tensor.untyped_storage().copy_(self._host(data).untyped_storage())
 
     def _dtype(self, dtype: DType) -> Any:
         return getattr(self.torch, TORCH_FLOAT4_PAIR if dtype is FLOAT4 else dtype.name, None)
@@ -132,6 +160,12 @@ class _NumPy(Framework):
         array = self.numpy.empty(shape, self._dtype(dtype))
         call(lib.gpumem_read, mapping, offset, array.ctypes.data, array.nbytes)
         return array
+
+    def from_bytes(self, data: bytes, dtype: DType, shape: Shape, beside: Mapping) -> Any:
+        return self.numpy.frombuffer(data, self._dtype(dtype)).reshape(shape).copy()
+
+    def overwrite(self, tensor: Any, data: bytes) -> None:
+        tensor[...] = self.numpy.frombuffer(data, tensor.dtype).reshape(tensor.shape)
 
 
 _FRAMEWORKS = {"torch": _Torch, "pt": _Torch, "numpy": _NumPy, "np": _NumPy, "dlpack": Framework}

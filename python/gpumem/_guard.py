@@ -13,17 +13,22 @@ This module imports PyTorch, so import it only where that is wanted.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import importlib
 import sys
 import warnings
 import weakref
 from collections.abc import Iterator
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from ._buffer import Mapping
 from ._dtypes import format_size
 from ._format import CopyWarning
+from ._use import Use
+
+if TYPE_CHECKING:
+    from ._reload import Origin
 
 torch = importlib.import_module("torch")
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
@@ -32,6 +37,7 @@ _NO_DISPATCH = _Parameter.__torch_function__
 # Methods whose names say "in place", but which leave the bytes alone.
 _HARMLESS = """as_strided_ detach_ rename_ requires_grad_ set_ squeeze_ swapaxes_ swapdims_ t_
     transpose_ unsqueeze_"""
+HARMLESS = set(_HARMLESS.split())
 _OPERATORS = """__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ifloordiv__ __imod__
     __ipow__ __iand__ __ior__ __ixor__ __ilshift__ __irshift__"""
 _VIEWING = """__getitem__ adjoint as_strided broadcast_to chunk conj detach diagonal dsplit expand
@@ -39,18 +45,28 @@ _VIEWING = """__getitem__ adjoint as_strided broadcast_to chunk conj detach diag
     slice_inverse split split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind
     unflatten unfold unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze view view_as
     vsplit"""
+VIEWING = set(_VIEWING.split())
 _WRITING = {
     name
     for name in dir(_Tensor)
     if (name.endswith("_") and not name.startswith("_")) or name in _OPERATORS.split()
-} - set(_HARMLESS.split())
+} - HARMLESS
+
+
+class Kinds(NamedTuple):
+    """The classes for a checkpoint's tensors."""
+
+    parameter: type
+    tensor: type
+    view: type
 
 
 class Notice:
     """The one warning for all the tensors of a checkpoint."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, written: list[str]) -> None:
         self.path = path
+        self.written = written  # the names of those that no longer use the file
         self.given = False
 
     def give(self, name: str, size: int) -> None:
@@ -66,14 +82,18 @@ class Notice:
 
 
 class _Sharing:
-    """Kept on a read-only storage: what it is, and the tensors that use it."""
+    """Kept on a file's storage: what it is, and the tensors that use it."""
 
-    __slots__ = ("name", "notice", "mapping", "users", "limit")
-
-    def __init__(self, name: str, notice: Notice, mapping: Mapping) -> None:
+    def __init__(
+        self, notice: Notice, kinds: Kinds, origin: Origin | None, name: str, mapping: Mapping
+    ) -> None:
+        self.kinds = kinds
+        self.origin = origin  # if its tensors begin uses by themselves
+        self.group = mapping.group
+        self.writable = mapping.writable
+        self.saved: weakref.ref[Any] | None = None  # a copy on the host, while a saver has it
         self.name = name
         self.notice = notice
-        self.mapping = weakref.ref(mapping)
         self.users: list[weakref.ref[Any]] = []
         self.limit = 16
 
@@ -85,7 +105,7 @@ class _Sharing:
         return tensor
 
 
-def _sharing_of(tensor: Any) -> Any:
+def sharing_of(tensor: Any) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         if not isinstance(tensor, _Tensor) or not torch._C._has_storage(tensor):
             return None
@@ -94,24 +114,25 @@ def _sharing_of(tensor: Any) -> Any:
 
 def make_private(tensor: Any) -> None:
     """If the tensor is on read-only memory, move it and all its views to a copy."""
-    sharing = _sharing_of(tensor)
-    if sharing is None:
+    sharing = sharing_of(tensor)
+    if sharing is None or sharing.writable:
         return
     cannot = f"{sharing.notice.path!r}: cannot write {sharing.name!r}, which is shared"
-    mapping = sharing.mapping()
-    if mapping is not None and mapping.released:
+    if sharing.group.mappings[0].released:
         raise RuntimeError(f"{cannot} and released; call acquire() first, or load with mode='copy'")
     with torch._C.DisableTorchFunctionSubclass():
         shared = tensor.untyped_storage()
     sharing.notice.give(sharing.name, shared.nbytes())
     with torch._C.DisableTorchFunctionSubclass():
         try:
-            private = shared.clone()
+            with Use(sharing.group) if sharing.origin else contextlib.nullcontext():
+                private = shared.clone()
         except RuntimeError as error:
             remedy = "free some memory, or load with mode='copy'"
             raise RuntimeError(f"{cannot}, and copying it failed; {remedy}") from error
+        sharing.notice.written.append(sharing.name)
         for user in (tensor, *(reference() for reference in sharing.users)):
-            if _sharing_of(user) is sharing:
+            if sharing_of(user) is sharing:
                 with torch.inference_mode(user.is_inference()):
                     moved = torch.empty(0, dtype=user.dtype, device=user.device)
                     moved.set_(private, user.storage_offset(), user.shape, user.stride())
@@ -124,11 +145,11 @@ def _tensors(value: Any) -> Iterator[Any]:
             yield item
 
 
-def guard_views(result: Any, kind: type) -> Any:
-    """Give the class ``kind`` to those tensors of a result that are on read-only memory."""
+def guard_views(result: Any, kind: str) -> Any:
+    """Give that one of their :class:`Kinds` to those tensors of a result that are in a file."""
     for tensor in _tensors(result):
-        if type(tensor) is _Tensor and (sharing := _sharing_of(tensor)):
-            tensor.__class__ = kind
+        if type(tensor) is _Tensor and (sharing := sharing_of(tensor)):
+            tensor.__class__ = getattr(sharing.kinds, kind)
             sharing.add(tensor)
     return result
 
@@ -146,7 +167,7 @@ def _writer(name: str) -> Callable[..., Any]:
 def _viewer(method: Callable[..., Any]) -> Callable[..., Any]:
     def view(self: Any, *args: Any, **options: Any) -> Any:
         result = method(self, *args, **options)
-        return result if torch.compiler.is_compiling() else guard_views(result, SharedView)
+        return result if torch.compiler.is_compiling() else guard_views(result, "view")
 
     return view
 
@@ -158,14 +179,18 @@ def _view_property(name: str, traceable: Callable[[Any], Any]) -> property:
 
 
 def _set_data(self: Any, value: Any) -> None:
+    old = sharing_of(self)
     _Tensor.data.__set__(self, value)
-    if sharing := _sharing_of(self):
+    if sharing := sharing_of(self):
         sharing.add(self)
+    if old and sharing is not old and isinstance(self, _Parameter):  # as by model.half()
+        old.notice.written.append(old.name)
 
 
 def _detach(self: Any) -> Any:
     # torch.nn.Parameter(tensor) insists that this keeps the class.
-    return guard_views(_Tensor.detach(self), SharedTensor)
+    with torch._C.DisableTorchFunctionSubclass():
+        return guard_views(_Tensor.detach(self), "tensor")
 
 
 def _detach_parameter(self: Any) -> Any:
@@ -174,7 +199,7 @@ def _detach_parameter(self: Any) -> Any:
         return _Tensor.detach(self)
     if sys._getframe(1).f_code is _Parameter.__new__.__code__:
         return _copy(self, requires_grad=False)
-    return guard_views(_Tensor.detach(self), SharedView)
+    return guard_views(_Tensor.detach(self), "view")
 
 
 def _copy(self: Any, requires_grad: bool | None = None) -> Any:
@@ -184,10 +209,10 @@ def _copy(self: Any, requires_grad: bool | None = None) -> Any:
         twin = _Tensor._make_subclass(type(self), _Tensor.detach(self), wanted)
     if requires_grad is None:
         twin.__dict__.update(self.__dict__)
-    return sharing.add(twin) if (sharing := _sharing_of(twin)) else twin
+    return sharing.add(twin) if (sharing := sharing_of(twin)) else twin
 
 
-def _ordinary(self: Any) -> Any:
+def ordinary(self: Any) -> Any:
     """The same memory under PyTorch's own class, to be copied or printed."""
     with torch._C.DisableTorchFunctionSubclass():
         kind = _Parameter if isinstance(self, _Parameter) else _Tensor
@@ -197,13 +222,13 @@ def _ordinary(self: Any) -> Any:
 
 
 def _numpy(self: Any, **options: Any) -> Any:
-    array = _ordinary(self).numpy(**options)
-    if array.ctypes.data == self.data_ptr() and _sharing_of(self):
+    array = ordinary(self).numpy(**options)
+    if array.ctypes.data == self.data_ptr() and sharing_of(self):
         array.flags.writeable = False
     return array
 
 
-def _dispatch(_: type, function: Any, types: Any, args: Any = (), options: Any = None) -> Any:
+def dispatch(_: type, function: Any, types: Any, args: Any = (), options: Any = None) -> Any:
     options = options or {}
     if torch.compiler.is_compiling():
         with torch._C.DisableTorchFunctionSubclass():
@@ -211,18 +236,18 @@ def _dispatch(_: type, function: Any, types: Any, args: Any = (), options: Any =
     name = getattr(function, "__name__", "").partition(".")[0]
     written = list(_tensors(options.get("out")))
     if options.get("inplace") or (
-        name.endswith("_") and not name.endswith("__") and name not in _HARMLESS.split()
+        name.endswith("_") and not name.endswith("__") and name not in HARMLESS
     ):
         written += _tensors(args[0] if args else options.get("tensor"))
     for tensor in written:
         make_private(tensor)
     with torch._C.DisableTorchFunctionSubclass():
-        return guard_views(function(*args, **options), SharedView)
+        return guard_views(function(*args, **options), "view")
 
 
 _MEMBERS: dict[str, Any] = {
     **{name: _writer(name) for name in _WRITING},
-    **{name: _viewer(getattr(_Tensor, name)) for name in _VIEWING.split() if name in dir(_Tensor)},
+    **{name: _viewer(getattr(_Tensor, name)) for name in VIEWING if name in dir(_Tensor)},
     "T": _view_property("T", lambda self: torch.permute(self, list(range(self.dim()))[::-1])),
     "mT": _view_property("mT", lambda self: torch.transpose(self, -2, -1)),
     "H": _view_property("H", torch.adjoint),
@@ -230,43 +255,47 @@ _MEMBERS: dict[str, Any] = {
     "data": _view_property("data", torch.detach).setter(_set_data),
     "numpy": _numpy,
     "__copy__": _copy,
-    "__deepcopy__": lambda self, memo: copy.deepcopy(_ordinary(self), memo),
-    "__reduce_ex__": lambda self, protocol: _ordinary(self).__reduce_ex__(protocol),
-    "__repr__": lambda self: repr(_ordinary(self)),
-    "__format__": lambda self, spec: format(_ordinary(self), spec),
+    "__deepcopy__": lambda self, memo: copy.deepcopy(ordinary(self), memo),
+    "__reduce_ex__": lambda self, protocol: ordinary(self).__reduce_ex__(protocol),
+    "__repr__": lambda self: repr(ordinary(self)),
+    "__format__": lambda self, spec: format(ordinary(self), spec),
     "__torch_function__": _NO_DISPATCH,
     "__module__": __name__,
 }
 # PyTorch tests ``type(x) in (Tensor, Parameter)`` to find tensors that need no special handling,
 # and compiled code fails on any other. These need none, so each class compares equal to its base.
-_Plain = type(
-    "_Plain",
+Plain = type(
+    "Plain",
     (type(_Parameter),),
     {
         "__eq__": lambda cls, other: other is cls or other is cls.__base__,
         "__hash__": type.__hash__,
     },
 )
-SharedParameter = _Plain(
-    "SharedParameter", (_Parameter,), {**_MEMBERS, "detach": _detach_parameter}
-)
-SharedTensor = _Plain("SharedTensor", (_Tensor,), {**_MEMBERS, "detach": _detach})
-SharedView = _Plain(
-    "SharedView", (_Tensor,), {**_MEMBERS, "__torch_function__": classmethod(_dispatch)}
+PARAMETER_MEMBERS = {**_MEMBERS, "detach": _detach_parameter}
+TENSOR_MEMBERS = {**_MEMBERS, "detach": _detach}
+VIEW_MEMBERS = {**_MEMBERS, "__torch_function__": classmethod(dispatch)}
+KINDS = Kinds(
+    Plain("SharedParameter", (_Parameter,), PARAMETER_MEMBERS),
+    Plain("SharedTensor", (_Tensor,), TENSOR_MEMBERS),
+    Plain("SharedView", (_Tensor,), VIEW_MEMBERS),
 )
 
 
-def guard(notice: Notice, tensor: Any, name: str, mapping: Mapping) -> None:
-    """Make a tensor copy-on-write. It must have a storage of its own."""
-    sharing = tensor.untyped_storage()._gpumem_sharing = _Sharing(name, notice, mapping)
-    tensor.__class__ = SharedTensor
+def guard(
+    notice: Notice, kinds: Kinds, origin: Origin | None, tensor: Any, name: str, mapping: Mapping
+) -> None:
+    """Make a tensor copy-on-write, unless it is writable. It must have a storage of its own."""
+    sharing = _Sharing(notice, kinds, origin, name, mapping)
+    tensor.untyped_storage()._gpumem_sharing = sharing
+    tensor.__class__ = kinds.tensor
     sharing.add(tensor)
 
 
 def parameter(tensor: Any, requires_grad: bool) -> Any:
-    """A parameter on a tensor's memory, copy-on-write if the tensor is."""
-    sharing = _sharing_of(tensor)
-    kind = SharedParameter if sharing else _Parameter
+    """A parameter on a tensor's memory, guarded if the tensor is."""
+    sharing = sharing_of(tensor)
+    kind = sharing.kinds.parameter if sharing else _Parameter
     made = _Tensor._make_subclass(kind, tensor, requires_grad)
     return sharing.add(made) if sharing else made
 

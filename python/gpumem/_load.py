@@ -5,21 +5,25 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 import weakref
-from typing import Any, Literal
+from typing import Any, Callable, Literal, TypeVar
 
 from . import _align, _buffer, _frameworks
 from ._buffer import Buffer, Mapping
-from ._checkpoint import Checkpoint, Shard, in_one_version, split
+from ._checkpoint import Checkpoint, Folder, Shard, in_one_version, split
 from ._dtypes import format_size
-from ._format import CopyWarning, Entry
+from ._format import Entry
 from ._mount import Mount, mount_of
 from ._native import StrPath
+from ._reload import Held, Origin
+from ._use import Group, Terms, terms_of
+from ._warn import warn
 
 Mode = Literal["read", "write", "copy"]
+T = TypeVar("T")
 
-_weights: weakref.WeakKeyDictionary[object, Weights] = weakref.WeakKeyDictionary()
+#: The weights under each model, by its id. That is faster than a WeakKeyDictionary.
+models: dict[int, Weights] = {}
 
 
 class Weights(dict[str, Any]):
@@ -29,25 +33,39 @@ class Weights(dict[str, Any]):
         super().__init__()
         #: What the files' headers carry besides tensors.
         self.metadata: dict[str, str] = {}
-        self._mappings: list[Mapping] = []
+        self._group = Group([])
+        self._origin: Origin | None = None
 
     @property
     def buffers(self) -> list[Buffer]:
         """The attached files, followed by any copies of their misaligned tensors."""
-        return [Buffer(mapping) for mapping in self._mappings]
+        return [Buffer(mapping) for mapping in self._group.mappings]
 
     def release(self) -> None:
-        """Let the weights be swapped out, but keep their addresses. Using them is then fatal."""
-        _buffer.release(self._mappings)
+        """Let the weights be swapped out, but keep their addresses. Using them is then fatal.
+
+        It first waits for the uses under way.
+        """
+        _buffer.release(self._group.mappings)
 
     def acquire(self, timeout: float | None = None, *, accept_writes: bool = False) -> None:
         """Bring all the files back, or none. See :meth:`Buffer.acquire`."""
-        _buffer.acquire(self._mappings, timeout, accept_writes)
+        _buffer.acquire(self._group.mappings, timeout, accept_writes)
+
+    def reload(self) -> bool:
+        """Put the path's new version at the same addresses, between uses. False if there is none.
+
+        If a tensor's name, type, shape or place differs, FormatError says which, and the old
+        weights stay.
+        """
+        if self._origin is None:
+            raise ValueError("these weights are closed or copied, so they have no file to reload")
+        return self._origin.reload()
 
     def close(self) -> None:
         """Forget the tensors. Each file is detached once none of its tensors is left in use."""
         self.clear()
-        self._mappings = []
+        self._group, self._origin = Group([]), None
 
     def __enter__(self) -> Weights:
         return self
@@ -58,17 +76,6 @@ class Weights(dict[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy or a pickle is a plain dict, since its tensors are no longer in the files.
         return dict, (), None, None, iter(self.items())
-
-
-def warn(message: str, category: type[Warning] = CopyWarning) -> None:
-    """Warn, and point at the line that called this package."""
-    frame, level = sys._getframe(), 1
-    outermost = level
-    while frame.f_back is not None:
-        if frame.f_globals.get("__package__") == __package__:
-            outermost = level
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=outermost + 1)
 
 
 def check_mode(mode: str) -> None:
@@ -89,11 +96,15 @@ def check_dtypes(shard: Shard, name: str) -> None:
 class _Loader:
     """Makes the tensors of one checkpoint, a shard at a time."""
 
-    def __init__(self, mount: Mount, path: str, framework: _frameworks.Framework, mode: Mode):
+    def __init__(
+        self, mount: Mount, path: str, framework: _frameworks.Framework, mode: Mode, terms: Terms
+    ):
         self.mount = mount
         self.framework = framework
         self.mode = mode
-        self.protect = framework.protector(path)
+        self.terms = terms
+        self.origin = Origin(framework, mode == "write")
+        self.protect = framework.protector(path, self.origin, terms)
         self.files: list[Mapping] = []
         self.copies: list[Mapping] = []
         self.copied: list[Entry] = []
@@ -101,9 +112,9 @@ class _Loader:
 
     def _place(self, shard: Shard) -> _align.Placement:
         if self.mode == "copy":
-            file = _align.attach_file(self.mount, shard)
-            return _align.Placement(file, None, {}, shard.header.entries)
-        placement = _align.place(self.mount, shard, self.mode == "write")
+            file = _align.attach_file(self.mount, shard, False, self.terms)
+            return _align.Placement(shard.header.data_start, file, None, {}, shard.header.entries)
+        placement = _align.place(self.mount, shard, self.mode == "write", self.terms)
         if placement.obstacle and placement.left:
             self.copied += placement.left
             self.obstacle = placement.obstacle
@@ -111,14 +122,22 @@ class _Loader:
 
     def tensors(self, shard: Shard) -> dict[str, Any]:
         framework = self.framework
-        file, copy, offsets, left, obstacle = self._place(shard)
-        private = {}
-        if file and left:
+        _, file, copy, offsets, left, obstacle = placement = self._place(shard)
+        private, temporary = {}, None
+        if file and left and framework.copy and self.terms.swappable:  # which takes no room
+            for entry in left:
+                data = _align.read(shard, entry)
+                private[entry.name] = framework.from_bytes(data, entry.dtype, entry.shape, file)
+        elif file and left:
             # A temporary takes a whole granule, but can be released with the file.
             if framework.copy and not obstacle:
+                _buffer.conclude([file], self.terms)
                 private = {e.name: framework.copy(file, e.dtype, e.shape, e.begin) for e in left}
             else:
-                copy, offsets = _align.private_copy(file, left)
+                temporary, offsets = _align.private_copy(file, shard, left, self.terms)
+                copy = temporary
+        if self.mode != "copy":
+            self.origin.held.append(Held(placement, private, temporary, offsets))
         if file and self.mode != "copy":
             framework.check_reach(file)
             self.files.append(file)
@@ -132,15 +151,15 @@ class _Loader:
                 tensors[name] = private[name]
             elif home:
                 tensors[name] = framework.view(home, dtype, shape, offsets.get(name, begin))
-                if self.protect and not home.writable:
+                if self.protect and (self.terms.automatic or not home.writable):
                     self.protect(tensors[name], name, home)
         return {**tensors, **{alias: tensors[name] for alias, name in shard.header.tied.items()}}
 
 
 def attach_checkpoint(
-    mount: Mount, path: str, checkpoint: Checkpoint, framework: str, mode: Mode
+    mount: Mount, path: str, checkpoint: Checkpoint, framework: str, mode: Mode, terms: Terms
 ) -> Weights:
-    loader = _Loader(mount, path, _frameworks.find(framework), mode)
+    loader = _Loader(mount, path, _frameworks.find(framework), mode, terms)
     weights = Weights()
     for shard in checkpoint.shards:
         check_dtypes(shard, framework)
@@ -148,7 +167,12 @@ def attach_checkpoint(
             if checkpoint.homes[name] is shard:
                 weights[name] = tensor
         weights.metadata.update(shard.header.metadata)
-    weights._mappings = loader.files + loader.copies
+    _buffer.conclude(loader.files + loader.copies, terms)
+    weights._group = Group(loader.files + loader.copies)
+    if mode != "copy":
+        weights._origin = loader.origin
+        loader.origin.metadata = weights.metadata
+        loader.origin.record(weights._group, checkpoint)
     if copied := loader.copied:
         warn(
             f"{path!r}: copied {len(copied)} misaligned tensor(s), "
@@ -161,7 +185,13 @@ def attach_checkpoint(
 
 
 def load_safetensors(
-    path: StrPath, framework: str = "torch", mode: Literal["read", "write", "copy"] = "read"
+    path: StrPath,
+    framework: str = "torch",
+    mode: Literal["read", "write", "copy"] = "read",
+    *,
+    swappable: bool = False,
+    timeout: float | None = None,
+    follow: bool = False,
 ) -> Weights:
     """The tensors of a safetensors file, a shard index or a model's folder, with no copy.
 
@@ -170,29 +200,51 @@ def load_safetensors(
     With ``mode="read"`` the memory is mapped read-only, and a PyTorch tensor that is written first
     becomes a private copy. With ``"write"``, writes change the file. With ``"copy"`` all tensors
     are private, and the files are detached on return.
+
+    ``swappable`` and ``timeout`` are as for :func:`attach`. With ``follow``, each :func:`use` first
+    takes the path's new version, as :meth:`Weights.reload` does.
     """
     check_mode(mode)
     _frameworks.find(framework)
-    name = os.fsdecode(path)
-    mount = mount_of(name)
-    where, file = split(name)
-    return in_one_version(
-        where,
-        mode == "write",
-        lambda folder: attach_checkpoint(
-            mount, name, folder.checkpoint(file or folder.choose()), framework, mode
-        ),
-    )
+    terms = terms_of(swappable, timeout, follow, mode)
+    return load_with(os.fsdecode(path), framework, mode, terms, lambda weights, _: weights)
 
 
-def remember(model: object, weights: Weights) -> None:
-    _weights[model] = weights
+def load_with(
+    path: str, framework: str, mode: Mode, terms: Terms, then: Callable[[Weights, Checkpoint], T]
+) -> T:
+    """Load a checkpoint, and call ``then`` while its files are still open."""
+    mount = mount_of(path)
+    where, file = split(path)
+
+    def reopen(folder: Folder) -> Checkpoint:
+        return folder.checkpoint(file or folder.choose())
+
+    def load(folder: Folder) -> T:
+        checkpoint = reopen(folder)
+        weights = attach_checkpoint(mount, path, checkpoint, framework, mode, terms)
+        if weights._origin:
+            weights._origin.watch(folder, checkpoint, reopen)
+        return then(weights, checkpoint)
+
+    return in_one_version(where, mode == "write", load)
+
+
+def remember(model: object, weights: Weights, terms: Terms) -> None:
+    """Note a model's weights, and have it begin uses by itself if they call for that."""
+    if calls := sys.modules.get(f"{__package__}._calls"):
+        calls.unshadow(model)
+    if id(model) not in models:
+        weakref.finalize(model, models.pop, id(model)).atexit = False
+    models[id(model)] = weights
+    if terms.automatic and weights._origin:
+        from . import _calls
+
+        _calls.make_automatic(model, weights._origin)
 
 
 def weights_of(model: object) -> Weights:
     """The weights under a model from :func:`from_pretrained` or :func:`bind`."""
-    try:
-        return _weights[model]
-    except (KeyError, TypeError):
-        problem = "this model did not come from gpumem.from_pretrained() or gpumem.bind()"
-        raise ValueError(problem) from None
+    if (weights := models.get(id(model))) is None:
+        raise ValueError("this model did not come from gpumem.from_pretrained() or gpumem.bind()")
+    return weights

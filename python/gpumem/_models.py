@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
-from . import _convert, _derived, _hub, _place, _select, _upload
+from . import _convert, _derived, _hub, _place, _room, _select, _upload
 from ._format import WEIGHTS, no_safetensors, read_header
 from ._mount import Mount, device_dir, mount_of
 from ._native import StrPath, call, encode, lib
@@ -31,6 +31,7 @@ class Options(NamedTuple):
     flags: int = 0
     progress: Progress | None = None
     hub: dict[str, Any] | None = None  # for huggingface_hub
+    timeout: float | None = None  # how long to wait for room
 
 
 def _owner_and_name(origin: str) -> tuple[str, str] | None:
@@ -110,8 +111,13 @@ def _publish(
     _check_target(target, origin, items, options)
     if dtype and items[0].name and not any(item.name.endswith(WEIGHTS) for item in items):
         raise no_safetensors((item.name for item in items), origin)
-    with _place.scratch(mount, mount.device_of(target)) as scratch:
-        new = os.path.join(scratch, "new")
+    device, size = mount.device_of(target), sum(item.stat.st_size for item in items)
+
+    def attempt() -> None:
+        with _place.scratch(mount, device) as scratch:
+            build(scratch, os.path.join(scratch, "new"))
+
+    def build(scratch: str, new: str) -> None:
         _place.inherit(os.path.dirname(target), scratch)
         upload = Upload(mount, items, dtype, options.progress)
         upload.fill(new, None if options.force else target, mode)
@@ -124,6 +130,8 @@ def _publish(
         if [item.version for item in list_items()] != [item.version for item in items]:
             raise _derived.changed(origin)
         call(lib.gpumem_replace, encode(new), encode(target), options.flags, path=target)
+
+    _room.patiently(attempt, mount, device, size, options.timeout)
 
 
 def _split_dest(dest: str | None) -> tuple[str, bool]:

@@ -5,14 +5,18 @@ from __future__ import annotations
 
 import importlib
 import os
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from . import _place
-from ._load import Weights, load_safetensors, remember
+from ._checkpoint import Checkpoint
+from ._load import Weights, load_with, remember
 from ._mount import mount_of
 from ._native import StrPath
+from ._reload import read_tensor
 from ._save import save_safetensors
+from ._use import Terms, terms_of
 
 Module = TypeVar("Module")
 
@@ -66,10 +70,22 @@ def install(group: list[Slot], tensor: Any) -> None:
     if group[0].is_parameter:
         new = _guard.parameter(tensor, old.requires_grad and tensor.is_floating_point())
     else:
-        new = tensor.clone()
+        new = tensor if getattr(_guard.sharing_of(tensor), "writable", False) else tensor.clone()
     new.__dict__.update({key: value for key, value in vars(old).items() if key != "_is_param"})
     for slot in group:
         slot.put(new)
+
+
+def install_stored(group: list[Slot], weights: Weights, checkpoint: Checkpoint, name: str) -> None:
+    """Install a checkpoint's tensor. A buffer's copy needs no room, and follows a reload."""
+    assert weights._origin is not None
+    tensor, shape = weights[name], group[0].tensor.shape
+    copied = not group[0].is_parameter and not weights._origin.writable
+    if copied:
+        tensor = read_tensor(checkpoint, name).to(tensor.device)
+    install(group, tensor if tensor.shape == shape else tensor.view(shape))
+    if copied:
+        weights._origin.copies.append((name, weakref.ref(group[0].tensor)))
 
 
 def _listed(names: list[str]) -> str:
@@ -77,14 +93,21 @@ def _listed(names: list[str]) -> str:
     return ", ".join(f"{name!r:.200}" for name in names[:3]) + more
 
 
-def _match(groups: list[list[Slot]], weights: Weights) -> list[Any]:
-    """The file's tensor for each group, or None where the module's own buffer stays."""
+def _match(groups: list[list[Slot]], weights: Weights, checkpoint: Checkpoint) -> list[str | None]:
+    """The name in the file for each group, or None where the module's own buffer stays."""
     torch = importlib.import_module("torch")
-    chosen: list[Any] = []
+    chosen: list[str | None] = []
+
+    def same(one: str, other: str) -> bool:
+        return weights[one] is weights[other] or torch.equal(
+            read_tensor(checkpoint, one), read_tensor(checkpoint, other)
+        )
+
     missing = []
     for group in groups:
         name, own = group[0].name, group[0].tensor
-        found = [weights[slot.name] for slot in group if slot.name in weights]
+        names = [slot.name for slot in group if slot.name in weights]
+        found = [weights[stored] for stored in names]
         if not own.is_meta and not any(slot.is_saved for slot in group):
             chosen.append(None)
         elif not found:
@@ -93,10 +116,10 @@ def _match(groups: list[list[Slot]], weights: Weights) -> list[Any]:
             raise ValueError(f"{name!r} is {list(found[0].shape)} there, not {list(own.shape)}")
         elif found[0].dtype != own.dtype and not own.is_meta:
             raise ValueError(f"{name!r} is {found[0].dtype} there, not {own.dtype}")
-        elif not all(other is found[0] or torch.equal(other, found[0]) for other in found):
+        elif not all(same(names[0], other) for other in names):
             raise ValueError(f"{_listed([slot.name for slot in group])} are tied, but differ there")
         else:
-            chosen.append(found[0])
+            chosen.append(names[0])
     if missing:
         raise ValueError(f"it lacks {_listed(missing)}")
     if extra := sorted(weights.keys() - {slot.name for group in groups for slot in group}):
@@ -117,7 +140,7 @@ def _check_module(module: Any) -> list[list[Slot]]:
     return groups
 
 
-def _save_if_new(groups: list[list[Slot]], path: str) -> None:
+def _save_if_new(groups: list[list[Slot]], path: str, terms: Terms) -> None:
     if os.path.lexists(path):
         return
     if empty := [group[0].name for group in groups if group[0].tensor.is_meta]:
@@ -131,31 +154,44 @@ def _save_if_new(groups: list[list[Slot]], path: str) -> None:
         if not os.path.lexists(path):
             # Buffers that state_dict() leaves out go in too, for a module on the meta device.
             tensors = {slot.name: slot.tensor for group in groups for slot in group}
-            save_safetensors(tensors, path)
+            save_safetensors(tensors, path, timeout=terms.timeout)
 
 
-def bind(module: Module, path: StrPath, swappable: bool = False) -> Module:
+def bind(
+    module: Module,
+    path: StrPath,
+    swappable: bool = False,
+    *,
+    timeout: float | None = None,
+    follow: bool = False,
+) -> Module:
     """Put a ``torch.nn.Module`` on the shared weights at ``path``, and return it.
 
     If the path is new, the module's weights are saved there first. Otherwise the file's replace the
     module's, which may be on the meta device. If the two do not match, ValueError is raised and the
     module stays as it was. Buffers are private, and so is a parameter once it is written.
+
+    ``swappable``, ``timeout`` and ``follow`` are as for :func:`from_pretrained`.
     """
-    if swappable:
-        problem = "bind() does not support swappable=True"
-        raise ValueError(f"{problem}; call gpumem.weights_of(module).release() while it is idle")
+    terms = terms_of(swappable, timeout, follow)
     name, groups = os.fsdecode(path), _check_module(module)
-    _save_if_new(groups, name)
-    weights = load_safetensors(name)
-    try:
-        chosen = _match(groups, weights)
-    except ValueError as error:
-        weights.close()
-        remedy = "bind to a new path, or remove that one"
-        raise ValueError(f"{name!r} is not of this module: {error}; {remedy}") from None
-    device = next((tensor.device for tensor in weights.values()), None)
+    _save_if_new(groups, name, terms)
+
+    def fill(weights: Weights, checkpoint: Checkpoint) -> Weights:
+        try:
+            chosen = _match(groups, weights, checkpoint)
+        except ValueError as error:
+            weights.close()
+            remedy = "bind to a new path, or remove that one"
+            raise ValueError(f"{name!r} is not of this module: {error}; {remedy}") from None
+        device = next((tensor.device for tensor in weights.values()), None)
+        for group, stored in zip(groups, chosen):
+            if stored is None:
+                install(group, group[0].tensor.to(device))
+            else:
+                install_stored(group, weights, checkpoint, stored)
+        return weights
+
     with importlib.import_module("torch").inference_mode(False):
-        for group, tensor in zip(groups, chosen):
-            install(group, group[0].tensor.to(device) if tensor is None else tensor)
-    remember(module, weights)
+        remember(module, load_with(name, "torch", "read", terms, fill), terms)
     return module

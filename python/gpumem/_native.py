@@ -8,7 +8,7 @@ import errno
 import math
 import os
 import time
-from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
+from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint32, c_uint64, c_void_p, py_object
 from pathlib import Path
 from typing import Any, Callable, Union
 
@@ -19,9 +19,13 @@ FOREVER = -1
 MOUNT_WAIT = -2
 WRITE = 0x1
 ACCEPT_WRITES = 0x2
+SWAPPABLE = 0x10
+NESTED = 0x20
 BUFFER_WRITABLE = 0x1
 BUFFER_HOST = 0x2
 BUFFER_RELEASED = 0x4
+BUFFER_SWAPPABLE = 0x10
+BUFFER_UNMAPPED = 0x20
 
 _INT_MAX = 2**31 - 1
 
@@ -48,6 +52,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "gpumem_attach_fd": (c_int, c_void_p, c_int, c_uint, c_void_p),
     "gpumem_create": (c_int, c_void_p, c_char_p, c_uint64, c_uint32, c_uint, c_void_p),
     "gpumem_alloc": (c_int, c_void_p, c_uint, c_uint64, c_uint32, c_void_p),
+    "gpumem_alloc_wait": (c_int, c_void_p, c_uint, c_uint64, c_uint32, c_int, c_void_p),
     "gpumem_replace": (c_int, c_char_p, c_char_p, c_uint),
     "gpumem_buffer_pointer": (c_uint64, c_void_p),
     "gpumem_buffer_size": (c_uint64, c_void_p),
@@ -59,6 +64,9 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "gpumem_buffer_path": (c_int, c_void_p, c_char_p, c_size_t),
     "gpumem_release": (c_int, c_void_p, c_size_t),
     "gpumem_acquire": (c_int, c_void_p, c_size_t, c_uint, c_int),
+    "gpumem_make_swappable": (c_int, c_void_p, c_size_t),
+    "gpumem_make_firm": (c_int, c_void_p, c_size_t, c_int),
+    "gpumem_rebind": (c_int, c_void_p, c_size_t, c_int),
     "gpumem_read": (c_int, c_void_p, c_uint64, c_void_p, c_size_t),
     "gpumem_write": (c_int, c_void_p, c_uint64, c_void_p, c_size_t),
     "gpumem_copy": (c_int, c_void_p, c_uint64, c_uint64, c_size_t),
@@ -66,7 +74,9 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "gpumem_set_unpin": (None, c_void_p),
     "gpumem_pool_use": (c_int, c_void_p, c_int, c_uint),
     "gm_py_mapping_new": (c_void_p, c_void_p),
+    "gm_py_mapping_find": (c_void_p, c_uint64, c_void_p),
     "gm_py_mapping_put": (None, c_void_p),
+    "gm_py_use_begin": (c_int, py_object, c_void_p, c_size_t, c_uint, c_int),
 }
 
 LIBRARY = os.environ.get("GPUMEM_PYTHON_LIBRARY") or str(Path(__file__).with_name("_libgpumem.so"))
@@ -85,9 +95,10 @@ def _load() -> ctypes.CDLL:
 
 lib = _load()
 
-# These two keep the GIL.
-capsule_new = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p)(("gm_py_capsule_new", lib))
-capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
+# These keep the GIL.
+use_type = ctypes.PYFUNCTYPE(py_object, c_size_t, py_object, py_object)(("gm_py_use_type", lib))
+capsule_new = ctypes.PYFUNCTYPE(py_object, c_void_p, c_char_p)(("gm_py_capsule_new", lib))
+capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 

@@ -9,28 +9,33 @@ model folder that this process and all later ones attach instead of the original
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import errno
 import functools
 import hashlib
 import importlib
 import os
+import weakref
 from collections.abc import Iterator
 from typing import Any, Callable
 
-from . import _convert, _derived, _files, _select
+from . import _convert, _derived, _files, _room, _select
 from ._align import is_few
+from ._buffer import Mapping
 from ._checkpoint import Checkpoint, Folder, Shard
 from ._convert import Piece
 from ._format import Entry
 from ._frameworks import torch_dtype, torch_shape
 from ._load import Mode, Weights, attach_checkpoint, check_dtypes
-from ._modules import Slot, install, slots_of, tied_groups
+from ._modules import Slot, install, install_stored, slots_of, tied_groups
 from ._mount import Mount
 from ._place import attribute
+from ._reload import CONVERTED_FILE, Converted, Origin
+from ._use import Terms, Use
 
 _CONVERTED = "gpumem.converted"  # in the metadata of a file whose tensors are as the model has them
-_FILE = "model.safetensors"
+_NO_RELOAD = "transformers works on these weights as it loads them, so load it anew instead"
 
 # transformers' loader. It takes the tensors by name, and its settings.
 Loader = Callable[[dict[str, Any], Any], Any]
@@ -48,9 +53,7 @@ def _anchored_class() -> type:
 
     def to(self: Any, *args: object, dtype: object = None, **_: object) -> Any:
         dtype = next((arg for arg in args if isinstance(arg, torch.dtype)), dtype)
-        return _guard.guard_views(
-            self.as_subclass(torch.Tensor).to(dtype=dtype), _guard.SharedTensor
-        )
+        return _guard.guard_views(self.as_subclass(torch.Tensor).to(dtype=dtype), "tensor")
 
     plain_results = torch.nn.Parameter.__torch_function__
     members = {"__torch_function__": plain_results, "__getitem__": index, "to": to}
@@ -106,14 +109,34 @@ def _numbers(config: dict[str, Any]) -> list[object]:
     ]
 
 
+class Rehearsed(BaseException):
+    """Ends a load that was run only to convert a new version. transformers must not catch it."""
+
+    def __init__(self, converted: Converted) -> None:
+        self.converted = converted
+
+
 class Supply:
     """The tensors of one checkpoint, on their way into one model."""
 
-    def __init__(self, mount: Mount, folder: Folder, checkpoint: Checkpoint, mode: Mode) -> None:
+    def __init__(
+        self,
+        mount: Mount,
+        folder: Folder,
+        checkpoint: Checkpoint,
+        mode: Mode,
+        terms: Terms,
+        rehearsal: str,
+    ) -> None:
+        """``rehearsal`` is empty, or the :attr:`conversion` of the model that is being reloaded."""
         self.mount = mount
         self.folder = folder
-        self.checkpoint = checkpoint
+        self.checkpoint = self.attached = checkpoint
         self.mode = mode
+        self.terms = terms
+        self.rehearsal = rehearsal
+        self.conversion = ""  # "shared" or "private", if transformers changed any tensor
+        self.private: list[Slot] = []  # what it changed, if there is no converted copy
         self.weights: Weights | None = None
         self.placed: set[str] = set()  # the model's tensors that call for no warning
         self.obstacle = "The checkpoint lacks them."  # why others are not shared
@@ -125,7 +148,12 @@ class Supply:
                 self.stored[name] = _Stored(shard, entries[shard.header.tied.get(name, name)])
 
     def _attach(self, path: str, checkpoint: Checkpoint) -> Weights:
-        self.weights = attach_checkpoint(self.mount, path, checkpoint, "torch", self.mode)
+        if self.rehearsal:
+            raise OSError(errno.ENOTSUP, _NO_RELOAD, path)
+        self.attached = checkpoint
+        self.weights = attach_checkpoint(
+            self.mount, path, checkpoint, "torch", self.mode, self.terms
+        )
         return self.weights
 
     def fill(self, model: Any, settings: Any, load: Loader, renames: bool) -> Any:
@@ -137,19 +165,33 @@ class Supply:
             settings = dataclasses.replace(settings, weight_mapping=[])
         if self.mode != "read":
             self.obstacle = "Writes to them do not reach the file."
+        if self.mode == "copy" or (self.mode == "write" and not self.terms.automatic):
+            pass
         elif settings.hf_quantizer or any(name.endswith("_extra_state") for name in self.stored):
             self.obstacle = "Save the model once with gpumem.bind(), to share what it became."
         elif (result := self._fill_by_stand_ins(model, settings, load)) is not None:
             return result
         weights = self._attach(self.folder.path, self.checkpoint)
-        result = load({k: t.as_subclass(_anchored_class()) for k, t in weights.items()}, settings)
-        if self.mode == "read":
-            from . import _guard
-
-            for group in tied_groups(slots_of(model)):
-                if type(group[0].tensor) is _guard.SharedTensor:
-                    install(group, group[0].tensor)
+        with Use(weights._group) if self.terms.automatic else contextlib.nullcontext():
+            result = load(
+                {k: t.as_subclass(_anchored_class()) for k, t in weights.items()}, settings
+            )
+            if weights._origin:
+                self._guard(model, weights._origin)
         return result
+
+    def _guard(self, model: Any, origin: Origin) -> None:
+        """After transformers has had the real tensors."""
+        from . import _guard
+
+        for group in tied_groups(slots_of(model)):
+            tensor = group[0].tensor
+            if (sharing := _guard.sharing_of(tensor)) and type(tensor) is sharing.kinds.tensor:
+                install(group, tensor)
+            if group[0].is_saved and not Mapping.at(group[0].tensor.data_ptr()):
+                origin.refusal = _NO_RELOAD
+        if origin.refusal and self.terms.follow:
+            raise ValueError(f"{self.folder.path!r}: follow=True is not possible: {_NO_RELOAD}")
 
     def _fill_by_stand_ins(self, model: Any, settings: Any, load: Loader) -> Any:
         stand_ins = {name: stored.stand_in() for name, stored in self.stored.items()}
@@ -185,6 +227,8 @@ class Supply:
             for group in tied_groups(slots_of(model)):
                 if group[0].tensor.device != device:
                     install(group, group[0].tensor.detach().to(device))
+        if self.weights is not None and self.weights._origin:
+            self.weights._origin.converted = {s.name: weakref.ref(s.tensor) for s in self.private}
 
 
 @dataclasses.dataclass
@@ -240,7 +284,9 @@ class _Filling:
             pieces[slot.name] = Piece(stored.entry.dtype, shape, stored.copy_to)
         os.mkdir(path)
         tied = {slot.name: group[0].name for group in self.groups for slot in group[1:]}
-        _convert.write_safetensors(os.path.join(path, _FILE), pieces, {_CONVERTED: "1"}, tied)
+        _convert.write_safetensors(
+            os.path.join(path, CONVERTED_FILE), pieces, {_CONVERTED: "1"}, tied
+        )
         for name, fd in settings_files.items():
             target = os.path.join(path, name)
             os.makedirs(os.path.dirname(target), exist_ok=True)
@@ -252,7 +298,7 @@ class _Filling:
                 with open(target, "xb", buffering=0) as file:
                     _convert.copy_bytes(name, fd, 0, file.fileno(), 0, os.fstat(fd).st_size)
 
-    def _attach_converted(self) -> Weights:
+    def _attach_converted(self) -> tuple[Weights, Checkpoint]:
         supply, shards = self.supply, self.supply.checkpoint.shards
         if any(_files.stat(f"/proc/self/fd/{shard.fd}").writers for shard in shards):
             raise OSError(errno.EBUSY, "the file is attached for writing")
@@ -271,34 +317,42 @@ class _Filling:
         for shard, now in zip(shards, derived.stats):
             if now.st_mtime_ns != shard.stat.st_mtime_ns:
                 raise _derived.changed(shard.path)
-        path = derived.get(lambda new: self._write(new, others))
+        size = sum(slot.tensor.nbytes for slot, *_ in self.groups)
+        make = functools.partial(derived.get, lambda new: self._write(new, others))
+        path = _room.patiently(make, supply.mount, derived.device, size, supply.terms.timeout)
         for shard in shards:
             _derived.swap_out(shard.fd)
-        with Folder(path) as folder:
-            weights = supply._attach(path, folder.checkpoint(_FILE))
+        if supply.rehearsal:
+            raise Rehearsed(Converted(path, {}))
+        checkpoint = supply.folder.enter_context(Folder(path)).checkpoint(CONVERTED_FILE)
+        weights = supply._attach(path, checkpoint)
         if not derived.is_current():
             raise _derived.changed(shards[0].path)
-        return weights
+        return weights, checkpoint
 
     def run(self) -> None:
         supply, converted = self.supply, self._converted()
         total = sum(slot.tensor.nbytes for slot, *_ in self.groups)
         quiet = is_few(sum(slot.tensor.nbytes for slot in converted), total)
-        weights, sources = None, self.sources
-        if not quiet:
+        weights, checkpoint, sources = None, supply.checkpoint, self.sources
+        if not quiet and supply.mode == "read" and supply.rehearsal != "private":
             try:
-                weights = self._attach_converted()
+                weights, checkpoint = self._attach_converted()
                 sources = {slot.name: slot.name for slot, *_ in self.groups}
+                supply.conversion = "shared"
             except OSError as error:
-                if error.errno not in (*_derived.CANNOT_MAKE, errno.EBUSY):
+                if supply.rehearsal or error.errno not in (*_derived.CANNOT_MAKE, errno.EBUSY):
                     raise
                 supply.obstacle = f"Converting once for all processes failed: {error.strerror}."
         if weights is None:
             self._convert_on_host()
+            if supply.rehearsal == "private":
+                raise Rehearsed(Converted(None, {s.name: s.tensor.detach() for s in converted}))
             weights = supply._attach(supply.folder.path, supply.checkpoint)
+            supply.private = converted
+            supply.conversion = "private" if converted else ""
         for group in self.groups:
             if (source := sources.get(group[0].name)) is not None:
-                tensor, shape = weights[source], group[0].tensor.shape
-                install(group, tensor if tensor.shape == shape else tensor.view(shape))
+                install_stored(group, weights, checkpoint, source)
             if quiet or source is not None:
                 supply.placed.update(slot.name for slot in group)

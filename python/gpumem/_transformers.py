@@ -17,18 +17,21 @@ import re
 import threading
 from collections import Counter
 from contextvars import ContextVar
-from typing import Any, Callable, Literal
+from typing import Any, Callable, Literal, NamedTuple
 
 from . import _hub, _models
 from ._checkpoint import Checkpoint, Folder, in_one_version, merge, split
 from ._dtypes import format_size
 from ._format import WEIGHTS, no_safetensors
 from ._frameworks import torch_dtype
-from ._load import Mode, Weights, check_mode, remember, warn
+from ._load import Mode, Weights, check_mode, remember
 from ._mount import Mount, mount_of
 from ._native import StrPath
+from ._reload import Converted, read_tensor
 from ._select import Request
-from ._supply import Supply
+from ._supply import Rehearsed, Supply
+from ._use import Terms, terms_of
+from ._warn import warn
 
 _REFUSED = {
     "device_map": "the model runs where its files are",
@@ -55,18 +58,29 @@ def _main_dtype(checkpoint: Checkpoint) -> Any:
     return torch_dtype(counts.most_common(1)[0][0]) if counts else "auto"
 
 
+class _How(NamedTuple):
+    """What the caller asked for."""
+
+    model_class: Any
+    options: dict[str, Any]
+    mount: Mount
+    file: str  # if the caller named one
+    mode: Mode
+    terms: Terms
+    named: bool
+
+
 class _Call:
     """One call of from_pretrained(). Its public methods stand in for transformers' functions.
 
     A model may load another while it is built, or an adapter afterwards. Those are left alone.
     """
 
-    def __init__(self, mount: Mount, folder: Folder, file: str, mode: Mode, named: bool) -> None:
-        self.mount = mount
+    def __init__(self, how: _How, folder: Folder, rehearsal: str = "") -> None:
+        self.how = how
         self.folder = folder
-        self.file = file  # if the caller named one
-        self.mode = mode
-        self.named = named
+        self.rehearsal = rehearsal
+        self.file = how.file
         self.index: dict[str, str] = {}
         self.guessed = False
         self.renames = False
@@ -75,6 +89,10 @@ class _Call:
 
     def _relative(self, path: str) -> str:
         return os.path.relpath(path, self.folder.path)
+
+    def read(self, name: str) -> Any:
+        assert self.supply is not None
+        return read_tensor(self.supply.attached, name)
 
     def shard_files(self, original: Any, top: Any, index: str, *args: Any, **options: Any) -> Any:
         if self.files is not None:
@@ -123,7 +141,7 @@ class _Call:
         return files, described
 
     def _open(self, files: list[str], config: Any) -> Checkpoint:
-        if self.named and (extra := getattr(type(config), "extra_files", None)):
+        if self.how.named and (extra := getattr(type(config), "extra_files", None)):
             left_out = _models.read_record(self.folder.path)["left_out"]
             if missing := [file for file in left_out if os.path.basename(file) in extra]:
                 problem = f"the model also needs {missing[0]!r}; load it with --include '*'"
@@ -141,12 +159,14 @@ class _Call:
                     UserWarning,
                 )
                 break
-        return checkpoint
+        return checkpoint._replace(index_file=next(iter(self.folder.indexes.values()), None))
 
     def get_dtype(self, original: Any, dtype: Any, files: Any, config: Any, *rest: Any) -> Any:
         if self.supply is None and self.files is not None and files is self.files:
-            checkpoint = self._open(self.files, config)
-            self.supply = Supply(self.mount, self.folder, checkpoint, self.mode)
+            checkpoint, how = self._open(self.files, config), self.how
+            self.supply = Supply(
+                how.mount, self.folder, checkpoint, how.mode, how.terms, self.rehearsal
+            )
             if dtype == "auto" and not getattr(config, "quantization_config", None):
                 dtype = _main_dtype(checkpoint)
         return original(dtype, files, config, *rest)
@@ -214,8 +234,9 @@ def _check_folder(folder: Folder, options: dict[str, Any]) -> None:
         raise FileNotFoundError(errno.ENOENT, problem, where)
 
 
-def _build(model_class: Any, call: _Call, options: dict[str, Any]) -> tuple[Any, Weights]:
+def _build(call: _Call) -> tuple[Any, Weights]:
     torch = importlib.import_module("torch")
+    model_class, options = call.how.model_class, call.how.options
     _check_folder(call.folder, options)
     call.renames = bool(options.get("key_mapping"))
     with contextlib.ExitStack() as stack:
@@ -224,6 +245,10 @@ def _build(model_class: Any, call: _Call, options: dict[str, Any]) -> tuple[Any,
         if torch.get_default_device().type != "cpu":
             # transformers would take it for a device_map, and reserve a model's worth of memory.
             stack.enter_context(torch.device("cpu"))
+        if call.how.terms.swappable:
+            from . import _swappable
+
+            stack.enter_context(_swappable.Loading(call.read))
         model = model_class.from_pretrained(call.folder.path, **options)
         if call.supply is None or call.supply.weights is None:
             raise _unsupported(model_class)
@@ -231,6 +256,36 @@ def _build(model_class: Any, call: _Call, options: dict[str, Any]) -> tuple[Any,
             raise OSError(errno.ESTALE, "it has just been replaced", call.folder.path)
         call.supply.finish(model)
     return model.requires_grad_(False), call.supply.weights
+
+
+def _reopen(file: str, base: str, folder: Folder) -> Checkpoint:
+    """Open again the file or index that transformers chose. Shards are named from ``base``."""
+    if not file.endswith(".json"):
+        return merge([folder.shard(file)])
+    names = sorted(set(folder.index(file).values()))
+    shards = [folder.shard(os.path.join(base, name)) for name in names]
+    return merge(shards)._replace(index_file=folder.indexes[file])
+
+
+def _convert_again(how: _How, path: str, conversion: str) -> Converted:
+    """Have transformers convert the folder's new version, as it did the old."""
+    try:
+        with Folder(path) as folder:
+            _build(_Call(how, folder, conversion))
+    except Rehearsed as done:
+        return done.converted
+    raise _unsupported(how.model_class)
+
+
+def _allow_reload(call: _Call, weights: Weights) -> None:
+    assert call.supply is not None and call.files is not None
+    if origin := weights._origin:
+        file = next(iter(call.folder.indexes), call._relative(call.files[0]))
+        reopen = functools.partial(_reopen, file, call.how.options.get("subfolder") or "")
+        origin.watch(call.folder, call.supply.checkpoint, reopen)
+        if conversion := call.supply.conversion:
+            path = os.path.abspath(call.folder.path)
+            origin.convert = functools.partial(_convert_again, call.how, path, conversion)
 
 
 def _warn_of_copies(model: Any, weights: Weights, call: _Call) -> None:
@@ -251,7 +306,7 @@ def _warn_of_copies(model: Any, weights: Weights, call: _Call) -> None:
         )
 
 
-def _fetch(name: _hub.Name, options: dict[str, Any]) -> str:
+def _fetch(name: _hub.Name, options: dict[str, Any], timeout: float | None) -> str:
     """Load a model by name, and take the options that choose its files out of ``options``."""
     if (revision := options.pop("revision", None)) and name.revision not in (None, revision):
         raise ValueError(f"{str(name)!r} and revision={revision!r} disagree; give only one")
@@ -263,7 +318,7 @@ def _fetch(name: _hub.Name, options: dict[str, Any]) -> str:
         use_safetensors=options.pop("use_safetensors", None),
     )
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    how = _models.Options(force=bool(hub.get("force_download")), hub=hub)
+    how = _models.Options(force=bool(hub.get("force_download")), hub=hub, timeout=timeout)
     name = name._replace(revision=None if revision == "main" else revision or name.revision)
     return _models.load_named(name, None, request, how)
 
@@ -273,23 +328,30 @@ def from_pretrained(
     path: StrPath,
     *,
     mode: Literal["read", "write", "copy"] = "read",
+    swappable: bool = False,
+    timeout: float | None = None,
+    follow: bool = False,
     **options: Any,
 ) -> Any:
     """A transformers model, in eval mode, whose frozen parameters are files in GPU memory.
 
     ``model_class`` is an Auto class or a concrete one. ``path`` is on a mount, or is a name on the
-    Hugging Face hub, which is loaded as by :func:`load`. ``mode`` is as for
-    :func:`load_safetensors`, and the other options go to transformers. :func:`weights_of` gives
-    the model's :class:`Weights`.
+    Hugging Face hub, which is loaded as by :func:`load`. ``mode``, ``swappable``, ``timeout`` and
+    ``follow`` are as for :func:`load_safetensors`, and the other options go to transformers.
+    :func:`weights_of` gives the model's :class:`Weights`.
+
+    A model that is swappable or follows its path begins a :func:`use` by itself for each call,
+    ``generate``, backward pass and save.
     """
     for option, reason in _REFUSED.items():
         if (value := options.pop(option, None)) is not None and value is not False:
             raise TypeError(f"gpumem.from_pretrained() takes no {option}: {reason}")
     check_mode(mode)
+    terms = terms_of(swappable, timeout, follow, mode)
     options.setdefault("trust_remote_code", False)
     where = os.fsdecode(path)
     if name := _hub.parse(where):
-        where = _fetch(name, options)
+        where = _fetch(name, options, timeout)
     mount = mount_of(where)
     top, file = split(where)
     if file:
@@ -300,11 +362,12 @@ def from_pretrained(
         _wrap_transformers()
 
     def build(folder: Folder) -> Any:
-        call = _Call(mount, folder, file, mode, name is not None)
-        model, weights = _build(model_class, call, options)
+        call = _Call(_How(model_class, options, mount, file, mode, terms, name is not None), folder)
+        model, weights = _build(call)
+        _allow_reload(call, weights)
         if mode != "copy":
             _warn_of_copies(model, weights, call)
-        remember(model, weights)
+        remember(model, weights, terms)
         return model
 
     return in_one_version(top or ".", mode == "write", build)

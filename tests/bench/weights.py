@@ -161,12 +161,12 @@ def bench_load(case):
         verdict("gpumem load, % of a link of 512 MiB/s", 100 * 1024 * MIB / slow / LINK, ">=", 90)
 
 
-def main():
+def main(*benches):
     costs = os.environ.get("GPUMEM_EMU_COSTS")
     emulator = f"the emulator; every figure is modelled ({costs})" if costs else "the emulator"
     print(f"Driver: {'CUDA' if tap.ON_GPU else emulator}")
     ran = False
-    for bench in (bench_load, bench_tensors, bench_copies, bench_models):
+    for bench in benches:
         case = Case()
         case.options = "size=2G"
         try:
@@ -181,4 +181,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(bench_load, bench_tensors, bench_copies, bench_models)

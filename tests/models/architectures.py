@@ -92,6 +92,9 @@ class Architectures(Case):
         with contextlib.suppress(Exception):  # it takes other inputs
             expected = forward(usual)
         if torch.is_tensor(expected):
+            for buffer in buffers:
+                if buffer.swappable:
+                    gpumem.evict(buffer.path)
             torch.testing.assert_close(forward(model), expected, rtol=0, atol=0, equal_nan=True)
             counts["loads also run on text"] += 1
 
@@ -122,7 +125,8 @@ class Architectures(Case):
             for options, expected in usual:
                 with self.subTest(kind, **options):
                     torch.manual_seed(0)
-                    self.compare(expected, gpumem.from_pretrained(auto, path, **options), counts)
+                    model = gpumem.from_pretrained(auto, path, swappable=bool(options), **options)
+                    self.compare(expected, model, counts)
             if counts["compared"] % 20 == 0:
                 gc.collect()
                 print(f"# up to {kind}: {dict(counts)}", flush=True)

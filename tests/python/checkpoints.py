@@ -225,7 +225,7 @@ class Loading(Case):
             (readers, self.dev / "absent", errno.ENOENT, "gpumem load"),
             (readers, self.dev / "absent/a", errno.ENOENT, "gpumem load"),
             ((create, save), self.dev / "absent/a", errno.ENOENT, "make it first"),
-            ((*files, gpumem.wait, save), folder, errno.EISDIR, "name a file in it"),
+            ((*files, save), folder, errno.EISDIR, "name a file in it"),
             ((save,), f"{folder}/", errno.EISDIR, "name a file in it"),
             ((save,), self.dev, errno.EISDIR, "name a file in it"),
             ((*readers, create, save), file / "a", errno.ENOTDIR, "check the path"),

@@ -518,7 +518,6 @@ class Binding(ModelCase):
             weight = layers[0].weight
             self.assertRaisesRegex(ValueError, words, gpumem.bind, nn.Sequential(*layers), path)
             self.assertIs(weight, layers[0].weight)
-        self.assertRaisesRegex(ValueError, "swappable", gpumem.bind, tied, path, swappable=True)
         self.assertRaisesRegex(TypeError, "components", gpumem.bind, object(), path)
         self.assertRaisesRegex(TypeError, "plain", gpumem.bind, nn.LazyLinear(4), path)
 

@@ -14,7 +14,7 @@ from tree.product import code, files, symbols
 # What these define is fixed from outside, or is for callers outside.
 FIXED = {
     *("include/gpumem.h", "include/gpumem_ioctl.h", "include/gpumem_plan.h"),
-    *("cuda/abi.h", "cuda/emu/control.h", "cuda/emu/kernel.h", "python/dlpack.c"),
+    *("cuda/abi.h", "cuda/emu/control.h", "cuda/emu/kernel.h", "python/dlpack.c", "python/use.c"),
 }
 CALLED_FROM_OUTSIDE = re.compile(r"main|dlsym|(cu|nvml)[A-Z]\w+|gpumem_\w+|gm_py_\w+")
 
