@@ -15,7 +15,7 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from . import _derived, _files, _native, _room
+from . import _derived, _files, _room
 from ._buffer import Mapping
 from ._checkpoint import Shard
 from ._format import DATA_ALIGNMENT, Entry, read_bytes
@@ -105,7 +105,7 @@ def _shared_copy(
     def make(path: str) -> None:
         if whole:
             _derived.swap_out(shard.fd)  # so that other files need not make room for the copy
-        call(lib.gpumem_create, mount, _native.encode(path), size, 0, 0o600, None, path=shard.path)
+        _room.create(path, size, name=shard.path)
         with open(path, "r+b", buffering=0) as file:
             for entry in entries:
                 offset = offsets[entry.name]
@@ -119,7 +119,8 @@ def _shared_copy(
     derived = _derived.Derived(mount, [shard.fd], folder, _derived.name_for(name, suffix), recipe)
     if derived.stats[0].st_mtime_ns != shard.stat.st_mtime_ns:
         raise _derived.changed(shard.path)
-    path = _room.patiently(lambda: derived.get(make), mount, derived.device, size, timeout)
+    with _room.waiting(timeout):
+        path = derived.get(make)
     if whole:
         _derived.swap_out(shard.fd)
     return path, derived

@@ -14,6 +14,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Callable, NamedTuple
 
+from . import _room
 from ._derived import changed
 from ._dtypes import BY_NAME, DType, to_dtype
 from ._format import (
@@ -114,12 +115,9 @@ def write_safetensors(
 ) -> None:
     entries = lay_out({name: (piece.dtype, piece.shape) for name, piece in pieces.items()})
     header = build_header(entries, {"format": "pt", **metadata}, tied)
-    with open(path, "xb", buffering=0) as file:
+    _room.create(path, len(header) + (entries[-1].end if entries else 0))
+    with open(path, "r+b", buffering=0) as file:
         write_all(file.fileno(), header, 0)
-        try:
-            file.truncate(len(header) + (entries[-1].end if entries else 0))
-        except OSError as error:
-            raise refusal(error.errno or errno.EIO, file.fileno()) from None
         for entry in entries:
             if entry.size:
                 pieces[entry.name].write(file.fileno(), len(header) + entry.begin)
@@ -185,8 +183,10 @@ def read_json(path: str, fd: int) -> dict[str, Any]:
 
 
 def write_json(path: str, value: object) -> None:
-    with open(path, "x", encoding="utf-8") as file:
-        file.write(json.dumps(value, indent=2) + "\n")
+    data = json.dumps(value, indent=2).encode() + b"\n"
+    _room.create(path, len(data))
+    with open(path, "r+b", buffering=0) as file:
+        write_all(file.fileno(), data, 0)
 
 
 def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

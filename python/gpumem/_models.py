@@ -111,15 +111,10 @@ def _publish(
     _check_target(target, origin, items, options)
     if dtype and items[0].name and not any(item.name.endswith(WEIGHTS) for item in items):
         raise no_safetensors((item.name for item in items), origin)
-    device, size = mount.device_of(target), sum(item.stat.st_size for item in items)
-
-    def attempt() -> None:
-        with _place.scratch(mount, device) as scratch:
-            build(scratch, os.path.join(scratch, "new"))
-
-    def build(scratch: str, new: str) -> None:
+    with _room.waiting(options.timeout), _place.scratch(mount, mount.device_of(target)) as scratch:
+        new = os.path.join(scratch, "new")
         _place.inherit(os.path.dirname(target), scratch)
-        upload = Upload(mount, items, dtype, options.progress)
+        upload = Upload(items, dtype, options.progress)
         upload.fill(new, None if options.force else target, mode)
         if record is not None:
             files = [item.name for item in items]
@@ -130,8 +125,6 @@ def _publish(
         if [item.version for item in list_items()] != [item.version for item in items]:
             raise _derived.changed(origin)
         call(lib.gpumem_replace, encode(new), encode(target), options.flags, path=target)
-
-    _room.patiently(attempt, mount, device, size, options.timeout)
 
 
 def _split_dest(dest: str | None) -> tuple[str, bool]:
@@ -283,7 +276,7 @@ def _convert_in_place(mount: Mount, source: str, items: list[Item], request: Req
         fds = [stack.enter_context(open(item.source, "rb")).fileno() for item in items]
 
         def make(top: str) -> None:
-            upload = Upload(mount, items, request.dtype)
+            upload = Upload(items, request.dtype)
             for item, fd in zip(items, fds):
                 path = _upload.inside(top, item.name)
                 os.makedirs(os.path.dirname(path), exist_ok=True)

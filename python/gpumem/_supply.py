@@ -295,8 +295,9 @@ class _Filling:
                 config.pop("transformers_weights", None)
                 _convert.write_json(target, config)
             else:
-                with open(target, "xb", buffering=0) as file:
-                    _convert.copy_bytes(name, fd, 0, file.fileno(), 0, os.fstat(fd).st_size)
+                _room.create(target, size := os.fstat(fd).st_size)
+                with open(target, "r+b", buffering=0) as file:
+                    _convert.copy_bytes(name, fd, 0, file.fileno(), 0, size)
 
     def _attach_converted(self) -> tuple[Weights, Checkpoint]:
         supply, shards = self.supply, self.supply.checkpoint.shards
@@ -317,9 +318,8 @@ class _Filling:
         for shard, now in zip(shards, derived.stats):
             if now.st_mtime_ns != shard.stat.st_mtime_ns:
                 raise _derived.changed(shard.path)
-        size = sum(slot.tensor.nbytes for slot, *_ in self.groups)
-        make = functools.partial(derived.get, lambda new: self._write(new, others))
-        path = _room.patiently(make, supply.mount, derived.device, size, supply.terms.timeout)
+        with _room.waiting(supply.terms.timeout):
+            path = derived.get(lambda new: self._write(new, others))
         for shard in shards:
             _derived.swap_out(shard.fd)
         if supply.rehearsal:

@@ -16,11 +16,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Callable, NamedTuple
 
-from . import _convert, _derived, _place, _select
+from . import _convert, _derived, _place, _room, _select
 from ._align import KERNEL_ALIGNMENT
 from ._format import DATA_ALIGNMENT, WEIGHTS, Header, read_header, read_index
-from ._mount import Mount
-from ._native import call, encode, lib
+from ._native import encode
 
 STAMP = "user.gpumem-load"
 _MAX_DEPTH = 64
@@ -149,9 +148,8 @@ class Upload:
     """Fills a file or a folder that nobody else can see yet."""
 
     def __init__(
-        self, mount: Mount, items: list[Item], dtype: str | None, progress: Progress | None = None
+        self, items: list[Item], dtype: str | None, progress: Progress | None = None
     ) -> None:
-        self.mount = mount
         self.items = items
         self.dtype = dtype
         self.progress = progress
@@ -165,9 +163,7 @@ class Upload:
 
     def _copy(self, item: Item, fd: int, path: str, start: int) -> None:
         size = item.stat.st_size
-        call(
-            lib.gpumem_create, self.mount, encode(path), size, start, 0o600, None, path=item.source
-        )
+        _room.create(path, size, start, item.source)
         with open(path, "r+b", buffering=0) as file:
             for offset in range(0, size, _convert.CHUNK):
                 part = min(_convert.CHUNK, size - offset)
