@@ -107,12 +107,30 @@ int gpumem_lookup(struct gpumem *mount, uint64_t handle, uint64_t generation,
 	return err;
 }
 
+/* Nothing holds a new temporary, so a waiting lease may take its room before it is attached. */
+static int attach_new(struct gpumem *mount, const char *name, uint64_t handle, int timeout_ms,
+		      struct gpumem_buffer **buffer)
+{
+	int err = gm_attach_own(mount, name, handle, GPUMEM_WRITE, buffer);
+
+	if (err != -ENOSPC || timeout_ms == GPUMEM_MOUNT_WAIT)
+		return err;
+	err = gm_attach_own(mount, name, handle, GPUMEM_WRITE | GPUMEM_SWAPPABLE, buffer);
+	if (err)
+		return err;
+	err = gpumem_make_firm(buffer, 1, timeout_ms);
+	if (err)
+		gpumem_detach(*buffer);
+	return err;
+}
+
 int gpumem_alloc_wait(struct gpumem *mount, unsigned int device, uint64_t size, uint32_t start,
 		      int timeout_ms, struct gpumem_buffer **buffer)
 {
 	struct gpumem_ioc_alloc alloc = {
 		.device = device, .count = 1, .size = size, .start = start
 	};
+	const uint64_t deadline = gm_deadline(timeout_ms);
 	struct gm_name path = gm_name_device(mount, device);
 	struct gm_session *session;
 	int err;
@@ -122,9 +140,10 @@ int gpumem_alloc_wait(struct gpumem *mount, unsigned int device, uint64_t size, 
 	err = gm_control(mount, path.text, GPUMEM_IOC_ALLOC, &alloc, &session);
 	if (err)
 		return err;
-	err = find_file(mount, alloc.handle, &path);
-	if (!err)
-		err = gm_attach_own(mount, path.text, alloc.handle, GPUMEM_WRITE, buffer);
+	if (timeout_ms > 0)
+		timeout_ms = gm_deadline_left(deadline, timeout_ms);
+	err = find_file(mount, alloc.handle, &path) ?:
+		      attach_new(mount, path.text, alloc.handle, timeout_ms, buffer);
 	if (err)
 		gm_session_ioctl(session, GPUMEM_IOC_RELEASE,
 				 &(struct gpumem_ioc_file){ .handle = alloc.handle });
