@@ -3,7 +3,6 @@
 
 import errno
 import gc
-import os
 import signal
 import threading
 import time
@@ -292,7 +291,7 @@ class Serving(UseCase):
 
         publish(1)
         weights = gpumem.load_safetensors(path, "numpy", swappable=True, follow=True)
-        logs = [], []
+        logs = [[], []]
         servers = [self.threads.submit(serve, log) for log in logs]
         try:
             for version in (2, 3, 4):
@@ -305,7 +304,7 @@ class Serving(UseCase):
         self.assertEqual(logs, [sorted(log) for log in logs])
         with gpumem.use(weights):
             self.assertEqual(4, weights["a"][0])
-        self.assertEqual(os.stat(path).st_size, weights.buffers[0].size)
+        self.assertEqual(path.stat().st_size, weights.buffers[0].size)
 
 
 if __name__ == "__main__":
