@@ -15,6 +15,14 @@
 #define EMU_ALL_PTSZ(X, name) X(name, (void)) EMU_PTSZ(X, name##_v2)
 #define EMU_BOTH(X, name) EMU_PTSZ(X, name) EMU_PTSZ(X, name##_v2)
 
+/* These let other devices reach memory. */
+#define EMU_SHARING(X) \
+	X(cuMemGetHandleForAddressRange, (void)) X(cuMulticastBindAddr, (void)) \
+	X(cuPointerSetAttribute, (void))
+
+/* No driver has these. They stand for a later one's new function, and new version of an old one. */
+#define EMU_FUTURE(X) X(cuFromTheFuture, (void)) X(cuIpcCloseMemHandle_v99, (void))
+
 #define EMU_STAND_INS(X) \
 	EMU_PTSZ(X, cuGraphUpload) X(cuLaunch, (void)) EMU_PTSZ(X, cuLaunchCooperativeKernel) \
 	X(cuLaunchCooperativeKernelMultiDevice, (void)) X(cuLaunchGrid, (void)) \
@@ -36,7 +44,8 @@
 	EMU_PTSZ(X, cuMemsetD2D8Async) EMU_ALL_PTDS(X, cuMemsetD32) \
 	EMU_PTSZ(X, cuMemsetD32Async) X(cuMemsetD8, (void)) EMU_BOTH(X, cuStreamBatchMemOp) \
 	EMU_BOTH(X, cuStreamWaitValue32) EMU_BOTH(X, cuStreamWaitValue64) \
-	EMU_BOTH(X, cuStreamWriteValue32) EMU_BOTH(X, cuStreamWriteValue64)
+	EMU_BOTH(X, cuStreamWriteValue32) EMU_BOTH(X, cuStreamWriteValue64) \
+	EMU_SHARING(X) EMU_FUTURE(X)
 
 /* clang-format on */
 
