@@ -629,7 +629,7 @@ void gpumem_set_unpin(struct gpumem_set *set);
  * DOC: The pool
  *
  * A process-wide allocator that works like cuMemAlloc(). Each block is a temporary, rounded up to
- * whole granules. `gpumem run` and the PyTorch and CuPy hooks below are built on it.
+ * whole granules. The PyTorch and CuPy hooks below are built on it.
  */
 
 #define GPUMEM_ANY_DEVICE (-1)

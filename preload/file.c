@@ -190,6 +190,9 @@ static int plan(int ordinal, uint64_t size, bool mapped, int *timeout_ms)
 	device = check(gm_budget_of_gpu(ordinal, &budget));
 	if (device < 0)
 		return device;
+	if (!mapped && size % budget.granule)
+		return gm_file_fail(-EINVAL, "cuMemCreate asks for part of one of dev%d's granules",
+				    device);
 	if (size > budget.allowed)
 		return gm_file_fail(-EDQUOT, "%s was asked for, and --limit %s leaves %s",
 				    gm_size_format(size).text, gm_size_format(gm_run.limit).text,

@@ -72,12 +72,13 @@ static void reckon(const struct gpumem_device *stats, int64_t driver_free, int64
 	const int64_t cold =
 		MIN(used - figure(stats, "pinned_bytes") - loose,
 		    figure(stats, "swap_limit_bytes") - figure(stats, "swapped_bytes"));
+	const char *quota = gm_run.swappable ? "user_size_available_bytes" : "user_available_bytes";
 	int64_t bytes = MAX(0, vacant + cold);
 
 	budget->granule = MAX(1, figure(stats, "granularity"));
 	budget->capacity = MAX(0, vacant + used);
-	if (gpumem_device_text(stats, "user_available_bytes"))
-		bytes = MIN(bytes, figure(stats, "user_available_bytes") & -budget->granule);
+	if (gpumem_device_text(stats, quota))
+		bytes = MIN(bytes, figure(stats, quota) & -budget->granule);
 	budget->free = bytes;
 }
 

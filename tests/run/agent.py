@@ -42,12 +42,16 @@ def fails(function, *arguments):
     return call(function, c.byref(U64()), *arguments)
 
 
+def unhooked(library, name):
+    """The function that libc's own dlsym() finds."""
+    find = c.CDLL("libc.so.6").dlsym
+    find.restype = c.c_void_p
+    return c.CFUNCTYPE(c.c_int)(find(U64(library._handle), name.encode()))
+
+
 def linked(name):
-    """What the dynamic linker would bind a program to. dlvsym() is not hooked."""
-    preload = c.CDLL(os.environ["LD_PRELOAD"].split(":")[0])
-    libc = c.CDLL(None)
-    libc.dlvsym.restype = c.c_void_p
-    return c.CFUNCTYPE(c.c_int)(libc.dlvsym(U64(preload._handle), name.encode(), b"any"))
+    """What the dynamic linker would bind a program to."""
+    return unhooked(c.CDLL(None), name)
 
 
 def by_version(name, version, flags=0):

@@ -109,16 +109,18 @@ class Gate(Case):
         self.start()
         names = sorted(set(re.findall(rf"(?<=\0){WORK}(?=\0)", EMULATOR.read_text("latin-1"))))
         program = self.program("--recall-always")
-        names = [name for name in names if program(f"hasattr(driver, {name!r})")]
+        names = program(f"[name for name in {names} if hasattr(driver, name)]")
         self.assertEqual(140, len(names))
+        differ = "address_of(linked(name)) != address_of(driver[name])"
+        self.assertEqual([], program(f"[name for name in {names} if {differ}]"))
         program("a = alloc(2 * MIB)")
+        (file,) = program.files()
         for i, name in enumerate(names):
-            program.swap_out()
+            os.setxattr(file, "user.gpumem.state", b"swapped")
             program(f"touch({name!r}, a + {i}, {i + 1})")
-            self.assertTrue(
-                program(f"address_of(linked({name!r})) == address_of(driver[{name!r}])"), name
-            )
-        self.assertEqual(bytes(range(1, 141)), program.files()[0].read_bytes()[:140])
+        program.swap_out()
+        self.assertEqual(bytes(range(1, 141)), file.read_bytes()[:140])
+        self.assertGreaterEqual(self.mount.stat("swap_in_bytes"), 140 * 2 * MIB)
         self.assertEqual([], program.said())
 
     def test_each_version_gets_the_hook_with_its_abi(self):
@@ -255,9 +257,8 @@ class Gate(Case):
     def test_recall_always_exposes_work_that_goes_around_the_gate(self):
         self.start()
         program = self.program("--recall-always")
-        program("a = alloc(2 * MIB, 3); libc = c.CDLL(None); libc.dlvsym.restype = c.c_void_p")
-        program("raw = libc.dlvsym(U64(driver._handle), b'cuMemGetAddressRange_v2', b'any')")
-        self.assertTrue(eventually(lambda: program("call(c.CFUNCTYPE(c.c_int)(raw), 0, 0, a)")))
+        program("a = alloc(2 * MIB, 3); raw = unhooked(driver, 'cuMemGetAddressRange_v2')")
+        self.assertTrue(eventually(lambda: program("call(raw, 0, 0, a)")))
         self.assertEqual([3], program("values(a, 2 * MIB)"))
 
     def test_a_forked_child_is_not_held_up(self):
@@ -417,7 +418,7 @@ class Sharing(Case):
         self.assertEqual(123, program("call(verbs.ibv_reg_mr, 100, a + 5, 20, 3)"))
         program("call('cuMemGetHandleForAddressRange', 0, b, MIB, 1, 0)")
         program("call('cuMulticastBindAddr', 0, 0, d, MIB, 0); call('cuPointerSetAttribute', 0, 6, e)")
-        program("call('cuMulticastBindMem', 0, 0, h, 0, MIB, 0)")
+        program("call(linked('cuMulticastBindMem'), 0, 0, h, 0, MIB, 0)")
         self.assertEqual([n * MIB for n in (2, 3, 4, 5, 8)], program.firm())
 
     def test_nccl_holds_everything_once_it_is_used(self):

@@ -46,7 +46,8 @@ def exported(library: str) -> list[str]:
     """Each function and variable, with its version if it has one."""
     need_toolchain()
     listing = output("nm", "-D", "--defined-only", "--with-symbol-versions", tap.BUILDDIR / library)
-    return re.findall(r"^\w+ [^A] ([a-zA-Z]\S*)$", listing, re.MULTILINE)
+    symbols = re.findall(r"^\w+ [^A] ([a-zA-Z]\S*)$", listing, re.MULTILINE)
+    return [symbol for symbol in symbols if not symbol.endswith("@GPUMEM_PRIVATE")]
 
 
 def compiler(*arguments: object, text: str) -> str:
