@@ -27,17 +27,16 @@
 	X(cuMemImportFromShareableHandle, 10020) X(cuMemGetHandleForAddressRange, 11070) \
 	X(cuMulticastBindAddr, 12010) X(cuMulticastBindAddr_v2, 13010) \
 	X(cuMulticastBindMem, 12010) X(cuMulticastBindMem_v2, 13010) \
-	X(cuLogicalEndpointBindMem, 13030) \
-	X(cuLogicalEndpointBindAddr, 13030) X(cuIpcGetMemHandle, 4010) \
-	X(cuIpcOpenMemHandle, 4010) X(cuIpcOpenMemHandle_v2, 11000) X(cuIpcCloseMemHandle, 4010) \
-	X(cuMemGetAddressRange_v2, 3020) X(cuPointerGetAttribute, 4000) \
-	X(cuPointerGetAttributes, 7000) X(cuPointerSetAttribute, 6000) X(cuMemGetInfo_v2, 3020) \
-	X(cuDeviceTotalMem_v2, 3020) X(cuCtxCreate, 2000) X(cuCtxCreate_v2, 3020) \
-	X(cuCtxCreate_v3, 11040) X(cuCtxCreate_v4, 12050) X(cuCtxDestroy, 2000) \
-	X(cuCtxDestroy_v2, 4000) X(cuCtxEnablePeerAccess, 4000) \
-	X(cuDevicePrimaryCtxRetain, 7000) X(cuDevicePrimaryCtxReset, 7000) \
-	X(cuDevicePrimaryCtxReset_v2, 11000) X(cuStreamEndCapture, 10000) \
-	X(cuStreamEndCapture_ptsz, 10000)
+	X(cuLogicalEndpointBindMem, 13030) X(cuLogicalEndpointBindAddr, 13030) \
+	X(cuIpcGetMemHandle, 4010) X(cuIpcOpenMemHandle, 4010) X(cuIpcOpenMemHandle_v2, 11000) \
+	X(cuIpcCloseMemHandle, 4010) X(cuMemGetAddressRange_v2, 3020) \
+	X(cuPointerGetAttribute, 4000) X(cuPointerGetAttributes, 7000) \
+	X(cuPointerSetAttribute, 6000) X(cuMemGetInfo_v2, 3020) X(cuDeviceTotalMem_v2, 3020) \
+	X(cuCtxCreate, 2000) X(cuCtxCreate_v2, 3020) X(cuCtxCreate_v3, 11040) \
+	X(cuCtxCreate_v4, 12050) X(cuCtxDestroy, 2000) X(cuCtxDestroy_v2, 4000) \
+	X(cuCtxEnablePeerAccess, 4000) X(cuDevicePrimaryCtxRetain, 7000) \
+	X(cuDevicePrimaryCtxReset, 7000) X(cuDevicePrimaryCtxReset_v2, 11000) \
+	X(cuStreamEndCapture, 10000) X(cuStreamEndCapture_ptsz, 10000)
 
 /* These begin a graph capture, which is one use until cuStreamEndCapture(). */
 #define GM_CAPTURING(X) \
@@ -78,21 +77,21 @@
 	X(cuMemBatchDecompressAsync) X(cuMemBatchDecompressAsync_ptsz) \
 	X(cuMemDiscardAndPrefetchBatchAsync) X(cuMemDiscardAndPrefetchBatchAsync_ptsz) \
 	X(cuMemDiscardBatchAsync) X(cuMemDiscardBatchAsync_ptsz) X(cuMemGetAccess) \
-	X(cuMemGetAddressRange) X(cuMemMapArrayAsync) X(cuMemMapArrayAsync_ptsz) \
-	X(cuMemPoolExportPointer) X(cuMemPrefetchAsync) X(cuMemPrefetchAsync_ptsz) \
-	X(cuMemPrefetchAsync_v2) X(cuMemPrefetchAsync_v2_ptsz) X(cuMemPrefetchBatchAsync) \
-	X(cuMemPrefetchBatchAsync_ptsz) X(cuMemRangeGetAttribute) X(cuMemRangeGetAttributes) \
-	X(cuMemcpy) X(cuMemcpy2D) X(cuMemcpy2DAsync) X(cuMemcpy2DAsync_v2) \
-	X(cuMemcpy2DAsync_v2_ptsz) X(cuMemcpy2DUnaligned) X(cuMemcpy2DUnaligned_v2) \
-	X(cuMemcpy2DUnaligned_v2_ptds) X(cuMemcpy2D_v2) X(cuMemcpy2D_v2_ptds) X(cuMemcpy3D) \
-	X(cuMemcpy3DAsync) X(cuMemcpy3DAsync_v2) X(cuMemcpy3DAsync_v2_ptsz) \
-	X(cuMemcpy3DBatchAsync) X(cuMemcpy3DBatchAsync_ptsz) X(cuMemcpy3DBatchAsync_v2) \
-	X(cuMemcpy3DBatchAsync_v2_ptsz) X(cuMemcpy3DPeer) X(cuMemcpy3DPeerAsync) \
-	X(cuMemcpy3DPeerAsync_ptsz) X(cuMemcpy3DPeer_ptds) X(cuMemcpy3DWithAttributesAsync) \
-	X(cuMemcpy3DWithAttributesAsync_ptsz) X(cuMemcpy3D_v2) X(cuMemcpy3D_v2_ptds) \
-	X(cuMemcpyAsync) X(cuMemcpyAsync_ptsz) X(cuMemcpyAtoA) X(cuMemcpyAtoA_v2) \
-	X(cuMemcpyAtoA_v2_ptds) X(cuMemcpyAtoD) X(cuMemcpyAtoD_v2) X(cuMemcpyAtoD_v2_ptds) \
-	X(cuMemcpyAtoH) X(cuMemcpyAtoHAsync) X(cuMemcpyAtoHAsync_v2) \
+	X(cuMemGetAddressRange) X(cuMemGetLocationInfo) X(cuMemMapArrayAsync) \
+	X(cuMemMapArrayAsync_ptsz) X(cuMemPoolExportPointer) X(cuMemPrefetchAsync) \
+	X(cuMemPrefetchAsync_ptsz) X(cuMemPrefetchAsync_v2) X(cuMemPrefetchAsync_v2_ptsz) \
+	X(cuMemPrefetchBatchAsync) X(cuMemPrefetchBatchAsync_ptsz) X(cuMemRangeGetAttribute) \
+	X(cuMemRangeGetAttributes) X(cuMemcpy) X(cuMemcpy2D) X(cuMemcpy2DAsync) \
+	X(cuMemcpy2DAsync_v2) X(cuMemcpy2DAsync_v2_ptsz) X(cuMemcpy2DUnaligned) \
+	X(cuMemcpy2DUnaligned_v2) X(cuMemcpy2DUnaligned_v2_ptds) X(cuMemcpy2D_v2) \
+	X(cuMemcpy2D_v2_ptds) X(cuMemcpy3D) X(cuMemcpy3DAsync) X(cuMemcpy3DAsync_v2) \
+	X(cuMemcpy3DAsync_v2_ptsz) X(cuMemcpy3DBatchAsync) X(cuMemcpy3DBatchAsync_ptsz) \
+	X(cuMemcpy3DBatchAsync_v2) X(cuMemcpy3DBatchAsync_v2_ptsz) X(cuMemcpy3DPeer) \
+	X(cuMemcpy3DPeerAsync) X(cuMemcpy3DPeerAsync_ptsz) X(cuMemcpy3DPeer_ptds) \
+	X(cuMemcpy3DWithAttributesAsync) X(cuMemcpy3DWithAttributesAsync_ptsz) X(cuMemcpy3D_v2) \
+	X(cuMemcpy3D_v2_ptds) X(cuMemcpyAsync) X(cuMemcpyAsync_ptsz) X(cuMemcpyAtoA) \
+	X(cuMemcpyAtoA_v2) X(cuMemcpyAtoA_v2_ptds) X(cuMemcpyAtoD) X(cuMemcpyAtoD_v2) \
+	X(cuMemcpyAtoD_v2_ptds) X(cuMemcpyAtoH) X(cuMemcpyAtoHAsync) X(cuMemcpyAtoHAsync_v2) \
 	X(cuMemcpyAtoHAsync_v2_ptsz) X(cuMemcpyAtoH_v2) X(cuMemcpyAtoH_v2_ptds) \
 	X(cuMemcpyBatchAsync) X(cuMemcpyBatchAsync_ptsz) X(cuMemcpyBatchAsync_v2) \
 	X(cuMemcpyBatchAsync_v2_ptsz) X(cuMemcpyDtoA) X(cuMemcpyDtoA_v2) X(cuMemcpyDtoA_v2_ptds) \

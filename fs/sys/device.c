@@ -52,10 +52,10 @@ static void show_health(const struct gm_fs_device *device, FILE *out)
 		fprintf(out, "error %s\n", error);
 }
 
-/* Only a reader who has a limit gets this line. */
+/* Only a reader who has a limit gets these lines. */
 static void show_user_room(const struct gm_fs_device *device, uid_t uid, FILE *out)
 {
-	uint64_t room = GM_LIMIT_NONE;
+	uint64_t room = GM_LIMIT_NONE, size;
 	struct gm_user_stats user;
 
 	gm_device_user(device->core, uid, &user);
@@ -65,6 +65,10 @@ static void show_user_room(const struct gm_fs_device *device, uid_t uid, FILE *o
 				   user.limits[kind] - MIN(user.limits[kind], user.charged[kind]));
 	if (room != GM_LIMIT_NONE)
 		fprintf(out, "user_available_bytes %" PRIu64 "\n", room);
+	size = user.limits[GM_USER_SIZE];
+	if (size != GM_LIMIT_NONE)
+		fprintf(out, "user_size_available_bytes %" PRIu64 "\n",
+			size - MIN(size, user.charged[GM_USER_SIZE]));
 }
 
 static void show_info(struct gm_fs *fs, const struct gm_file *file, FILE *out)

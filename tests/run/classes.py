@@ -84,7 +84,9 @@ class Classes(unittest.TestCase):
         lists = classes(self.text)
         names = {*lists["GATED"], *lists["CAPTURING"], *lists["FIRMING"], *lists["ROOMY"]}
         header = abi.find_header("cuda.h").read_text(errors="replace")
-        structs = set(re.findall(r"^typedef (?:struct|union)[^;{]*\{.*?^\} *(\w+);", header, re.M | re.S))
+        structs = set(
+            re.findall(r"^typedef (?:struct|union)[^;{]*\{.*?^\} *(\w+);", header, re.M | re.S)
+        )
         by_value = {"float", "double", *structs, *(re.sub(r"_v\d$", "", name) for name in structs)}
         self.assertIn("CUipcMemHandle", by_value)
         by_value.remove("CUmemLocation")  # two ints, which make one word

@@ -15,8 +15,8 @@ import unittest
 from pathlib import Path
 
 import tap
+
 from fs import mount
-from fs.mount import eventually
 
 MIB = 1 << 20
 GPUMEM = tap.BUILDDIR / "tools/gpumem"
@@ -252,13 +252,13 @@ class Gate(Case):
             time.sleep(0.3)
             return switches() == before
 
-        self.assertTrue(eventually(is_still))
+        self.assertTrue(mount.eventually(is_still))
 
     def test_recall_always_exposes_work_that_goes_around_the_gate(self):
         self.start()
         program = self.program("--recall-always")
         program("a = alloc(2 * MIB, 3); raw = unhooked(driver, 'cuMemGetAddressRange_v2')")
-        self.assertTrue(eventually(lambda: program("call(raw, 0, 0, a)")))
+        self.assertTrue(mount.eventually(lambda: program("call(raw, 0, 0, a)")))
         self.assertEqual([3], program("values(a, 2 * MIB)"))
 
     def test_a_forked_child_is_not_held_up(self):
@@ -333,7 +333,9 @@ class Allocators(Case):
                 program.swap_out()
             self.assertEqual(INVALID_VALUE, program("call('cuMemAddressFree', a, 8 * MIB)"))
             self.assertEqual(INVALID_VALUE, program("call('cuMemUnmap', a, 2 * MIB)"))
-            self.assertEqual([3, 1, 1, 0], program("[access(x, n) for x in (a, b) for n in (0, 1)]"))
+            self.assertEqual(
+                [3, 1, 1, 0], program("[access(x, n) for x in (a, b) for n in (0, 1)]")
+            )
             program("ok('cuCtxSynchronize'); ok('cuMemUnmap', a, 8 * MIB)")
             program("ok('cuMemAddressFree', a, 8 * MIB)")
             self.assertEqual([4], program("values(b, 8 * MIB)"))
@@ -356,7 +358,9 @@ class Allocators(Case):
     def test_destroying_a_context_frees_its_memory(self):
         self.start()
         program = self.program()
-        program("a = alloc(2 * MIB, 1); own = get('cuCtxCreate_v2', 0, 0); alloc(4 * MIB); alloc(9)")
+        program(
+            "a = alloc(2 * MIB, 1); own = get('cuCtxCreate_v2', 0, 0); alloc(4 * MIB); alloc(9)"
+        )
         program("ok('cuCtxDestroy_v2', own); use(0)")
         self.assertEqual([2 * MIB], program.sizes())
         program.swap_out()
@@ -388,7 +392,7 @@ class Sharing(Case):
             user(f"fill(a, {size}, 6); ok('cuIpcCloseMemHandle', a)")
             self.assertEqual([6], owner(f"values(a, {size})"))
             owner.process.kill()
-            self.assertTrue(eventually(lambda owner=owner: not owner.files()))
+            self.assertTrue(mount.eventually(lambda owner=owner: not owner.files()))
             opening = f"fails('cuIpcOpenMemHandle_v2', IpcHandle.from_buffer_copy({handle}), 1)"
             self.assertEqual(INVALID_VALUE, user(opening))
 
@@ -417,7 +421,9 @@ class Sharing(Case):
         program.swap_out()
         self.assertEqual(123, program("call(verbs.ibv_reg_mr, 100, a + 5, 20, 3)"))
         program("call('cuMemGetHandleForAddressRange', 0, b, MIB, 1, 0)")
-        program("call('cuMulticastBindAddr', 0, 0, d, MIB, 0); call('cuPointerSetAttribute', 0, 6, e)")
+        program(
+            "call('cuMulticastBindAddr', 0, 0, d, MIB, 0); call('cuPointerSetAttribute', 0, 6, e)"
+        )
         program("call(linked('cuMulticastBindMem'), 0, 0, h, 0, MIB, 0)")
         self.assertEqual([n * MIB for n in (2, 3, 4, 5, 8)], program.firm())
 
@@ -485,7 +491,9 @@ class Figures(Case):
 
     def test_bad_options_are_refused(self):
         for option in ("--limit=0", "--limit=lots", "--priority=high", "--priority=1000000"):
-            result = subprocess.run([GPUMEM, "run", option, "true"], capture_output=True, check=False)
+            result = subprocess.run(
+                [GPUMEM, "run", option, "true"], capture_output=True, check=False
+            )
             self.assertEqual(2, result.returncode)
             self.assertIn(option.split("=")[0].encode(), result.stderr)
 
@@ -498,7 +506,7 @@ class Stopping(Case):
         for value in (1, 2):
             program(f"fill(a, 24 * MIB, {value})")
             program.process.send_signal(signal.SIGTSTP)
-            self.assertTrue(eventually(program.is_stopped))
+            self.assertTrue(mount.eventually(program.is_stopped))
             self.assertEqual({"swapped"}, program.states())
             program.process.send_signal(signal.SIGCONT)
             self.assertEqual([value], program("values(a, 24 * MIB)"))
@@ -511,7 +519,7 @@ class Stopping(Case):
         waiter.send("values(a, MIB)")
         self.assertFalse(waiter.has_answered(0.2))
         waiter.process.send_signal(signal.SIGTSTP)
-        self.assertTrue(eventually(waiter.is_stopped))
+        self.assertTrue(mount.eventually(waiter.is_stopped))
         self.assertEqual([2], busy("go() or values(fill(b, MIB, 2), MIB)"))
         waiter.process.send_signal(signal.SIGCONT)
         self.assertEqual([1], waiter.answer())

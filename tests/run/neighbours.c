@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-/* Stand-ins for NCCL and libibverbs, which show that their arguments arrived, and callers of them. */
+/* Stand-ins for NCCL and libibverbs, which show that their arguments arrived, and callers of them.
+ */
 #include <stddef.h>
 #include <stdint.h>
 

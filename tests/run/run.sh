@@ -75,6 +75,8 @@ test_free_memory_is_within_the_users_limits() {
 	start size=64M,user_size=16M,user_hold=11M,allow_other
 	chmod 755 "$SCRATCH"
 	prints "$((10 * MIB)) $((4 * MIB))" "$PROGRAM" runtime user=65534 info alloc=$((6 * MIB)) info
+	prints "$((16 * MIB)) $((4 * MIB))" --swappable "$PROGRAM" runtime user=65534 info \
+		alloc=$((12 * MIB)) info
 	echo user_size=8M >"$MNT/sys/options"
 	prints "$((8 * MIB))" "$PROGRAM" runtime user=65534 info
 	prints "$((64 * MIB))" "$PROGRAM" runtime info
