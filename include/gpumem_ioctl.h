@@ -302,8 +302,10 @@ struct gpumem_ioc_explain {
  * struct gpumem_ioc_program - what `gpumem run` says about the program that has a descriptor.
  * @priority: of its files and its requests for room
  * @group: a number that it shares with its parent and children, or 0. Each user has their own.
- * @limit: the most that the group's temporaries may be granted on each device, or 0
- * @used: out: what they are granted on @device now
+ * @limit: the most that the group may have on each device, or 0. Each GPUMEM_IOC_ALLOC counts, in
+ *	whole granules, until its descriptor is closed or reports it as freed.
+ * @freed: the bytes on @device that count no longer
+ * @used: out: what the group has on @device now
  */
 struct gpumem_ioc_program {
 	__u32 flags;
@@ -311,8 +313,9 @@ struct gpumem_ioc_program {
 	__s64 priority;
 	__u64 group;
 	__u64 limit;
+	__u64 freed;
 	__u64 used;
-	__u64 reserved[3];
+	__u64 reserved[2];
 };
 
 /**

@@ -172,6 +172,9 @@ static void discard(struct gm_file *file)
 		gpumem_private_drop(file->buffer, file->placed);
 	if (file->granted)
 		control(file, GPUMEM_IOC_RELEASE, &request);
+	if (file->granted && gm_run.limit)
+		gm_room_announce(GPUMEM_IOC_HANDLE_DEVICE(file->handle), file->granted,
+				 &(uint64_t){ 0 });
 	free(file);
 }
 
@@ -179,7 +182,7 @@ static void discard(struct gm_file *file)
  * Other programs' turns end, so they are waited for without limit. Firm holds need not, so if they
  * are in the way the mount's wait= applies. Return: the device, or an error.
  */
-static int plan(int ordinal, uint64_t size, bool mapped, int *timeout_ms)
+static int plan(int ordinal, uint64_t size, bool mapped, int *timeout_ms, uint64_t *granule)
 {
 	struct gm_budget budget;
 	int device;
@@ -190,6 +193,7 @@ static int plan(int ordinal, uint64_t size, bool mapped, int *timeout_ms)
 	device = check(gm_budget_of_gpu(ordinal, &budget));
 	if (device < 0)
 		return device;
+	*granule = budget.granule;
 	if (!mapped && size % budget.granule)
 		return gm_file_fail(-EINVAL, "cuMemCreate asks for part of one of dev%d's granules",
 				    device);
@@ -213,7 +217,7 @@ static int plan(int ordinal, uint64_t size, bool mapped, int *timeout_ms)
 	return device;
 }
 
-static int create(struct gm_file *file, unsigned int device)
+static int create(struct gm_file *file, unsigned int device, uint64_t granule)
 {
 	struct gpumem *mount = gm_session_mount();
 	struct gpumem_ioc_alloc alloc = {
@@ -227,7 +231,7 @@ static int create(struct gm_file *file, unsigned int device)
 	int err = gm_run.keep ? gpumem_temp_keep(mount, device) : 0;
 
 	/* Each time, since the daemon may be a new one. `gpumem run` has seen that it agrees. */
-	gm_room_announce(device, &used);
+	gm_room_announce(device, 0, &used);
 	while (!err &&
 	       (err = gpumem_private_control(mount, device, GPUMEM_IOC_ALLOC, &alloc)) == -EINTR)
 		err = 0;
@@ -235,7 +239,7 @@ static int create(struct gm_file *file, unsigned int device)
 		return check(err);
 	file->handle = alloc.handle;
 	file->generation = alloc.generation;
-	file->granted = alloc.granted;
+	file->granted = roundup(alloc.granted, granule);
 	return 0;
 }
 
@@ -245,6 +249,7 @@ int gm_file_new(int ordinal, uint64_t size, const char *allocator, const _Atomic
 	static uint64_t sequence;
 	struct gm_file *file = calloc(1, sizeof(*file));
 	struct gpumem_ioc_label words = { 0 };
+	uint64_t granule = 1;
 	int err, timeout_ms;
 
 	if (!file)
@@ -253,9 +258,9 @@ int gm_file_new(int ordinal, uint64_t size, const char *allocator, const _Atomic
 	file->peers = peers;
 	gm_imports_check();
 	begin_change();
-	err = plan(ordinal, size, peers, &timeout_ms);
+	err = plan(ordinal, size, peers, &timeout_ms, &granule);
 	if (err >= 0)
-		err = create(file, (unsigned int)err);
+		err = create(file, (unsigned int)err, granule);
 	if (!err && peers)
 		err = attach(file, gm_run.swappable ? GPUMEM_SWAPPABLE : 0);
 	err = err ?: admit(file, false, timeout_ms);

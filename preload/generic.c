@@ -67,8 +67,9 @@ static struct stranger {
 
 static __attribute__((noinline)) CUresult admit(const struct stranger *stranger)
 {
-	return (stranger->firm ? gm_file_hold_all(stranger->reason) : CUDA_SUCCESS) ?:
-										      gm_gate_enter();
+	const CUresult code = stranger->firm ? gm_file_hold_all(stranger->reason) : CUDA_SUCCESS;
+
+	return code ?: gm_gate_enter();
 }
 
 /* clang-format off */

@@ -18,7 +18,7 @@ int gm_current_gpu(void)
 	return GM_REAL(cuCtxGetDevice, &device) ? -1 : device;
 }
 
-int gm_room_announce(unsigned int device, uint64_t *used)
+int gm_room_announce(unsigned int device, uint64_t freed, uint64_t *used)
 {
 	struct gpumem_ioc_program program = {
 		.flags = gm_run.swappable ? GPUMEM_IOC_SWAPPABLE : 0,
@@ -26,6 +26,7 @@ int gm_room_announce(unsigned int device, uint64_t *used)
 		.priority = gm_run.priority,
 		.group = gm_run.group,
 		.limit = gm_run.limit,
+		.freed = freed,
 	};
 	int err = gpumem_private_control(gm_session_open(), device, GPUMEM_IOC_PROGRAM, &program);
 
@@ -95,7 +96,7 @@ int gm_budget_read(unsigned int device, uint64_t driver_free, struct gm_budget *
 	budget->allowed = UINT64_MAX;
 	if (!gm_run.limit)
 		return 0;
-	used = gm_room_announce(device, &used) ? budget->own : used;
+	used = gm_room_announce(device, 0, &used) ? budget->own : used;
 	budget->allowed = (gm_run.limit - MIN(used, gm_run.limit)) & -budget->granule;
 	budget->free = MIN(budget->free, budget->allowed);
 	return 0;
@@ -135,6 +136,7 @@ static bool pass_through(struct gpumem *mount, unsigned int device, uint64_t siz
 		gpumem_private_control(mount, device, GPUMEM_IOC_EVICT, &file);
 	}
 	gpumem_temp_free(mount, handle);
+	gm_room_announce(device, size, &(uint64_t){ 0 });
 	return !err || err == -EINTR;
 }
 
@@ -147,7 +149,7 @@ bool gm_room_make(int ordinal, uint64_t size, unsigned int tries)
 	if (device < 0 || !budget.free)
 		return false;
 	/* Part of what the driver can give lies outside the device's limit, or in the headroom. */
-	size = MIN(size ?: GUESS << tries, budget.free);
+	size = roundup(MIN(size ?: GUESS << tries, budget.free), budget.granule);
 	if (!pass_through(gm_session_mount(), (unsigned int)device, size))
 		return false;
 	if (tries)

@@ -63,6 +63,8 @@ static const struct entry table[] = {
 	{ CALL(PIN_SET, pin_set, set), .flags = GPUMEM_IOC_TIMEOUT | GPUMEM_IOC_MORE,
 	  .needs = CONTROL },
 	{ CALL(UNPIN_SET, unpin_set, unset), .needs = CONTROL },
+
+	{ ON_DEVICE(PROGRAM, program, program), .flags = GPUMEM_IOC_SWAPPABLE, .needs = CONTROL },
 };
 
 static const struct entry *find_entry(unsigned int command)

@@ -3,10 +3,12 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "fs/daemon/peer.h"
 #include "fs/daemon/process.h"
 #include "fs/ioctl/ioctl.h"
+#include "fs/tree/priority.h"
 #include "fs/tree/reaper.h"
 #include "fs/tree/temp.h"
 
@@ -51,6 +53,7 @@ void gm_client_free(struct gm_fs *fs, struct gm_client *client)
 {
 	gm_tree_lock(&fs->tree);
 	set_remover(fs, client, NULL);
+	gm_program_free(client->program);
 	gm_tree_unlock(&fs->tree);
 	gm_client_end_sets(fs, client);
 	for (unsigned int i = 0; client->has_reserves && i < fs->device_count; i++)
@@ -119,8 +122,11 @@ static int get_root(const struct gm_ioctl_call *call, unsigned int device, struc
 	    !permits(call, fs->devices[device].dir, S_IWOTH | S_IXOTH))
 		return -EACCES;
 	gm_mutex_lock(&client->lock);
-	while (!err && !(*root = find_root(call, device)))
+	while (!err && !(*root = find_root(call, device))) {
 		err = gm_temp_make_root(fs, device, &call->caller, &client->roots[device]);
+		if (!err)
+			gm_program_adopt(call, client->roots[device]);
+	}
 	gm_mutex_unlock(&client->lock);
 	return err;
 }
@@ -165,23 +171,16 @@ static int give_size(const struct gm_ioctl_call *call, struct gm_alloc *alloc, u
 	return 0;
 }
 
-int gm_ioctl_alloc(struct gm_ioctl_call *call)
+static int make(const struct gm_ioctl_call *call, uint64_t size)
 {
-	const struct gpumem_ioc_alloc *request = call->alloc;
 	struct gm_tree *tree = &call->fs->tree;
 	struct gm_node *root, *node;
-	int64_t size;
-	int err;
+	int err = create(call, &root, &node);
 
-	if (request->mode & ~ACCESSPERMS ||
-	    request->start >= call->fs->devices[request->device].config.granularity)
-		return -EINVAL;
-	if (__builtin_mul_overflow(request->count, request->size, &size))
-		return -EOVERFLOW;
-	err = create(call, &root, &node);
 	if (err)
 		return err;
-	err = give_size(call, node->alloc, (uint64_t)size);
+	call->op->priority = gm_node_priority(node);
+	err = give_size(call, node->alloc, size);
 
 	gm_tree_lock(tree);
 	if (err)
@@ -190,6 +189,28 @@ int gm_ioctl_alloc(struct gm_ioctl_call *call)
 	gm_node_put(tree, node, 1);
 	gm_node_put(tree, root, 1);
 	gm_tree_unlock(tree);
+	return err;
+}
+
+int gm_ioctl_alloc(struct gm_ioctl_call *call)
+{
+	const struct gpumem_ioc_alloc *request = call->alloc;
+	const uint64_t granule = call->fs->devices[request->device].config.granularity;
+	uint64_t charge;
+	int64_t size;
+	int err;
+
+	if (request->mode & ~ACCESSPERMS || request->start >= granule)
+		return -EINVAL;
+	if (__builtin_mul_overflow(request->count, request->size, &size))
+		return -EOVERFLOW;
+	charge = roundup((uint64_t)size + request->start, granule);
+	err = gm_program_charge(call, request->device, charge);
+	if (err)
+		return err;
+	err = make(call, (uint64_t)size);
+	if (err)
+		gm_program_refund(call, request->device, charge);
 	return err;
 }
 

@@ -489,6 +489,25 @@ class Figures(Case):
         self.assertEqual(OUT_OF_MEMORY, program("fails('cuMemAlloc_v2', 7 * MIB)"))
         self.assertRegex(*program.said(), "--limit 10 MiB leaves 6 MiB")
 
+    def test_children_share_the_limit(self):
+        self.start()
+        parent, stranger = self.program("--limit=10M"), self.program("--limit=10M")
+        stranger("alloc(8 * MIB)")
+        parent("import subprocess; ok('cuMemFree_v2', alloc(1000)); a = alloc(5 * MIB)")
+        parent.files()[0].unlink()
+        nested = f"[{str(GPUMEM)!r}, 'run', '--limit=1G', sys.executable, '-S', __file__]"
+        child = f"subprocess.check_output({nested}, input='alloc(2 * MIB) and info()', text=True)"
+        self.assertEqual(str((2 * MIB, 10 * MIB)), parent(child).strip())
+        parent("ok('cuMemFree_v2', a)")
+        self.assertTrue(mount.eventually(lambda: parent("info()[0]") == 10 * MIB))
+
+    def test_a_priority_is_that_of_the_files(self):
+        self.start()
+        for priority in (-7, 3):
+            program = self.program("--swappable", f"--priority={priority}")
+            program("alloc(2 * MIB)")
+            self.assertEqual(priority, int(os.getxattr(*program.files(), "user.gpumem.priority")))
+
     def test_bad_options_are_refused(self):
         for option in ("--limit=0", "--limit=lots", "--priority=high", "--priority=1000000"):
             result = subprocess.run(
