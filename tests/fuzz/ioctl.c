@@ -47,6 +47,7 @@ static const struct kind {
 	{ PLAIN(PIN_SET, set), 0, false },
 	{ PLAIN(UNPIN_SET, unset), 0, false },
 	{ PLAIN(DELETE_KILLS, mode), 0, false },
+	{ PLAIN(PROGRAM, program), 0, false },
 };
 
 static const size_t sizes[FILES] = { 0, 1000, DAEMON_GRANULE + 1, 3 * DAEMON_GRANULE };
