@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
-from . import _convert, _derived, _hub, _place, _select, _upload
+from . import _convert, _derived, _hub, _place, _room, _select, _upload
 from ._format import WEIGHTS, no_safetensors, read_header
 from ._mount import Mount, device_dir, mount_of
 from ._native import StrPath, call, encode, lib
@@ -31,6 +31,7 @@ class Options(NamedTuple):
     flags: int = 0
     progress: Progress | None = None
     hub: dict[str, Any] | None = None  # for huggingface_hub
+    timeout: float | None = None  # how long to wait for room
 
 
 def _owner_and_name(origin: str) -> tuple[str, str] | None:
@@ -110,10 +111,10 @@ def _publish(
     _check_target(target, origin, items, options)
     if dtype and items[0].name and not any(item.name.endswith(WEIGHTS) for item in items):
         raise no_safetensors((item.name for item in items), origin)
-    with _place.scratch(mount, mount.device_of(target)) as scratch:
+    with _room.waiting(options.timeout), _place.scratch(mount, mount.device_of(target)) as scratch:
         new = os.path.join(scratch, "new")
         _place.inherit(os.path.dirname(target), scratch)
-        upload = Upload(mount, items, dtype, options.progress)
+        upload = Upload(items, dtype, options.progress)
         upload.fill(new, None if options.force else target, mode)
         if record is not None:
             files = [item.name for item in items]
@@ -275,7 +276,7 @@ def _convert_in_place(mount: Mount, source: str, items: list[Item], request: Req
         fds = [stack.enter_context(open(item.source, "rb")).fileno() for item in items]
 
         def make(top: str) -> None:
-            upload = Upload(mount, items, request.dtype)
+            upload = Upload(items, request.dtype)
             for item, fd in zip(items, fds):
                 path = _upload.inside(top, item.name)
                 os.makedirs(os.path.dirname(path), exist_ok=True)
