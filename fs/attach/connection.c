@@ -7,316 +7,39 @@
 #include "fs/attach/connection.h"
 
 #include <errno.h>
-#include <poll.h>
 #include <sys/param.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "common/thread.h"
-#include "fs/attach/server.h"
+#include "fs/attach/serve.h"
 #include "fs/daemon/peer.h"
 #include "fs/daemon/refusal.h"
-#include "fs/daemon/settings.h"
 #include "fs/supervise/keeper.h"
 
 #define SEND_BUFFER 32768 /* bounds the unread replies, and the descriptors that they carry */
 
 static int start_server(struct gm_connection *connection);
 
-static void lock(struct gm_connection *connection)
-{
-	gm_mutex_lock(&connection->owner->lock);
-}
+/* Waiting */
 
-static void unlock(struct gm_connection *connection)
-{
-	gm_mutex_unlock(&connection->owner->lock);
-}
-
-static int take(struct gm_connection *connection, enum gm_quota quota)
-{
-	return gm_quota_take(&connection->fs->quotas, connection->peer.uid, quota, 1);
-}
-
-static void give(struct gm_connection *connection, enum gm_quota quota)
-{
-	gm_quota_give(&connection->fs->quotas, connection->peer.uid, quota, 1);
-}
-
-/* Slots */
-
-struct slot *gm_slot_find(struct gm_connection *connection, uint64_t id)
-{
-	struct slot *slot;
-
-	HASH_FIND(hh, connection->slots, &id, sizeof(id), slot);
-	lock(connection);
-	if (slot && slot->state == ACQUIRING)
-		slot = NULL;
-	unlock(connection);
-	return slot;
-}
-
-static void mark(struct gm_connection *connection, struct slot *slot, uint32_t set, uint32_t clear)
-{
-	gm_tree_lock(&connection->fs->tree);
-	gm_attach_save(connection->fs, &slot->attachment, set, clear);
-	gm_tree_unlock(&connection->fs->tree);
-}
-
-/* The journal hears first, since the memory may be moved as soon as it is released. */
-static int release_slot(struct gm_connection *connection, struct slot *slot)
-{
-	if (slot->owed)
-		slot->version = gm_attach_finish(connection->fs, &slot->attachment);
-	slot->owed = false;
-	if (slot->state != RELEASED)
-		mark(connection, slot, GM_ATTACHMENT_RELEASING, 0);
-	if (slot->state == LEASED && gm_leased_end(NULL, &slot->attachment, &slot->version)) {
-		mark(connection, slot, 0, GM_ATTACHMENT_RELEASING);
-		return -EBADF; /* it is being asked for */
-	}
-	if (slot->state == ACQUIRED)
-		slot->version = gm_attach_release(connection->fs, &slot->attachment);
-	slot->state = RELEASED;
-	return 0;
-}
-
-/* @server: NULL, or the one whose FORGET this is. */
-static void free_slot(struct gm_connection *connection, struct slot *slot, struct server *server)
-{
-	gm_tree_lock(&connection->fs->tree);
-	gm_holder_forget(&connection->fs->tree, &slot->attachment.holder);
-	gm_batch_drop(&connection->fs->tree.batch, slot->attachment.slot);
-	if (server)
-		gm_server_settle(server, 0);
-	gm_tree_unlock(&connection->fs->tree);
-	HASH_DEL(connection->slots, slot); /* NOLINT(clang-analyzer-unix.Malloc): the head moves */
-	give(connection, GM_QUOTA_HOLDS);
-	free(slot);
-}
-
-struct slot *gm_slot_add(struct gm_connection *connection, struct gm_attachment_record saved)
-{
-	struct slot *slot = calloc(1, sizeof(*slot));
-
-	if (!slot)
-		return NULL;
-	slot->attachment = (struct gm_attachment){
-		.right = { saved.handle, saved.flags & GM_ATTACHMENT_WRITABLE },
-		.pid = connection->peer.pid,
-		.uid = connection->peer.uid,
-		.holder = { .kind = GM_HOLD_ATTACH, .peer = connection->process },
-		.saved = saved,
-	};
-	slot->id = saved.id;
-	slot->version = saved.version;
-	if (GM_HASH_ADD(connection->slots, id, slot))
-		return slot;
-	free(slot);
-	return NULL;
-}
-
-static void connection_save(struct gm_connection *connection)
-{
-	connection->saved.last_id = connection->last_id;
-	gm_batch_put(&connection->fs->tree.batch, connection->slot, GM_RECORD_CONNECTION,
-		     &connection->saved, sizeof(connection->saved), 0);
-}
-
-/* Requests */
-
-static int add_slot(struct gm_connection *connection, struct gm_right right, struct slot **slot)
-{
-	const struct gm_attachment_record saved = {
-		.connection = connection->saved.key,
-		.id = ++connection->last_id,
-		.handle = right.handle,
-		.flags = right.writable ? GM_ATTACHMENT_WRITABLE : 0,
-	};
-	int err = take(connection, GM_QUOTA_HOLDS);
-
-	if (err)
-		return err;
-	*slot = gm_slot_add(connection, saved);
-	if (!*slot) {
-		give(connection, GM_QUOTA_HOLDS);
-		return -ENOMEM;
-	}
-	if (!gm_journal_reserve(connection->fs->supervision.journal, sizeof(saved),
-				&(*slot)->attachment.slot))
-		return 0;
-	free_slot(connection, *slot, NULL);
-	return -ENOMEM;
-}
-
-static int redeem(struct server *server)
-{
-	struct gm_connection *connection = server->connection;
-	struct gm_fs *fs = connection->fs;
-	struct gm_right right;
-	struct slot *slot = NULL;
-	gm_slot ticket;
-	int err = gm_ticket_redeem(&fs->tickets, server->in.request.secret, &right, &ticket);
-
-	if (err)
-		return err;
-	err = add_slot(connection, right, &slot);
-	gm_tree_lock(&fs->tree);
-	gm_batch_drop(&fs->tree.batch, ticket);
-	if (!err) {
-		server->reply.id = slot->id;
-		gm_attach_save(fs, &slot->attachment, 0, 0);
-		connection_save(connection);
-	}
-	gm_server_settle(server, err);
-	gm_tree_unlock(&fs->tree);
-	return err;
-}
-
-bool gm_server_park(struct gm_op *op)
+static bool park(struct gm_op *op)
 {
 	struct server *server = (struct server *)op;
 	struct gm_connection *connection = server->connection;
 
 	if (server->replaced)
 		return true;
-	if (take(connection, GM_QUOTA_WAITS))
+	if (gm_connection_take(connection, GM_QUOTA_WAITS))
 		return false;
-	lock(connection);
+	gm_connection_lock(connection);
 	server->replaced = connection->threads <= GM_WIRE_MAX_WAITING && !start_server(connection);
 	if (server->replaced)
 		LIST_INSERT_HEAD(&connection->waiting, server, link);
-	unlock(connection);
+	gm_connection_unlock(connection);
 	if (!server->replaced)
-		give(connection, GM_QUOTA_WAITS);
+		gm_connection_give(connection, GM_QUOTA_WAITS);
 	return server->replaced;
-}
-
-void gm_server_make_way(struct server *server)
-{
-	if (server->connection->subscriber.recalls)
-		gm_server_park(&server->op);
-}
-
-/* Mark the items' slots as ACQUIRING, up to the first bad one. *@count: how many were marked. */
-static int claim(struct server *server, struct gm_attachment **set, uint32_t *count)
-{
-	for (*count = 0; *count < server->in.request.count; ++*count) {
-		const struct gm_wire_wish *item = &server->in.items[*count];
-		struct slot *slot = gm_slot_find(server->connection, item->id);
-		bool malformed = item->flags & ~GM_WIRE_UNCHANGED || item->reserved ||
-				 (slot && slot->state == LEASED);
-
-		if (malformed || !slot || slot->state != RELEASED) {
-			server->reply.failed = *count;
-			return malformed ? -EINVAL : -EBADF;
-		}
-		slot->state = ACQUIRING;
-		set[*count] = &slot->attachment;
-	}
-	return 0;
-}
-
-/* Attaching to write changes the version, so a successor could not check it again. */
-static void note_checked(struct gm_op *op)
-{
-	struct server *server = (struct server *)op;
-
-	gm_tree_lock(&server->connection->fs->tree);
-	gm_pending_mark(server->pending, GM_REQUEST_CHECKED);
-	gm_tree_unlock(&server->connection->fs->tree);
-}
-
-static int acquire_firm(struct server *server)
-{
-	struct gm_connection *connection = server->connection;
-	struct gm_attachment *set[GM_WIRE_MAX_ACQUIRE];
-	uint32_t count;
-	int err = claim(server, set, &count);
-
-	if (!err) {
-		gm_server_make_way(server);
-		err = gm_attach_acquire(&server->op, connection->fs, set, server->in.items, count,
-					note_checked, &server->reply.failed);
-	}
-	gm_tree_lock(&connection->fs->tree);
-	for (uint32_t i = 0; !err && i < count; i++)
-		gm_attach_save(connection->fs, set[i], GM_ATTACHMENT_LISTED | GM_ATTACHMENT_MAPPED,
-			       0);
-	if (!err)
-		gm_server_settle(server, 0);
-	gm_tree_unlock(&connection->fs->tree);
-	lock(connection);
-	for (uint32_t i = 0; i < count; i++)
-		((struct slot *)set[i])->state = err ? RELEASED : ACQUIRED;
-	unlock(connection);
-	return err;
-}
-
-static int acquire(struct server *server)
-{
-	const struct gm_wire_request *request = &server->in.request;
-
-	server->op.park = gm_server_park;
-	server->op.own_wait = true;
-	server->op.wait_ms = request->flags & GM_WIRE_TIMEOUT ?
-				     request->timeout_ms :
-				     gm_settings_get(server->connection->fs).wait_ms;
-	if (server->op.wait_ms < UINT32_MAX) /* it may have waited for a predecessor */
-		server->op.wait_ms -=
-			MIN(server->op.wait_ms,
-			    (gm_now_ns() - server->pending->record.began_ns) / GM_NS_PER_MS);
-	return gm_server_wants_leases(server) ? gm_serve_acquire_leases(server) :
-						acquire_firm(server);
-}
-
-/* Otherwise a client that does not read would keep a batch of our descriptors open. */
-void gm_server_await_reader(const struct server *server)
-{
-	poll(&(struct pollfd){ server->connection->fd, POLLOUT | POLLRDHUP, 0 }, 1, -1);
-}
-
-static bool is_mapped(struct slot *slot)
-{
-	return slot->state == LEASED ? gm_leased_is_mapped(&slot->attachment) :
-				       slot->state == ACQUIRED;
-}
-
-static int export(struct server *server)
-{
-	const struct gm_wire_request *request = &server->in.request;
-	struct slot *slot = gm_slot_find(server->connection, request->id);
-
-	if (!slot || !is_mapped(slot))
-		return -EBADF;
-	gm_server_await_reader(server);
-	return gm_attach_export(&slot->attachment, request->first, request->count, &server->reply,
-				server->fds);
-}
-
-static int release(struct server *server, bool forget)
-{
-	struct gm_connection *connection = server->connection;
-	struct slot *slot = gm_slot_find(connection, server->in.request.id);
-
-	if (slot && slot->state == LEASED && !forget)
-		return gm_serve_release_lease(server, slot);
-	if (!slot || (!forget && slot->state != ACQUIRED && !slot->owed) ||
-	    release_slot(connection, slot))
-		return -EBADF;
-	server->reply.version = slot->version;
-	if (forget) {
-		free_slot(connection, slot, server);
-		return 0;
-	}
-	gm_tree_lock(&connection->fs->tree);
-	slot->attachment.saved.version = slot->version;
-	gm_attach_save(connection->fs, &slot->attachment, 0,
-		       GM_ATTACHMENT_MAPPED | GM_ATTACHMENT_RELEASING);
-	gm_server_settle(server, 0);
-	gm_tree_unlock(&connection->fs->tree);
-	return 0;
 }
 
 /* @tag: NULL for all. */
@@ -324,7 +47,7 @@ static void cancel(struct gm_connection *connection, const uint64_t *tag)
 {
 	struct server *server;
 
-	lock(connection);
+	gm_connection_lock(connection);
 	LIST_FOREACH(server, &connection->waiting, link) {
 		if (tag && *tag != server->in.request.tag)
 			continue;
@@ -333,41 +56,7 @@ static void cancel(struct gm_connection *connection, const uint64_t *tag)
 		gm_tree_unlock(&connection->fs->tree);
 		gm_op_cancel(connection->fs->core, &server->op);
 	}
-	unlock(connection);
-}
-
-static uint32_t flags_of(uint16_t op)
-{
-	return op == GM_WIRE_ACQUIRE ? GM_WIRE_TIMEOUT : op == GM_WIRE_LEASE ? GM_WIRE_START : 0;
-}
-
-static int handle(struct server *server)
-{
-	const struct gm_wire_request *request = &server->in.request;
-
-	if (request->flags & ~flags_of(request->op))
-		return -EINVAL;
-	if (server->pending->record.flags & GM_REQUEST_TRUNCATED)
-		return -ENOMEM;
-	switch (request->op) {
-	case GM_WIRE_REDEEM:
-		return redeem(server);
-	case GM_WIRE_ACQUIRE:
-		return acquire(server);
-	case GM_WIRE_EXPORT:
-		return export(server);
-	case GM_WIRE_RELEASE:
-	case GM_WIRE_FORGET:
-		return release(server, request->op == GM_WIRE_FORGET);
-	case GM_WIRE_SUBSCRIBE:
-		return gm_serve_subscribe(server);
-	case GM_WIRE_LEASE:
-		return gm_serve_lease(server);
-	case GM_WIRE_UNLEASE:
-		return gm_serve_unlease(server);
-	default:
-		return -EOPNOTSUPP;
-	}
+	gm_connection_unlock(connection);
 }
 
 /* Messages */
@@ -467,7 +156,7 @@ static bool serve_one(struct server *server)
 	if (server->pending->record.flags & GM_REQUEST_CANCELLED)
 		gm_op_cancel(server->connection->fs->core, &server->op);
 	server->reply = new_reply(server->connection->fs, request->op, request->tag);
-	server->reply.error = handle(server);
+	server->reply.error = gm_serve(server);
 	gm_refusal_record(server->connection->fs,
 			  (struct gm_caller){ peer->uid, peer->gid, peer->pid }, true,
 			  server->reply.error, &server->op);
@@ -486,11 +175,11 @@ static void connection_free(struct gm_connection *connection)
 		gm_pending_free(pending);
 	}
 	while (connection->slots) {
-		release_slot(connection, connection->slots);
-		free_slot(connection, connection->slots, NULL);
+		gm_slot_release(connection, connection->slots);
+		gm_slot_free(connection, connection->slots, NULL);
 	}
 	if (connection->subscriber.recalls)
-		give(connection, GM_QUOTA_CONNECTIONS);
+		gm_connection_give(connection, GM_QUOTA_CONNECTIONS);
 	gm_subscriber_close(&connection->subscriber);
 	gm_tree_lock(&connection->fs->tree);
 	gm_peer_put(fs, connection->process);
@@ -498,7 +187,7 @@ static void connection_free(struct gm_connection *connection)
 	gm_keeper_drop(fs->supervision.keeper, GM_KEPT_CONNECTION, connection->saved.key);
 	gm_batch_drop(&fs->tree.batch, connection->slot);
 	gm_tree_unlock(&connection->fs->tree);
-	give(connection, GM_QUOTA_CONNECTIONS);
+	gm_connection_give(connection, GM_QUOTA_CONNECTIONS);
 	if (connection->fd >= 0)
 		close(connection->fd);
 	free(connection);
@@ -510,15 +199,15 @@ static void leave_connection(struct server *server)
 	bool last;
 
 	if (server->replaced)
-		give(connection, GM_QUOTA_WAITS);
-	lock(connection);
+		gm_connection_give(connection, GM_QUOTA_WAITS);
+	gm_connection_lock(connection);
 	if (server->replaced)
 		LIST_REMOVE(server, link);
 	gm_pending_free(server->pending);
 	last = !--connection->threads;
 	if (last)
 		LIST_REMOVE(connection, link);
-	unlock(connection);
+	gm_connection_unlock(connection);
 	if (last)
 		connection_free(connection);
 }
@@ -571,6 +260,7 @@ static int start_server(struct gm_connection *connection)
 		return -ENOMEM;
 	server->connection = connection;
 	server->replaced = false;
+	server->park = park;
 	server->pending = NULL;
 	err = gm_pending_new(&connection->owner->receipts, connection->saved.key, &server->pending) ?:
 		      gm_thread_start_lean(&thread, serve, server);
@@ -594,14 +284,14 @@ static int admit(struct gm_connection *connection)
 		return -errno;
 	if (!gm_fs_serves(connection->fs, connection->peer.uid))
 		return -EACCES;
-	err = take(connection, GM_QUOTA_CONNECTIONS);
+	err = gm_connection_take(connection, GM_QUOTA_CONNECTIONS);
 	if (!err) {
 		gm_tree_lock(&connection->fs->tree);
 		err = gm_peer_get(connection->fs, connection->peer.pid, connection->peer.uid,
 				  &connection->process);
 		gm_tree_unlock(&connection->fs->tree);
 		if (err)
-			give(connection, GM_QUOTA_CONNECTIONS);
+			gm_connection_give(connection, GM_QUOTA_CONNECTIONS);
 	}
 	return err == -EDQUOT ? -EUSERS : err;
 }
@@ -645,7 +335,7 @@ static int greet(struct gm_connection *connection)
 	if (!err)
 		err = gm_peer_keep(fs, connection->process, connection->slot);
 	if (!err) {
-		connection_save(connection);
+		gm_connection_save(connection);
 		gm_pending_answer(pending, &greeting);
 	}
 	gm_tree_unlock(&fs->tree);
@@ -689,7 +379,7 @@ void gm_connections_add(struct gm_connections *connections, int fd)
 		return;
 	}
 
-	lock(connection);
+	gm_connection_lock(connection);
 	err = start_server(connection);
 	if (!err)
 		LIST_INSERT_HEAD(&connections->all, connection, link);

@@ -3,19 +3,10 @@
 #ifndef GM_FS_ATTACH_CONNECTION_H
 #define GM_FS_ATTACH_CONNECTION_H
 
-#include "fs/attach/pending.h"
+#include "fs/attach/server.h"
 
-/** struct gm_connections - zero it, then set @fs, initialize @lock and open @receipts. */
-struct gm_connections {
-	struct gm_fs *fs;
-	struct gm_receipts receipts;
-	struct gm_mutex lock; /* guards the rest, and each connection */
-	pthread_cond_t ended;
-	LIST_HEAD(, gm_connection) all, restored;
-	unsigned int threads;
-	pthread_t unjoined; /* the thread that ended last; each joins the one before it */
-	bool has_unjoined;
-};
+/** gm_connection_new() - one that is not listed yet. It takes @fd unless it returns NULL. */
+struct gm_connection *gm_connection_new(struct gm_connections *connections, int fd);
 
 /** gm_connections_add() - greet and serve a client, or say why not. It never waits. Takes @fd. */
 void gm_connections_add(struct gm_connections *connections, int fd);

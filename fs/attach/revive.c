@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "fs/attach/revive.h"
 
-#include "fs/attach/server.h"
 #include "fs/daemon/log.h"
 #include "fs/daemon/peer.h"
 #include "fs/supervise/keeper.h"

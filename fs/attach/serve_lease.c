@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-/* The requests that concern leases: checking what a client sends, and keeping its slots in step. */
-#include "fs/attach/server.h"
+#include "fs/attach/serve_lease.h"
+
 #include "fs/daemon/refusal.h"
 
 int gm_serve_subscribe(struct server *server)
@@ -42,7 +42,7 @@ int gm_serve_lease(struct server *server)
 		return -EINVAL;
 	was = slot->state;
 	slot->state = ACQUIRING;
-	server->op.park = gm_server_park;
+	server->op.park = server->park;
 	server->op.own_wait = true;
 	err = gm_leased_make(&server->op, &connection->subscriber, &slot->attachment,
 			     was == ACQUIRED, request, &server->reply);

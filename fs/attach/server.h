@@ -1,13 +1,25 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* All the state of a connection, which connection.c and serve_lease.c share. */
+/* All the state of a connection, and its slots. */
 #ifndef GM_FS_ATTACH_SERVER_H
 #define GM_FS_ATTACH_SERVER_H
 
 #include <sys/socket.h>
 
-#include "fs/attach/connection.h"
 #include "fs/attach/lease.h"
+#include "fs/attach/pending.h"
 #include "fs/daemon/hash.h"
+
+/** struct gm_connections - zero it, then set @fs, initialize @lock and open @receipts. */
+struct gm_connections {
+	struct gm_fs *fs;
+	struct gm_receipts receipts;
+	struct gm_mutex lock; /* guards the rest, and each connection */
+	pthread_cond_t ended;
+	LIST_HEAD(, gm_connection) all, restored;
+	unsigned int threads;
+	pthread_t unjoined; /* the thread that ended last; each joins the one before it */
+	bool has_unjoined;
+};
 
 enum state {
 	RELEASED,
@@ -48,8 +60,9 @@ struct gm_connection {
 
 /* A thread, and the request that it is serving. */
 struct server {
-	struct gm_op op; /* first, so that gm_server_park() can find the server */
+	struct gm_op op; /* first, so that @park can find the server */
 	struct gm_connection *connection;
+	bool (*park)(struct gm_op *op); /* for gm_op.park: has a successor read the socket */
 	struct gm_pending *pending;
 	bool replaced; /* a successor reads the socket, and this is on the @waiting list */
 	LIST_ENTRY(server) link;
@@ -69,13 +82,31 @@ static inline void gm_server_settle(struct server *server, int err)
 	gm_pending_answer(server->pending, &server->reply);
 }
 
-/* connection.c */
+static inline void gm_connection_lock(struct gm_connection *connection)
+{
+	gm_mutex_lock(&connection->owner->lock);
+}
+
+static inline void gm_connection_unlock(struct gm_connection *connection)
+{
+	gm_mutex_unlock(&connection->owner->lock);
+}
+
+static inline int gm_connection_take(struct gm_connection *connection, enum gm_quota quota)
+{
+	return gm_quota_take(&connection->fs->quotas, connection->peer.uid, quota, 1);
+}
+
+static inline void gm_connection_give(struct gm_connection *connection, enum gm_quota quota)
+{
+	gm_quota_give(&connection->fs->quotas, connection->peer.uid, quota, 1);
+}
+
+/** gm_connection_save() - write its record. It needs the tree's lock. */
+void gm_connection_save(struct gm_connection *connection);
 
 /** gm_slot_find() - the slot with this number, unless it is being acquired; or NULL. */
 struct slot *gm_slot_find(struct gm_connection *connection, uint64_t id);
-
-/** gm_server_park() - gm_op.park: have a successor read the socket. */
-bool gm_server_park(struct gm_op *op);
 
 /**
  * gm_server_make_way() - park at once if the client may have leases. Whatever an ACQUIRE waits for,
@@ -86,23 +117,13 @@ void gm_server_make_way(struct server *server);
 /** gm_server_await_reader() - before making descriptors: wait until the reply could be sent. */
 void gm_server_await_reader(const struct server *server);
 
-/* serve_lease.c */
-
-int gm_serve_subscribe(struct server *server);
-int gm_serve_lease(struct server *server);
-int gm_serve_unlease(struct server *server);
-int gm_serve_release_lease(struct server *server, struct slot *slot);
-
-/** gm_server_wants_leases() - whether the first item that an ACQUIRE asks for is a lease. */
-bool gm_server_wants_leases(struct server *server);
-int gm_serve_acquire_leases(struct server *server);
-
-/* connection.c's share in restoring */
-
-/** gm_connection_new() - one that is not listed yet. It takes @fd unless it returns NULL. */
-struct gm_connection *gm_connection_new(struct gm_connections *connections, int fd);
-
 /** gm_slot_add() - a released slot, with none in the journal and no quota taken; or NULL. */
 struct slot *gm_slot_add(struct gm_connection *connection, struct gm_attachment_record saved);
+
+/** gm_slot_release() - Return: 0, or -EBADF for a lease that is being asked for. */
+int gm_slot_release(struct gm_connection *connection, struct slot *slot);
+
+/** gm_slot_free() - of a released slot. @server: NULL, or the one whose FORGET this is. */
+void gm_slot_free(struct gm_connection *connection, struct slot *slot, struct server *server);
 
 #endif

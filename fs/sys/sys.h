@@ -11,7 +11,7 @@
 #define GM_MAX_STORE 4096
 
 /**
- * struct gm_sys_file - a kind of file in sys/; sys.c lists them all.
+ * struct gm_sys_file - a kind of file in sys/; populate.c lists them all.
  * @per_device: there is one in each sys/devN, and @file->node->device tells which
  * @show: write the whole text. It is called for each read at offset 0, and later reads continue
  *	in that snapshot, so that a reader sees consistent figures.
