@@ -11,6 +11,7 @@
 #include "core/restore.h"
 
 #define IMPORT_TRIES 3
+#define PREFETCH_AHEAD 8
 
 /** struct source - an extent's record, and what has become of it. */
 struct source {
@@ -218,8 +219,11 @@ static int enter_allocs(struct restore *restore, size_t count)
 	qsort(restore->order, count, sizeof(*restore->order), by_order);
 	for (size_t i = 0; i < count; i++) {
 		struct gm_alloc *alloc = restore->allocs[restore->order[i].minor];
+		const struct order *ahead = &restore->order[MIN(i + PREFETCH_AHEAD, count - 1)];
 		int err = gm_alloc_enter(restore->core, alloc);
 
+		__builtin_prefetch(restore->allocs[ahead->minor]);
+		__builtin_prefetch(&restore->allocs[ahead->minor]->saved);
 		if (err)
 			return err == -EEXIST ? damaged(restore, "two files have one handle") : err;
 		*gm_restored_bucket(&restore->core->leftovers, alloc->handle) = alloc;
