@@ -166,30 +166,33 @@ MOUNT_TEST(crashes_hang_no_call, SUPERVISE ",size=16M")
 	churn_through(mount_crash, true);
 }
 
-static int read_until_stopped(int fd, size_t size)
+static int read_until_stopped(int fd, size_t at, size_t size)
 {
 	static _Alignas(4096) char data[MIB(1)];
 
-	for (size_t at = 0; !exists("dev0/stop"); at = (at + sizeof(data)) % size)
+	for (; !exists("dev0/stop"); at = (at + sizeof(data)) % size)
 		if (pread(fd, data, sizeof(data), (off_t)at) != sizeof(data))
 			return errno ?: ERANGE;
 	return 0;
 }
 
 /* Each daemon has still to fault in the staging that it answers from. */
-MOUNT_TEST(crashes_fail_no_read_of_swapped_data, SUPERVISE ",size=16M")
+MOUNT_TEST(crashes_fail_no_read_of_swapped_data, th_format(SUPERVISE ",size=32M,swap_dir=%s", th_scratch()))
 {
-	pid_t reader;
+	pid_t readers[4];
 
-	ASSERT_EQ(0, file_make("dev0/a", MIB(16), 1));
+	ASSERT_EQ(0, file_make("dev0/a", MIB(32), 1));
 	ASSERT_EQ(0, attr_set("dev0/a", "state", "swapped"));
-	reader = IN_CHILD(read_until_stopped(file_open("dev0/a", O_RDONLY | O_DIRECT), MIB(16)));
+	for (size_t i = 0; i < ARRAY_SIZE(readers); i++)
+		readers[i] = IN_CHILD(read_until_stopped(file_open("dev0/a", O_RDONLY | O_DIRECT),
+							 i * MIB(8), MIB(32)));
 	for (int round = 0; round < 20; round++) {
-		usleep(100 * round);
+		usleep(400 * round);
 		mount_crash();
 	}
 	ASSERT_EQ(0, file_make("dev0/stop", 0, 0));
-	EXPECT_EQ(0, child_result(reader));
+	for (size_t i = 0; i < ARRAY_SIZE(readers); i++)
+		EXPECT_EQ(0, child_result(readers[i]));
 }
 
 /* As in killed.c: the daemon can then neither stop nor die until the write has been answered. */
