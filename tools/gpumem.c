@@ -31,6 +31,7 @@ static const struct command {
 	{ "run", gm_command_run, "run a program with its device allocations as files" },
 	{ "plan", gm_command_plan, "choose offsets in one arena for buffers of known lifetime" },
 	{ "restart", gm_command_restart, "hand a supervised mount over to the installed daemon" },
+	{ "cdi", gm_command_cdi, "describe the mount to podman and Docker" },
 	{ "doctor", gm_command_doctor, "check the machine and the mount" },
 	{ 0 },
 };

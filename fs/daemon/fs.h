@@ -107,11 +107,8 @@ struct gm_fs {
 	bool restored; /* from the journal of a predecessor */
 	struct gm_mutex settings_lock, changing_lock; /* see settings.c */
 	LIST_HEAD(, gm_file) files; /* the open ones, under the tree's lock */
-<<<<<<< HEAD
 	struct gm_table file_numbers; /* likewise */
-=======
 	LIST_HEAD(, gm_program) programs; /* likewise */
->>>>>>> main
 	struct gm_peer *peers; /* by pid, likewise */
 	struct gm_ending *endings; /* likewise */
 	struct gm_task ender;

@@ -180,7 +180,6 @@ static int get_root(const struct gm_ioctl_call *call, unsigned int device, struc
 		return -EACCES;
 	gm_mutex_lock(&client->lock);
 	while (!err && !(*root = find_root(call, device))) {
-<<<<<<< HEAD
 		err = gm_client_prepare(fs, client) ?:
 			      gm_temp_make_root(fs, device, &call->caller, &client->roots[device]);
 		if (err)
@@ -189,11 +188,7 @@ static int get_root(const struct gm_ioctl_call *call, unsigned int device, struc
 		GM_NODE_SET(&fs->tree, client->roots[device], provisional, false);
 		gm_client_save(fs, client);
 		gm_tree_unlock(&fs->tree);
-=======
-		err = gm_temp_make_root(fs, device, &call->caller, &client->roots[device]);
-		if (!err)
-			gm_program_adopt(call, client->roots[device]);
->>>>>>> main
+		gm_program_adopt(call, client->roots[device]);
 	}
 	gm_mutex_unlock(&client->lock);
 	return err;

@@ -12,6 +12,7 @@
 
 #define GM_EXIT_USAGE 2
 
+int gm_command_cdi(int argc, char **argv);
 int gm_command_compact(int argc, char **argv);
 int gm_command_df(int argc, char **argv);
 int gm_command_doctor(int argc, char **argv);

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* gpumem who. */
+#include <glob.h>
 #include <limits.h>
 #include <string.h>
 
@@ -10,6 +11,7 @@
 #include "tools/cmd/files.h"
 #include "tools/ui/text.h"
 
+#define CONTAINER_ID_DIGITS 64
 #define CANNOT_LIST "cannot list the programs that use the GPU without gpumemfs"
 
 static const char help[] =
@@ -30,6 +32,7 @@ struct holding {
 	pid_t pid;
 	uid_t uid;
 	char *command, *cgroup; /* NULL if the process cannot be seen */
+	char *pod; /* or NULL */
 	const struct gm_file_row *file;
 	enum gm_hold_state state; /* of its hold on @file */
 	unsigned int device;
@@ -58,6 +61,7 @@ enum {
 	NAME,
 	PATH,
 	HOLD,
+	POD,
 	COLUMNS
 };
 
@@ -76,6 +80,7 @@ static const struct gm_column columns[COLUMNS + 1] = {
 		   "its absolute path; none for a program that uses no file" },
 	[HOLD] = { "HOLD", "hold", GM_CELL_TEXT,
 		   "how it holds the file: open, attached, in-use, idle, swapped and so on" },
+	[POD] = { "POD", "pod", GM_CELL_TEXT, "its Kubernetes pod, as NAMESPACE/NAME" },
 };
 
 static struct gm_cell holding_cell(const void *context, unsigned int column)
@@ -96,6 +101,7 @@ static struct gm_cell holding_cell(const void *context, unsigned int column)
 				(struct gm_cell){ .text = row->label },
 		[PATH] = { .text = file ? file->path : NULL },
 		[HOLD] = { .text = file ? gm_hold_name(row->state) : NULL },
+		[POD] = { .text = row->pod },
 	};
 
 	return cells[column];
@@ -103,6 +109,9 @@ static struct gm_cell holding_cell(const void *context, unsigned int column)
 
 static const struct gm_table table = { "holders", columns, "PID,USER,COMMAND,CGROUP,HOLD,SIZE,NAME",
 				       holding_cell };
+static const struct gm_table table_of_pods = { "holders", columns,
+					       "PID,USER,COMMAND,POD,HOLD,SIZE,NAME",
+					       holding_cell };
 
 /* Return: the text of /proc/@pid/@name less its last newline, for the caller to free; or NULL. */
 static char *read_proc(pid_t pid, const char *name)
@@ -139,6 +148,28 @@ static char *read_cgroup(pid_t pid)
 	return best;
 }
 
+/*
+ * A container's cgroup is named after its ID, and the kubelet keeps a link for each container that
+ * is named POD_NAMESPACE_CONTAINER-ID.log.
+ */
+static char *read_pod(const char *cgroup)
+{
+	char *pattern, *pod = NULL, name[NAME_MAX + 1], namespace[NAME_MAX + 1];
+	glob_t links;
+
+	while (cgroup && *cgroup && strspn(cgroup, "0123456789abcdef") < CONTAINER_ID_DIGITS)
+		cgroup++;
+	if (!cgroup || !*cgroup)
+		return NULL;
+	pattern = gm_format("/var/log/containers/*-%.*s.log", CONTAINER_ID_DIGITS, cgroup);
+	if (!glob(pattern, 0, NULL, &links) &&
+	    sscanf(basename(links.gl_pathv[0]), "%255[^_]_%255[^_]", name, namespace) == 2)
+		pod = gm_format("%s/%s", namespace, name);
+	globfree(&links);
+	free(pattern);
+	return pod;
+}
+
 static uid_t read_uid(pid_t pid)
 {
 	char *status = read_proc(pid, "status");
@@ -154,6 +185,7 @@ static void describe_process(struct holding *row)
 	row->uid = read_uid(row->pid);
 	row->command = read_proc(row->pid, "comm");
 	row->cgroup = read_cgroup(row->pid);
+	row->pod = read_pod(row->cgroup);
 }
 
 static void add(struct holdings *holdings, struct holding row)
@@ -316,13 +348,17 @@ static void print(struct gm_listing *listing, struct holdings *holdings)
 			row->uid = row[-1].uid;
 			row->command = row[-1].command;
 			row->cgroup = row[-1].cgroup;
+			row->pod = row[-1].pod;
 		}
+		if (row->pod)
+			listing->table = &table_of_pods;
 	}
 	gm_listing_print_array(listing, holdings->rows, holdings->count, sizeof(*holdings->rows));
 	for (size_t i = 0; i < holdings->count; i++) {
 		if (is_next_process(holdings, i)) {
 			free(holdings->rows[i].command);
 			free(holdings->rows[i].cgroup);
+			free(holdings->rows[i].pod);
 		}
 	}
 }
