@@ -78,8 +78,8 @@ int gm_server_start(struct gm_server *server)
 
 int gm_server_wait(struct gm_server *server, const int *fds, int count)
 {
-	struct pollfd all[GM_SERVER_WAITS + 1] = { { gm_workers_ended_fd(server->workers),
-						     POLLIN, 0 } };
+	struct pollfd all[GM_SERVER_WAITS + 1] = { { gm_workers_ended_fd(server->workers), POLLIN,
+						     0 } };
 
 	for (int i = 0; i < count; i++)
 		all[i + 1] = (struct pollfd){ fds[i], POLLIN, 0 };

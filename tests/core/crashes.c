@@ -104,7 +104,7 @@ static void expect_mixture(const struct known *known, const struct image *found)
 	for (uint64_t i = 0; i < found->size; i++)
 		if (found->bytes[i] != known->before.bytes[i])
 			ASSERT_EQ(known->after.bytes[i], found->bytes[i])
-			TH_LOG("at %ju", (uintmax_t)i);
+	TH_LOG("at %ju", (uintmax_t)i);
 }
 
 static void compare(struct model *model, struct known *known, struct gm_alloc *alloc)

@@ -27,10 +27,10 @@
 static const size_t sizes[FILES] = { 0, 1000, 2 * DAEMON_GRANULE + 1, DAEMON_GRANULE + 1,
 				     DAEMON_GRANULE + 2 };
 
-enum state {
+enum slot_state {
 	UNKNOWN,
-	RELEASED,
-	ACQUIRED,
+	IS_RELEASED,
+	IS_ACQUIRED,
 	UNSURE /* an ACQUIRE that had to wait has named it */
 };
 
@@ -43,8 +43,8 @@ struct session {
 	int fd;
 	int subscribed[2]; /* the descriptors from SUBSCRIBE, or -1 */
 	struct gm_file *files[FILES];
-	struct slot {
-		enum state state;
+	struct model_slot {
+		enum slot_state state;
 		size_t file;
 		bool leased, was_leased;
 		uint32_t serial;
@@ -53,7 +53,7 @@ struct session {
 	unsigned int waiting; /* ACQUIREs that have no reply yet */
 };
 
-static struct slot *slot_of(struct session *session, uint64_t id)
+static struct model_slot *slot_of(struct session *session, uint64_t id)
 {
 	return &session->slots[id <= session->last_id ? id : 0];
 }
@@ -139,7 +139,7 @@ static void check_acquire(struct session *session, const struct message *message
 	REQUIRE(reply->failed == GM_WIRE_NOBODY || (err && reply->failed < message->request.count));
 	for (uint32_t i = 0; !err && i < message->request.count; i++) {
 		const struct gm_wire_wish *item = &message->items[i];
-		struct slot *slot = slot_of(session, item->id);
+		struct model_slot *slot = slot_of(session, item->id);
 		struct gm_alloc_stat stat = daemon_stat(session->files[slot->file]->node);
 
 		REQUIRE(!item->reserved);
@@ -152,18 +152,18 @@ static void check_acquire(struct session *session, const struct message *message
 			slot->serial++;
 			leases = true;
 		} else {
-			REQUIRE(slot->state == RELEASED || slot->state == UNSURE);
+			REQUIRE(slot->state == IS_RELEASED || slot->state == UNSURE);
 			REQUIRE(stat.attaches && !(item->flags & ~GM_WIRE_UNCHANGED));
 			REQUIRE(!item->generation || item->generation == stat.generation);
 			plain = true;
 		}
 		if (!slot->leased || slot->state != UNSURE)
-			slot->state = ACQUIRED;
+			slot->state = IS_ACQUIRED;
 	}
 	REQUIRE(leases ? !plain : !outer);
 }
 
-static void check_export(const struct session *session, const struct slot *slot,
+static void check_export(const struct session *session, const struct model_slot *slot,
 			 const struct gm_wire_request *request, const struct gm_wire_reply *reply)
 {
 	uint64_t span = 0;
@@ -184,9 +184,9 @@ static void check_export(const struct session *session, const struct slot *slot,
 static void check_use(struct session *session, const struct gm_wire_request *request,
 		      const struct gm_wire_reply *reply)
 {
-	struct slot *slot = slot_of(session, request->id);
+	struct model_slot *slot = slot_of(session, request->id);
 	bool allowed =
-		request->op == GM_WIRE_FORGET ? slot->state != UNKNOWN : slot->state == ACQUIRED;
+		request->op == GM_WIRE_FORGET ? slot->state != UNKNOWN : slot->state == IS_ACQUIRED;
 
 	if (slot->state == UNSURE ? reply->error == -EBADF : !allowed) {
 		REQUIRE(reply->error == -EBADF);
@@ -199,7 +199,7 @@ static void check_use(struct session *session, const struct gm_wire_request *req
 		REQUIRE(reply->error == -EAGAIN);
 	} else {
 		REQUIRE(!reply->error);
-		slot->state = request->op == GM_WIRE_FORGET ? UNKNOWN : RELEASED;
+		slot->state = request->op == GM_WIRE_FORGET ? UNKNOWN : IS_RELEASED;
 		slot->leased &= request->op != GM_WIRE_FORGET;
 	}
 }
@@ -207,7 +207,7 @@ static void check_use(struct session *session, const struct gm_wire_request *req
 static void check_lease(struct session *session, const struct gm_wire_request *request,
 			const struct gm_wire_reply *reply)
 {
-	struct slot *slot = slot_of(session, request->id);
+	struct model_slot *slot = slot_of(session, request->id);
 	const bool moves = request->flags & GM_WIRE_START;
 
 	if (slot->state == UNKNOWN || slot->leased ||
@@ -225,11 +225,11 @@ static void check_lease(struct session *session, const struct gm_wire_request *r
 		REQUIRE(pwrite(session->subscribed[1], request->secret, sizeof(request->secret),
 			       request->first * sizeof(struct gm_wire_record)) > 0);
 		slot->leased = slot->was_leased = true;
-		slot->serial = slot->state == ACQUIRED;
+		slot->serial = slot->state == IS_ACQUIRED;
 	}
 }
 
-static void check_unlease(struct slot *slot, const struct gm_wire_reply *reply)
+static void check_unlease(struct model_slot *slot, const struct gm_wire_reply *reply)
 {
 	REQUIRE(reply->error == (slot->leased ? 0 : -EBADF) ||
 		(slot->state == UNSURE && reply->error == -EBADF));
@@ -239,9 +239,9 @@ static void check_unlease(struct slot *slot, const struct gm_wire_reply *reply)
 /* @in_the_way: only one that a request may have to wait for the recall of. */
 static bool has_lease(const struct session *session, bool in_the_way)
 {
-	for (const struct slot *slot = session->slots; slot <= &session->slots[session->last_id];
-	     slot++)
-		if (slot->leased && (!in_the_way || (slot->file > 2 && slot->state != RELEASED)))
+	for (const struct model_slot *slot = session->slots;
+	     slot <= &session->slots[session->last_id]; slot++)
+		if (slot->leased && (!in_the_way || (slot->file > 2 && slot->state != IS_RELEASED)))
 			return true;
 	return false;
 }
@@ -280,7 +280,8 @@ static void check_reply(struct session *session, const struct message *message, 
 		REQUIRE(reply.error == (file < FILES ? 0 : -EACCES));
 		if (!reply.error) {
 			REQUIRE(reply.id == ++session->last_id);
-			session->slots[reply.id] = (struct slot){ .state = RELEASED, .file = file };
+			session->slots[reply.id] =
+				(struct model_slot){ .state = IS_RELEASED, .file = file };
 		}
 		break;
 	case GM_WIRE_ACQUIRE:
