@@ -28,8 +28,7 @@
 
 /* Record types. Their numbers never change. */
 #define GM_RECORDS_CORE 1 /* up to 15: core/mem/records.h */
-#define GM_RECORDS_TREE 16 /* up to 47: names, open files and clients */
-#define GM_RECORDS_DAEMON 48 /* up to 63: options and the like */
+#define GM_RECORDS_TREE 16 /* up to 63: fs/daemon/records.h */
 #define GM_RECORD_TYPES 64
 
 struct gm_journal;

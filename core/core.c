@@ -107,42 +107,6 @@ static struct gm_core *core_blank(const struct gm_config *config)
 	return core;
 }
 
-int gm_core_new(const struct gm_config *config, struct gm_core **result)
-{
-	struct gm_core *core = config_valid(config) ? core_blank(config) : NULL;
-	int err = 0;
-
-	if (!core) {
-		if (config->lasting)
-			close_kept(config->lasting->kept, config->lasting->kept_count);
-		return config_valid(config) ? -ENOMEM : -EINVAL;
-	}
-	core_init(core, config);
-	for (unsigned int i = 0; i < config->device_count; i++)
-		device_init(core, i, &config->devices[i]);
-	core->stage_ranges = gm_ranges_new();
-	core->warm.ranges = gm_ranges_new();
-	if (!core->stage_ranges || !core->warm.ranges)
-		err = -ENOMEM;
-	for (unsigned int i = 0; i < config->device_count && !err; i++)
-		err = device_start(&core->devices[i]);
-	if (!err)
-		err = gm_core_set_swap(&(struct gm_op){ 0 }, core, config->swap_limit,
-				       config->swap_warm);
-	if (!err && config->lasting)
-		err = gm_core_restore(core, &config->lasting->why);
-	if (err)
-		gm_core_abandon(core);
-	else
-		*result = core;
-	return err;
-}
-
-struct gm_device *gm_core_device(struct gm_core *core, unsigned int index)
-{
-	return index < core->config.device_count ? &core->devices[index] : NULL;
-}
-
 void gm_core_set_times(struct gm_core *core, uint64_t wait_ms, uint64_t linger_ms)
 {
 	gm_lock(core);
@@ -241,21 +205,8 @@ static const char *core_destroy(struct gm_core *core)
 	return leak;
 }
 
-const char *gm_core_free(struct gm_core *core)
-{
-	const char *miscount, *leak;
-
-	if (core->on_trial) {
-		gm_core_abandon(core);
-		return NULL;
-	}
-	stop_threads(core);
-	miscount = gm_core_audit(core);
-	leak = core_destroy(core);
-	return miscount ? miscount : leak;
-}
-
-void gm_core_abandon(struct gm_core *core)
+/* Free a core in which no request runs, and leave all that lasts as it is. */
+static void abandon(struct gm_core *core)
 {
 	gm_lock(core);
 	core->resting = true;
@@ -268,4 +219,49 @@ void gm_core_abandon(struct gm_core *core)
 	gm_unlock(core);
 	stop_threads(core);
 	core_destroy(core);
+}
+
+int gm_core_new(const struct gm_config *config, struct gm_core **result)
+{
+	struct gm_core *core = config_valid(config) ? core_blank(config) : NULL;
+	int err = 0;
+
+	if (!core) {
+		if (config->lasting)
+			close_kept(config->lasting->kept, config->lasting->kept_count);
+		return config_valid(config) ? -ENOMEM : -EINVAL;
+	}
+	core_init(core, config);
+	for (unsigned int i = 0; i < config->device_count; i++)
+		device_init(core, i, &config->devices[i]);
+	core->stage_ranges = gm_ranges_new();
+	core->warm.ranges = gm_ranges_new();
+	if (!core->stage_ranges || !core->warm.ranges)
+		err = -ENOMEM;
+	for (unsigned int i = 0; i < config->device_count && !err; i++)
+		err = device_start(&core->devices[i]);
+	if (!err)
+		err = gm_core_set_swap(&(struct gm_op){ 0 }, core, config->swap_limit,
+				       config->swap_warm);
+	if (!err && config->lasting)
+		err = gm_core_restore(core, &config->lasting->why);
+	if (err)
+		abandon(core);
+	else
+		*result = core;
+	return err;
+}
+
+const char *gm_core_free(struct gm_core *core)
+{
+	const char *miscount, *leak;
+
+	if (core->on_trial) {
+		abandon(core);
+		return NULL;
+	}
+	stop_threads(core);
+	miscount = gm_core_audit(core);
+	leak = core_destroy(core);
+	return miscount ? miscount : leak;
 }

@@ -44,16 +44,6 @@ uint32_t gm_alloc_restore_hold(struct gm_alloc *alloc, enum gm_hold_kind kind)
 	return count;
 }
 
-bool gm_alloc_lost_writes(struct gm_alloc *alloc)
-{
-	bool lost;
-
-	gm_lock(alloc->device->core);
-	lost = alloc->lost_writes;
-	gm_unlock(alloc->device->core);
-	return lost;
-}
-
 void gm_core_claim_reserves(struct gm_core *core, uint64_t owner_id, const void *owner)
 {
 	struct gm_reserve *reserve;

@@ -18,7 +18,8 @@
  * The core restores sizes, contents, handles, generations, versions, owners' uids, pins and who
  * pays for them, the deleted, finalized and discarded marks, the devices' and the users' limits,
  * and reserves. Holds and references are the caller's to restore, and the rest comes from
- * gm_config.
+ * gm_config. Writes that had returned and may have been lost count as a failed upload, so a cursor
+ * whose gm_cursor.errors is restored gets its -EIO as usual, even after further restarts.
  */
 #ifndef GM_CORE_RESTART_H
 #define GM_CORE_RESTART_H
@@ -70,14 +71,6 @@ uint32_t gm_alloc_restore_hold(struct gm_alloc *alloc, enum gm_hold_kind kind);
 /** gm_alloc_restore_charge() - gm_alloc_charge_hold(), whatever the limit. Return: 0 or -ENOMEM. */
 int gm_alloc_restore_charge(struct gm_alloc *alloc, uid_t uid);
 
-/**
- * gm_alloc_lost_writes() - whether writes that had returned may have been lost in this restart.
- *
- * That counts as a failed upload, and the count of those lasts. So a cursor whose gm_cursor.errors
- * is restored gets its -EIO as usual, even after further restarts.
- */
-bool gm_alloc_lost_writes(struct gm_alloc *alloc);
-
 /** gm_core_claim_reserves() - give the reserves made with this gm_room.owner_id their @owner. */
 void gm_core_claim_reserves(struct gm_core *core, uint64_t owner_id, const void *owner);
 
@@ -104,8 +97,5 @@ void gm_core_resume(struct gm_core *core);
  * or with @memory_dies -EBUSY while anything is attached, or -ENOSPC if staging is too small.
  */
 int gm_core_pause(struct gm_op *op, struct gm_core *core);
-
-/** gm_core_abandon() - free a core in which no request runs, and leave all that lasts as it is. */
-void gm_core_abandon(struct gm_core *core);
 
 #endif

@@ -542,7 +542,7 @@ static int settle_alloc(struct restore *restore, struct gm_alloc *alloc)
 }
 
 /* Mark whatever now differs from its record. */
-static int settle(struct restore *restore)
+static int settle_unlocks(struct restore *restore)
 {
 	struct gm_core *core = restore->core;
 	struct gm_record_extent record;
@@ -594,7 +594,7 @@ static int rebuild_unlocks(struct restore *restore)
 	err = err ?: each_part(restore, by_place, find_place);
 	err = err ?: each_part(restore, by_stage, find_stage);
 	err = err ?: each_part(restore, by_file, add_piece);
-	err = err ?: settle(restore);
+	err = err ?: settle_unlocks(restore);
 	tidy(restore);
 	return err;
 }

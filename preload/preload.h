@@ -31,6 +31,7 @@
 
 #include "common/clock.h"
 #include "include/gpumem_ioctl.h"
+#include "include/gpumem.h"
 #include "include/program.h"
 #include "preload/driver.h"
 

@@ -353,3 +353,8 @@ void gm_device_latency(struct gm_device *device, enum gm_latency kind,
 	*histogram = device->latencies[kind];
 	gm_unlock(device->core);
 }
+
+struct gm_device *gm_core_device(struct gm_core *core, unsigned int index)
+{
+	return index < core->config.device_count ? &core->devices[index] : NULL;
+}

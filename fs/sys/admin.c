@@ -42,6 +42,7 @@ static void show_daemon(struct gm_fs *fs, const struct gm_file *file, FILE *out)
 		return;
 	fprintf(out, "supervisor %d\n", getppid());
 	fprintf(out, "private_socket %s\n", supervision->private_socket);
+	fprintf(out, "journal_bytes %" PRIu64 "\n", gm_journal_bytes(supervision->journal));
 }
 
 const struct gm_sys_file gm_sys_daemon = { "daemon", .show = show_daemon };

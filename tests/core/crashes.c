@@ -131,7 +131,7 @@ static void compare(struct model *model, struct known *known, struct gm_alloc *a
 		expect_mixture(known, &found);
 	else
 		ASSERT_MEMEQ(known->after.bytes, found.bytes, found.size);
-	ASSERT_TRUE(lost || !gm_alloc_lost_writes(alloc));
+	ASSERT_TRUE(lost || !alloc->lost_writes);
 	if (known->attached)
 		ASSERT_EQ(known->mapped, first_extent(alloc));
 	model->lost_writes += lost;

@@ -2,6 +2,7 @@
 /* Handing a core over within one process: what lasts, what is refused, and what is lost. */
 #include <sys/param.h>
 
+#include "core/mem/mem.h"
 #include "tests/core/rig.h"
 
 #define GRANULE (64 * KIB)
@@ -297,7 +298,7 @@ TEST_F(restart, a_pause_tries_a_failed_upload_again)
 	gm_emu_heal(self->rig.emu);
 	ASSERT_EQ(0, gm_core_pause(OP, self->rig.core));
 	restart(self);
-	EXPECT_FALSE(gm_alloc_lost_writes(self->files[0]->alloc));
+	EXPECT_FALSE(self->files[0]->alloc->lost_writes);
 	expect_intact(self);
 }
 

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 #include <sys/param.h>
 
+#include "core/mem/mem.h"
 #include "cuda/internal.h"
 #include "tests/core/rig.h"
 
@@ -97,7 +98,8 @@ void rig_resume(struct rig *rig)
 
 void rig_abandon(struct rig *rig)
 {
-	gm_core_abandon(rig->core);
+	rig->core->on_trial = true; /* so that freeing it leaves all that lasts */
+	gm_core_free(rig->core);
 	gm_journal_close(rig->lasting.journal);
 	rig->core = NULL;
 }

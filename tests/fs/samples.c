@@ -356,7 +356,7 @@ static void start_damaged(const char *path)
 	read_sample(path);
 	ASSERT_EQ(0, gm_journal_open(journal_fd, &journal, &(const char *){ NULL }));
 	do
-		type = GM_RECORDS_TREE + th_random(&seed) % (GM_RECORDS_DAEMON - GM_RECORDS_TREE);
+		type = GM_RECORDS_TREE + th_random(&seed) % (GM_RECORD_TYPES - GM_RECORDS_TREE);
 	while (!gm_journal_count(journal, type));
 	record = gm_journal_read(journal, type, th_random(&seed) % gm_journal_count(journal, type),
 				 NULL, 0);

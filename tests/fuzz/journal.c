@@ -88,7 +88,8 @@ static void make_good_journal(void)
 	gm_core_resume(core);
 	fill(gm_core_device(core, 0));
 	REQUIRE(!gm_core_pause(OP, core));
-	gm_core_abandon(core);
+	core->on_trial = true; /* so that freeing it leaves all that lasts */
+	gm_core_free(core);
 	REQUIRE(gm_journal_bytes(journal) < sizeof(good) && pread(fd, good, sizeof(good), 0) > 0);
 	gm_journal_close(journal);
 	close(fd);

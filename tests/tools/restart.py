@@ -138,6 +138,7 @@ class Restart(Case):
         before = self.facts()
         self.assertEqual(("0", "all"), (before["restarts"], before["survives"]))
         self.assertEqual(supervisor.pid, int(before["supervisor"]))
+        self.assertIn(int(before["journal_bytes"]), range(1, 1 << 20))
         self.assertEqual(f"gpumem {before['version']}\n", self.out("--version"))
         self.assertIn("all files and attachments would survive", self.out("doctor"))
         with self.file.open("rb", buffering=0) as file:

@@ -24,7 +24,7 @@ INTERFACES = {
         *("core/core.h", "core/lease.h", "core/restart.h", "cuda/gpus.h"),
         *("include/gpumem_ioctl.h", "include/protocol.h", "include/supervisor.h"),
     ],
-    "lib": ["cuda/driver.h", *files("include")],
+    "lib": ["cuda/driver.h", *set(files("include")) - {"include/supervisor.h"}],
     "lib/plan.c": ["plan/plan.h", "plan/schedule.h"],
     "lib/plan.h": ["plan/schedule.h"],
     "lib/plan_schedule.c": ["plan/util.h"],
@@ -34,7 +34,7 @@ INTERFACES = {
     "tools/cmd/run.c": ["cuda/locate.h", "include/program.h", "preload/settings.h"],
     "tools/cmd/who.c": ["cuda/driver.h", "cuda/nvml.h"],
     "preload": [
-        *("include/gpumem_ioctl.h", "include/program.h"),
+        *("include/gpumem.h", "include/gpumem_ioctl.h", "include/program.h"),
         *("cuda/abi_programs.h", "cuda/driver.h"),
     ],
     "python": ["include/gpumem.h"],
