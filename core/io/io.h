@@ -9,7 +9,6 @@
 int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size);
 void gm_alloc_commit(struct gm_op *op, struct gm_alloc *alloc, uint64_t size);
 int gm_alloc_leave_region(struct gm_claim *claim, struct gm_alloc *alloc);
-uint64_t gm_grant_for(const struct gm_device *device, uint64_t end);
 
 /* start.c */
 int gm_alloc_restage(struct gm_op *op, struct gm_alloc *alloc, uint32_t start);
@@ -55,5 +54,12 @@ ssize_t gm_write_from(struct gm_op *op, struct gm_alloc *alloc, uint64_t offset,
 ssize_t gm_write_piece(struct gm_op *op, struct gm_piece *piece, uint32_t from, size_t size,
 		       struct gm_buffer *buffer, const char *data);
 int gm_write_prepare(struct gm_op *op, struct gm_piece *piece, uint32_t from, uint32_t to);
+
+/* What an allocation is granted if its bytes end there. */
+static inline uint64_t gm_grant_for(const struct gm_device *device, uint64_t end)
+{
+	end = gm_round_up(end, GM_RANGE_ALIGN);
+	return end < device->granule ? end : gm_round_up(end, device->granule);
+}
 
 #endif

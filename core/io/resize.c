@@ -162,13 +162,6 @@ static int grow_extents(struct gm_claim *claim, struct gm_alloc *alloc)
 	return err ? err : spill(claim->op, alloc, end);
 }
 
-/* What an allocation is granted if its bytes end there. */
-uint64_t gm_grant_for(const struct gm_device *device, uint64_t end)
-{
-	end = gm_round_up(end, GM_RANGE_ALIGN);
-	return end < device->granule ? end : gm_round_up(end, device->granule);
-}
-
 /* Find memory for @size bytes, more than it has now. On success, follow with gm_alloc_commit(). */
 int gm_alloc_grow(struct gm_claim *claim, struct gm_alloc *alloc, uint64_t size)
 {
