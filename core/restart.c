@@ -175,7 +175,7 @@ static int check_staging(struct gm_core *core)
 
 	for (struct gm_alloc *alloc = gm_alloc_after(core, 0); alloc;
 	     alloc = gm_alloc_following(alloc)) {
-		if (alloc->attaches || alloc->mapped)
+		if (alloc->attaches)
 			return -EBUSY;
 		gm_for_each_piece(piece, alloc)
 			if (gm_piece_resident(piece) && !alloc->device->lost)
@@ -220,14 +220,16 @@ static int swap_out(struct gm_op *op, struct gm_device *device, bool all)
 static int stage_everything(struct gm_op *op, struct gm_core *core)
 {
 	struct gm_device *device;
-	int err = 0;
+	int err;
 
-	gm_for_each_device(device, core)
-		if (!err)
-			err = gm_recall_all(op, device, NULL);
 	gm_for_each_device(device, core)
 		while (device->tally.moving)
 			gm_op_sleep(op, core);
+	err = check_staging(core);
+	gm_for_each_device(device, core)
+		if (!err && gm_recall_for_restart(op, device))
+			err = -ETIMEDOUT;
+	/* A client may have made its lease firm in place of releasing it. */
 	err = err ?: check_staging(core);
 	/* Clean pieces first, before staging drops their copies for the rest. */
 	for (int all = 0; all < 2; all++)

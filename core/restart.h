@@ -6,8 +6,7 @@
  * descriptor for each extent and each mapping of staging. gm_core_new() then restores whatever the
  * journal holds, and the caller goes on in this order:
  *
- *   1. gm_alloc_claim() for each allocation that it knows, and gm_alloc_restore_hold() for each
- * hold
+ *   1. gm_alloc_claim() for each allocation that it knows, and gm_alloc_restore_hold() for holds
  *   2. gm_journal_start(), once the predecessor has gone for good
  *   3. gm_core_resume(), also for an empty journal
  *
@@ -89,12 +88,13 @@ void gm_core_resume(struct gm_core *core);
 
 /**
  * gm_core_pause() - get ready for a successor: finish the uploads and stop the background work.
- * With
- * @memory_dies it also swaps everything out. Requests that would write, resize, swap in or attach
- * sleep until gm_core_resume(). The process may then be stopped or killed, and nothing is lost.
+ * With @memory_dies it also recalls every lease and swaps everything out. Requests that would
+ * write, resize, swap in or attach sleep until gm_core_resume(). The process may then be stopped or
+ * killed, and nothing is lost.
  *
  * Return: 0; or, and it is not paused, -EIO if an upload keeps failing on a GPU that is not lost,
- * or with @memory_dies -EBUSY while anything is attached, or -ENOSPC if staging is too small.
+ * or with @memory_dies -EBUSY while anything is firmly attached, -ENOSPC if staging is too small,
+ * or -ETIMEDOUT if a lease is overdue.
  */
 int gm_core_pause(struct gm_op *op, struct gm_core *core);
 

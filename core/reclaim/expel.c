@@ -5,11 +5,8 @@
 
 #define POLL_MS 100
 
-/*
- * Recall @only, or with NULL all that the device could swap out, and wait until each is unmapped or
- * overdue. The caller bars them. Return: 0, -EBUSY or -EINTR.
- */
-int gm_recall_all(struct gm_op *op, struct gm_device *device, struct gm_leased *only)
+static int recall_and_wait(struct gm_op *op, struct gm_device *device, struct gm_leased *only,
+			   bool pinned_too)
 {
 	bool waiting = true, mapped = false;
 
@@ -21,8 +18,8 @@ int gm_recall_all(struct gm_op *op, struct gm_device *device, struct gm_leased *
 		waiting = mapped = false;
 		gm_for_each_leased(file, device)
 		{
-			if (!gm_leased_recallable(file) || !file->alloc->count ||
-			    (only && file != only))
+			if (!(pinned_too ? file->mapped : gm_leased_recallable(file)) ||
+			    !file->alloc->count || (only && file != only))
 				continue;
 			gm_leased_recall(file);
 			waiting |= !file->overdue && !op->cannot_wait;
@@ -40,6 +37,21 @@ int gm_recall_all(struct gm_op *op, struct gm_device *device, struct gm_leased *
 	if (only)
 		gm_leases_blame(op, device, only->alloc);
 	return -EBUSY;
+}
+
+/*
+ * Recall @only, or with NULL all that the device could swap out, and wait until each is unmapped or
+ * overdue. The caller bars them. Return: 0, -EBUSY or -EINTR.
+ */
+int gm_recall_all(struct gm_op *op, struct gm_device *device, struct gm_leased *only)
+{
+	return recall_and_wait(op, device, only, false);
+}
+
+/* The same for a restart through staging, which swaps out pinned files too. */
+int gm_recall_for_restart(struct gm_op *op, struct gm_device *device)
+{
+	return recall_and_wait(op, device, NULL, true);
 }
 
 /* For the idle thread: swap out the expelled files that have been unmapped. */

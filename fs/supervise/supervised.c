@@ -252,6 +252,9 @@ static const char *why_not_paused(int err)
 	if (err == -ENOSPC)
 		return "GPU memory does not outlive the daemon with this driver, and staging is too "
 		       "small for all files; raise swap= in sys/options";
+	if (err == -ETIMEDOUT)
+		return "GPU memory does not outlive the daemon with this driver, and a lease was not "
+		       "given back within recall=; 'gpumem who' says whose";
 	return "written data cannot be copied to or from the GPU, and would be lost";
 }
 

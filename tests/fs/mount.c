@@ -182,12 +182,22 @@ int64_t mount_daemon_figure(const char *key)
 	return strtoll(line + strlen(key), NULL, 10);
 }
 
-void mount_crash(void)
+static void replace_daemon(int number)
 {
 	int64_t restarts = mount_daemon_figure("restarts");
 
-	ASSERT_OK(kill((pid_t)mount_daemon_figure("pid"), SIGKILL));
+	ASSERT_OK(kill((pid_t)mount_daemon_figure("pid"), number));
 	ASSERT_TRUE(EVENTUALLY(mount_daemon_figure("restarts") > restarts));
+}
+
+void mount_crash(void)
+{
+	replace_daemon(SIGKILL);
+}
+
+void mount_restart(void)
+{
+	replace_daemon(SIGTERM);
 }
 
 void mount_look_up_again(const char *path)

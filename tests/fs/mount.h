@@ -48,6 +48,20 @@ struct mount {
 	}                                            \
 	static void on_mount_##name(struct mount *mount __attribute__((unused)))
 
+/* Two such cases, supervised. In one @replace is mount_crash(), and in the other mount_restart().
+ */
+#define SUPERVISED_TEST(name, options)                                         \
+	static void supervised_##name(void (*)(void));                         \
+	MOUNT_TEST(name##_after_a_crash, th_format("supervise,%s", options))   \
+	{                                                                      \
+		supervised_##name(mount_crash);                                \
+	}                                                                      \
+	MOUNT_TEST(name##_after_a_restart, th_format("supervise,%s", options)) \
+	{                                                                      \
+		supervised_##name(mount_restart);                              \
+	}                                                                      \
+	static void supervised_##name(void (*replace)(void))
+
 /** mount_start() - mount with -f and @options, and make the root the working directory. */
 void mount_start(struct mount *mount, const char *options);
 
@@ -89,6 +103,9 @@ int64_t mount_daemon_figure(const char *key);
 
 /** mount_crash() - likewise: kill a supervised daemon, and wait until its successor serves. */
 void mount_crash(void);
+
+/** mount_restart() - the same for a planned restart, which must not be refused. */
+void mount_restart(void);
 
 /** mount_look_up_again() - look a file up as the kernel does when it retries after ESTALE. */
 void mount_look_up_again(const char *path);
