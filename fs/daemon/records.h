@@ -48,7 +48,7 @@ enum {
 	GM_NODE_CURRENT = 1 << 7, /* a directory that is the newest of its versions */
 };
 
-/* A symbolic link's target follows, with its NUL. */
+/* A symbolic link's target follows, with its NUL; or a directory's struct gm_dir_record. */
 struct gm_node_record {
 	uint64_t ino;
 	int64_t seconds[3];
@@ -68,6 +68,16 @@ struct gm_node_record {
 		uint64_t payer; /* of a symbolic link */
 		uint64_t rdev;
 	};
+};
+
+/*
+ * Where the kernel last saw a directory: the index and alias of that parent, or zeros.
+ * @moved: 0, or the low 15 bits of the monotonic second at which the kernel was asked to move it
+ * there, with the top bit set
+ */
+struct gm_dir_record {
+	uint32_t parent;
+	uint16_t parent_alias, moved;
 };
 
 /* The name follows, with its NUL. @order rises with each name that any node is given. */

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "fs/daemon/log.h"
+#include "fs/fuse/alias.h"
 #include "fs/fuse/cache.h"
 #include "fs/fuse/invalidate.h"
 #include "fs/ioctl/ioctl.h"
@@ -78,6 +79,7 @@ static bool is_discarded(const struct gm_node *node)
 static void tidy(struct gm_tree *tree, struct gm_node *node, int mount)
 {
 	node->refs++;
+	gm_alias_resume(node);
 	if (node->nlink && (node->provisional || is_discarded(node)))
 		gm_unlink_and_invalidate(tree, node->names);
 	if (node->provisional)

@@ -3,11 +3,27 @@
 
 #include "common/clock.h"
 
+#define MOVED 0x8000u
+#define RESTART_SECONDS                                                          \
+	30 /* after a move that is older, the kernel is taken not to be retrying \
+	    */
+
+/* While the kernel has an entry under a parent, that parent's index is not given to another. */
+static uint64_t place_of(uint64_t parent)
+{
+	return (uint32_t)parent | (parent & ~GM_ID_MASK);
+}
+
+static uint64_t retry_deadline(void)
+{
+	return gm_now_ns() + GM_ALIAS_RETRY_SECONDS * GM_NS_PER_SECOND;
+}
+
 void gm_alias_place(struct gm_node *node, uint64_t parent)
 {
 	if (!S_ISDIR(node->type))
 		return;
-	node->dir->seen_under = parent;
+	node->dir->seen_under = place_of(parent);
 	node->dir->retry_ns = 0;
 }
 
@@ -18,10 +34,11 @@ bool gm_alias_look_up(struct gm_node *node, uint64_t parent)
 	if (!S_ISDIR(node->type) || !gm_alias_is_shared(node->names->parent))
 		return false;
 	dir = node->dir;
+	parent = place_of(parent);
 	/* Below a new number, the kernel is on its second walk already. */
 	if (dir->seen_under != parent && !(parent >> GM_ALIAS_SHIFT)) {
 		dir->seen_under = parent;
-		dir->retry_ns = gm_now_ns() + GM_ALIAS_RETRY_SECONDS * GM_NS_PER_SECOND;
+		dir->retry_ns = retry_deadline();
 		return true;
 	}
 	if (dir->seen_under != parent || gm_now_ns() < dir->retry_ns)
@@ -36,4 +53,35 @@ void gm_alias_list(struct gm_node *node, uint64_t parent)
 		gm_alias_look_up(node, parent);
 	else if (S_ISDIR(node->type) && gm_alias_is_shared(node->names->parent))
 		gm_alias_place(node, 0);
+}
+
+/* Restarts */
+
+static uint16_t second_of(uint64_t ns)
+{
+	return (uint16_t)(ns / GM_NS_PER_SECOND | MOVED);
+}
+
+struct gm_dir_record gm_alias_save(const struct gm_dir *dir)
+{
+	return (struct gm_dir_record){
+		.parent = (uint32_t)dir->seen_under,
+		.parent_alias = (uint16_t)(dir->seen_under >> GM_ALIAS_SHIFT),
+		.moved = dir->retry_ns ? second_of(dir->retry_ns -
+						   GM_ALIAS_RETRY_SECONDS * GM_NS_PER_SECOND) :
+					 0,
+	};
+}
+
+void gm_alias_restore(struct gm_dir *dir, struct gm_dir_record saved)
+{
+	dir->seen_under = saved.parent | (uint64_t)saved.parent_alias << GM_ALIAS_SHIFT;
+	dir->retry_ns = saved.moved &&
+			(uint16_t)(second_of(gm_now_ns()) - saved.moved) % MOVED < RESTART_SECONDS;
+}
+
+void gm_alias_resume(struct gm_node *node)
+{
+	if (S_ISDIR(node->type) && node->dir->retry_ns)
+		node->dir->retry_ns = retry_deadline();
 }

@@ -35,6 +35,14 @@ bool gm_alias_look_up(struct gm_node *node, uint64_t parent);
 /** gm_alias_list() - note a listing with attributes, which may move the entry or cut its time. */
 void gm_alias_list(struct gm_node *node, uint64_t parent);
 
+/* These two keep a directory's state across a restart. Whoever changes it saves the node. */
+struct gm_dir_record gm_alias_save(const struct gm_dir *dir);
+void gm_alias_restore(struct gm_dir *dir, struct gm_dir_record saved);
+
+/** gm_alias_resume() - as a successor begins to serve: a second walk may have been waiting for it.
+ */
+void gm_alias_resume(struct gm_node *node);
+
 /** gm_alias_is_shared() - whether the kernel may know the directory's contents by two numbers. */
 static inline bool gm_alias_is_shared(const struct gm_node *node)
 {

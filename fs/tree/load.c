@@ -7,6 +7,7 @@
 #include "core/restart.h"
 #include "fs/daemon/hash.h"
 #include "fs/daemon/log.h"
+#include "fs/fuse/alias.h"
 #include "fs/tree/save.h"
 #include "fs/tree/xattr.h"
 
@@ -57,7 +58,8 @@ static struct gm_versions *find_versions(struct load *load, uint64_t id)
 	return NULL;
 }
 
-static int load_dir(struct load *load, struct gm_node *node, const struct gm_node_record *saved)
+static int load_dir(struct load *load, struct gm_node *node, const struct gm_node_record *saved,
+		    struct gm_record record)
 {
 	struct gm_versions *versions = NULL;
 
@@ -73,6 +75,8 @@ static int load_dir(struct load *load, struct gm_node *node, const struct gm_nod
 				      .merge = saved->merge,
 				      .maker = (pid_t)saved->maker,
 				      .alias = (uint8_t)saved->alias };
+	record.data = gm_record_tail(record, sizeof(*saved), &record.size);
+	gm_alias_restore(node->dir, GM_RECORD_HEAD(gm_dir_record, record));
 	if (!versions)
 		return 0;
 	versions->count++;
@@ -98,13 +102,15 @@ static int load_file(struct gm_tree *tree, struct gm_node *node, const struct gm
 }
 
 static int load_contents(struct load *load, struct gm_node *node,
-			 const struct gm_node_record *saved, const char *target)
+			 const struct gm_node_record *saved, struct gm_record record)
 {
+	const char *target = gm_record_text(record, sizeof(*saved));
+
 	switch (node->type) {
 	case S_IFREG:
 		return node->fixed ? 0 : load_file(load->tree, node, saved);
 	case S_IFDIR:
-		return load_dir(load, node, saved);
+		return load_dir(load, node, saved, record);
 	case S_IFLNK:
 		return target ? gm_node_set_target(load->tree, node, target, (uid_t)saved->payer) :
 				-EUCLEAN;
@@ -152,7 +158,7 @@ static int load_node(void *context, struct gm_record record)
 	memcpy(node->nanoseconds, saved.nanoseconds, sizeof(node->nanoseconds));
 	err = gm_table_set(&tree->nodes, node, node->index);
 	if (!err)
-		return load_contents(load, node, &saved, gm_record_text(record, sizeof(saved)));
+		return load_contents(load, node, &saved, record);
 	free(node);
 	return err;
 }

@@ -1,8 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "fs/tree/save.h"
 
-static size_t target_size(const struct gm_node *node)
+#include "fs/fuse/alias.h"
+
+static size_t tail_size(const struct gm_node *node)
 {
+	if (S_ISDIR(node->type))
+		return sizeof(struct gm_dir_record);
 	return S_ISLNK(node->type) ? strlen(node->symlink->target) + 1 : 0;
 }
 
@@ -16,7 +20,7 @@ int gm_save_prepare_node(struct gm_tree *tree, struct gm_node *node)
 		gm_alloc_stat(node->alloc, &stat);
 	node->lasting->handle = stat.handle;
 	return gm_journal_reserve(tree->batch.journal,
-				  sizeof(struct gm_node_record) + target_size(node),
+				  sizeof(struct gm_node_record) + tail_size(node),
 				  &node->lasting->slot);
 }
 
@@ -75,9 +79,14 @@ void gm_save_node(struct gm_tree *tree, const struct gm_node *node)
 		record.rdev = node->rdev;
 	}
 	tail = gm_batch_put(&tree->batch, node->lasting->slot, GM_RECORD_NODE, &record,
-			    sizeof(record), target_size(node));
+			    sizeof(record), tail_size(node));
 	if (S_ISLNK(node->type))
-		memcpy(tail, node->symlink->target, target_size(node));
+		memcpy(tail, node->symlink->target, tail_size(node));
+	if (S_ISDIR(node->type)) {
+		const struct gm_dir_record dir = gm_alias_save(node->dir);
+
+		memcpy(tail, &dir, sizeof(dir));
+	}
 }
 
 void gm_save_drop_node(struct gm_tree *tree, const struct gm_node *node)

@@ -142,7 +142,7 @@ struct gm_dir {
 	enum gm_merge_mode merge;
 	pid_t maker; /* of a control descriptor's directory: the process that it is named after */
 	/* For fs/fuse/alias.h: the parent that the kernel last saw, and until when it may retry. */
-	uint64_t seen_under, retry_ns;
+	uint64_t seen_under, retry_ns; /* @seen_under has only the index and the alias */
 	uint8_t alias;
 };
 

@@ -31,6 +31,7 @@
 #define LAST_AT(type, field, offset) _Static_assert(offsetof(struct type, field) == (offset), #type)
 LAST_AT(gm_record_reserve, until, 32);
 LAST_AT(gm_record_slide, done, 20);
+LAST_AT(gm_dir_record, moved, 6);
 LAST_AT(gm_derived_record, count, 20);
 LAST_AT(gm_sys_record, flags, 60);
 LAST_AT(gm_sys_text_record, file, 8);

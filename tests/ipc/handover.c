@@ -49,17 +49,6 @@ static void restart(void)
 	ASSERT_EQ(restarts + 1, mount_daemon_figure("restarts"));
 }
 
-static bool is_in_state(pid_t pid, const char *state)
-{
-	char path[64], text[128] = "";
-	int fd;
-
-	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
-	fd = open(path, O_RDONLY);
-	return fd >= 0 && !close_after(fd, read(fd, text, sizeof(text) - 1) <= 0) &&
-	       strstr(text, state);
-}
-
 /* Whether a thread of the daemon is in a wait that no signal ends. */
 static bool is_stuck(pid_t daemon)
 {
@@ -177,7 +166,8 @@ static int read_until_stopped(int fd, size_t at, size_t size)
 }
 
 /* Each daemon has still to fault in the staging that it answers from. */
-MOUNT_TEST(crashes_fail_no_read_of_swapped_data, th_format(SUPERVISE ",size=32M,swap_dir=%s", th_scratch()))
+MOUNT_TEST(crashes_fail_no_read_of_swapped_data,
+	   th_format(SUPERVISE ",size=32M,swap_dir=%s", th_scratch()))
 {
 	pid_t readers[4];
 

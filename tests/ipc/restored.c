@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* What a supervised mount still has once its daemon was killed. tests/lib/crash.c varies when. */
+/* What a supervised mount still has once its daemon was replaced. tests/lib/crash.c varies when. */
 #include <dirent.h>
 #include <inttypes.h>
 #include <poll.h>
@@ -12,7 +12,7 @@
 #include "tests/crash.h"
 #include "tests/ipc/rig.h"
 
-#define OPTIONS "supervise,size=16M"
+#define OPTIONS "size=16M"
 
 /* The kernel would answer stat() from its cache. */
 static struct statx fresh(int dir, const char *path)
@@ -37,7 +37,7 @@ static const char *value_of(const char *path, const char *name)
 	return getxattr(path, name, value, sizeof(value) - 1) < 0 ? "" : th_format("%s", value);
 }
 
-MOUNT_TEST(names_and_attributes, OPTIONS)
+SUPERVISED_TEST(names_and_attributes, OPTIONS)
 {
 	static const char *const paths[] = { ".",      "dev0",	      "dev0/d",	   "dev0/d/a",
 					     "dev0/b", "dev0/d/link", "dev0/fifo", "sys/options" };
@@ -71,7 +71,7 @@ MOUNT_TEST(names_and_attributes, OPTIONS)
 	for (size_t i = 0; i < ARRAY_SIZE(paths); i++)
 		before[i] = fresh(AT_FDCWD, paths[i]);
 
-	mount_crash();
+	replace();
 	for (size_t i = 0; i < ARRAY_SIZE(paths); i++) {
 		struct statx after = fresh(AT_FDCWD, paths[i]);
 
@@ -93,7 +93,7 @@ MOUNT_TEST(names_and_attributes, OPTIONS)
 	EXPECT_LT(highest, file_stat("dev0/d/new").st_ino);
 }
 
-MOUNT_TEST(a_listing_goes_on, OPTIONS)
+SUPERVISED_TEST(a_listing_goes_on, OPTIONS)
 {
 	enum {
 		FILES = 400
@@ -111,7 +111,7 @@ MOUNT_TEST(a_listing_goes_on, OPTIONS)
 		ASSERT_EQ('0', entry->d_name[0]);
 		seen[strtoul(entry->d_name, NULL, 10)]++;
 		if (++count == 1) {
-			mount_crash();
+			replace();
 			ASSERT_OK(mkdir("dev0/newer", 0755));
 		}
 	}
@@ -120,7 +120,7 @@ MOUNT_TEST(a_listing_goes_on, OPTIONS)
 		ASSERT_EQ(1, seen[i]);
 }
 
-MOUNT_TEST(orphans_stay_until_they_are_let_go, OPTIONS)
+SUPERVISED_TEST(orphans_stay_until_they_are_let_go, OPTIONS)
 {
 	uint64_t names = free_names();
 	int open_file, known_file, known_dir;
@@ -136,8 +136,8 @@ MOUNT_TEST(orphans_stay_until_they_are_let_go, OPTIONS)
 	ASSERT_OK(rmdir("dev0/d"));
 	ASSERT_TRUE(EVENTUALLY(mount_stat(0, "files") == 1));
 
-	mount_crash();
-	mount_crash();
+	replace();
+	replace();
 	EXPECT_EQ(KIB(4), fresh(known_file, "").stx_size);
 	EXPECT_EQ(0, fresh(known_dir, "").stx_nlink);
 	EXPECT_EQ(0, pattern_write(open_file, KIB(8), KIB(8), 1));
@@ -150,7 +150,7 @@ MOUNT_TEST(orphans_stay_until_they_are_let_go, OPTIONS)
 	EXPECT_TRUE(EVENTUALLY(free_names() == names && !mount_stat(0, "files")));
 }
 
-MOUNT_TEST(merges_and_derived_files, OPTIONS)
+SUPERVISED_TEST(merges_and_derived_files, OPTIONS)
 {
 	int ctl = door_open(), old;
 	const char *staged = th_format("%s/new", temp_dir(ctl));
@@ -164,26 +164,114 @@ MOUNT_TEST(merges_and_derived_files, OPTIONS)
 	ASSERT_EQ(0, file_make("dev0/copy", 10, 3));
 	ASSERT_EQ(0, attr_set("dev0/copy", "sources", attr_get("dev0/model/notes", "handle")));
 
-	mount_crash();
+	replace();
 	ASSERT_OK(renameat2(AT_FDCWD, staged, AT_FDCWD, "dev0/model", RENAME_EXCHANGE));
-	mount_crash();
+	replace();
 	EXPECT_EQ(2, dir_count("dev0/model"));
 	EXPECT_OK(faccessat(old, "notes", R_OK, 0));
 	EXPECT_ERRNO(ESTALE, faccessat(old, "weights", R_OK, 0));
 	EXPECT_STREQ("1", attr_get("dev0/copy", "sources"));
 	ASSERT_OK(truncate("dev0/model/notes", 5));
-	mount_crash();
+	replace();
 	EXPECT_TRUE(EVENTUALLY(dir_count("dev0") == 2 && !exists("dev0/copy")));
 }
 
-MOUNT_TEST(quotas_are_still_taken, OPTIONS ",max_open=3")
+/* Its subdirectories get a new parent, of which the kernel is not told. */
+static void merge_into(const char *path)
+{
+	const char *staged = th_format("%s/new", temp_dir(door_open()));
+
+	ASSERT_OK(mkdir(staged, 0755));
+	ASSERT_EQ(0, attr_set(staged, "merge", "keep"));
+	ASSERT_OK(renameat2(AT_FDCWD, staged, AT_FDCWD, path, RENAME_EXCHANGE));
+}
+
+/* This asks the daemon, whatever the kernel has cached. */
+static void look_up_dir(const char *path)
+{
+	ASSERT_EQ(EEXIST, ERRNO_OF(mkdir(path, 0755)));
+}
+
+/* The kernel takes a directory that comes back under a new number for another. */
+static bool has_kept_its_path(int dir)
+{
+	char path[PATH_MAX] = "";
+
+	ASSERT_OK(readlink(th_format("/proc/self/fd/%d", dir), path, sizeof(path) - 1));
+	return !strstr(path, "(deleted)");
+}
+
+SUPERVISED_TEST(directories_below_a_merge_keep_their_numbers, OPTIONS)
+{
+	int first, renumbered, below, made;
+
+	ASSERT_OK(mkdir("dev0/m", 0755) || mkdir("dev0/m/a", 0755) || mkdir("dev0/m/a/b", 0755));
+	first = file_open("dev0/m/a", O_PATH);
+	do {
+		merge_into("dev0/m");
+		look_up_dir("dev0/m/a");
+		look_up_dir("dev0/m/a");
+	} while (has_kept_its_path(first));
+	renumbered = file_open("dev0/m/a", O_PATH);
+	below = file_open("dev0/m/a/b", O_PATH);
+	ASSERT_OK(mkdir("dev0/m/made", 0755));
+	made = file_open("dev0/m/made", O_PATH);
+
+	replace();
+	for (int i = 0; i < 2; i++) {
+		look_up_dir("dev0/m/a/b");
+		look_up_dir("dev0/m/made");
+	}
+	EXPECT_TRUE(has_kept_its_path(renumbered));
+	EXPECT_TRUE(has_kept_its_path(below));
+	EXPECT_TRUE(has_kept_its_path(made));
+	EXPECT_OK(mkdirat(first, "c", 0755));
+	EXPECT_TRUE(exists("dev0/m/a/c"));
+}
+
+/* A rename that waits for a write holds the lock that the kernel needs to move a directory. */
+TEST(a_merged_directory_is_reached_wherever_the_daemon_dies)
+{
+	enum {
+		DIRS = 8
+	};
+	static struct mount mount = { .daemon = "tests/fs/gpumemfs-crashing" };
+	pid_t writer, renamer;
+
+	mount_start(&mount, "supervise,size=2M,swap=0,wait=3600");
+	ASSERT_OK(mkdir("dev0/m", 0755) || mkdir("dev0/from", 0755) || mkdir("dev0/to", 0755));
+	for (int i = 1; i <= DIRS; i++) {
+		ASSERT_OK(mkdir(th_format("dev0/m/%d", i), 0755));
+		file_open(th_format("dev0/m/%d", i), O_PATH); /* so the kernel keeps its entry */
+	}
+	merge_into("dev0/m");
+	ASSERT_EQ(0, file_make("dev0/hoard", MIB(2), 1));
+	writer = IN_CHILD(file_make("dev0/from/a", 100, 2));
+	ASSERT_TRUE(EVENTUALLY(mount_stat(0, "waiters")));
+	renamer = IN_CHILD(ERRNO_OF(rename("dev0/from/a", "dev0/to/a")));
+	ASSERT_TRUE(EVENTUALLY(is_in_state(renamer, ") D ")));
+
+	for (int point = 1; point <= DIRS; point++) {
+		th_crash_at_write(mount.emu, (uint64_t)point);
+		EXPECT_OK(access(th_format("dev0/m/%d", point), F_OK)) TH_LOG("point %d", point);
+		th_crash_at_write(mount.emu, 0);
+		ASSERT_TRUE(EVENTUALLY(mount_stat(0, "waiters")));
+	}
+	EXPECT_LE(4, mount.emu->injected);
+	ASSERT_OK(unlink("dev0/hoard"));
+	EXPECT_EQ(0, child_result(writer));
+	EXPECT_EQ(0, child_result(renamer));
+	mount_stop(&mount);
+}
+
+SUPERVISED_TEST(quotas_are_still_taken, OPTIONS ",max_open=3")
 {
 	int fds[3];
 
 	ASSERT_EQ(0, file_make("dev0/a", 1, 1));
 	fds[0] = file_open("dev0/a", O_RDONLY);
 	fds[1] = file_open("dev0/a", O_RDONLY);
-	mount_crash();
+	replace();
 	ASSERT_TRUE(EVENTUALLY((fds[2] = open("dev0/a", O_RDONLY)) >= 0));
 	EXPECT_ERRNO(ENFILE, open("dev0/a", O_RDONLY));
 	close(fds[0]);
@@ -200,7 +288,7 @@ static const char *read_rest(int fd)
 	return th_format("%s", text);
 }
 
-MOUNT_TEST(readers_of_sys_go_on, OPTIONS)
+SUPERVISED_TEST(readers_of_sys_go_on, OPTIONS)
 {
 	int ctl = door_open(), stats = file_open("sys/dev0/stats", O_RDONLY), listing;
 	const char *snapshot = text_read("sys/dev0/stats"), *events;
@@ -215,7 +303,7 @@ MOUNT_TEST(readers_of_sys_go_on, OPTIONS)
 	events = text_read("sys/events");
 	ASSERT_EQ(1, read(ctl, &first, 1));
 
-	mount_crash();
+	replace();
 	EXPECT_STREQ(snapshot + 1, read_rest(stats));
 	EXPECT_STREQ(events, text_read("sys/events"));
 	EXPECT_STREQ(events + 1, read_rest(ctl));
@@ -226,13 +314,13 @@ MOUNT_TEST(readers_of_sys_go_on, OPTIONS)
 	ASSERT_EQ(0, poll(&(struct pollfd){ ctl, POLLIN, 0 }, 1, 1));
 	poller = IN_CHILD(poll(&(struct pollfd){ ctl, POLLIN, 0 }, 1, -1));
 	usleep(50000);
-	mount_crash();
+	replace();
 	ASSERT_OK(unlink("dev0/a"));
 	EXPECT_EQ(1, child_result(poller));
 	EXPECT_SUBSTR("\"seq\":5,", read_rest(ctl));
 }
 
-MOUNT_TEST(a_control_descriptor_keeps_what_it_owns, OPTIONS)
+SUPERVISED_TEST(a_control_descriptor_keeps_what_it_owns, OPTIONS)
 {
 	int ctl = door_open(), keeper = door_open();
 	uint64_t temporary = temp_new(ctl, KIB(4)), file = handle_make("dev0/a", KIB(4), 1);
@@ -245,7 +333,7 @@ MOUNT_TEST(a_control_descriptor_keeps_what_it_owns, OPTIONS)
 	ASSERT_EQ(0, CALL(keeper, DIRECTORY, directory, .flags = GPUMEM_IOC_KEEP));
 	ASSERT_EQ(0, CALL(ctl, MAKE_ROOM, room, .bytes = MIB(1), .hold_ms = 1000000));
 
-	mount_crash();
+	replace();
 	EXPECT_STREQ(dir, temp_dir(ctl));
 	EXPECT_TRUE(handle_stat(ctl, temporary).status & GPUMEM_IOC_STATUS_TEMPORARY);
 	EXPECT_EQ(EBUSY, CALL(ctl, EVICT, file, .handle = file));
@@ -256,7 +344,7 @@ MOUNT_TEST(a_control_descriptor_keeps_what_it_owns, OPTIONS)
 	EXPECT_LT(begun, ASK(ctl, PIN_SET, set, .count = 0).set);
 	EXPECT_EQ(MIB(1), mount_stat(0, "reserved_bytes"));
 
-	mount_crash();
+	replace();
 	close(keeper);
 	close(ctl);
 	EXPECT_TRUE(EVENTUALLY(!exists(dir)));
@@ -265,7 +353,7 @@ MOUNT_TEST(a_control_descriptor_keeps_what_it_owns, OPTIONS)
 	EXPECT_EQ(0, mount_stat(0, "reserved_bytes"));
 }
 
-MOUNT_TEST(live_options, OPTIONS ",wait=1,user_size.1001=2M,user_hold=4M")
+SUPERVISED_TEST(live_options, OPTIONS ",wait=1,user_size.1001=2M,user_hold=4M")
 {
 	const char *before;
 
@@ -276,13 +364,13 @@ MOUNT_TEST(live_options, OPTIONS ",wait=1,user_size.1001=2M,user_hold=4M")
 	ASSERT_EQ(0, text_write("sys/dev0/limit", "12M"));
 	before = text_read("sys/options");
 	EXPECT_SUBSTR("\nwait 3\n", before);
-	mount_crash();
+	replace();
 	EXPECT_STREQ(before, text_read("sys/options"));
-	mount_crash();
+	replace();
 	EXPECT_STREQ(before, text_read("sys/options"));
 }
 
-MOUNT_TEST(a_mapping_undoes_no_write, OPTIONS)
+SUPERVISED_TEST(a_mapping_undoes_no_write, OPTIONS)
 {
 	int fd = file_open("dev0/a", O_RDWR | O_CREAT);
 	char *data, seen[3] = "";
@@ -292,7 +380,7 @@ MOUNT_TEST(a_mapping_undoes_no_write, OPTIONS)
 	data = mmap(NULL, 2, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 	ASSERT_NE(MAP_FAILED, data);
 	data[0] = 'M';
-	mount_crash();
+	replace();
 	ASSERT_EQ(1, pwrite(fd, "W", 1, 1));
 	data[0] = 'N';
 	ASSERT_OK(msync(data, 2, MS_SYNC));
@@ -300,7 +388,7 @@ MOUNT_TEST(a_mapping_undoes_no_write, OPTIONS)
 	EXPECT_STREQ("NW", seen);
 }
 
-MOUNT_TEST(tickets_and_attachments, OPTIONS)
+SUPERVISED_TEST(tickets_and_attachments, OPTIONS)
 {
 	uint64_t a = handle_make("dev0/a", MIB(3), 1), held, idle, version;
 	int ctl = door_open(), wire = wire_open(), gone = wire_open();
@@ -312,7 +400,7 @@ MOUNT_TEST(tickets_and_attachments, OPTIONS)
 	version = WIRE(wire, RELEASE, .id = idle).version;
 	wire_attach(gone, "dev0/a", false);
 
-	mount_crash();
+	replace();
 	EXPECT_EQ(2, handle_stat(ctl, a).attaches);
 	EXPECT_EQ(1, handle_stat(ctl, a).writers);
 	EXPECT_ERRNO(EBUSY, truncate("dev0/a", 0));
@@ -324,14 +412,14 @@ MOUNT_TEST(tickets_and_attachments, OPTIONS)
 	close(gone);
 	EXPECT_TRUE(EVENTUALLY(handle_stat(ctl, a).attaches == 1));
 
-	mount_crash();
+	replace();
 	EXPECT_EQ(-EACCES, wire_redeem(wire, ticket).error);
 	EXPECT_EQ(0, WIRE(wire, FORGET, .id = held).error);
 	close(wire);
 	EXPECT_TRUE(EVENTUALLY(!mount_stat(0, "pinned_bytes")));
 }
 
-MOUNT_TEST(requests_that_wait_go_on, OPTIONS)
+SUPERVISED_TEST(requests_that_wait_go_on, OPTIONS)
 {
 	const struct gm_wire_request acquire = {
 		.op = GM_WIRE_ACQUIRE, .flags = GM_WIRE_TIMEOUT, .count = 1, .timeout_ms = 1000000
@@ -352,13 +440,13 @@ MOUNT_TEST(requests_that_wait_go_on, OPTIONS)
 	}
 	ASSERT_TRUE(EVENTUALLY(mount_stat(0, "waiters") == 2));
 
-	mount_crash();
+	replace();
 	ASSERT_TRUE(EVENTUALLY(mount_stat(0, "waiters") == 2));
 	wire_send(wire, (struct gm_wire_request){ .op = GM_WIRE_CANCEL, .tag = 1 }, NULL);
 	reply = wire_reply(wire, NULL);
 	EXPECT_EQ(1, reply.tag);
 	EXPECT_EQ(-EINTR, reply.error);
-	mount_crash();
+	replace();
 	wire_send(wire, (struct gm_wire_request){ .op = GM_WIRE_RELEASE, .id = held }, NULL);
 	for (int i = 0; i < 2; i++)
 		EXPECT_EQ(0, wire_reply(wire, NULL).error);
@@ -374,7 +462,7 @@ static struct gm_wire_recall next_recall(int recalls)
 	return recall;
 }
 
-MOUNT_TEST(leases_and_their_recalls, OPTIONS ",recall=1000")
+SUPERVISED_TEST(leases_and_their_recalls, OPTIONS ",recall=1000")
 {
 	uint64_t handle = handle_make("dev0/a", MIB(3), 1), id;
 	int ctl = door_open(), wire = wire_open(), fds[GM_WIRE_MAX_FDS];
@@ -383,23 +471,23 @@ MOUNT_TEST(leases_and_their_recalls, OPTIONS ",recall=1000")
 	ASSERT_EQ(2, wire_reply(wire, fds).count);
 	id = wire_claim(wire, "dev0/a", true);
 	ASSERT_EQ(0, WIRE(wire, LEASE, .id = id).error);
-	mount_crash();
+	replace();
 	EXPECT_ERRNO(EBUSY, truncate("dev0/a", 0));
 	ASSERT_EQ(0, wire_acquire(wire, (struct gm_wire_wish){ .id = id }));
 	ASSERT_EQ(0, wire_acquire(wire, (struct gm_wire_wish){ .id = id }));
-	mount_crash();
+	replace();
 	EXPECT_EQ(0, handle_stat(ctl, handle).pins);
 	EXPECT_EQ(1, handle_stat(ctl, handle).writers);
 	EXPECT_EQ(-EAGAIN, WIRE(wire, RELEASE, .id = id, .first = 1).error);
 
 	ASSERT_OK(unlink("dev0/a"));
 	EXPECT_EQ(2, next_recall(fds[0]).serial);
-	mount_crash();
+	replace();
 	EXPECT_EQ(id, next_recall(fds[0]).id);
 	EXPECT_EQ(MIB(3), mount_stat(0, "requested_bytes"));
 	EXPECT_EQ(0, WIRE(wire, RELEASE, .id = id, .first = 2).error);
 	EXPECT_TRUE(EVENTUALLY(!mount_stat(0, "files")));
-	mount_crash();
+	replace();
 	EXPECT_EQ(ESTALE, wire_acquire(wire, (struct gm_wire_wish){ .id = id }));
 	EXPECT_EQ(0, WIRE(wire, FORGET, .id = id).error);
 }
@@ -420,15 +508,15 @@ static pid_t start_holder(void)
 	return holder;
 }
 
-MOUNT_TEST(a_holder_that_ignores_sigterm_is_still_killed, OPTIONS ",delete=kill,recall=1")
+SUPERVISED_TEST(a_holder_that_ignores_sigterm_is_still_killed, OPTIONS ",delete=kill,recall=1")
 {
 	pid_t holder;
 
 	signal(SIGTERM, SIG_IGN);
 	holder = start_holder();
-	mount_crash();
+	replace();
 	ASSERT_OK(unlink("dev0/a"));
-	mount_crash();
+	replace();
 	EXPECT_EQ(128 + SIGKILL, child_result(holder));
 }
 
@@ -437,7 +525,7 @@ TEST(deleting_ends_the_holder_wherever_the_daemon_dies)
 	static struct mount mount = { .daemon = "tests/fs/gpumemfs-crashing" };
 	uint64_t point = 0;
 
-	mount_start(&mount, OPTIONS ",delete=kill,max_crashes=1000");
+	mount_start(&mount, OPTIONS ",supervise,delete=kill,max_crashes=1000");
 	do {
 		pid_t holder = start_holder();
 

@@ -2,6 +2,7 @@
 #include "tests/ipc/rig.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 #include <sys/un.h>
@@ -55,6 +56,17 @@ uint64_t handle_make(const char *path, size_t size, unsigned int seed)
 struct gpumem_ioc_stat handle_stat(int ctl, uint64_t handle)
 {
 	return ASK(ctl, STAT, stat, .handle = handle);
+}
+
+bool is_in_state(pid_t pid, const char *state)
+{
+	char path[64], text[128] = "";
+	int fd;
+
+	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
+	fd = open(path, O_RDONLY);
+	return fd >= 0 && !close_after(fd, read(fd, text, sizeof(text) - 1) <= 0) &&
+	       strstr(text, state);
 }
 
 bool exists(const char *path)

@@ -51,6 +51,9 @@ struct gpumem_ioc_stat handle_stat(int ctl, uint64_t handle);
 
 bool exists(const char *path);
 
+/** is_in_state() - whether /proc/@pid/stat has @state in it, such as ") D ". */
+bool is_in_state(pid_t pid, const char *state);
+
 /** wire_try() - connect to the mount's socket. Return: the greeting's errno. */
 int wire_try(int *wire);
 int wire_open(void);
