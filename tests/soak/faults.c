@@ -3,6 +3,8 @@
  * What the gremlin does to the daemon's driver. Its faults pass, since a lost GPU would end the
  * test, and between them are calms in which any error but a lack of room is a failure.
  */
+#include <sys/utsname.h>
+
 #include "tests/soak/soak.h"
 
 #define STORM_SECONDS 0.2
@@ -78,17 +80,43 @@ static bool slow_link(struct actor *actor)
 	return true;
 }
 
-/* Writes that were not synced may then fail with EIO, so this counts as a fault too. */
+/* An older kernel cannot send a request again, so any large one may fail. */
+static bool kernel_resends(void)
+{
+	struct utsname system;
+
+	ASSERT_OK(uname(&system));
+	return strverscmp(system.release, "6.9") >= 0;
+}
+
 static bool kill_daemon(struct actor *actor)
 {
-	world->weather++;
+	_Atomic uint64_t *spell = kernel_resends() ? &world->crashes : &world->weather;
+
+	++*spell;
 	mount_crash();
-	world->weather++;
+	++*spell;
 	usleep(below(actor, 100000));
 	return true;
 }
 
-const struct action crash_actions[] = { { "kill the daemon", kill_daemon, 2 }, { NULL } };
+/* This excuses nothing. */
+static bool restart_daemon(struct actor *actor)
+{
+	const char *program = th_format("%s/tools/gpumem", th_build_dir());
+	int64_t restarts = mount_daemon_figure("restarts");
+
+	ASSERT_EQ(0, child_result(IN_CHILD(execl(program, program, "restart", ".", NULL))));
+	ASSERT_EQ(restarts + 1, mount_daemon_figure("restarts"));
+	usleep(below(actor, 100000));
+	return true;
+}
+
+const struct action crash_actions[] = {
+	{ "kill the daemon", kill_daemon, 2 },
+	{ "restart the daemon", restart_daemon, 1 },
+	{ NULL },
+};
 
 const struct action fault_actions[] = {
 	{ "fault: copy", fail_copy, 3 },

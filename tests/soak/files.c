@@ -22,7 +22,7 @@ static bool store(struct actor *actor, struct slot *slot, const struct image *im
 		err = ERRNO_OF(done);
 		offset += (size_t)MAX(done, 0);
 	}
-	return slot_end(actor, slot, fitted(actor, close_after(fd, err)));
+	return slot_end(actor, slot, stored(actor, close_after(fd, err)));
 }
 
 static bool create(struct actor *actor)
@@ -93,7 +93,7 @@ static bool zero_range(struct actor *actor)
 	slot_begin(slot, BYTES);
 	fd = file_open(slot->path, O_WRONLY);
 	err = ERRNO_OF(fallocate(fd, FALLOC_FL_ZERO_RANGE, (off_t)offset, (off_t)size));
-	return slot_end(actor, slot, fitted(actor, close_after(fd, err)));
+	return slot_end(actor, slot, stored(actor, close_after(fd, err)));
 }
 
 /* The kernel stores into the mapping for us, so that a failed fault is no SIGBUS. */
@@ -123,7 +123,8 @@ static bool write_mapped(struct actor *actor)
 		err = errno;
 	munmap(map, image->size);
 	close(source);
-	return slot_end(actor, slot, worked(actor, close_after(fd, err)));
+	err = close_after(fd, err);
+	return slot_end(actor, slot, err == EIO ? stored(actor, err) : worked(actor, err));
 }
 
 static bool copy_range(struct actor *actor)
@@ -148,7 +149,7 @@ static bool copy_range(struct actor *actor)
 	while (!err && out < end)
 		err = ERRNO_OF(copy_file_range(source, &in, fd, &out, end - out, 0));
 	close(source);
-	return slot_end(actor, to, fitted(actor, close_after(fd, err)));
+	return slot_end(actor, to, stored(actor, close_after(fd, err)));
 }
 
 /* Any slot on the same device, which may have a file to replace. */

@@ -48,9 +48,15 @@ struct slot *any_vacancy(struct actor *actor, unsigned int device, const struct 
 	return slot;
 }
 
+/* Whether a spell, during which the count is odd, has overlapped the time since it was @then. */
+static bool met_spell(uint64_t then, uint64_t now)
+{
+	return then & 1 || then != now;
+}
+
 bool in_storm(const struct actor *actor)
 {
-	return actor->weather & 1 || actor->weather != world->weather;
+	return met_spell(actor->weather, world->weather);
 }
 
 bool worked(struct actor *actor, int err)
@@ -63,6 +69,14 @@ bool worked(struct actor *actor, int err)
 bool fitted(struct actor *actor, int err)
 {
 	return err != ENOSPC && err != EDQUOT && err != EFBIG && worked(actor, err);
+}
+
+bool stored(struct actor *actor, int err)
+{
+	if (err != EIO || in_storm(actor) || !met_spell(actor->crashes, world->crashes))
+		return fitted(actor, err);
+	world->lost_writes++;
+	return false;
 }
 
 void image_resize(struct image *image, size_t size)
@@ -103,6 +117,7 @@ struct image *slot_draft(struct slot *slot, const struct image *like)
 
 void slot_begin(struct slot *slot, enum doubt doubt)
 {
+	slot->crashes = world->crashes;
 	slot->state = 2 * doubt + (slot->state & 1);
 }
 
@@ -202,7 +217,8 @@ static void settle(struct actor *actor, struct slot *slot, const struct image *s
 			FAIL(actor, "%s has %zu bytes, on its way from %zu to %zu", slot->path,
 			     seen->size, old->size, new->size);
 		/* As on a disk, a crash may keep a file's new size but lose its unsynced bytes. */
-		at = first_stranger(old, new, seen, doubt == OR_ZEROS || world->supervised);
+		at = first_stranger(old, new, seen,
+				    doubt == OR_ZEROS || met_spell(slot->crashes, world->crashes));
 		if (at < seen->size)
 			FAIL(actor, "byte %zu of %s is neither the old one nor the new", at,
 			     slot->path);

@@ -103,7 +103,7 @@ static bool replace_shared(struct actor *actor)
 
 	shared_path(actor, path);
 	snprintf(draft, sizeof(draft), "%s.new", path);
-	if (!fitted(actor, file_make(draft, size, (unsigned int)size))) {
+	if (!stored(actor, file_make(draft, size, (unsigned int)size))) {
 		ASSERT_OK(unlink(draft));
 		return false;
 	}

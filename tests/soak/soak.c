@@ -104,6 +104,7 @@ static int play(struct player *player)
 
 		actor->doing = kind->action.name;
 		actor->weather = world->weather;
+		actor->crashes = world->crashes;
 		player->seen_at = gm_now();
 		kind->tried++;
 		kind->done += kind->action.run(actor);
@@ -341,6 +342,9 @@ static void report(void)
 		EXPECT_LT(0, counted(i));
 	}
 	printf("# %-24s %21" PRIu64 "\n", "driver calls failed", (uint64_t)mount.emu->injected);
+	if (world->supervised)
+		printf("# %-24s %21" PRIu64 "\n", "writes lost, with EIO",
+		       (uint64_t)world->lost_writes);
 	printf("# %-24s %21" PRIu64 "\n", "bytes checked", (uint64_t)world->checked_bytes);
 }
 

@@ -42,6 +42,7 @@ enum doubt {
 struct slot {
 	char path[PATH_SIZE];
 	atomic_uint state; /* 2 * the doubt, plus the index of the present image */
+	uint64_t crashes; /* the world's, as it was when that change began */
 	struct image images[2];
 };
 
@@ -49,7 +50,7 @@ struct actor {
 	char name[16];
 	uid_t uid;
 	uint64_t random;
-	uint64_t weather; /* as it was when the action began */
+	uint64_t weather, crashes; /* the world's, as they were when the action began */
 	const char *doing;
 	struct gpumem *mount;
 	struct slot *slots; /* a client's */
@@ -70,7 +71,8 @@ extern const struct action operator_actions[], fault_actions[], crash_actions[];
 struct world {
 	struct gm_emu_control *emu; /* the daemon's */
 	_Atomic uint64_t weather; /* rises as faults begin and end, so it is odd during them */
-	_Atomic uint64_t checked_bytes;
+	_Atomic uint64_t crashes; /* likewise, for the daemon's death and the next one's start */
+	_Atomic uint64_t checked_bytes, lost_writes;
 	atomic_bool resting;
 	bool supervised; /* the daemon is killed, which leaves the counts in @emu too high */
 	struct slot slots[CLIENTS][SLOTS];
@@ -109,6 +111,9 @@ bool worked(struct actor *actor, int err);
 
 /** fitted() - the same, for what needs room, which there may not be. */
 bool fitted(struct actor *actor, int err);
+
+/** stored() - the same, for writes and their close(): a crash of the daemon excuses EIO. */
+bool stored(struct actor *actor, int err);
 
 /* The model */
 

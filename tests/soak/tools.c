@@ -44,7 +44,7 @@ static bool run_tool(struct actor *actor, const char *const argv[])
 	ASSERT_TRUE(output = fdopen(ends[0], "r"));
 	said[fread(said, 1, sizeof(said) - 1, output)] = '\0';
 	fclose(output);
-	return fitted(actor, child_result(pid) ? error_in(said) : 0);
+	return stored(actor, child_result(pid) ? error_in(said) : 0);
 }
 
 /* Return: a vacancy on @device that is about to become a copy of @from. */
