@@ -577,6 +577,9 @@ ssize_t gm_alloc_write(struct gm_op *op, struct gm_alloc *alloc, struct gm_curso
 /** gm_alloc_sync() - wait for the uploads. Return: 0, or -EIO as gm_alloc_write() would. */
 int gm_alloc_sync(struct gm_op *op, struct gm_alloc *alloc, struct gm_cursor *cursor);
 
+/** gm_alloc_flush() - as gm_alloc_sync(), but @cursor will be told of the failure again. */
+int gm_alloc_flush(struct gm_op *op, struct gm_alloc *alloc, const struct gm_cursor *cursor);
+
 /**
  * gm_alloc_copy() - copy between allocations, on the GPUs where possible. An empty target
  * inherits the source's start. Return: the bytes copied, which may be fewer than @size.

@@ -241,3 +241,15 @@ int gm_alloc_sync(struct gm_op *op, struct gm_alloc *alloc, struct gm_cursor *cu
 	gm_unlock(alloc->device->core);
 	return err ? err : told;
 }
+
+int gm_alloc_flush(struct gm_op *op, struct gm_alloc *alloc, const struct gm_cursor *cursor)
+{
+	int err;
+
+	gm_lock(alloc->device->core);
+	err = write_flush(op, alloc);
+	if (!err && cursor->errors != alloc->errors)
+		err = -EIO;
+	gm_unlock(alloc->device->core);
+	return err;
+}

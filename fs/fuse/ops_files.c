@@ -275,10 +275,14 @@ static void op_fsync(fuse_req_t req, fuse_ino_t id, int data_only, struct fuse_f
 
 static void op_flush(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 {
-	if (gm_req_file(req, info)->wrote)
-		op_fsync(req, id, 0, info);
-	else
-		gm_reply_status(req, 0);
+	struct gm_file *file = gm_req_file(req, info);
+	int err = 0;
+
+	if (file->wrote && !file->sys) {
+		err = gm_file_flush(gm_worker_begin(req), file);
+		gm_worker_end();
+	}
+	gm_reply_status(req, err);
 }
 
 static void op_fallocate(fuse_req_t req, fuse_ino_t id, int mode, off_t offset, off_t length,

@@ -218,6 +218,11 @@ int gm_file_sync(struct gm_op *op, struct gm_file *file)
 	return atomic_exchange(&file->failed, false) ? -EIO : err;
 }
 
+int gm_file_flush(struct gm_op *op, struct gm_file *file)
+{
+	return gm_alloc_flush(op, file->node->alloc, &file->cursor) ?: file->failed ? -EIO : 0;
+}
+
 static int write_zeros(struct gm_op *op, struct gm_file *file, uint64_t offset, uint64_t end)
 {
 	static char zeros[GM_IO_MAX]; /* not const, which would put a megabyte in the binary */

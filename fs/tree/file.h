@@ -80,6 +80,12 @@ ssize_t gm_file_write_back(struct gm_op *op, struct gm_fs *fs, struct gm_file *f
  */
 int gm_file_sync(struct gm_op *op, struct gm_file *file);
 
+/**
+ * gm_file_flush() - as gm_file_sync(), for a close, which does not use the error up. The close may
+ * be of a copy of the descriptor, as in a child's exec(), where nobody sees the result.
+ */
+int gm_file_flush(struct gm_op *op, struct gm_file *file);
+
 /** gm_file_allocate() - as fallocate(). There are no holes, so punching one writes zeros. */
 int gm_file_allocate(struct gm_op *op, struct gm_fs *fs, struct gm_file *file, int mode,
 		     uint64_t offset, uint64_t length);

@@ -49,6 +49,17 @@ MOUNT_TEST(failed_upload_reaches_close, "size=8M")
 	EXPECT_TRUE(file_holds("dev0/a", MIB(2), 3));
 }
 
+/* Nobody sees the result of the close that ends a child's copy of the descriptor. */
+MOUNT_TEST(failed_upload_is_not_lost_to_a_child, "size=8M")
+{
+	int fd = write_that_fails(mount);
+
+	ASSERT_EQ(0, child_result(IN_CHILD(0)));
+	EXPECT_ERRNO(EIO, close(dup(fd)));
+	EXPECT_ERRNO(EIO, fsync(fd));
+	EXPECT_OK(close(fd));
+}
+
 MOUNT_TEST(failed_upload_reaches_a_later_write, "size=8M")
 {
 	int fd = write_that_fails(mount), err;
