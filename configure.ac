@@ -67,5 +67,8 @@ AC_ARG_ENABLE([debug],
 AS_IF([test "x$enable_debug" = xyes || test -n "$enable_sanitizer"],
 	[AC_DEFINE([GM_DEBUG], [1], [Whether the checks of common/lock.h are built in.])])
 
+# Automake writes a rule for a script only if TESTS names it, even if under a false condition.
+AM_CONDITIONAL([ONLY_ON_REQUEST], [false])
+
 AC_CONFIG_FILES([Makefile lib/gpumem.pc])
 AC_OUTPUT
