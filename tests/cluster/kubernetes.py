@@ -207,12 +207,12 @@ class Cluster(unittest.TestCase):
         self.assertEqual([0, 0], [status["restartCount"] for status in statuses])
 
     def test_7_uninstalling_leaves_no_mount(self):
-        self.assertIn("fuse.gpumemfs", Path("/proc/self/mounts").read_text())
+        self.assertIn(f" {ROOT} ", Path("/proc/self/mounts").read_text())
         for name in USERS:
             run("kubectl", "delete", "pods", "--all", "-n", name, "--wait=false")
         run("helm", "uninstall", "gpumemfs", "-nkube-system", "--wait")
         until(lambda: not daemon_pods())
-        self.assertNotIn("fuse.gpumemfs", Path("/proc/self/mounts").read_text())
+        self.assertNotIn(f" {ROOT} ", Path("/proc/self/mounts").read_text())
 
 
 if __name__ == "__main__":
