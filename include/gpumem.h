@@ -577,7 +577,7 @@ int gpumem_temp_dir(struct gpumem *mount, unsigned int device, char *path, size_
  * @flags: GPUMEM_REPLACE_PIN or GPUMEM_REPLACE_SHARE to leave the new files' own pin or sharing as
  *	it is; GPUMEM_REPLACE_DELETE to keep nothing of the old folder that @staged lacks
  *
- * Each new file gets the pin, sharing and mode of the one that it replaces, and its owner
+ * Each new file gets the pin, sharing, priority and mode of the one that it replaces, and its owner
  * if the caller may set that. Files of the old folder that "gpumem load" did not write move to the
  * new one. A symbolic link in @staged keeps an old file; see user.gpumem.merge in gpumemfs(8).
  *

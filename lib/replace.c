@@ -56,9 +56,12 @@ static int carry_setting(const struct replacement *job, const char *from, const 
 	if (size <= 0 ||
 	    (getxattr(job->new, name, new, sizeof(new)) == size && !memcmp(old, new, (size_t)size)))
 		return 0;
-	if (setxattr(job->new, name, old, (size_t)size, 0))
-		return cannot_carry(job, name);
-	return 0;
+	if (!setxattr(job->new, name, old, (size_t)size, 0))
+		return 0;
+	/* The rename passes a raised priority on to a file that has none. */
+	if (errno == EPERM && !strcmp(name, PRIORITY) && !removexattr(job->new, name))
+		return 0;
+	return cannot_carry(job, name);
 }
 
 static int carry_pin(struct replacement *job, const struct gpumem_stat *old)

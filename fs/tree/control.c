@@ -11,7 +11,6 @@
 #include <string.h>
 
 #include "common/size.h"
-#include "core/lease.h"
 #include "fs/tree/derived.h"
 #include "fs/tree/priority.h"
 #include "fs/tree/temp.h"
@@ -186,9 +185,7 @@ static int set_priority(struct gm_fs *fs, struct gm_node *node, uid_t caller, co
 	gm_tree_lock(&fs->tree);
 	if (gm_fs_is_admin(fs, caller) ||
 	    (caller == node->uid && (priority <= 0 || priority <= node->priority))) {
-		GM_NODE_SET(&fs->tree, node, priority, (int8_t)priority);
-		if (gm_node_is_file(node) && !node->freed)
-			gm_alloc_set_priority(node->alloc, priority);
+		gm_priority_set(&fs->tree, node, priority);
 		gm_node_touch(&fs->tree, node, GM_CHANGED);
 		err = 0;
 	}

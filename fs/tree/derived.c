@@ -8,6 +8,7 @@
 #include "common/clock.h"
 #include "common/size.h"
 #include "fs/fuse/invalidate.h"
+#include "fs/tree/priority.h"
 #include "fs/tree/xattr.h"
 
 #define MAX_SOURCES 1024
@@ -65,6 +66,8 @@ int gm_derived_set(struct gm_fs *fs, struct gm_node *file, uid_t caller, const c
 	}
 	if (!err)
 		err = gm_watch_set(&fs->tree.watches, file, sources, (unsigned int)count, caller);
+	if (!err)
+		gm_priority_follow(&fs->tree, file, sources[0]);
 	gm_tree_unlock(&fs->tree);
 	return err;
 }

@@ -8,6 +8,7 @@
 #include "fs/daemon/process.h"
 #include "fs/fuse/invalidate.h"
 #include "fs/tree/derived.h"
+#include "fs/tree/priority.h"
 
 /* After this many clashes someone is taking the names on purpose, so use random suffixes. */
 #define COUNTED_SUFFIXES 16
@@ -114,12 +115,19 @@ int gm_temp_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *
 {
 	struct mover movers[2] = { 0 };
 	struct gm_entry *other;
+	struct gm_node *old = gm_dir_find(dir, name, &other) ? NULL : other->node;
 	int err = move_begin(&movers[0], from, dir);
 
-	if (!err && flags == RENAME_EXCHANGE && !gm_dir_find(dir, name, &other))
+	if (old)
+		old->refs++;
+	if (!err && flags == RENAME_EXCHANGE && old)
 		err = move_begin(&movers[1], other, from->parent);
 	if (!err)
 		err = gm_dir_rename(tree, from, dir, name, flags);
+	if (!err && movers[0].was_temporary && movers[0].unmark)
+		gm_priority_publish(tree, movers[0].node, old, dir);
+	if (old)
+		gm_node_put(tree, old, 1);
 	for (size_t i = 0; i < 2 && movers[i].node; i++) {
 		move_end(tree, &movers[i], err);
 		if (err)

@@ -192,6 +192,18 @@ int gm_watch_count(struct gm_watches *watches, struct gm_node *file)
 	return derived->outdated_ns ? -1 : (int)derived->count;
 }
 
+struct gm_node *gm_watch_next_copy(struct gm_watches *watches, struct gm_node *source,
+				   struct gm_node *copy)
+{
+	struct gm_watch key = { .node = source, .is_source = true }, *found;
+
+	key.derived = copy ? find(watches, copy, false) : NULL;
+	found = RB_NFIND(gm_watch_tree, &watches->by_node, &key);
+	if (copy)
+		found = RB_NEXT(gm_watch_tree, NULL, found);
+	return found && found->node == source ? found->derived->self.node : NULL;
+}
+
 void gm_watch_access_changed(struct gm_watches *watches, struct gm_node *node)
 {
 	struct gm_derived *derived;

@@ -44,6 +44,10 @@ void gm_watch_forget(struct gm_watches *watches, struct gm_node *file);
 /** gm_watch_count() - how many sources @file has: 0 if it is not derived, -1 if it is outdated. */
 int gm_watch_count(struct gm_watches *watches, struct gm_node *file);
 
+/** gm_watch_next_copy() - the current copy of @source after @copy, or the first for NULL. */
+struct gm_node *gm_watch_next_copy(struct gm_watches *watches, struct gm_node *source,
+				   struct gm_node *copy);
+
 /** gm_watch_access_changed() - @node's mode, owner or sharing has changed: outdate its copies. */
 void gm_watch_access_changed(struct gm_watches *watches, struct gm_node *node);
 

@@ -44,7 +44,7 @@ def save_safetensors(
 ) -> None:
     """Write tensors to a new file, device to device, and then put it at ``path`` in one step.
 
-    It keeps the pin, sharing and mode of an older file there, whose users are
+    It keeps the pin, sharing, priority and mode of an older file there, whose users are
     undisturbed. A failure leaves nothing. Tied tensors are stored once, under their first name;
     :func:`load_safetensors` restores the other names.
 

@@ -12,6 +12,8 @@
 #include "tools/load/load.h"
 #include "tools/ui/text.h"
 
+#define PRIORITY "user.gpumem.priority"
+
 struct tree {
 	struct gm_load *load;
 	struct gm_load_list *list;
@@ -60,8 +62,7 @@ static void compare(struct tree *tree)
 /* What is made in @to gets the pin, sharing, priority and group that it would have got in @from. */
 static bool inherit(const char *from, const char *to)
 {
-	static const char *const names[] = { "user.gpumem.pin", "user.gpumem.share",
-					     "user.gpumem.priority" };
+	static const char *const names[] = { "user.gpumem.pin", "user.gpumem.share", PRIORITY };
 	struct stat found, own;
 	char value[16], present[sizeof(value)];
 
@@ -74,7 +75,10 @@ static bool inherit(const char *from, const char *to)
 		if (size <= 0 || (getxattr(to, names[i], present, sizeof(present)) == size &&
 				  !memcmp(value, present, (size_t)size)))
 			continue;
-		if (setxattr(to, names[i], value, (size_t)size, 0))
+		/* A raised priority is left to the daemon, which gives it at the rename. */
+		if (setxattr(to, names[i], value, (size_t)size, 0) &&
+		    (errno != EPERM || strcmp(names[i], PRIORITY) != 0 ||
+		     removexattr(to, PRIORITY)))
 			return gm_load_fail(from, "cannot pass on its %s: %m", names[i]);
 	}
 	/* Someone outside the group cannot do this, and keeps their own. */
