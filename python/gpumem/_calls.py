@@ -10,17 +10,18 @@ This module imports PyTorch, so import it only where that is wanted.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import re
 import types
-import weakref
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any, Callable
 
-from ._guard import sharing_of, torch
+from ._backward import watch
+from ._guard import guard_views, sharing_of, torch
 from ._reload import Origin
-from ._use import Group, Use
+from ._use import Use
 
 _SHADOWED = "_gpumem_shadowed"  # in a module: what its own attributes of those names were
 # Classes whose methods work on any model. Most leave the weights alone, so those named are enough.
@@ -30,7 +31,6 @@ _GENERIC = re.compile(
 )
 _ALWAYS = {"forward", "generate", "save_pretrained", "push_to_hub", "resize_token_embeddings"}
 _NEVER = re.compile(r"_|[gs]et_(?!.*features)|(en|dis)able_|prepare_inputs|(extra_repr|train)$")
-_OUTPUT_DEPTH = 4
 
 _is_compiling = torch.compiler.is_compiling
 _grad_enabled = torch.is_grad_enabled
@@ -42,90 +42,51 @@ class _Call(Use):
     _begin = torch.compiler.disable(Use._begin)
 
 
-class _Backward(Use):
-    """On a GPU, checkpointing calls the model again in autograd's own threads."""
-
-    __slots__ = ()
-    _has_helpers = True
-
-
-class _Pass:
-    """The use of one backward pass. Autograd calls it at the end, and drops it after an error."""
-
-    def __init__(self, group: Group) -> None:
-        self.use = _Backward(group)
-
-    def __call__(self) -> None:
-        self.use.__exit__()
-
-    __del__ = __call__
-
-
-def _outputs(value: Any, depth: int) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif depth and not isinstance(value, (torch.nn.Module, type, types.ModuleType)):
-        if not isinstance(value, (tuple, list)):
-            value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
-        for item in value:
-            yield from _outputs(item, depth - 1)
-
-
-class _Model:
-    """What the modules of one model share."""
-
-    def __init__(self, origin: Origin) -> None:
-        self.origin = origin
-        self.group = origin.group
-        self.passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
-
-    def _before_backward(self, reloads: int, _: object) -> None:
-        task = torch._C._current_graph_task_id()
-        if task not in self.passes:
-            self.passes[task] = this = _Pass(self.group)
-            torch.autograd.Variable._execution_engine.queue_callback(this)
-            this.use.__enter__()
-            del this  # a traceback must not keep it
-        if reloads != self.origin.reloads:
-            problem = "the weights were reloaded after the forward pass"
-            remedy = "put it and the backward pass in one gpumem.use()"
-            raise RuntimeError(f"{self.origin.path!r}: {problem}; {remedy}")
-
-    def watch(self, result: Any, depth: int) -> None:
-        """Have a backward pass begin a use when it reaches any of these outputs."""
-        for tensor in _outputs(result, depth):
-            if tensor.requires_grad:
-                hook = functools.partial(self._before_backward, self.origin.reloads)
-                # Writing to a view in place takes the view's own node out of the graph.
-                for node in (tensor.grad_fn, getattr(tensor._base, "grad_fn", None)):
-                    if node is not None:
-                        node.register_prehook(hook)
-
-
-_watch = torch.compiler.disable(_Model.watch)
+_guard_views = torch.compiler.disable(guard_views)
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-def _outermost(model: _Model, function: Callable[..., Any], args: Any, options: Any) -> Any:
-    with _Call(model.group):
+def _outermost(origin: Origin, function: Callable[..., Any], args: Any, options: Any) -> Any:
+    with _Call(origin.group):
         result = function(*args, **options)
         if _grad_enabled():
-            _watch(model, result, _OUTPUT_DEPTH)
-        return result
+            watch(origin, result)
+        return _guard_views(result, "view")
 
 
-def _using(model: _Model, function: Callable[..., Any]) -> Callable[..., Any]:
-    thread = model.group.thread
+def _using(origin: Origin, function: Callable[..., Any]) -> Callable[..., Any]:
+    thread = origin.group.thread
 
     @functools.wraps(function)
     def method(*args: Any, **options: Any) -> Any:
         if not thread.uses:
-            return _outermost(model, function, args, options)
+            return _outermost(origin, function, args, options)
         if not _grad_enabled() or _is_compiling():
             return function(*args, **options)
         result = function(*args, **options)
-        _watch(model, result, _OUTPUT_DEPTH)
+        watch(origin, result)
         return result
+
+    return method
+
+
+def _using_each_step(origin: Origin, function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a generator. It holds nothing while it is suspended, which may be for good."""
+    step = _using(origin, lambda resume, value: resume(value))
+
+    @functools.wraps(function)
+    def method(*args: Any, **options: Any) -> Generator[Any, Any, Any]:
+        with contextlib.closing(function(*args, **options)) as inner:
+            resume, value = inner.send, None
+            while True:
+                try:
+                    item = step(resume, value)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, value = inner.send, (yield item)
+                except Exception as error:
+                    resume, value = inner.throw, error
 
     return method
 
@@ -169,16 +130,15 @@ def _unbound(own: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def _shadow(module: Any, model: _Model, is_root: bool) -> None:
+def _shadow(module: Any, origin: Origin) -> None:
     attributes = vars(module)
-    methods = dict(_methods(module.__class__))
-    if is_root or module._forward_pre_hooks or module._forward_hooks:  # as weight_norm has
-        methods["_call_impl"] = type(module)._call_impl
+    methods = {**_methods(module.__class__), "_call_impl": type(module)._call_impl}  # runs hooks
     previous = {name: attributes.get(name) for name in (*methods, "__getstate__")}
     for name, function in methods.items():
+        wrap = _using_each_step if inspect.isgeneratorfunction(function) else _using
         if (own := previous[name]) is not None:
             function = _unbound(own)
-        attributes[name] = types.MethodType(_using(model, function), module)
+        attributes[name] = types.MethodType(wrap(origin, function), module)
     attributes["__getstate__"] = types.MethodType(_state, module)
     attributes[_SHADOWED] = previous
 
@@ -190,7 +150,6 @@ def unshadow(root: Any) -> None:
 
 def make_automatic(root: Any, origin: Origin) -> None:
     """Have a model, and each part of it that has shared weights, begin its own uses."""
-    model = _Model(origin)
     for module in root.modules():
         if module is root or any(map(sharing_of, (*module.parameters(), *module.buffers()))):
-            _shadow(module, model, module is root)
+            _shadow(module, origin)

@@ -3,6 +3,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import os
 import sys
 import weakref
@@ -24,6 +26,8 @@ T = TypeVar("T")
 
 #: The weights under each model, by its id. That is faster than a WeakKeyDictionary.
 models: dict[int, Weights] = {}
+#: For some of those, all the memory under the model, which may have parts from other files.
+under_models: dict[int, Group] = {}
 
 
 class Weights(dict[str, Any]):
@@ -35,6 +39,7 @@ class Weights(dict[str, Any]):
         self.metadata: dict[str, str] = {}
         self._group = Group([])
         self._origin: Origin | None = None
+        self._closed = False
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -65,7 +70,8 @@ class Weights(dict[str, Any]):
     def close(self) -> None:
         """Forget the tensors. Each file is detached once none of its tensors is left in use."""
         self.clear()
-        self._group, self._origin = Group([]), None
+        self._group, self._origin, self._closed = Group([]), None, True
+        under_models.clear()
 
     def __enter__(self) -> Weights:
         return self
@@ -230,12 +236,27 @@ def load_with(
     return in_one_version(where, mode == "write", load)
 
 
-def remember(model: object, weights: Weights, terms: Terms) -> None:
+def _forget(key: int) -> None:
+    models.pop(key, None)
+    under_models.pop(key, None)
+
+
+@functools.cache
+def _watch_modules() -> None:
+    module = importlib.import_module("torch.nn.modules.module")
+    module.register_module_module_registration_hook(lambda *_: under_models.clear())
+    module.register_module_parameter_registration_hook(lambda *_: under_models.clear())
+
+
+def remember(model: Any, weights: Weights, terms: Terms) -> None:
     """Note a model's weights, and have it begin uses by itself if they call for that."""
     if calls := sys.modules.get(f"{__package__}._calls"):
         calls.unshadow(model)
     if id(model) not in models:
-        weakref.finalize(model, models.pop, id(model)).atexit = False
+        weakref.finalize(model, _forget, id(model)).atexit = False
+    for part in model.modules():  # which may have been bound to files of their own before
+        _forget(id(part))
+    _watch_modules()
     models[id(model)] = weights
     if terms.automatic and weights._origin:
         from . import _calls

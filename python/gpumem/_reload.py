@@ -194,6 +194,7 @@ class Origin:
         self.reloads = 0
         self._lock = threading.Lock()
         self._pid = os.getpid()
+        self._failed: list[Stamp | None] = []  # the version that following may try again
         self._retry_at = 0.0
 
     def record(self, group: Group, attached: Checkpoint) -> None:
@@ -305,7 +306,9 @@ class Origin:
 
     def follow(self) -> None:
         """Before a use, take a new version if there is one. If that fails, warn and go on."""
-        if self._version.now() == self._seen or time.monotonic() < self._retry_at:
+        if (found := self._version.now()) == self._seen:
+            return
+        if found == self._failed and time.monotonic() < self._retry_at:
             return
         # Waiting for the uses of these weights from inside a use of others could deadlock.
         busy = self._lock.locked() or _use.uses_of(self.group)
@@ -320,7 +323,7 @@ class Origin:
                 self._seen = found
             except (OSError, ValueError, RuntimeError) as error:
                 if isinstance(error, OSError) and error.errno not in (errno.EINVAL, errno.ENOTSUP):
-                    self._retry_at = time.monotonic() + _RETRY
+                    self._failed, self._retry_at = found, time.monotonic() + _RETRY
                 else:
                     self._seen = found
                 if self._said != (said := f"{error} {found}"):

@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from . import _guard
+from ._backward import watch
 from ._guard import sharing_of, torch
 from ._use import Group, Use
 
@@ -38,19 +39,30 @@ _SPECIAL = """abs array bool complex contains deepcopy eq float format ge getite
     invert le lt ne neg pos repr reversed setitem"""
 
 
-def _groups(value: Any) -> Iterator[Group]:
+def _sharings(value: Any) -> Iterator[Any]:
     if isinstance(value, (tuple, list)):
         for item in value:
-            yield from _groups(item)
-    elif (sharing := sharing_of(value)) and sharing.origin and not sharing.origin.group.thread.uses:
-        yield sharing.group
+            yield from _sharings(item)
+    elif (sharing := sharing_of(value)) and sharing.origin:
+        yield sharing
 
 
 def _use_of(*values: Any) -> contextlib.AbstractContextManager[Any]:
-    groups = set(_groups(values))
+    groups = {found.group for found in _sharings(values) if not found.origin.group.thread.uses}
     if len(groups) > 1:
         return Use(Group(mapping for group in groups for mapping in group.mappings))
     return Use(groups.pop()) if groups else contextlib.nullcontext()
+
+
+def _operate(function: Callable[..., Any], args: Any, options: Any) -> Any:
+    """Call a function that reads its arguments, as its backward pass may too."""
+    values = (*args, *options.values())
+    with _use_of(values):
+        result = function(*args, **options)
+        if torch.is_grad_enabled() and isinstance(result, (_Tensor, tuple)):
+            for origin in {sharing.origin for sharing in _sharings(values)}:
+                watch(origin, result)
+        return result
 
 
 def _changes_nothing(tensor: Any, *args: Any, **options: Any) -> bool:
@@ -74,8 +86,7 @@ def _using(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     def use(*args: Any, **options: Any) -> Any:
         if torch.compiler.is_compiling() or _is_idle(name, args, options):
             return method(*args, **options)
-        with _use_of(*args, *options.values()):
-            return method(*args, **options)
+        return _operate(method, args, options)
 
     return use
 
@@ -90,8 +101,7 @@ def _dispatch(kind: type, function: Any, types: Any, args: Any = (), options: An
     options = options or {}
     if torch.compiler.is_compiling() or _is_idle(getattr(function, "__name__", ""), args, options):
         return _guard.dispatch(kind, function, types, args, options)
-    with _use_of(*args, *options.values()):
-        return _guard.dispatch(kind, function, types, args, options)
+    return _operate(lambda *a, **o: _guard.dispatch(kind, function, types, a, o), args, options)
 
 
 class Loading(torch.overrides.TorchFunctionMode):  # type: ignore[misc, name-defined]
@@ -178,6 +188,31 @@ KINDS = _guard.Kinds(
     _guard.Plain("SwappableTensor", (_Tensor,), {**_members(_guard.TENSOR_MEMBERS), **_DISPATCH}),
     _guard.Plain("SwappableView", (_Tensor,), {**_members(_guard.VIEW_MEMBERS), **_DISPATCH}),
 )
+
+
+class _Step(tuple[Any, ...]):
+    """An optimizer's arguments, with a use that lasts as long as ``step()`` keeps them."""
+
+    use: contextlib.AbstractContextManager[Any]
+
+    def __del__(self) -> None:
+        self.use.__exit__(None, None, None)
+
+
+def _before_step(optimizer: Any, args: Any, options: Any) -> Any:
+    """Read-only weights have become private by now. No hook would run after a step that fails."""
+    if torch.compiler.is_compiling():
+        return None
+    weights = [w for group in optimizer.param_groups for w in group["params"] if w.grad is not None]
+    if isinstance(use := _use_of(weights), contextlib.nullcontext):
+        return None
+    step = _Step(args)
+    step.use = use
+    use.__enter__()
+    return step, options
+
+
+importlib.import_module("torch.optim.optimizer").register_optimizer_step_pre_hook(_before_step)
 
 
 def _saving(flatten: Callable[..., Any]) -> Callable[..., Any]:

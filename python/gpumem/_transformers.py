@@ -19,10 +19,10 @@ from collections import Counter
 from contextvars import ContextVar
 from typing import Any, Callable, Literal, NamedTuple
 
-from . import _hub, _models
+from . import _convert, _hub, _models
 from ._checkpoint import Checkpoint, Folder, in_one_version, merge, split
 from ._dtypes import format_size
-from ._format import WEIGHTS, no_safetensors
+from ._format import WEIGHTS, FormatError, no_safetensors
 from ._frameworks import torch_dtype
 from ._load import Mode, Weights, check_mode, remember
 from ._mount import Mount, mount_of
@@ -43,6 +43,10 @@ _REFUSED = {
     ),
 }
 _HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "token"
+# What a trainer may change in config.json, and leave a loaded model's outputs as they should be.
+_HARMLESS_SETTING = re.compile(
+    r"^_|dtype$|_token_id$|drop|version$|^(architectures|use_cache|gradient_checkpointing)$"
+)
 
 _current: ContextVar[_Call | None] = ContextVar("gpumem_from_pretrained", default=None)
 _wrapping = threading.Lock()
@@ -258,8 +262,30 @@ def _build(call: _Call) -> tuple[Any, Weights]:
     return model.requires_grad_(False), call.supply.weights
 
 
-def _reopen(file: str, base: str, folder: Folder) -> Checkpoint:
+def _read_config(folder: Folder, base: str) -> dict[str, Any]:
+    name = os.path.join(base, "config.json")
+    try:
+        return _convert.read_json(folder.name(name), folder.open(name))
+    except (FileNotFoundError, FormatError):  # the caller gave a config, or it is being written
+        return {}
+
+
+def _changed_setting(old: dict[str, Any], new: dict[str, Any]) -> str | None:
+    """Versions of transformers write different keys, so only those that both have count."""
+    for key in (key for key in old if key in new and not _HARMLESS_SETTING.search(key)):
+        if isinstance(old[key], dict) and isinstance(new[key], dict):
+            if changed := _changed_setting(old[key], new[key]):
+                return changed
+        elif old[key] != new[key]:
+            return f"{key!r:.200} is {new[key]!r:.200}, not {old[key]!r:.200}"
+    return None
+
+
+def _reopen(file: str, base: str, config: dict[str, Any], folder: Folder) -> Checkpoint:
     """Open again the file or index that transformers chose. Shards are named from ``base``."""
+    if changed := _changed_setting(config, _read_config(folder, base)):
+        problem = f"{changed}; the old weights stay, so load it anew"
+        raise FormatError(errno.EINVAL, problem, folder.name(os.path.join(base, "config.json")))
     if not file.endswith(".json"):
         return merge([folder.shard(file)])
     names = sorted(set(folder.index(file).values()))
@@ -281,7 +307,9 @@ def _allow_reload(call: _Call, weights: Weights) -> None:
     assert call.supply is not None and call.files is not None
     if origin := weights._origin:
         file = next(iter(call.folder.indexes), call._relative(call.files[0]))
-        reopen = functools.partial(_reopen, file, call.how.options.get("subfolder") or "")
+        base = call.how.options.get("subfolder") or ""
+        config = {} if call.how.options.get("config") else _read_config(call.folder, base)
+        reopen = functools.partial(_reopen, file, base, config)
         origin.watch(call.folder, call.supply.checkpoint, reopen)
         if conversion := call.supply.conversion:
             path = os.path.abspath(call.folder.path)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ._buffer import Buffer, Mapping, View
-from ._load import Weights, models
+from ._load import Weights, models, under_models
 from ._sources import address_of
 from ._use import Group, Use
 
@@ -40,6 +40,8 @@ def _under_tensor(tensor: Any) -> Iterator[Mapping]:
 def _under(thing: Any, depth: int = 0) -> Iterator[Mapping]:
     if depth > _MAX_DEPTH:
         raise ValueError(f"gpumem.use() looks at most {_MAX_DEPTH} containers deep")
+    if isinstance(thing, Weights) and thing._closed:
+        raise ValueError("these weights are closed; give gpumem.use() their tensors or their model")
     if isinstance(thing, (Buffer, Weights)):
         yield from thing._group.mappings
     elif isinstance(thing, View):
@@ -63,6 +65,12 @@ def group_of(*things: object) -> Group:
     return Group(mapping for thing in things for mapping in _under(thing))
 
 
+def _group_of_model(model: object) -> Group:
+    """Its weights' own group if that is all, since the model's calls then begin no more uses."""
+    group, own = group_of(model), models[id(model)]._group
+    return under_models.setdefault(id(model), own if group.mappings == own.mappings else group)
+
+
 class use(Use):
     """A ``with`` block in which swappable memory is mapped: all of it, or none.
 
@@ -83,11 +91,11 @@ class use(Use):
         self._nested = nested
         if len(things) == 1:
             thing = things[0]
-            if isinstance(thing, (Buffer, Weights)):
+            if isinstance(thing, Buffer) or (isinstance(thing, Weights) and not thing._closed):
                 self._group = thing._group
                 return
-            if (weights := models.get(id(thing))) is not None:
-                self._group = weights._group
+            if id(thing) in models:
+                self._group = under_models.get(id(thing)) or _group_of_model(thing)
                 return
         self._group = group_of(*things)
 

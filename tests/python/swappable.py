@@ -182,6 +182,87 @@ class Calls(SwapCase):
         self.assertRaisesRegex(RuntimeError, "reloaded", loss.backward)
         gpumem.weights_of(model).release()
 
+    def test_backward_passes_through_operations_on_the_weights(self):
+        usual, x = self.batch_norm(0), torch.rand(2, 8, device=DEVICE)
+        model = gpumem.bind(self.batch_norm(0), self.dev / "bn", swappable=True)
+        for module in usual, model:
+            loss = module(x).sum() + sum(p.pow(2).sum() for p in module.parameters())
+            self.out(model)
+            loss.backward()
+        self.same(usual[0].weight.grad, model[0].weight.grad)
+        tensor = gpumem.weights_of(model)["0.weight"]
+        loss = torch.nn.functional.linear(x.requires_grad_(), tensor).sum()
+        self.out(model)
+        loss.backward()
+        self.assertTrue(torch.allclose(usual[0].weight.sum(0), x.grad[0], atol=1e-4))
+
+    def test_an_optimizer_writes_to_a_writable_file(self):
+        usual, model = self.pair(mode="write")
+        for module in usual, model.requires_grad_():
+            optimizer = torch.optim.SGD(module.parameters(), 0.1, weight_decay=0.1, foreach=True)
+            module(self.tokens).logits.sum().backward()
+            self.out(model)
+            optimizer.step()
+            self.assertRaises(ZeroDivisionError, optimizer.step, lambda: 1 / 0)
+        self.out(model)
+        self.assert_same(usual, self.auto.from_pretrained(self.dev / "model").to(DEVICE))
+
+    def test_generators_later_hooks_and_outputs_that_are_views(self):
+        class Table(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.rows = torch.nn.Parameter(torch.arange(1024.0), False)
+
+            def forward(self):
+                return torch.narrow(self.rows, 0, 1, 2)
+
+            def sums(self, start):
+                while start is not None:
+                    start = yield start + torch.sum(self.rows).item()
+                return "end"
+
+        model = gpumem.bind(torch.nn.Sequential(Table()), self.dev / "table", swappable=True)
+        view, sums, seen = model[0](), model[0].sums(1), []
+        for sent, wanted in (None, 523777), (2, 523778):
+            self.out(model)
+            self.assertEqual(wanted, sums.send(sent))
+        self.assertRaisesRegex(StopIteration, "end", sums.send, None)
+        self.out(model)
+        self.assertEqual([1, 2], view.tolist())
+        model[0].register_forward_pre_hook(lambda part, _: seen.append(torch.max(part.rows)))
+        self.out(model)[0]()
+        self.assertEqual([1023], seen)
+
+    def test_a_use_finds_the_memory_that_a_model_has_now(self):
+        def check(model, *files):
+            for file in files:
+                gpumem.evict(self.dev / file)
+            with gpumem.use(model):
+                self.assertEqual({"resident"}, {gpumem.stat(self.dev / f).state for f in files})
+
+        model = self.batch_norm(0)
+        check(gpumem.bind(model[0], self.dev / "part", swappable=True), "part")
+        check(gpumem.bind(model, self.dev / "whole", swappable=True), "whole")
+        check(model[0], "whole")
+        head = gpumem.bind(torch.nn.Linear(256, 8), self.dev / "head", swappable=True)
+        check(model, "whole")
+        check(model.append(head), "whole", "head")
+        (weights := gpumem.weights_of(model)).close()
+        check(model, "whole", "head")
+        self.assertRaisesRegex(ValueError, "closed", gpumem.use, weights)
+
+    def test_weights_for_another_config_are_refused(self):
+        usual, model = self.pair()
+        self.tiny(1, rms_norm_eps=0.5).save_pretrained(self.disk)
+        gpumem.load(self.disk, self.dev / "model")
+        with self.fails(errno.EINVAL, "'rms_norm_eps' is 0.5"):
+            gpumem.weights_of(model).reload()
+        self.assert_same(usual, model)
+        (new := self.tiny(2, use_cache=False, pad_token_id=3)).save_pretrained(self.disk)
+        gpumem.load(self.disk, self.dev / "model")
+        gpumem.weights_of(model).reload()
+        self.assert_same(new, model)
+
     def test_compiled_code(self):
         usual, x, graphs = self.batch_norm(0), torch.rand(2, 8, device=DEVICE), []
         model = gpumem.bind(self.batch_norm(0), self.dev / "bn", swappable=True)

@@ -243,6 +243,14 @@ class Reloading(UseCase):
             self.assertEqual([1, 2], self.fills(weights))
         self.assertEqual([5, 6], self.fills(weights))
 
+    def test_following_goes_on_as_soon_as_a_deleted_file_is_back(self):
+        weights = self.load(self.publish("w", 1), follow=True)
+        (self.dev / "w").unlink()
+        with self.warns(RuntimeWarning, "No such file"), self.fails(errno.ESTALE):
+            self.fills(weights)
+        self.publish("w", 3)
+        self.assertEqual([3, 4], self.fills(weights))
+
     def test_shards_of_different_versions_are_never_mixed(self):
         weights = self.load(self.shards("m", 1), follow=True)
         self.publish("m/a.safetensors", 3, (("a", 4096),))
