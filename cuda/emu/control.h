@@ -29,7 +29,7 @@ enum gm_emu_call {
 	GM_EMU_ANY, /* every driver call but those that only look up a name or the version */
 	GM_EMU_COPY, /* copies and fills; they fail when they run, not when submitted */
 	GM_EMU_OWN, /* not the emulator's: for points that a test counts in its program */
-	GM_EMU_STAND_IN, /* every call that is not emulated */
+	GM_EMU_STAND_IN, /* calls that are not emulated, when they write a byte */
 #define GM_EMU_CALL(name, parameters) GM_EMU_##name,
 	GM_CUDA_FUNCTIONS(GM_EMU_CALL)
 	GM_CUDA_PROGRAM_FUNCTIONS(GM_EMU_CALL)

@@ -100,7 +100,7 @@ static bool is_mapped(const struct emu_work *work)
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *instance, CUgraph graph, unsigned long long flags)
 {
-	EMU_ENTER(cuGraphInstantiateWithFlags);
+	EMU_ENTER_WORK(cuGraphInstantiateWithFlags);
 	struct emu_graph *found;
 	uint64_t id;
 	CUresult err = instance && !flags ? find(EMU_ID_GRAPH, (uintptr_t)graph, &found) :

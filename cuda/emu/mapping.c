@@ -289,7 +289,7 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc 
 CUresult cuMemGetAccess(unsigned long long *flags, const CUmemLocation *location,
 			CUdeviceptr address)
 {
-	EMU_ENTER(cuMemGetAccess);
+	EMU_ENTER_WORK(cuMemGetAccess);
 	const struct emu_mapping *mapping = emu_mapping_find(address);
 	struct emu_device *device;
 	CUresult err;

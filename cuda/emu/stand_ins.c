@@ -20,10 +20,16 @@ CUresult emu_touch_submit(void)
 			       false); /* NOLINT(performance-no-int-to-ptr) */
 }
 
+static CUresult touch(void)
+{
+	EMU_ENTER(STAND_IN);
+	return emu_touch_submit();
+}
+
+/* It takes no lock to fail, so a benchmark can time an interposer alone. */
 static CUresult stand_in(void)
 {
-	EMU_ENTER_WORK(STAND_IN);
-	return CUDA_ERROR_NOT_SUPPORTED;
+	return emu_touch.size ? touch() : CUDA_ERROR_NOT_SUPPORTED;
 }
 
 #define DEFINE(name, parameters)   \

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The driver's other calls that queue work on device memory. They exist here so that a test can see
- * whether an interposer has caught them: see GM_EMU_TOUCH. Otherwise they fail as not supported.
+ * The driver's other calls that queue work on device memory, or check addresses in it. They exist
+ * here so that a test can see whether an interposer has caught them: see GM_EMU_TOUCH. Otherwise
+ * they fail as not supported.
  */
 #ifndef GM_CUDA_EMU_STAND_INS_H
 #define GM_CUDA_EMU_STAND_INS_H
@@ -14,6 +15,39 @@
 #define EMU_ALL_PTDS(X, name) X(name, (void)) EMU_PTDS(X, name##_v2)
 #define EMU_ALL_PTSZ(X, name) X(name, (void)) EMU_PTSZ(X, name##_v2)
 #define EMU_BOTH(X, name) EMU_PTSZ(X, name) EMU_PTSZ(X, name##_v2)
+
+#define EMU_V2(X, name) X(name, (void)) X(name##_v2, (void))
+
+#define EMU_CHECKING(X) \
+	X(cuGraphAddBatchMemOpNode, (void)) X(cuGraphAddChildGraphNode, (void)) \
+	EMU_V2(X, cuGraphAddKernelNode) X(cuGraphAddMemcpyNode, (void)) \
+	X(cuGraphAddMemsetNode, (void)) EMU_V2(X, cuGraphAddNode) \
+	X(cuGraphBatchMemOpNodeSetParams, (void)) X(cuGraphClone, (void)) \
+	X(cuGraphExecBatchMemOpNodeSetParams, (void)) \
+	X(cuGraphExecChildGraphNodeSetParams, (void)) EMU_V2(X, cuGraphExecKernelNodeSetParams) \
+	X(cuGraphExecMemcpyNodeSetParams, (void)) X(cuGraphExecMemsetNodeSetParams, (void)) \
+	X(cuGraphExecNodeSetParams, (void)) EMU_V2(X, cuGraphExecUpdate) \
+	EMU_V2(X, cuGraphInstantiate) EMU_PTSZ(X, cuGraphInstantiateWithParams) \
+	X(cuGraphKernelNodeSetAttribute, (void)) EMU_V2(X, cuGraphKernelNodeSetParams) \
+	X(cuGraphMemcpyNodeSetParams, (void)) X(cuGraphMemsetNodeSetParams, (void)) \
+	X(cuGraphNodeSetEnabled, (void)) X(cuGraphNodeSetParams, (void)) EMU_V2(X, cuMemAdvise) \
+	EMU_PTSZ(X, cuMemDiscardAndPrefetchBatchAsync) EMU_PTSZ(X, cuMemDiscardBatchAsync) \
+	X(cuMemGetAddressRange, (void)) EMU_PTSZ(X, cuMemMapArrayAsync) \
+	X(cuMemPoolExportPointer, (void)) EMU_BOTH(X, cuMemPrefetchAsync) \
+	EMU_PTSZ(X, cuMemPrefetchBatchAsync) X(cuMemRangeGetAttribute, (void)) \
+	X(cuMemRangeGetAttributes, (void)) EMU_PTSZ(X, cuStreamAttachMemAsync) \
+	EMU_PTSZ(X, cuStreamSetAttribute) X(cuSurfObjectCreate, (void)) \
+	X(cuTensorMapEncodeIm2col, (void)) X(cuTensorMapEncodeIm2colWide, (void)) \
+	X(cuTensorMapEncodeTiled, (void)) X(cuTensorMapReplaceAddress, (void)) \
+	X(cuTexObjectCreate, (void)) EMU_V2(X, cuTexRefSetAddress) \
+	EMU_V2(X, cuTexRefSetAddress2D) X(cuTexRefSetAddress2D_v3, (void))
+
+/* Drivers after CUDA 13.0 have these. */
+#define EMU_RECENT(X) \
+	EMU_PTSZ(X, cuFabricCpyBatchAsync) X(cuGraphAddNode_v3, (void)) \
+	X(cuGraphNodeSetParams_v2, (void)) X(cuMemGetLocationInfo, (void)) \
+	EMU_PTSZ(X, cuMemcpy3DWithAttributesAsync) EMU_PTSZ(X, cuMemcpyWithAttributesAsync) \
+	X(cuTensorMapSetAllocationClass, (void))
 
 /* These let other devices reach memory. */
 #define EMU_SHARING(X) \
@@ -45,7 +79,7 @@
 	EMU_PTSZ(X, cuMemsetD32Async) X(cuMemsetD8, (void)) EMU_BOTH(X, cuStreamBatchMemOp) \
 	EMU_BOTH(X, cuStreamWaitValue32) EMU_BOTH(X, cuStreamWaitValue64) \
 	EMU_BOTH(X, cuStreamWriteValue32) EMU_BOTH(X, cuStreamWriteValue64) \
-	EMU_SHARING(X) EMU_FUTURE(X)
+	EMU_CHECKING(X) EMU_RECENT(X) EMU_SHARING(X) EMU_FUTURE(X)
 
 /* clang-format on */
 
