@@ -368,9 +368,13 @@ size_t gm_device_largest_held(struct gm_device *device, uint64_t handles[GM_LARG
 
 /* Room for other programs */
 
-/** struct gm_gpu_memory - @file_bytes is held for all the devices that lie on the GPU. */
+/**
+ * struct gm_gpu_memory - a GPU's memory, as one of its devices sees it.
+ * @file_bytes: held for all the devices that lie on the GPU
+ * @reachable_bytes: what is free or this device's. Unlike a sum, it stays steady during a swap.
+ */
 struct gm_gpu_memory {
-	uint64_t free_bytes, file_bytes;
+	uint64_t free_bytes, file_bytes, reachable_bytes;
 };
 
 /**

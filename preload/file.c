@@ -116,9 +116,8 @@ static int make_firm(struct gm_file *file, int timeout_ms)
 static int hold(struct gm_file *file, const char *reason, int timeout_ms)
 {
 	struct gpumem_ioc_label words = { 0 };
-	int err = file->buffer ? 0 : attach(file, gm_run.swappable ? GPUMEM_SWAPPABLE : 0);
+	const int err = make_firm(file, timeout_ms);
 
-	err = err ?: make_firm(file, timeout_ms);
 	if (err || !*reason || file->explained)
 		return err;
 	snprintf(words.reason, sizeof(words.reason), "%s", reason);
@@ -144,9 +143,12 @@ static int admit(struct gm_file *file, bool firm, int timeout_ms)
 	if (firm || !gm_run.swappable || *held_for)
 		err = hold(file, held_for, timeout_ms);
 	gm_lock();
-	if (!err && file->buffer && !file->firm) {
+	if (!err && gm_file_is_lease(file)) {
 		err = gm_gate_start() ? gm_file_fail(-ENOMEM, "a thread cannot be started") :
 					check(gm_use_begin(file, timeout_ms));
+		if (err == -EDEADLK)
+			gm_file_fail(err, "this program and another need each other's room, and "
+					  "neither can be swapped out during its graph capture");
 		gm_gate_update();
 	}
 	if (!err)
@@ -261,8 +263,7 @@ int gm_file_new(int ordinal, uint64_t size, const char *allocator, const _Atomic
 	err = plan(ordinal, size, peers, &timeout_ms, &granule);
 	if (err >= 0)
 		err = create(file, (unsigned int)err, granule);
-	if (!err && peers)
-		err = attach(file, gm_run.swappable ? GPUMEM_SWAPPABLE : 0);
+	err = err ?: attach(file, gm_run.swappable ? GPUMEM_SWAPPABLE : 0);
 	err = err ?: admit(file, false, timeout_ms);
 	if (err) {
 		discard(file);
@@ -305,10 +306,18 @@ int gm_file_map(uint64_t handle, int fd, CUdeviceptr address, bool foreign, stru
 		discard(file);
 	else
 		*result = file;
-	if (!err && !foreign)
-		label(file, &(struct gpumem_ioc_label){ .address = address });
 	end_change();
 	return err;
+}
+
+void gm_file_relabel(struct gm_file *file, CUdeviceptr address, bool mapped)
+{
+	begin_change();
+	if (mapped || file->address == address) {
+		file->address = mapped ? address : UINT64_MAX;
+		label(file, &(struct gpumem_ioc_label){ .address = file->address });
+	}
+	end_change();
 }
 
 void gm_file_free(struct gm_file *file)

@@ -31,6 +31,7 @@ struct caller {
 };
 
 static __thread struct caller *self __attribute__((tls_model("initial-exec")));
+static __thread unsigned int own_captures;
 static _Alignas(128) atomic_bool is_open;
 
 static struct {
@@ -191,6 +192,7 @@ CUresult gm_gate_begin_capture(void)
 		gm_unlock();
 	}
 	gm_program.captures++;
+	own_captures++;
 	gm_wait_bar(gm_now_ns() + CAPTURE_WAIT_NS);
 	gm_wake();
 	gm_unlock();
@@ -203,8 +205,15 @@ void gm_gate_end_capture(void)
 	if (gm_program.captures) {
 		gm_program.captures--;
 		gm_wait_unbar();
+		gm_wake();
 	}
+	own_captures -= !!own_captures;
 	gm_unlock();
+}
+
+bool gm_gate_is_capturing(void)
+{
+	return own_captures;
 }
 
 /* The watcher. All of this is locked. */

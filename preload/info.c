@@ -58,7 +58,7 @@ static uint64_t obtainable(const void *query, nvmlDevice_t gpu, uint64_t driver_
 	if (!mount || !get_uuid || get_uuid(gpu, uuid, sizeof(uuid)))
 		return capped(driver_free);
 	device = gpumem_device_of_uuid(mount, uuid);
-	if (device < 0 || gm_budget_read((unsigned int)device, driver_free, &budget))
+	if (device < 0 || gm_budget_read((unsigned int)device, &budget))
 		return capped(driver_free);
 	return budget.free;
 }

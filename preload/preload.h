@@ -122,15 +122,16 @@ CUresult gm_context_device(CUcontext context, CUdevice *device);
 
 /**
  * struct gm_file - a file that the program has, a mapping of a file, or both.
- * @buffer: NULL for memory from cuMemCreate(), until it is held firmly
+ * @buffer: for memory from cuMemCreate(), a lease that is never used but keeps the file alive
  * @granted: what it counts for; 0 unless the program made the file, and must delete it
  * @peers: NULL, or the mask of further GPUs that have access to it
  * @use: a use of it alone that is part of the program's use, or 0
  * @placed: it is mapped at addresses that the program reserved
+ * @address: for memory from cuMemCreate(), the one that its label gives
  */
 struct gm_file {
 	struct gpumem_buffer *buffer;
-	uint64_t handle, generation, size, granted;
+	uint64_t handle, generation, size, granted, address;
 	const _Atomic uint64_t *peers;
 	int use;
 	bool firm, placed, explained;
@@ -154,6 +155,12 @@ struct gm_program {
 extern struct gm_program gm_program;
 
 #define gm_for_each_file(file) LIST_FOREACH(file, &gm_program.files, link)
+
+/** gm_file_is_lease() - whether @file is part of the program's use. */
+static inline bool gm_file_is_lease(const struct gm_file *file)
+{
+	return !file->firm && (file->peers || file->placed);
+}
 
 /** gm_change_begin() - locked: wait for the sole right to change the files, or to wait for room. */
 void gm_change_begin(void);
@@ -190,6 +197,9 @@ int gm_gate_start(void);
 CUresult gm_gate_begin_capture(void);
 void gm_gate_end_capture(void);
 
+/** gm_gate_is_capturing() - whether this thread has begun a capture, and not ended it. */
+bool gm_gate_is_capturing(void);
+
 /* Call the driver's function through the gate. */
 #define GM_REAL_GATED(name, ...)                               \
 	({                                                     \
@@ -219,8 +229,8 @@ struct gm_budget {
 	uint64_t free, capacity, own, allowed, granule;
 };
 
-/** gm_budget_read() - for a device, whose GPU's driver says that @driver_free bytes are free. */
-int gm_budget_read(unsigned int device, uint64_t driver_free, struct gm_budget *budget);
+/** gm_budget_read() - for a device. It does not start CUDA. */
+int gm_budget_read(unsigned int device, struct gm_budget *budget);
 
 /** gm_budget_of_gpu() - the same for the device on a GPU. Return: that device, or an error. */
 int gm_budget_of_gpu(int ordinal, struct gm_budget *budget);
@@ -274,6 +284,9 @@ int gm_file_new(int ordinal, uint64_t size, const char *allocator, const _Atomic
  * @foreign: it is another process's, so it is held firmly
  */
 int gm_file_map(uint64_t handle, int fd, CUdeviceptr address, bool foreign, struct gm_file **file);
+
+/** gm_file_relabel() - show memory from cuMemCreate() as mapped at @address, or no longer. */
+void gm_file_relabel(struct gm_file *file, CUdeviceptr address, bool mapped);
 
 /** gm_file_free() - unmap it and delete it, as far as it is ours. The GPU has finished with it. */
 void gm_file_free(struct gm_file *file);

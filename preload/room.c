@@ -1,10 +1,15 @@
 // SPDX-License-Identifier: Apache-2.0
 /* How much memory the program can get, and getting the daemon to leave some to the driver. */
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "preload/preload.h"
 
-#define UNKNOWN_FREE (UINT64_MAX / 4)
 #define MAX_TRIES 4
 /* The first guess at what a context or an array needs. Each try doubles it. */
 #define GUESS (UINT64_C(256) << 20)
@@ -63,13 +68,34 @@ static int64_t count_own(unsigned int device, uint64_t *own)
 	return (int64_t)loose;
 }
 
-static void reckon(const struct gpumem_device *stats, int64_t driver_free, int64_t loose,
+/*
+ * What is free on the GPU or the device's own. Only the daemon can add those two up, since a swap
+ * may come between our asking the driver and our asking the daemon.
+ */
+static int64_t reachable(unsigned int device)
+{
+	static const char key[] = "\nreachable_bytes ";
+	char text[PATH_MAX];
+	const char *line;
+	ssize_t size;
+	int fd;
+
+	snprintf(text, sizeof(text), "%s/sys/dev%u/memory", gpumem_root(gm_session_open()), device);
+	fd = TEMP_FAILURE_RETRY(open(text, O_RDONLY | O_CLOEXEC));
+	size = fd < 0 ? 0 : TEMP_FAILURE_RETRY(read(fd, text, sizeof(text) - 1));
+	if (fd >= 0)
+		close(fd);
+	text[MAX(size, 0)] = '\0';
+	line = strstr(text, key);
+	return line ? strtoll(line + strlen(key), NULL, 10) : INT64_MAX;
+}
+
+static void reckon(const struct gpumem_device *stats, int64_t reach, int64_t loose,
 		   struct gm_budget *budget)
 {
-	const int64_t vacant = MIN(figure(stats, "limit_bytes") - figure(stats, "device_bytes"),
-				   driver_free - figure(stats, "headroom_bytes")) +
-			       figure(stats, "spare_bytes");
 	const int64_t used = figure(stats, "used_bytes");
+	const int64_t vacant =
+		MIN(figure(stats, "limit_bytes"), reach - figure(stats, "headroom_bytes")) - used;
 	const int64_t cold =
 		MIN(used - figure(stats, "pinned_bytes") - loose,
 		    figure(stats, "swap_limit_bytes") - figure(stats, "swapped_bytes"));
@@ -83,7 +109,7 @@ static void reckon(const struct gpumem_device *stats, int64_t driver_free, int64
 	budget->free = bytes;
 }
 
-int gm_budget_read(unsigned int device, uint64_t driver_free, struct gm_budget *budget)
+int gm_budget_read(unsigned int device, struct gm_budget *budget)
 {
 	struct gpumem_device *stats;
 	uint64_t used;
@@ -91,7 +117,7 @@ int gm_budget_read(unsigned int device, uint64_t driver_free, struct gm_budget *
 
 	if (err)
 		return err;
-	reckon(stats, (int64_t)driver_free, count_own(device, &budget->own), budget);
+	reckon(stats, reachable(device), count_own(device, &budget->own), budget);
 	gpumem_device_free(stats);
 	budget->allowed = UINT64_MAX;
 	if (!gm_run.limit)
@@ -106,13 +132,10 @@ int gm_budget_of_gpu(int ordinal, struct gm_budget *budget)
 {
 	struct gpumem *mount = gm_session_mount();
 	const int device = mount ? gpumem_device_of_ordinal(mount, ordinal) : -ENODEV;
-	size_t driver_free, total;
 
 	if (device < 0)
 		return device;
-	if (gm_current_gpu() != ordinal || GM_REAL(cuMemGetInfo_v2, &driver_free, &total))
-		driver_free = UNKNOWN_FREE;
-	return gm_budget_read((unsigned int)device, driver_free, budget) ?: device;
+	return gm_budget_read((unsigned int)device, budget) ?: device;
 }
 
 /*

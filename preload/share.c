@@ -59,7 +59,7 @@ static CUdeviceptr reopen(const struct ipc_handle *wanted, CUcontext context)
 	{
 		struct gm_range *range;
 
-		if (file->handle != wanted->handle || !file->buffer)
+		if (file->handle != wanted->handle)
 			continue;
 		range = gm_range_at(gpumem_buffer_pointer(file->buffer) + wanted->offset);
 		if (range && range->kind == GM_RANGE_IMPORT && range->file == file &&

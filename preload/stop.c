@@ -56,7 +56,7 @@ static void give_up(uint64_t until_ns)
 						   .generation = file->generation };
 
 		if (!file->granted || file->firm || !is_pending() ||
-		    (file->buffer && !(gpumem_buffer_flags(file->buffer) & GPUMEM_BUFFER_UNMAPPED)))
+		    !(gpumem_buffer_flags(file->buffer) & GPUMEM_BUFFER_UNMAPPED))
 			continue;
 		gm_unlock();
 		gpumem_private_control(gm_session_mount(), GPUMEM_IOC_HANDLE_DEVICE(file->handle),

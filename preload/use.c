@@ -20,6 +20,7 @@
 /* With more leases than this, first try for the new one alone, or growing takes quadratic time. */
 #define FEW 64
 #define OWN_RECALL_MS 1000
+#define CAPTURE_WAIT_NS (5 * GM_NS_PER_SECOND)
 
 struct parts {
 	int uses[MAX_PARTS];
@@ -64,11 +65,6 @@ bool gm_change_seize(void (*interrupt)(pthread_t changer), uint64_t until_ns)
 		return false;
 	take();
 	return true;
-}
-
-static bool is_lease(const struct gm_file *file)
-{
-	return file->buffer && !file->firm;
 }
 
 static void end_parts(struct parts *parts)
@@ -159,7 +155,7 @@ static int begin(struct gm_file *fresh, struct gpumem_buffer **leases, int timeo
 	const struct gm_file *file;
 	size_t count = 0;
 
-	gm_for_each_file(file) if (is_lease(file)) leases[count++] = file->buffer;
+	gm_for_each_file(file) if (gm_file_is_lease(file)) leases[count++] = file->buffer;
 	/* The use cannot end during a capture, so the daemon must know that this request holds it.
 	 */
 	if (fresh && gm_program.in_use && (gm_program.captures || gm_program.held))
@@ -171,8 +167,22 @@ static int begin(struct gm_file *fresh, struct gpumem_buffer **leases, int timeo
 	return begin_all(leases, count, timeout_ms);
 }
 
+/* Another thread's capture keeps this program in the way of one that is in ours. */
+static bool outlast_captures(uint64_t until_ns)
+{
+	if (gm_program.held || gm_gate_is_capturing() || gm_now_ns() >= until_ns)
+		return false;
+	gm_change_end();
+	while (gm_program.captures && gm_sleep(until_ns))
+		;
+	gm_change_begin();
+	return true;
+}
+
 int gm_use_begin(struct gm_file *fresh, int timeout_ms)
 {
+	uint64_t until_ns = 0;
+
 	while (fresh || !gm_program.in_use) {
 		struct gpumem_buffer **leases;
 		const struct gm_file *file;
@@ -183,6 +193,11 @@ int gm_use_begin(struct gm_file *fresh, int timeout_ms)
 		leases = calloc(count, sizeof(struct gpumem_buffer *));
 		err = leases ? begin(fresh, leases, timeout_ms) : -ENOMEM;
 		free(leases);
+		if (err == -EDEADLK) {
+			until_ns = until_ns ?: gm_now_ns() + CAPTURE_WAIT_NS;
+			if (outlast_captures(until_ns))
+				continue;
+		}
 		if (err != -EINTR && err != -EAGAIN)
 			return err;
 		/* No CUDA call fails because of a signal. It may be from gm_change_seize(). */
@@ -199,7 +214,7 @@ bool gm_use_recall(void)
 
 	gm_for_each_file(file)
 	{
-		if (!is_lease(file))
+		if (!gm_file_is_lease(file))
 			continue;
 		gpumem_private_recall(file->buffer, OWN_RECALL_MS);
 		mapped |= !(gpumem_buffer_flags(file->buffer) & GPUMEM_BUFFER_UNMAPPED);

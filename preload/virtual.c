@@ -190,6 +190,8 @@ static CUresult map(struct memory *memory, CUdeviceptr address)
 	gm_range_add(view);
 	memory->views++;
 	gm_unlock();
+	if (memory->file)
+		gm_file_relabel(memory->file, address, true);
 	return CUDA_SUCCESS;
 }
 
@@ -243,6 +245,8 @@ static void unmap(CUdeviceptr address)
 	if (!memory)
 		return;
 	gm_range_release(view);
+	if (memory->file)
+		gm_file_relabel(memory->file, address, false);
 	put(memory);
 }
 

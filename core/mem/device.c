@@ -308,6 +308,7 @@ int gm_device_gpu_memory(struct gm_device *device, struct gm_gpu_memory *memory)
 		err = gm_device_ask_free_unlocks(device, &memory->free_bytes);
 	gm_for_each_sibling(sibling, device)
 		memory->file_bytes += (uint64_t)sibling->bytes;
+	memory->reachable_bytes = (uint64_t)MAX(0, device->reach);
 	gm_unlock(device->core);
 	return err;
 }

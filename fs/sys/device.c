@@ -154,6 +154,7 @@ static void show_memory(struct gm_fs *fs, const struct gm_file *file, FILE *out)
 	fprintf(out, "free_bytes %" PRIu64 "\n", memory.free_bytes);
 	fprintf(out, "file_bytes %" PRIu64 "\n", memory.file_bytes);
 	fprintf(out, "other_bytes %" PRIu64 "\n", gm_gpu_memory_other(&memory, total));
+	fprintf(out, "reachable_bytes %" PRIu64 "\n", memory.reachable_bytes);
 }
 
 const struct gm_sys_file gm_sys_memory = { "memory", .per_device = true, .show = show_memory };
