@@ -36,8 +36,14 @@ class Mount:
         self.root = scratch / "mount"
         self.root.mkdir()
         self.log = scratch / "mount.log"
+        self.killed = False
         driver = "cuda" if tap.ON_GPU else "emu,emu_strict" if strict else "emu"
-        options = f"driver={driver},chardev=none,socket={self.root}.socket,{options}"
+        if "supervise" in options.split(","):
+            options += f",private_socket={scratch}/private/socket"
+            options += f",socket={scratch}/public/socket"
+        else:
+            options = f"socket={self.root}.socket,{options}"
+        options = f"driver={driver},chardev=none,{options}"
         with self.log.open("w") as log:
             command = [str(tap.BUILDDIR / "fs/gpumemfs"), str(self.root), "-f", "-o", options]
             self.daemon = subprocess.Popen(command, stdout=log, stderr=log)
@@ -46,6 +52,17 @@ class Mount:
         """A figure from sys/devN/stats."""
         lines = (self.root / f"sys/dev{device}/stats").read_text().splitlines()
         return int(dict(line.split(" ", 1) for line in lines)[key])
+
+    def fact(self, key: str) -> int:
+        """A number from sys/daemon."""
+        lines = (self.root / "sys/daemon").read_text().splitlines()
+        return int(dict(line.split(" ", 1) for line in lines)[key])
+
+    def kill(self) -> None:
+        """Kill the daemon, which then need not end cleanly."""
+        self.killed = True
+        self.daemon.kill()
+        self.daemon.wait()
 
     def stop(self) -> None:
         """End the daemon, and fail unless it ends cleanly."""
@@ -58,7 +75,7 @@ class Mount:
             if left:
                 subprocess.run(["fusermount3", "-uzq", self.root], check=False)
         log = self.log.read_text(errors="replace")
-        if status or left or _COMPLAINTS.search(log):
+        if ((status or left) and not self.killed) or _COMPLAINTS.search(log):
             raise AssertionError(f"the daemon did not end cleanly (status {status}):\n{log}")
 
 

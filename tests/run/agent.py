@@ -3,6 +3,7 @@
 
 import ctypes as c
 import os
+import select
 import socket
 import sys
 import threading  # noqa: F401 (for the lines)
@@ -169,6 +170,11 @@ def stall(stream=0):
     libc.sem_init(semaphore, 0, 0)
     ok("cuLaunchHostFunc", stream, libc.sem_wait, semaphore)
     return lambda: libc.sem_post(semaphore)
+
+
+def is_told():
+    """Whether the next line has come."""
+    return bool(select.select([sys.stdin], [], [], 0)[0])
 
 
 def main():

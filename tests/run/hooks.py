@@ -1,107 +1,27 @@
 # SPDX-License-Identifier: Apache-2.0
 """Each part of the preload library, with --all and --swappable, driven through agent.py."""
 
-import ast
 import os
 import re
-import select
 import signal
 import socket
 import subprocess
-import sys
-import tempfile
 import time
-import unittest
 from pathlib import Path
 
 import tap
+from classes import CLASSES, classes
+from rig import AGENT, GPUMEM, INVALID_VALUE, MIB, OUT_OF_MEMORY, UNAVAILABLE, Case
 
 from fs import mount
 
-MIB = 1 << 20
-GPUMEM = tap.BUILDDIR / "tools/gpumem"
 LIBRARIES = tap.BUILDDIR / "tests/run/.libs"
 EMULATOR = tap.BUILDDIR / "cuda/emu/.libs/libcuda.so.1"
-WORK = r"cu(?:Launch(?!Host)|Graph(?:Launch|Upload)|Memcpy|Memset|MemBatch"
-WORK += r"|Stream(?:BatchMem|WaitValue|WriteValue))\w*"
-OUT_OF_MEMORY, INVALID_VALUE, UNAVAILABLE = 2, 1, 46
-
-
-class Program:
-    def __init__(self, case, flags, arguments=(), fds=()):
-        self.root = case.mount.root
-        self.errors = tempfile.TemporaryFile("a+")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [GPUMEM, "run", "--root", self.root, *flags, "--", sys.executable, "-S"]
-            + [Path(__file__).with_name("agent.py"), *arguments],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.errors,
-            text=True,
-            pass_fds=fds,
-            process_group=0,
-        )
-        case.addCleanup(self.end)
-
-    def end(self):
-        with self.process, self.errors:
-            self.process.kill()
-
-    def send(self, line):
-        print(line, file=self.process.stdin, flush=True)
-
-    def has_answered(self, seconds):
-        return bool(select.select([self.process.stdout], [], [], seconds)[0])
-
-    def answer(self):
-        line = self.process.stdout.readline() if self.has_answered(15 * tap.TIME_SCALE) else ""
-        assert line, f"no answer: {self.said()}"
-        return ast.literal_eval(line)
-
-    def __call__(self, line):
-        self.send(line)
-        return self.answer()
-
-    def said(self):
-        self.errors.seek(0)
-        return self.errors.read().splitlines()
-
-    def files(self):
-        return sorted(self.root.glob(f"dev*/*-{self.process.pid}/*"))
-
-    def sizes(self):
-        try:
-            return sorted(file.stat().st_size for file in self.files())
-        except FileNotFoundError:
-            return self.sizes()
-
-    def states(self):
-        return {os.getxattr(file, "user.gpumem.state").decode().strip() for file in self.files()}
-
-    def swap_out(self):
-        for file in self.files():
-            os.setxattr(file, "user.gpumem.state", b"swapped")
-        assert self.states() == {"swapped"}
-
-    def firm(self):
-        return sorted(
-            file.stat().st_size
-            for file in self.files()
-            if int(os.getxattr(file, "user.gpumem.pins"))
-        )
-
-    def is_stopped(self):
-        return Path(f"/proc/{self.process.pid}/stat").read_text().rsplit(") ")[1][0] == "T"
-
-
-class Case(unittest.TestCase):
-    def start(self, options="size=32M"):
-        if tap.SANITIZER:
-            self.skipTest("a sanitizer must be the first library loaded")
-        self.mount = mount.start(self, f"emu_devices=2,{options}")
-
-    def program(self, *flags, **keywords):
-        return Program(self, flags or ["--swappable"], **keywords)
+# The emulator's calls that reach device memory or check addresses in it.
+WORK = r"cu(?:Launch(?!Host)|Graph(?:Launch|Upload|Add|Instantiate|Clone|ExecUpdate|\w+Set)"
+WORK += r"|Mem(?:cpy|set|Batch|Advise|Discard|Prefetch|Range|MapArray|PoolExport)|Fabric|Te|Surf"
+WORK += r"|MemGet(?:Access|Location|AddressRange(?!_))"
+WORK += r"|Stream(?:BatchMem|WaitValue|WriteValue|Attach|SetAttribute))\w*"
 
 
 class Gate(Case):
@@ -110,7 +30,7 @@ class Gate(Case):
         names = sorted(set(re.findall(rf"(?<=\0){WORK}(?=\0)", EMULATOR.read_text("latin-1"))))
         program = self.program("--recall-always")
         names = program(f"[name for name in {names} if hasattr(driver, name)]")
-        self.assertEqual(140, len(names))
+        self.assertEqual(sorted(classes(CLASSES.read_text())["GATED"]), names)
         differ = "address_of(linked(name)) != address_of(driver[name])"
         self.assertEqual([], program(f"[name for name in {names} if {differ}]"))
         program("a = alloc(2 * MIB)")
@@ -119,8 +39,8 @@ class Gate(Case):
             os.setxattr(file, "user.gpumem.state", b"swapped")
             program(f"touch({name!r}, a + {i}, {i + 1})")
         program.swap_out()
-        self.assertEqual(bytes(range(1, 141)), file.read_bytes()[:140])
-        self.assertGreaterEqual(self.mount.stat("swap_in_bytes"), 140 * 2 * MIB)
+        self.assertEqual(bytes(range(1, len(names) + 1)), file.read_bytes()[: len(names)])
+        self.assertGreaterEqual(self.mount.stat("swap_in_bytes"), len(names) * 2 * MIB)
         self.assertEqual([], program.said())
 
     def test_each_version_gets_the_hook_with_its_abi(self):
@@ -139,7 +59,7 @@ class Gate(Case):
             self.assertEqual(program(f"address_of(linked({exact!r}))"), found, exact)
         found = program("address_of(by_version('cuCtxSynchronize', 13000))")
         self.assertEqual(program("address_of(driver.cuCtxSynchronize_v2)"), found)
-        self.assertFalse(program("hasattr(driver, 'cuTensorMapEncodeTiled')"))
+        self.assertFalse(program("hasattr(driver, 'cuMipmappedArrayCreate')"))
         self.assertFalse(program("hasattr(c.CDLL(None), 'ncclCommInitRank')"))
 
     def test_an_unknown_function_is_gated(self):
@@ -207,15 +127,32 @@ class Gate(Case):
         self.assertEqual([8], first("values(b, MIB)"))
         self.assertEqual([4 * MIB, 20 * MIB], first.sizes())
 
-    def test_two_that_grow_at_once_both_finish(self):
+    def two_that_capture(self):
+        """The first waits for room inside its capture."""
         self.start("size=30M,turn=0.05")
         programs = [self.program(), self.program()]
-        for i, program in enumerate(programs):
-            program(f"a = alloc(12 * MIB, {i + 1})")
-        for i, program in enumerate(programs):
-            program.send(f"values(alloc(12 * MIB, {i + 3}), 12 * MIB) + values(a, 12 * MIB)")
-        self.assertEqual([[3, 1], [4, 2]], [program.answer() for program in programs])
-        self.assertGreater(self.mount.stat("swap_out_bytes"), 0)
+        for program in programs:
+            program("alloc(12 * MIB); s = get('cuStreamCreate', 1)")
+            program("ok('cuStreamBeginCapture_v2', s, 2)")
+        programs[0].send("fails('cuMemAlloc_v2', 12 * MIB)")
+        self.assertTrue(mount.eventually(lambda: self.mount.stat("waiters")))
+        return programs
+
+    def test_two_that_grow_inside_captures_do_not_wait_for_ever(self):
+        first, second = self.two_that_capture()
+        self.assertEqual(OUT_OF_MEMORY, second("fails('cuMemAlloc_v2', 12 * MIB)"))
+        self.assertRegex(*second.said(), "each other.*out of memory")
+        second("ok('cuStreamEndCapture', s, c.byref(U64()))")
+        self.assertEqual(0, first.answer())
+
+    def test_an_allocation_outlasts_another_threads_capture(self):
+        first, second = self.two_that_capture()
+        second("seen = []; grow = lambda: seen.append(use(0) and fails('cuMemAlloc_v2', 12 * MIB))")
+        second("t = threading.Thread(target=grow); t.start(); t.join(0.2)")
+        second("ok('cuStreamEndCapture', s, c.byref(U64()))")
+        self.assertEqual(0, first.answer())
+        first("ok('cuStreamEndCapture', s, c.byref(U64()))")
+        self.assertEqual([0], second("t.join() or seen"))
 
     def test_programs_on_two_gpus_in_opposite_orders(self):
         self.start("size=16M,turn=0.05")
@@ -355,6 +292,16 @@ class Allocators(Case):
         program("grant(a, 2 * MIB)")
         self.assertEqual([2], program("values(a, 2 * MIB)"))
 
+    def test_a_reset_leaves_the_program_swappable(self):
+        self.start()
+        program = self.program()
+        program(
+            "alloc(4 * MIB); ok('cuDevicePrimaryCtxReset_v2', 0); use(0); a = alloc(2 * MIB, 3)"
+        )
+        self.assertEqual([2 * MIB], program.sizes())
+        program.swap_out()
+        self.assertEqual([3], program("values(a, 2 * MIB)"))
+
     def test_destroying_a_context_frees_its_memory(self):
         self.start()
         program = self.program()
@@ -413,6 +360,18 @@ class Sharing(Case):
             user(f"values(fill(a, {size}, 8), 1)")
             self.assertEqual([8], owner(f"values(a, {size})"))
 
+    def test_an_import_keeps_its_bytes_when_the_exporter_frees_them(self):
+        self.start()
+        for size in (2 * MIB, 12 * MIB):
+            ends = [self.enterContext(end).fileno() for end in socket.socketpair()]
+            owner, user = (self.program(fds=[end]) for end in ends)
+            owner(f"h = create({size}, 1); a = fill(mapped(h, {size}), {size}, 9); values(a, 1)")
+            owner(f"send(h, {ends[0]})")
+            user(f"a = mapped(receive({ends[1]}), {size})")
+            owner(f"ok('cuMemUnmap', a, {size}); ok('cuMemRelease', h)")
+            owner(f"values(alloc({size}, 1), 1)")
+            self.assertEqual([9], user(f"values(a, {size})"))
+
     def test_memory_for_other_devices_is_held(self):
         self.start()
         program = self.program()
@@ -454,9 +413,12 @@ class Figures(Case):
 
     def test_nvml_does_not_start_cuda(self):
         self.start()
-        program = self.program(arguments=["bare"])
+        program = self.program(command=[*AGENT, "bare"])
         self.assertEqual(32 * MIB, program("nvml_info()[0]"))
         self.assertEqual(0, program("os.waitpid(os.fork() or os._exit(call('cuInit', 0)), 0)[1]"))
+        work = "ok('cuInit', 0) or use(0) and values(alloc(2 * MIB, 5), 9)[0] + info()[0] // MIB"
+        status = program(f"os.waitpid(os.fork() or os._exit({work}), 0)[1]")
+        self.assertEqual(5 + 30, os.waitstatus_to_exitcode(status))
 
     def test_more_than_the_device_is_out_of_memory_with_one_line(self):
         self.start()
