@@ -11,6 +11,7 @@
 #include "common/path.h"
 #include "common/size.h"
 #include "fs/daemon/log.h"
+#include "fs/supervise/keeper.h"
 
 static void lower_to_file(uint64_t *limit, const char *root, const char *group, const char *name)
 {
@@ -106,6 +107,34 @@ int gm_swap_sizes(const struct gm_options *options, uint64_t *limit, uint64_t *w
 	return 0;
 }
 
+/*
+ * The directory always looks empty, so it may well have been removed since the mount began. After a
+ * crash a refusal would end the mount, so we then go on with the one that the last daemon had open.
+ */
+static int open_swap_dir(struct gm_fs *fs, const char *dir)
+{
+	struct gm_keeper *keeper = fs->supervision.keeper;
+	int fd = open(dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC), err;
+
+	if (fd >= 0 && !faccessat(fd, ".", W_OK | X_OK, 0)) {
+		fs->swap_dir = fd;
+		err = gm_keeper_keep(keeper, GM_KEPT_MOUNT, GM_KEY_SWAP_DIR, fd);
+		return err ? gm_fail(err, "cannot keep swap_dir: %s", strerror(-err)) : 0;
+	}
+	err = errno;
+	if (fd >= 0)
+		close(fd);
+	fd = fs->supervision.planned ? -1 : gm_keeper_take(keeper, GM_KEPT_MOUNT, GM_KEY_SWAP_DIR);
+	if (fd < 0)
+		return gm_fail(-err, "swap_dir=%s: %s; it takes a writable directory", dir,
+			       strerror(err));
+	fs->swap_dir = fd;
+	gm_log(LOG_WARNING,
+	       "swap_dir=%s: %s; swapping out may fail until you repair it and run 'gpumem restart'",
+	       dir, strerror(err));
+	return 0;
+}
+
 int gm_swap_configure(struct gm_fs *fs, const char *mountpoint)
 {
 	const char *dir = fs->options->swap_dir;
@@ -118,12 +147,7 @@ int gm_swap_configure(struct gm_fs *fs, const char *mountpoint)
 	if (lies_under(dir, mountpoint))
 		return gm_fail(-EINVAL, "swap_dir=%s: it is under our own mount; choose another",
 			       dir);
-
-	fs->swap_dir = open(dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-	if (fs->swap_dir >= 0 && !faccessat(fs->swap_dir, ".", W_OK | X_OK, 0))
-		return 0;
-	err = errno;
-	return gm_fail(-err, "swap_dir=%s: %s; it takes a writable directory", dir, strerror(err));
+	return open_swap_dir(fs, dir);
 }
 
 void gm_swap_announce(const struct gm_fs *fs)

@@ -37,6 +37,7 @@ enum gm_mount_key {
 	GM_KEY_SOCKET = 5,
 	GM_KEY_FUSE = 6,
 	GM_KEY_CUSE = 8,
+	GM_KEY_SWAP_DIR = 10,
 };
 
 struct gm_keeper;

@@ -234,6 +234,22 @@ class Restart(Case):
                 os.pwrite(memory.fileno(), first, 0)
         self.out("restart")
 
+    def test_a_crash_keeps_the_files_when_swap_dir_has_gone(self):
+        folder = self.scratch / "swap"
+        folder.mkdir()
+        self.start(f"supervise,swap_dir={folder}")
+        self.out("evict", self.file)
+        folder.rmdir()
+        self.assertIn("it takes a writable directory", self.err("restart"))
+        self.crash()
+        self.crash()
+        self.assertIn("repair it and run 'gpumem restart'", self.said())
+        folder.mkdir()
+        self.out("restart")
+        self.file.write_bytes(DATA * 3)
+        self.out("evict", self.file)
+        self.assertEqual(DATA * 3, self.file.read_bytes())
+
     def test_a_signal_to_the_daemon_alone_restarts_it(self):
         self.start()
         self.crash(signal.SIGTERM)
