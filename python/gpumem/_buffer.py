@@ -129,13 +129,16 @@ def _pointers(mappings: Sequence[Mapping]) -> object:
     return (ctypes.c_void_p * len(mappings))(*(mapping._as_parameter_ for mapping in mappings))
 
 
+def make_firm(mappings: Sequence[Mapping], deadline: Deadline) -> None:
+    call(lib.gpumem_make_firm, _pointers(mappings), len(mappings), deadline)
+
+
 def conclude(mappings: Sequence[Mapping], terms: Terms) -> None:
     """Have new mappings held as the caller asked. Firm ones wait for room together."""
     if terms.leased:
         call(lib.gpumem_make_swappable, _pointers(mappings), len(mappings))
     if terms.leased and not terms.swappable:
-        deadline = Deadline(terms.timeout, _native.MOUNT_WAIT)
-        call(lib.gpumem_make_firm, _pointers(mappings), len(mappings), deadline)
+        make_firm(mappings, Deadline(terms.timeout, _native.MOUNT_WAIT))
     for mapping in mappings:
         mapping.terms = terms
 

@@ -19,7 +19,7 @@ from typing import Any, Callable, NamedTuple
 
 from . import _align, _convert, _derived, _native, _use
 from ._align import Placement
-from ._buffer import Mapping
+from ._buffer import Mapping, make_firm
 from ._checkpoint import Checkpoint, Folder, Shard, in_one_version
 from ._format import FormatError
 from ._frameworks import Framework
@@ -164,16 +164,31 @@ class Change:
             finally:
                 self._writing = False
 
-    def apply(self, timeout: float | None) -> None:
+    def _displaced(self) -> list[Mapping]:
+        """Firm mappings whose room another request took, between the old file and the new."""
+        firm = (mapping for mapping, *_ in self.files if not mapping.terms.swappable)
+        return [mapping for mapping in firm if mapping.has(_native.BUFFER_SWAPPABLE)]
+
+    def _exchange(self, timeout: float | None) -> None:
         entries = [_Rebinding(m._as_parameter_, shift, fd) for m, shift, fd in self.files]
-        deadline = Deadline(timeout, _native.MOUNT_WAIT)
+        arguments = (_Rebinding * len(entries))(*entries), len(entries)
+        try:
+            call(lib.gpumem_rebind, *arguments, Deadline(timeout, _native.MOUNT_WAIT))
+        except OSError as error:
+            if error.errno != errno.ENOSPC or not self._displaced():
+                raise
+            call(lib.gpumem_rebind, *arguments, 0)  # they are swappable now, so it needs no room
+        self._exchanged = True
+
+    def apply(self, timeout: float | None) -> None:
         try:
             _use.unsettled.add(self)
-            call(lib.gpumem_rebind, (_Rebinding * len(entries))(*entries), len(entries), deadline)
-            self._exchanged = True
+            self._exchange(timeout)
         finally:
             self.settle()
             _use.unsettled.discard(self)
+            if displaced := self._displaced():  # the caller may touch them with no use
+                make_firm(displaced, Deadline(None, _native.FOREVER))
 
 
 class Origin:

@@ -206,6 +206,27 @@ class Reloading(UseCase):
                     self.assertEqual(places, [view.ptr for view in weights.values()])
                     weights.close()
 
+    def test_firm_weights_stay_firm_though_a_waiter_takes_their_room_meanwhile(self):
+        rival = gpumem.attach(self.put("rival", bytes(10 * MIB)), swappable=True)
+        sizes, waiters = (("a", 10 * MIB),), []
+        weights = self.load(self.publish("w", 1, sizes), swappable=False)
+
+        def compete():
+            with gpumem.use(rival, timeout=60):
+                time.sleep(0.2)
+
+        for fill in 3, 5, 7:
+            self.publish("w", fill, sizes)
+            waiters.append(self.threads.submit(compete))
+            self.eventually(lambda: self.mount.stat("waiters"))
+            self.assertTrue(weights.reload())
+            (buffer,) = weights.buffers
+            self.assertEqual((True, False), (buffer.mapped, buffer.swappable))
+            self.assertEqual([fill], self.fills(weights))
+        weights.release()
+        for waiter in waiters:
+            waiter.result()
+
     def test_private_arrays_change_with_the_file(self):
         self.need_host_memory()
         sizes = ("a", 4100), ("b", 8)
