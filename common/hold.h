@@ -8,7 +8,8 @@ enum gm_hold_state {
 	GM_HELD_OVERDUE, /* a lease that is still mapped recall= after its recall */
 	GM_HELD_ATTACHED,
 	GM_HELD_SET,
-	GM_HELD_IN_USE, /* this and the next three are leases */
+	GM_HELD_IN_USE, /* this and the next four are leases */
+	GM_HELD_PAUSED, /* not mapped, and kept so by gpumem pause */
 	GM_HELD_WAITING,
 	GM_HELD_IDLE,
 	GM_HELD_SWAPPED,
@@ -24,7 +25,7 @@ static inline const char *gm_hold_name(enum gm_hold_state state)
 		[GM_HELD_SET] = "working-set",	 [GM_HELD_IN_USE] = "in-use",
 		[GM_HELD_WAITING] = "waiting",	 [GM_HELD_IDLE] = "idle",
 		[GM_HELD_SWAPPED] = "swapped",	 [GM_HELD_OPEN] = "open",
-		[GM_HELD_SLEEPING] = "sleeping",
+		[GM_HELD_SLEEPING] = "sleeping", [GM_HELD_PAUSED] = "paused",
 	};
 
 	return names[state];

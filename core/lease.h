@@ -58,11 +58,8 @@ void gm_lessee_free(struct gm_lessee *lessee);
  */
 void gm_lessee_pause(struct gm_lessee *lessee, bool paused);
 
-/**
- * gm_lessee_available() - how much more the client could lease on @device and still use all its
- * leases at once, if everything else that can be were swapped out.
- */
-uint64_t gm_lessee_available(struct gm_lessee *lessee, struct gm_device *device);
+/** gm_lessee_demote() - from now on the client ranks below every other. */
+void gm_lessee_demote(struct gm_lessee *lessee);
 
 /* Leases */
 

@@ -302,9 +302,8 @@ struct gpumem_ioc_explain {
  * struct gpumem_ioc_program - what `gpumem run` says about the program that has a descriptor.
  * @priority: of its files and its requests for room
  * @group: a number that it shares with its parent and children, or 0. Each user has their own.
- * @limit: the most that the group may have on each device, or 0. Each GPUMEM_IOC_ALLOC counts, in
- *	whole granules, until its descriptor is closed or reports it as freed.
- * @freed: the bytes on @device that count no longer
+ * @limit: the most that the group, which must not be 0, may have on each device; or 0. Each
+ *	GPUMEM_IOC_ALLOC counts, in whole granules, until GPUMEM_IOC_RELEASE or until it is freed.
  * @used: out: what the group has on @device now
  */
 struct gpumem_ioc_program {
@@ -313,14 +312,13 @@ struct gpumem_ioc_program {
 	__s64 priority;
 	__u64 group;
 	__u64 limit;
-	__u64 freed;
 	__u64 used;
-	__u64 reserved[2];
+	__u64 reserved[3];
 };
 
 /**
  * struct gpumem_ioc_label - what a file is to its program. Zero or "" leaves a field as it is.
- * @address: where the program has it mapped
+ * @address: where the program has it mapped; all ones if it no longer has
  * @sequence: 1 for the program's first file, and so on
  * @allocator: the call that made it
  * @reason: why it is held firmly
@@ -334,6 +332,19 @@ struct gpumem_ioc_label {
 	__u64 sequence;
 	char allocator[32];
 	char reason[96];
+};
+
+/**
+ * struct gpumem_ioc_pause - a process, by one of these two.
+ * @pid: in the daemon's PID namespace, or 0. Out: the process that @directory belongs to.
+ * @directory: the name in devN (@device) of the directory of its temporaries, or ""
+ */
+struct gpumem_ioc_pause {
+	__u32 flags;
+	__u32 device;
+	__u32 pid;
+	__u32 reserved[5];
+	char directory[256];
 };
 
 #define GPUMEM_IOC_TYPE 0xe7
@@ -493,7 +504,21 @@ struct gpumem_ioc_label {
  */
 #define GPUMEM_IOC_PROGRAM GPUMEM_IOC_(0x40, program)
 
-/** GPUMEM_IOC_LABEL - control: describe one of this descriptor's temporaries. */
+/**
+ * GPUMEM_IOC_LABEL - control: describe a file that was allocated after GPUMEM_IOC_PROGRAM; EPERM
+ * for any other. EINVAL unless each text is printable ASCII that ends with a NUL.
+ */
 #define GPUMEM_IOC_LABEL GPUMEM_IOC_(0x41, label)
+
+/**
+ * GPUMEM_IOC_PAUSE - control: recall a process's leases, have their files swapped out, and make its
+ * later uses wait. It returns at once. DRY_RUN changes nothing. EPERM unless the caller is that
+ * process's user, root or the mounting user; ESRCH if it is not connected to the daemon; EOPNOTSUPP
+ * if it has never had a lease; ENOTDIR if @directory is not a control descriptor's.
+ */
+#define GPUMEM_IOC_PAUSE GPUMEM_IOC_(0x42, pause)
+
+/** GPUMEM_IOC_RESUME - control: undo GPUMEM_IOC_PAUSE, with the same flags and permissions. */
+#define GPUMEM_IOC_RESUME GPUMEM_IOC_(0x43, pause)
 
 #endif

@@ -174,9 +174,6 @@ static void discard(struct gm_file *file)
 		gpumem_private_drop(file->buffer, file->placed);
 	if (file->granted)
 		control(file, GPUMEM_IOC_RELEASE, &request);
-	if (file->granted && gm_run.limit)
-		gm_room_announce(GPUMEM_IOC_HANDLE_DEVICE(file->handle), file->granted,
-				 &(uint64_t){ 0 });
 	free(file);
 }
 
@@ -233,7 +230,7 @@ static int create(struct gm_file *file, unsigned int device, uint64_t granule)
 	int err = gm_run.keep ? gpumem_temp_keep(mount, device) : 0;
 
 	/* Each time, since the daemon may be a new one. `gpumem run` has seen that it agrees. */
-	gm_room_announce(device, 0, &used);
+	gm_room_announce(device, &used);
 	while (!err &&
 	       (err = gpumem_private_control(mount, device, GPUMEM_IOC_ALLOC, &alloc)) == -EINTR)
 		err = 0;

@@ -235,8 +235,8 @@ int gm_budget_read(unsigned int device, struct gm_budget *budget);
 /** gm_budget_of_gpu() - the same for the device on a GPU. Return: that device, or an error. */
 int gm_budget_of_gpu(int ordinal, struct gm_budget *budget);
 
-/** gm_room_announce() - tell the daemon the options and what was @freed; learn what is @used. */
-int gm_room_announce(unsigned int device, uint64_t freed, uint64_t *used);
+/** gm_room_announce() - tell the daemon the options, and learn what is @used. */
+int gm_room_announce(unsigned int device, uint64_t *used);
 
 /**
  * gm_room_make() - have the daemon give memory back to the driver, which has just refused some.

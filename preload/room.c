@@ -23,7 +23,7 @@ int gm_current_gpu(void)
 	return GM_REAL(cuCtxGetDevice, &device) ? -1 : device;
 }
 
-int gm_room_announce(unsigned int device, uint64_t freed, uint64_t *used)
+int gm_room_announce(unsigned int device, uint64_t *used)
 {
 	struct gpumem_ioc_program program = {
 		.flags = gm_run.swappable ? GPUMEM_IOC_SWAPPABLE : 0,
@@ -31,7 +31,6 @@ int gm_room_announce(unsigned int device, uint64_t freed, uint64_t *used)
 		.priority = gm_run.priority,
 		.group = gm_run.group,
 		.limit = gm_run.limit,
-		.freed = freed,
 	};
 	int err = gpumem_private_control(gm_session_open(), device, GPUMEM_IOC_PROGRAM, &program);
 
@@ -122,7 +121,7 @@ int gm_budget_read(unsigned int device, struct gm_budget *budget)
 	budget->allowed = UINT64_MAX;
 	if (!gm_run.limit)
 		return 0;
-	used = gm_room_announce(device, 0, &used) ? budget->own : used;
+	used = gm_room_announce(device, &used) ? budget->own : used;
 	budget->allowed = (gm_run.limit - MIN(used, gm_run.limit)) & -budget->granule;
 	budget->free = MIN(budget->free, budget->allowed);
 	return 0;
@@ -159,7 +158,6 @@ static bool pass_through(struct gpumem *mount, unsigned int device, uint64_t siz
 		gpumem_private_control(mount, device, GPUMEM_IOC_EVICT, &file);
 	}
 	gpumem_temp_free(mount, handle);
-	gm_room_announce(device, size, &(uint64_t){ 0 });
 	return !err || err == -EINTR;
 }
 

@@ -25,6 +25,8 @@ static const struct command {
 	{ "unpin", gm_command_unpin, "let files be swapped out again" },
 	{ "prefetch", gm_command_prefetch, "bring files to the device" },
 	{ "evict", gm_command_evict, "swap files out, or make room for another program" },
+	{ "pause", gm_command_pause, "keep a swappable program off the GPU" },
+	{ "resume", gm_command_resume, "let a paused program go on" },
 	{ "rm", gm_command_rm, "delete files, and wait for their memory" },
 	{ "compact", gm_command_compact, "give spare memory back to the driver" },
 	{ "load", gm_command_load, "copy files and folders in, atomically and faster than cp" },

@@ -18,32 +18,6 @@ void gm_lessee_free(struct gm_lessee *lessee)
 	free(lessee);
 }
 
-static bool is_lessee(const struct gm_lessee *lessee, const struct gm_leased *file)
-{
-	const struct gm_lease *lease;
-
-	LIST_FOREACH(lease, &file->leases, of_file)
-		if (lease->lessee == lessee)
-			return true;
-	return false;
-}
-
-uint64_t gm_lessee_available(struct gm_lessee *lessee, struct gm_device *device)
-{
-	struct gm_leased *file;
-	int64_t cap, room;
-
-	gm_lock(device->core);
-	cap = device->lost ? 0 : gm_round_down(gm_device_cap(device), device->granule);
-	room = cap - gm_device_firm_bytes(device);
-	gm_for_each_leased(file, device) if (!gm_alloc_firm(file->alloc) &&
-					     (file->overdue || is_lessee(lessee, file))) room -=
-		gm_alloc_mapped_size(file->alloc);
-	room = MIN(room, cap - device->tally.used + gm_staging_room(device->core));
-	gm_unlock(device->core);
-	return (uint64_t)MAX(0, room);
-}
-
 /* The caller has the allocation's gate, so its size is not changing. */
 static int lease_add(struct gm_lease *lease, struct gm_alloc *alloc, bool attached)
 {

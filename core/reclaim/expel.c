@@ -88,17 +88,22 @@ static void expel(struct gm_lease *lease)
 		pthread_cond_broadcast(&lease->lessee->core->tick);
 }
 
-void gm_lease_expel(struct gm_lease *lease)
+void gm_lessee_demote(struct gm_lessee *lessee)
 {
-	struct gm_lessee *lessee = lease->lessee;
-
 	gm_lock(lessee->core);
-	expel(lease);
 	if (!lessee->demoted) {
 		lessee->demoted = true;
 		gm_queue_reorder(lessee->core, lessee);
 	}
 	gm_unlock(lessee->core);
+}
+
+void gm_lease_expel(struct gm_lease *lease)
+{
+	gm_lessee_demote(lease->lessee);
+	gm_lock(lease->lessee->core);
+	expel(lease);
+	gm_unlock(lease->lessee->core);
 }
 
 void gm_lessee_pause(struct gm_lessee *lessee, bool paused)

@@ -13,6 +13,7 @@
 
 #include "common/thread.h"
 #include "fs/attach/serve.h"
+#include "fs/attach/pause.h"
 #include "fs/daemon/peer.h"
 #include "fs/daemon/refusal.h"
 #include "fs/supervise/keeper.h"
@@ -180,6 +181,9 @@ static void connection_free(struct gm_connection *connection)
 	}
 	if (connection->subscriber.recalls)
 		gm_connection_give(connection, GM_QUOTA_CONNECTIONS);
+	gm_tree_lock(&fs->tree);
+	gm_standing_leave(connection);
+	gm_tree_unlock(&fs->tree);
 	gm_subscriber_close(&connection->subscriber);
 	gm_tree_lock(&connection->fs->tree);
 	gm_peer_put(fs, connection->process);
@@ -400,6 +404,10 @@ static int revive(struct gm_connections *connections, struct gm_connection *conn
 		TAILQ_REMOVE(&connection->backlog, pending, link);
 		gm_pending_free(pending);
 	}
+	gm_tree_lock(&connection->fs->tree);
+	if (connection->subscriber.recalls)
+		gm_standing_join(connection);
+	gm_tree_unlock(&connection->fs->tree);
 	gm_mutex_lock(&connections->lock);
 	err = gm_subscriber_revive(&connection->subscriber) ?: start_server(connection);
 	if (!err)

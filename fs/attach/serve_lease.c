@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "fs/attach/serve_lease.h"
 
+#include "fs/attach/pause.h"
 #include "fs/daemon/refusal.h"
 
 int gm_serve_subscribe(struct server *server)
@@ -24,6 +25,10 @@ int gm_serve_subscribe(struct server *server)
 	err = gm_subscriber_open(subscriber, uid, connection->peer.pid, server->fds);
 	if (err && first)
 		gm_quota_give(quotas, uid, GM_QUOTA_CONNECTIONS, 1);
+	gm_tree_lock(&connection->fs->tree);
+	if (!err)
+		gm_standing_join(connection);
+	gm_tree_unlock(&connection->fs->tree);
 	server->reply.count = err ? 0 : 2;
 	return err;
 }

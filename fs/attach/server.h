@@ -56,6 +56,7 @@ struct gm_connection {
 	unsigned int threads;
 	LIST_HEAD(, server) waiting;
 	LIST_ENTRY(gm_connection) link;
+	LIST_ENTRY(gm_connection) of_process; /* see pause.h */
 };
 
 /* A thread, and the request that it is serving. */

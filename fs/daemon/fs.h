@@ -108,7 +108,6 @@ struct gm_fs {
 	struct gm_mutex settings_lock, changing_lock; /* see settings.c */
 	LIST_HEAD(, gm_file) files; /* the open ones, under the tree's lock */
 	struct gm_table file_numbers; /* likewise */
-	LIST_HEAD(, gm_program) programs; /* likewise */
 	struct gm_peer *peers; /* by pid, likewise */
 	struct gm_ending *endings; /* likewise */
 	struct gm_task ender;

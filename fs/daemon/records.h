@@ -30,6 +30,7 @@ enum gm_fs_record {
 	GM_RECORD_ATTACHMENT,
 	GM_RECORD_REQUEST,
 	GM_RECORD_ENDING,
+	GM_RECORD_PROGRAM,
 };
 
 /* The last numbers that were given out. */
@@ -92,6 +93,27 @@ struct gm_xattr_record {
 	uint32_t payer, name_size;
 };
 
+/* The programs that share a --limit on one device. @id is 0 for a program that shares none. */
+struct gm_group {
+	uint64_t id;
+	uint32_t uid, device;
+};
+
+#define GM_LABEL_XATTR "label"
+
+/*
+ * The value of that attribute. The members from @address on are those of struct gpumem_ioc_label.
+ * @charged: what the file counts against @group. @swappable: the program, @pid, leases its files.
+ */
+struct gm_label {
+	struct gm_group group;
+	uint64_t charged;
+	int32_t pid;
+	uint32_t swappable;
+	uint64_t address, sequence;
+	char allocator[32], reason[96];
+};
+
 /* Unless it is outdated, the @count sources follow; 0 stands for one that was given twice. */
 struct gm_derived_record {
 	uint64_t node, outdated_ns;
@@ -131,6 +153,14 @@ struct gm_client_record {
 	uint32_t file, keep;
 };
 
+/* What GPUMEM_IOC_PROGRAM has said about a control descriptor. */
+struct gm_program_record {
+	uint64_t group, limit;
+	uint32_t file, reserved;
+	int32_t priority;
+	uint32_t swappable;
+};
+
 /* A struct gpumem_ioc_member follows for each member. */
 struct gm_set_record {
 	uint64_t number;
@@ -168,6 +198,11 @@ struct gm_events_record {
 /* The bytes of the ring follow, from @offset on. */
 struct gm_event_block_record {
 	uint64_t offset;
+};
+
+enum {
+	GM_CONNECTION_PAUSED = 1 << 0,
+	GM_CONNECTION_DEMOTED = 1 << 1, /* a file of this program has been deleted */
 };
 
 /* A client of the attach socket. Its descriptors are kept under @key, the socket's SO_COOKIE. */

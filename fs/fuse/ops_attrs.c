@@ -169,7 +169,7 @@ static void op_getxattr(fuse_req_t req, fuse_ino_t id, const char *name, size_t 
 
 static void op_listxattr(fuse_req_t req, fuse_ino_t id, size_t room)
 {
-	const struct gm_node *node = gm_req_node(req, id);
+	struct gm_node *node = gm_req_node(req, id);
 	char *list = NULL;
 	ssize_t length;
 

@@ -5,6 +5,7 @@
 #include "fs/fuse/invalidate.h"
 #include "fs/ioctl/ioctl.h"
 #include "fs/tree/control.h"
+#include "fs/tree/label.h"
 #include "fs/tree/temp.h"
 #include "fs/tree/priority.h"
 
@@ -12,13 +13,20 @@ _Static_assert(GM_RESIDENT == GPUMEM_IOC_RESIDENT && GM_PARTIAL == GPUMEM_IOC_PA
 		       GM_SWAPPED == GPUMEM_IOC_SWAPPED,
 	       "the states are passed on as they are");
 
+/* Deleting a program's file leaves it the memory, which it may still map, label and release. */
+static bool is_findable(const struct gm_ioctl_call *call, struct gm_node *node)
+{
+	return node->nlink || (call->client && call->client->program.file &&
+			       gm_label_get(node, &(struct gm_label){ 0 }));
+}
+
 int gm_ioctl_find(const struct gm_ioctl_call *call, uint64_t handle, uint64_t generation,
 		  struct gm_node **out)
 {
 	struct gm_node *node = gm_node_find(&call->fs->tree, handle);
 	struct gm_alloc_stat stat;
 
-	if (!node || !node->nlink)
+	if (!node || !is_findable(call, node))
 		return -ENOENT;
 	if (!gm_fs_owns(call->fs, call->caller.uid, node))
 		return -EACCES;

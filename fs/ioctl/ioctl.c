@@ -65,6 +65,9 @@ static const struct entry table[] = {
 	{ CALL(UNPIN_SET, unpin_set, unset), .needs = CONTROL },
 
 	{ ON_DEVICE(PROGRAM, program, program), .flags = GPUMEM_IOC_SWAPPABLE, .needs = CONTROL },
+	{ ON_FILE(LABEL, label, label), .needs = CONTROL },
+	{ ON_DEVICE(PAUSE, pause, pause), .flags = GPUMEM_IOC_DRY_RUN, .needs = CONTROL },
+	{ ON_DEVICE(RESUME, resume, pause), .flags = GPUMEM_IOC_DRY_RUN, .needs = CONTROL },
 };
 
 static const struct entry *find_entry(unsigned int command)

@@ -42,6 +42,8 @@ struct gm_ioctl_call {
 		struct gpumem_ioc_set *set;
 		struct gpumem_ioc_unset *unset;
 		struct gpumem_ioc_program *program;
+		struct gpumem_ioc_label *label;
+		struct gpumem_ioc_pause *pause;
 	};
 };
 
@@ -62,26 +64,6 @@ static inline void gm_ioctl_done(const struct gm_ioctl_call *call, int err)
 int gm_ioctl_find(const struct gm_ioctl_call *call, uint64_t handle, uint64_t generation,
 		  struct gm_node **node);
 
-/** struct gm_program - a client under `gpumem run`; under the tree's lock. @used: by device. */
-struct gm_program {
-	uid_t uid;
-	int priority;
-	uint64_t group, limit;
-	LIST_ENTRY(gm_program) link;
-	uint64_t used[];
-};
-
-/** gm_program_charge() - count a new temporary, if the caller is a program. Return: 0 or -EDQUOT.
- */
-int gm_program_charge(const struct gm_ioctl_call *call, unsigned int device, uint64_t bytes);
-void gm_program_refund(const struct gm_ioctl_call *call, unsigned int device, uint64_t bytes);
-
-/** gm_program_adopt() - give the caller's new directory what its program asked for. */
-void gm_program_adopt(const struct gm_ioctl_call *call, struct gm_node *root);
-
-/** gm_program_free() - under the tree's lock. @program may be NULL. */
-void gm_program_free(struct gm_program *program);
-
 /** struct gm_client - what a control descriptor owns. */
 struct gm_client {
 	const struct gm_file *file;
@@ -90,7 +72,8 @@ struct gm_client {
 	struct gm_set *sets; /* by number */
 	uint64_t last_set;
 	struct gm_peer *remover; /* who has used DELETE_KILLS; under the tree's lock */
-	struct gm_program *program; /* NULL until it has used PROGRAM; likewise */
+	struct gm_program_record program; /* likewise; its @file is 0 until it has used PROGRAM */
+	gm_slot program_slot;
 	bool keep;
 	atomic_bool has_reserves; /* it has used MAKE_ROOM; this needs no lock */
 	struct gm_node *roots[]; /* by device; see fs/tree/temp.h */
@@ -130,7 +113,23 @@ void gm_client_free(struct gm_fs *fs, struct gm_client *client);
 
 void gm_client_end_sets(struct gm_fs *fs, struct gm_client *client);
 
-/* The handlers, in mount.c, file.c, temp.c, set.c and program.c */
+/** gm_programs_restore() - the part of gm_clients_restore() for GPUMEM_IOC_PROGRAM. */
+int gm_programs_restore(struct gm_fs *fs);
+
+/**
+ * gm_program_charge() - if the descriptor is a program's, label its new file @node, which is in
+ * @root, and count it as @bytes against the limit. Return: 0, -EDQUOT, -ENOSPC or -ENOMEM.
+ */
+int gm_program_charge(const struct gm_ioctl_call *call, const struct gm_node *root,
+		      struct gm_node *node, uint64_t bytes);
+
+/** gm_program_refund() - under the tree's lock: the program has freed @call->node. */
+void gm_program_refund(const struct gm_ioctl_call *call);
+
+/** gm_program_is_paused() - whether the process whose directory is @root is paused. */
+bool gm_program_is_paused(struct gm_fs *fs, const struct gm_node *root);
+
+/* The handlers, in mount.c, file.c, temp.c, set.c, program.c and pause.c */
 typedef int gm_handler(struct gm_ioctl_call *call);
 gm_handler gm_ioctl_explain;
 gm_handler gm_ioctl_info, gm_ioctl_device, gm_ioctl_evict_device, gm_ioctl_compact,
@@ -140,6 +139,7 @@ gm_handler gm_ioctl_stat, gm_ioctl_pin, gm_ioctl_unpin, gm_ioctl_prefetch, gm_io
 gm_handler gm_ioctl_alloc, gm_ioctl_release, gm_ioctl_release_all, gm_ioctl_directory,
 	gm_ioctl_finalize, gm_ioctl_is_finalized, gm_ioctl_sweep;
 gm_handler gm_ioctl_pin_set, gm_ioctl_unpin_set;
-gm_handler gm_ioctl_program;
+gm_handler gm_ioctl_program, gm_ioctl_label;
+gm_handler gm_ioctl_pause, gm_ioctl_resume;
 
 #endif

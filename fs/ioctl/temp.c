@@ -99,7 +99,8 @@ int gm_clients_restore(struct gm_fs *fs)
 		}
 	}
 	return gm_records_each(fs->supervision.journal, GM_RECORD_CLIENT, restore, fs) ?:
-		       gm_sets_restore(fs);
+		       gm_sets_restore(fs)					       ?:
+		       gm_programs_restore(fs);
 }
 
 void gm_client_free(struct gm_fs *fs, struct gm_client *client)
@@ -108,7 +109,7 @@ void gm_client_free(struct gm_fs *fs, struct gm_client *client)
 	if (client->remover)
 		gm_peer_drop(fs, client->slot);
 	set_remover(fs, client, NULL);
-	gm_program_free(client->program);
+	gm_batch_drop(&fs->tree.batch, client->program_slot);
 	gm_tree_unlock(&fs->tree);
 	gm_client_end_sets(fs, client);
 	for (unsigned int i = 0; client->has_reserves && i < fs->device_count; i++)
@@ -186,9 +187,11 @@ static int get_root(const struct gm_ioctl_call *call, unsigned int device, struc
 			break;
 		gm_tree_lock(&fs->tree);
 		GM_NODE_SET(&fs->tree, client->roots[device], provisional, false);
+		if (client->program.priority)
+			GM_NODE_SET(&fs->tree, client->roots[device], priority,
+				    (int16_t)client->program.priority);
 		gm_client_save(fs, client);
 		gm_tree_unlock(&fs->tree);
-		gm_program_adopt(call, client->roots[device]);
 	}
 	gm_mutex_unlock(&client->lock);
 	return err;
@@ -235,7 +238,7 @@ static int give_size(const struct gm_ioctl_call *call, struct gm_alloc *alloc, u
 	return 0;
 }
 
-static int make(const struct gm_ioctl_call *call, uint64_t size)
+static int make(const struct gm_ioctl_call *call, uint64_t size, uint64_t charge)
 {
 	struct gm_tree *tree = &call->fs->tree;
 	struct gm_node *root, *node;
@@ -244,7 +247,10 @@ static int make(const struct gm_ioctl_call *call, uint64_t size)
 	if (err)
 		return err;
 	call->op->priority = gm_node_priority(node);
-	err = give_size(call, node->alloc, size);
+	/* It is charged first, so that a request past the limit evicts nobody. */
+	err = gm_program_charge(call, root, node, charge) ?: give_size(call, node->alloc, size);
+	if (!err && gm_program_is_paused(call->fs, root))
+		gm_alloc_evict(call->op, node->alloc);
 
 	gm_tree_lock(tree);
 	if (err)
@@ -262,22 +268,13 @@ int gm_ioctl_alloc(struct gm_ioctl_call *call)
 {
 	const struct gpumem_ioc_alloc *request = call->alloc;
 	const uint64_t granule = call->fs->devices[request->device].config.granularity;
-	uint64_t charge;
 	int64_t size;
-	int err;
 
 	if (request->mode & ~ACCESSPERMS || request->start >= granule)
 		return -EINVAL;
 	if (__builtin_mul_overflow(request->count, request->size, &size))
 		return -EOVERFLOW;
-	charge = roundup((uint64_t)size + request->start, granule);
-	err = gm_program_charge(call, request->device, charge);
-	if (err)
-		return err;
-	err = make(call, (uint64_t)size);
-	if (err)
-		gm_program_refund(call, request->device, charge);
-	return err;
+	return make(call, (uint64_t)size, roundup((uint64_t)size + request->start, granule));
 }
 
 int gm_ioctl_release(struct gm_ioctl_call *call)
@@ -288,6 +285,7 @@ int gm_ioctl_release(struct gm_ioctl_call *call)
 
 	gm_mutex_lock(&call->client->lock);
 	gm_tree_lock(tree);
+	gm_program_refund(call);
 	if (node->nlink)
 		err = gm_temp_release(tree, call->client->roots[node->device], node);
 	gm_ioctl_done(call, err);

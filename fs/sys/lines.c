@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 /* The files in sys/ that are read as JSON Lines: allocations, events and ctl. */
+#include <inttypes.h>
 #include <limits.h>
 #include <string.h>
 
@@ -7,6 +8,7 @@
 #include "fs/daemon/process.h"
 #include "fs/sys/sys.h"
 #include "fs/tree/control.h"
+#include "fs/tree/label.h"
 #include "fs/tree/temp.h"
 
 #define MAX_HOLDERS 1024 /* that one line names */
@@ -15,7 +17,8 @@ struct row {
 	struct gm_alloc_stat stat;
 	const char *path;
 	size_t holders;
-	bool temporary;
+	bool temporary, labelled, swappable;
+	struct gm_label label;
 	struct gm_holder_view views[MAX_HOLDERS];
 	char buffer[PATH_MAX];
 };
@@ -32,6 +35,8 @@ static bool describe(struct gm_fs *fs, const struct gm_file *file, struct gm_all
 	row->path = gm_node_path(node, row->buffer, sizeof(row->buffer));
 	row->holders = gm_holder_view(&fs->tree, node, row->views, MAX_HOLDERS);
 	row->temporary = gm_temp_is_or_was(node);
+	row->labelled = gm_label_get(node, &row->label);
+	row->swappable = gm_label_is_swappable(&fs->tree, node);
 	return true;
 }
 
@@ -72,6 +77,19 @@ static void print_figures(const struct row *row, FILE *out)
 	fwrite_unlocked(text, 1, (size_t)(at - text), out);
 }
 
+static void print_label(const struct row *row, FILE *out)
+{
+	const struct gm_label *label = &row->label;
+
+	fprintf(out,
+		",\"program\":%d,\"swappable\":%s,\"address\":%" PRIu64 ",\"sequence\":%" PRIu64
+		",\"allocator\":",
+		label->pid, row->swappable ? "true" : "false", label->address, label->sequence);
+	gm_json_text(out, "allocator", label->allocator, "");
+	fputs_unlocked(",\"reason\":", out);
+	gm_json_text(out, "reason", label->reason, "");
+}
+
 /* A descriptor can outlive the process that opened it. */
 static void drop_dead(struct row *row)
 {
@@ -105,6 +123,8 @@ static void print_row(struct row *row, FILE *out)
 	fputs_unlocked("{\"path\":", out);
 	gm_json_text(out, "path", row->path, "");
 	print_figures(row, out);
+	if (row->labelled)
+		print_label(row, out);
 	print_holds(row, out);
 	fputs_unlocked(row->stat.deleted ? ",\"deleted\":true" : ",\"deleted\":false", out);
 	fputs_unlocked(",\"holders\":[", out);

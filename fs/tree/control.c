@@ -12,6 +12,7 @@
 
 #include "common/size.h"
 #include "fs/tree/derived.h"
+#include "fs/tree/label.h"
 #include "fs/tree/priority.h"
 #include "fs/tree/temp.h"
 
@@ -28,6 +29,9 @@ enum control {
 	START,
 	MERGE,
 	PRIORITY,
+	ADDRESS, /* from here on, only a program's file has them */
+	SEQUENCE,
+	ALLOCATOR,
 	CONTROLS
 };
 
@@ -45,6 +49,9 @@ static const struct {
 	[START] = { .name = "start" },
 	[MERGE] = { "merge", .on_directories = true },
 	[PRIORITY] = { "priority", .on_directories = true },
+	[ADDRESS] = { "address", .listed = true },
+	[SEQUENCE] = { "sequence", .listed = true },
+	[ALLOCATOR] = { "allocator", .listed = true },
 };
 
 const char *gm_state_name(enum gm_state state)
@@ -73,6 +80,20 @@ static enum control find(const struct gm_node *node, const char *name)
 		    (gm_node_is_file(node) || (directory && controls[control].on_directories)))
 			return control;
 	return CONTROLS;
+}
+
+static int format_label(struct gm_node *node, enum control control, char value[GM_CONTROL_MAX])
+{
+	struct gm_label label;
+
+	gm_label_get(node, &label);
+	if (control == ADDRESS && label.address)
+		return snprintf(value, GM_CONTROL_MAX, "0x%" PRIx64, label.address);
+	if (control == SEQUENCE && label.sequence)
+		return snprintf(value, GM_CONTROL_MAX, "%" PRIu64, label.sequence);
+	if (control == ALLOCATOR && *label.allocator)
+		return snprintf(value, GM_CONTROL_MAX, "%s", label.allocator);
+	return -ENODATA;
 }
 
 static int format(struct gm_fs *fs, struct gm_node *node, enum control control,
@@ -104,7 +125,7 @@ static int format(struct gm_fs *fs, struct gm_node *node, enum control control,
 	case START:
 		return snprintf(value, GM_CONTROL_MAX, "%" PRIu32, stat.start);
 	default:
-		return -ENODATA;
+		return format_label(node, control, value);
 	}
 }
 
@@ -213,10 +234,17 @@ static bool is_handle(const char *text)
 	return strspn(text, "0123456789abcdefABCDEF") == HANDLE_DIGITS && !text[HANDLE_DIGITS];
 }
 
+static bool is_address(const char *text)
+{
+	const size_t digits = strncmp(text, "0x", 2) ? 0 : strspn(text + 2, "0123456789abcdef");
+
+	return digits && digits <= HANDLE_DIGITS && !text[2 + digits];
+}
+
 static int apply(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, uid_t caller,
 		 enum control control, const char *text)
 {
-	uint64_t generation;
+	uint64_t number;
 
 	switch (control) {
 	case PIN:
@@ -224,7 +252,12 @@ static int apply(struct gm_op *op, struct gm_fs *fs, struct gm_node *node, uid_t
 	case STATE:
 		return set_state(op, node->alloc, text);
 	case GENERATION:
-		return gm_count_parse(text, &generation) ? -EINVAL : 0;
+	case SEQUENCE:
+		return gm_count_parse(text, &number) ? -EINVAL : 0;
+	case ADDRESS:
+		return is_address(text) ? 0 : -EINVAL;
+	case ALLOCATOR:
+		return 0;
 	case HANDLE:
 		return is_handle(text) ? 0 : -EINVAL;
 	case SHARE:
@@ -275,12 +308,14 @@ int gm_control_remove(struct gm_fs *fs, struct gm_node *node, uid_t caller, cons
 	return control == CONTROLS ? -EINVAL : 0;
 }
 
-size_t gm_control_list(const struct gm_node *node, char *list)
+size_t gm_control_list(struct gm_node *node, char *list)
 {
+	char value[GM_CONTROL_MAX];
 	size_t size = 0;
 
 	for (enum control control = 0; control < CONTROLS; control++) {
-		if (!controls[control].listed || !gm_node_is_file(node))
+		if (!controls[control].listed || !gm_node_is_file(node) ||
+		    (control >= ADDRESS && format_label(node, control, value) < 0))
 			continue;
 		if (list)
 			stpcpy(stpcpy(list + size, GM_CONTROL_PREFIX), controls[control].name);

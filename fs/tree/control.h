@@ -9,7 +9,7 @@
 #include "fs/daemon/fs.h"
 
 #define GM_CONTROL_PREFIX "user.gpumem."
-#define GM_CONTROL_MAX 24 /* the longest value, with a NUL */
+#define GM_CONTROL_MAX 32 /* the longest value, with a NUL */
 
 /** gm_control_get() - Return: the value's length, -ENODATA or -ESTALE. */
 int gm_control_get(struct gm_fs *fs, struct gm_node *node, const char *name,
@@ -26,7 +26,7 @@ int gm_control_remove(struct gm_fs *fs, struct gm_node *node, uid_t caller, cons
 int gm_control_share(struct gm_fs *fs, struct gm_node *node, uid_t caller, bool readers);
 
 /** gm_control_list() - as gm_xattr_list(), for the ones that are listed. */
-size_t gm_control_list(const struct gm_node *node, char *list);
+size_t gm_control_list(struct gm_node *node, char *list);
 
 /** gm_state_name() - "resident", "partial" or "swapped". */
 const char *gm_state_name(enum gm_state state);

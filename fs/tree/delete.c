@@ -8,15 +8,13 @@
 #include "fs/daemon/settings.h"
 #include "fs/tree/ender.h"
 #include "fs/tree/holder.h"
-#include "fs/tree/temp.h"
+#include "fs/tree/label.h"
 
 /** struct deletion - @endings: one for each process, whose permission is still to be checked. */
 struct deletion {
 	struct gm_fs *fs;
 	const struct gm_caller *caller;
 	pid_t remover;
-	struct gm_node *node;
-	bool temporary;
 	struct gm_ending *endings;
 };
 
@@ -38,10 +36,10 @@ static bool kills(const struct deletion *deletion)
 	       gm_settings_get(deletion->fs).delete_mode == GM_DELETE_KILL;
 }
 
-static int add_ending(struct deletion *deletion, struct gm_peer *peer)
+static int add_ending(struct deletion *deletion, struct gm_node *node, struct gm_peer *peer)
 {
 	char buffer[PATH_MAX];
-	const char *path = gm_node_path(deletion->node, buffer, sizeof(buffer));
+	const char *path = gm_node_path(node, buffer, sizeof(buffer));
 	struct gm_ending *ending = malloc(sizeof(*ending) + strlen(path) + 1);
 
 	if (!ending)
@@ -49,11 +47,11 @@ static int add_ending(struct deletion *deletion, struct gm_peer *peer)
 	*ending = (struct gm_ending){
 		.next = deletion->endings,
 		.peer = peer,
-		.ino = deletion->node->ino,
+		.ino = node->ino,
 		.remover = deletion->remover,
 		.remover_thread = deletion->caller->thread,
 		.remover_uid = deletion->caller->uid,
-		.record = gm_node_event(deletion->node),
+		.record = gm_node_event(node),
 		.unless_answered = true,
 	};
 	stpcpy(ending->path, path);
@@ -62,22 +60,21 @@ static int add_ending(struct deletion *deletion, struct gm_peer *peer)
 	return 0;
 }
 
-static int find_endings(struct deletion *deletion)
+static int find_endings(struct deletion *deletion, struct gm_node *node)
 {
-	struct gm_holder *holder = gm_holder_first(&deletion->fs->tree, deletion->node->ino, 0);
+	const bool of_program = gm_label_is_swappable(&deletion->fs->tree, node);
+	const struct gm_peer *last = NULL;
+	struct gm_holder *holder = gm_holder_first(&deletion->fs->tree, node->ino, 0);
 
 	for (; holder; holder = gm_holder_next(holder)) {
 		if (holder->asleep || !holder->peer || holder->pid == deletion->remover)
 			continue;
-		if ((!deletion->endings || deletion->endings->peer != holder->peer) &&
-		    add_ending(deletion, holder->peer))
+		if (holder->peer != last && add_ending(deletion, node, holder->peer))
 			return -ENOMEM;
-		if (holder->kind != GM_HOLD_LEASE || deletion->temporary)
+		last = holder->peer;
+		if (holder->kind != GM_HOLD_LEASE || of_program)
 			deletion->endings->unless_answered = false;
 	}
-	for (struct gm_ending *ending = deletion->endings; ending; ending = ending->next)
-		if (gm_ending_save(deletion->fs, ending))
-			return -ENOMEM;
 	return 0;
 }
 
@@ -99,27 +96,76 @@ static void start_endings_relock(const struct deletion *deletion, bool deleted)
 	}
 }
 
+/* The next of the file's copies that has been unlinked already. */
+static struct gm_node *next_copy(struct gm_tree *tree, struct gm_node *source, struct gm_node *copy)
+{
+	do
+		copy = gm_watch_next_copy(&tree->watches, source, copy);
+	while (copy && copy->nlink);
+	return copy;
+}
+
+static int find_all_endings(struct deletion *deletion, struct gm_node *node)
+{
+	int err = find_endings(deletion, node);
+
+	for (struct gm_node *copy = NULL;
+	     !err && (copy = next_copy(&deletion->fs->tree, node, copy));)
+		err = find_endings(deletion, copy);
+	for (struct gm_ending *ending = deletion->endings; !err && ending; ending = ending->next)
+		err = gm_ending_save(deletion->fs, ending) ? -ENOMEM : 0;
+	return err;
+}
+
+/* This may free a file that has no name. */
+static void take_from_lessees(struct gm_fs *fs, struct gm_node *node)
+{
+	gm_node_open(node);
+	if (gm_label_is_swappable(&fs->tree, node))
+		gm_leased_expel(fs, node);
+	else
+		gm_leased_revoke(fs, node);
+	gm_node_close(&fs->tree, node);
+}
+
+static void doom_copies(struct gm_tree *tree, struct gm_node *source)
+{
+	for (struct gm_node *copy = NULL;
+	     (copy = gm_watch_next_copy(&tree->watches, source, copy));)
+		gm_watch_doom(&tree->watches, copy);
+}
+
+static bool concerns_holders(struct gm_tree *tree, struct gm_node *node)
+{
+	if (!gm_node_is_file(node) || node->nlink > 1 ||
+	    gm_watch_is_replaceable(&tree->watches, node))
+		return false;
+	return node->opens || gm_watch_next_copy(&tree->watches, node, NULL);
+}
+
 int gm_delete(struct gm_fs *fs, const struct gm_caller *caller, struct gm_entry *entry)
 {
+	struct deletion deletion = { .fs = fs, .caller = caller };
 	struct gm_node *node = entry->node;
-	struct deletion deletion = { fs, caller, .node = node };
 	int err;
 
-	if (!gm_node_is_file(node) || node->nlink > 1 || !node->opens)
+	if (!concerns_holders(&fs->tree, node))
 		return gm_dir_unlink(&fs->tree, entry);
 	deletion.remover = gm_process_of(caller->thread);
-	deletion.temporary = gm_temp_root(node);
 	if (is_in_own_directory(entry, deletion.remover))
 		return gm_dir_unlink(&fs->tree, entry);
 
-	err = kills(&deletion) ? find_endings(&deletion) : 0;
+	err = kills(&deletion) ? find_all_endings(&deletion, node) : 0;
 	if (!err) {
+		for (struct gm_node *copy = next_copy(&fs->tree, node, NULL), *next; copy;
+		     copy = next) {
+			next = next_copy(&fs->tree, node, copy);
+			take_from_lessees(fs, copy);
+		}
+		doom_copies(&fs->tree, node);
 		gm_node_open(node);
 		gm_dir_unlink(&fs->tree, entry);
-		if (deletion.temporary)
-			gm_leased_expel(fs, node);
-		else
-			gm_leased_revoke(fs, node);
+		take_from_lessees(fs, node);
 		gm_node_close(&fs->tree, node);
 	}
 	start_endings_relock(&deletion, !err);

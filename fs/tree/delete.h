@@ -6,11 +6,12 @@
  *   open, or a working set     keeps the file                     the same
  *   attached                   keeps the file                     is ended
  *   lessee                     is recalled, and loses the file    and is ended if it never answers
- *   lessee of a temporary      is swapped out, and queues last    is ended
+ *   a swappable program        is swapped out, and queues last    is ended
  *
  * Every other way of losing a name is replacing, which leaves the holders alone. Those go straight
  * to gm_dir_unlink(). So does a process's unlink in its own temporary directory, where loaders put
- * what they have replaced.
+ * what they have replaced, and the unlink of a derived file. But a derived file is deleted
+ * once a user has unlinked both it and a source, in either order, as `rm -r` of a model does.
  */
 #ifndef GM_FS_TREE_DELETE_H
 #define GM_FS_TREE_DELETE_H

@@ -105,6 +105,8 @@ static enum gm_hold_state lease_state(const struct gm_lease_stat *stat)
 		[GM_LEASE_IN_USE] = GM_HELD_IN_USE,
 	};
 
+	if (stat->paused && !stat->mapped)
+		return GM_HELD_PAUSED;
 	return stat->overdue ? GM_HELD_OVERDUE : states[stat->state];
 }
 

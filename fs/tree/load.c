@@ -8,6 +8,7 @@
 #include "fs/daemon/hash.h"
 #include "fs/daemon/log.h"
 #include "fs/fuse/alias.h"
+#include "fs/tree/label.h"
 #include "fs/tree/save.h"
 #include "fs/tree/xattr.h"
 
@@ -248,6 +249,13 @@ static int load_derived(void *context, struct gm_record record)
 	return gm_watch_restore(context, record);
 }
 
+static int load_labels(struct gm_tree *tree)
+{
+	int err = gm_labels_restore(tree);
+
+	return err ? gm_fail(err, "cannot restore programs' labels: %s", strerror(-err)) : 0;
+}
+
 int gm_tree_load(struct gm_tree *tree, unsigned int device_count)
 {
 	struct load load = { .tree = tree, .device_count = device_count };
@@ -268,6 +276,8 @@ int gm_tree_load(struct gm_tree *tree, unsigned int device_count)
 		err = gm_records_each(journal, GM_RECORD_XATTR, load_xattr, tree);
 	if (!err)
 		err = gm_records_each(journal, GM_RECORD_DERIVED, load_derived, tree);
+	if (!err)
+		err = load_labels(tree);
 	gm_tree_unlock(tree);
 
 	family = load.families;

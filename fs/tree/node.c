@@ -8,6 +8,7 @@
 #include <sys/param.h>
 #include <time.h>
 
+#include "fs/tree/label.h"
 #include "fs/tree/save.h"
 
 #define DIRENT_SIZE 20 /* what each name adds to a directory's size, as in tmpfs */
@@ -178,6 +179,7 @@ void gm_node_free_data(struct gm_tree *tree, struct gm_node *node)
 
 	if (node->names)
 		gm_node_record_event(tree, GM_ACT_FREE, node, 0);
+	gm_label_refund(tree, node);
 	node->last_size = gm_alloc_size(alloc);
 	node->freed = true;
 	/* Others may still refer to the allocation, and must not find the node through it. */
@@ -210,6 +212,7 @@ void gm_node_free(struct gm_tree *tree, struct gm_node *node)
 		LIST_REMOVE(node->names, orphans);
 		gm_entry_free(tree, node->names);
 	}
+	gm_watch_forget(&tree->watches, node);
 	while (node->xattrs)
 		gm_tree_drop_xattr(tree, &node->xattrs);
 	gm_save_drop_node(tree, node);
@@ -335,7 +338,7 @@ void gm_node_orphan(struct gm_tree *tree, struct gm_node *node)
 	LIST_INSERT_HEAD(&tree->orphans, node->names, orphans);
 	node->names->parent->refs++;
 	gm_node_record_event(tree, GM_ACT_DELETE, node, 0);
-	gm_watch_data_changed(&tree->watches, node);
+	gm_watch_deleted(&tree->watches, node);
 	gm_node_changed(tree, node);
 	if (!node->changed)
 		retire(tree, node);

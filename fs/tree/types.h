@@ -166,6 +166,7 @@ struct gm_tree {
 	struct gm_batch batch; /* what gm_tree_unlock() is to commit, along with @changed */
 	struct gm_node **changed;
 	size_t changed_count, changed_room;
+	struct gm_group_tally *groups; /* see label.h */
 	uint64_t entries, max_entries;
 	uint64_t peak_entries; /* since the heap was last trimmed */
 	size_t text_bytes;

@@ -21,6 +21,7 @@ struct gm_derived {
 	gm_slot slot;
 	uid_t payer;
 	unsigned int count;
+	bool doomed; /* a user has deleted a source */
 	struct gm_watch sources[];
 };
 
@@ -170,7 +171,8 @@ int gm_watch_restore(struct gm_tree *tree, struct gm_record record)
 	const uint64_t *ids = gm_record_tail(record, sizeof(saved), &size);
 	int err;
 
-	if (!file || !file->nlink || find(watches, file, false) ||
+	if (!file || !gm_node_is_file(file) || (!file->nlink && saved.outdated_ns) ||
+	    find(watches, file, false) ||
 	    size != (saved.outdated_ns ? 0 : saved.count * sizeof(*ids)))
 		return -EUCLEAN;
 	err = add(watches, file, saved.count, saved.payer, record.slot, &derived);
@@ -201,6 +203,8 @@ struct gm_node *gm_watch_next_copy(struct gm_watches *watches, struct gm_node *s
 	found = RB_NFIND(gm_watch_tree, &watches->by_node, &key);
 	if (copy)
 		found = RB_NEXT(gm_watch_tree, NULL, found);
+	while (found && found->node == source && found->derived->self.node->freed)
+		found = RB_NEXT(gm_watch_tree, NULL, found);
 	return found && found->node == source ? found->derived->self.node : NULL;
 }
 
@@ -209,6 +213,10 @@ void gm_watch_access_changed(struct gm_watches *watches, struct gm_node *node)
 	struct gm_derived *derived;
 
 	while ((derived = find(watches, node, true))) {
+		if (!derived->self.node->nlink) {
+			gm_watch_forget(watches, derived->self.node);
+			continue;
+		}
 		drop_sources(watches, derived);
 		outdate(watches, derived, gm_now_ns());
 		save(watches, derived);
@@ -219,6 +227,27 @@ void gm_watch_data_changed(struct gm_watches *watches, struct gm_node *node)
 {
 	gm_watch_access_changed(watches, node);
 	gm_watch_forget(watches, node);
+}
+
+void gm_watch_deleted(struct gm_watches *watches, struct gm_node *node)
+{
+	struct gm_derived *derived = find(watches, node, false);
+
+	if (derived && derived->outdated_ns)
+		gm_watch_forget(watches, node);
+	gm_watch_access_changed(watches, node);
+}
+
+void gm_watch_doom(struct gm_watches *watches, struct gm_node *copy)
+{
+	find(watches, copy, false)->doomed = true;
+}
+
+bool gm_watch_is_replaceable(struct gm_watches *watches, struct gm_node *file)
+{
+	const struct gm_derived *derived = find(watches, file, false);
+
+	return derived && !derived->doomed;
 }
 
 struct gm_node *gm_watch_oldest(const struct gm_watches *watches, uint64_t *since_ns)

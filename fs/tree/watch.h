@@ -52,10 +52,23 @@ struct gm_node *gm_watch_next_copy(struct gm_watches *watches, struct gm_node *s
 void gm_watch_access_changed(struct gm_watches *watches, struct gm_node *node);
 
 /**
- * gm_watch_data_changed() - @node was written or deleted: outdate its copies.
+ * gm_watch_data_changed() - @node was written: outdate its copies.
  * If it was derived itself, it is an ordinary file from now on, so that the new data is not lost.
  */
 void gm_watch_data_changed(struct gm_watches *watches, struct gm_node *node);
+
+/**
+ * gm_watch_deleted() - @node has lost its last name: outdate its copies. If it is a current copy
+ * itself, gm_watch_next_copy() still finds it, until it is forgotten or a source changes.
+ */
+void gm_watch_deleted(struct gm_watches *watches, struct gm_node *node);
+
+/** gm_watch_doom() - a user is deleting a source of @copy. A restart forgets that. */
+void gm_watch_doom(struct gm_watches *watches, struct gm_node *copy);
+
+/** gm_watch_is_replaceable() - whether @file is a copy, none of whose sources a user has deleted.
+ */
+bool gm_watch_is_replaceable(struct gm_watches *watches, struct gm_node *file);
 
 /** gm_watch_oldest() - the file that has been outdated longest, and since when; or NULL. */
 struct gm_node *gm_watch_oldest(const struct gm_watches *watches, uint64_t *since_ns);

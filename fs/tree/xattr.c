@@ -137,6 +137,8 @@ size_t gm_xattr_list(const struct gm_node *node, char *list)
 
 	gm_assert_rank_held(GM_RANK_TREE);
 	for (const struct gm_xattr *xattr = node->xattrs; xattr; xattr = xattr->next) {
+		if (strncmp(xattr->text, "user.", strlen("user.")) != 0)
+			continue; /* the daemon's own; see label.h */
 		if (list)
 			memcpy(list + size, xattr->text, xattr->name_size);
 		size += xattr->name_size;

@@ -244,7 +244,6 @@ TEST_F(leases, an_overdue_lease_delays_only_those_who_need_it)
 	EXPECT_EQ(1, self->rig.events[GM_EVENT_OVERDUE]);
 	EXPECT_EQ(-EDQUOT, gm_alloc_pin(&user, small->file->alloc));
 	EXPECT_EQ(-EDQUOT, gm_alloc_charge_hold(&user, stopped->file->alloc));
-	EXPECT_EQ(32 * G, gm_lessee_available(self->clients[3], self->rig.device));
 
 	gm_core_set_lease_times(self->rig.core, FOREVER, FOREVER);
 	enqueue(self, &large);
@@ -445,7 +444,6 @@ TEST_F(leases, a_paused_client_stays_off_and_holds_nobody_back)
 	struct ask paused = { .loans = lend(self, 0, 40) };
 
 	use(paused.loans);
-	EXPECT_EQ(24 * G, gm_lessee_available(self->clients[0], self->rig.device));
 	gm_lessee_pause(self->clients[0], true);
 	answer(paused.loans);
 	enqueue(self, &paused);

@@ -44,6 +44,8 @@ LAST_AT(gm_connection_record, flags, 16);
 LAST_AT(gm_attachment_record, usage, 44);
 LAST_AT(gm_request_record, flags, 28);
 LAST_AT(gm_ending_record, payer, 44);
+LAST_AT(gm_program_record, swappable, 28);
+LAST_AT(gm_label, reason, 80);
 
 /* The first @stored of its @size bytes follow, and the rest are zeros. The journal's key is 0. */
 struct entry {

@@ -8,6 +8,7 @@
 
 #include "fs/ioctl/ioctl.h"
 #include "fs/sys/sys.h"
+#include "fs/tree/label.h"
 #include "tests/fuzz/daemon.h"
 
 #define MAX_CALLS 32
@@ -48,6 +49,9 @@ static const struct kind {
 	{ PLAIN(UNPIN_SET, unset), 0, false },
 	{ PLAIN(DELETE_KILLS, mode), 0, false },
 	{ PLAIN(PROGRAM, program), 0, false },
+	{ ON_FILE(LABEL, label) },
+	{ PLAIN(PAUSE, pause), 0, false },
+	{ PLAIN(RESUME, pause), 0, false },
 };
 
 static const size_t sizes[FILES] = { 0, 1000, DAEMON_GRANULE + 1, 3 * DAEMON_GRANULE };
@@ -78,7 +82,7 @@ static void mend(const struct kind *kind, void *arg, uint8_t how)
 	if (how & 1)
 		memset((char *)arg + kind->reserved_at, 0, kind->reserved_size);
 	if (how & 2) {
-		head[0] &= 0x3f;
+		head[0] &= 0x7f;
 		head[1] &= 1;
 	}
 }
@@ -93,9 +97,10 @@ static bool interrupt(struct gm_op *op)
 
 static bool is_documented(int err)
 {
-	static const int errors[] = { 0,      ENOTTY, EINVAL, ENODEV,	ENOENT, EACCES,
-				      ESTALE, ENOSPC, EINTR,  EDQUOT,	EPERM,	EBUSY,
-				      EBADF,  EFBIG,  E2BIG,  EOVERFLOW };
+	static const int errors[] = { 0,	 ENOTTY, EINVAL,  ENODEV,      ENOENT,
+				      EACCES,	 ESTALE, ENOSPC,  EINTR,       EDQUOT,
+				      EPERM,	 EBUSY,	 EBADF,	  EFBIG,       E2BIG,
+				      EOVERFLOW, ESRCH,	 ENOTDIR, ENAMETOOLONG };
 
 	for (size_t i = 0; i < COUNT(errors); i++)
 		if (err == -errors[i])
@@ -116,6 +121,17 @@ static void check_temporary(struct session *session, const struct gpumem_ioc_all
 	REQUIRE(stat.device == made->device && stat.generation == made->generation);
 	session->known[session->known_count++] =
 		(struct gpumem_ioc_member){ made->handle, made->generation };
+}
+
+/* No descriptor may take its group past the limit that it has stated. */
+static void check_limit(const struct gm_ioctl_call *call)
+{
+	const struct gm_program_record *program = &call->client->program;
+	const struct gm_group group = { program->group, call->caller.uid, call->alloc->device };
+
+	gm_tree_lock(&call->fs->tree);
+	REQUIRE(!program->limit || gm_group_used(&call->fs->tree, &group) <= program->limit);
+	gm_tree_unlock(&call->fs->tree);
 }
 
 static void check_success(struct session *session, const struct kind *kind,
@@ -141,6 +157,13 @@ static void check_success(struct session *session, const struct kind *kind,
 		break;
 	case GPUMEM_IOC_ALLOC:
 		check_temporary(session, call->alloc);
+		check_limit(call);
+		break;
+	case GPUMEM_IOC_LABEL:
+		REQUIRE(!memchr(call->label->reason, '\n', strlen(call->label->reason)));
+		break;
+	case GPUMEM_IOC_PAUSE:
+		REQUIRE(!"only a process that has had a lease can be paused");
 		break;
 	default:
 		break;
@@ -175,7 +198,7 @@ static void run(struct session *session, const struct gm_file *door, const struc
 		.arg = arg,
 	};
 	uint64_t before = rights_over(session);
-	bool malformed = *(uint32_t *)arg > 0x3f;
+	bool malformed = *(uint32_t *)arg > 0x7f;
 	int err;
 
 	for (size_t i = 0; i < kind->reserved_size; i++)
@@ -230,5 +253,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	for (size_t i = 0; i < FILES; i++)
 		daemon_check_file(session.doors[i], sizes[i]);
 	daemon_reset();
+	REQUIRE(!fs->tree.groups);
 	return 0;
 }

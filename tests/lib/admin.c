@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 /* How an admin sees leases, and takes their memory back. */
+#include <sys/ioctl.h>
+
+#include "include/gpumem_ioctl.h"
 #include "tests/lib/holder.h"
 
 #define GPU "emu_memory=16M,headroom=0"
@@ -92,6 +95,60 @@ MOUNT_TEST(a_program_is_one_row_of_the_summary, "size=8M")
 		     command(0, "ls --summary --raw -no KIND,FILES,SIZE,HOLDERS,NAME"));
 	ASSERT_OK(kill(program.pid, SIGKILL));
 	child_result(program.pid);
+}
+
+MOUNT_TEST(a_paused_process_waits_and_holds_nobody_back, "size=4M")
+{
+	struct holder paused = idle_lessee("dev0/a"), other;
+
+	EXPECT_STREQ("", command(0, th_format("pause %d", paused.pid)));
+	holder_tell(paused, CHECK);
+	ASSERT_TRUE(EVENTUALLY(mount_stat(0, "waiters") == 1));
+	EXPECT_TRUE(is_shown(paused, "paused"));
+	other = idle_lessee("dev0/b");
+	EXPECT_STREQ("swapped", attr_get("dev0/a", "state"));
+	EXPECT_STREQ("", command(0, th_format("resume %d", paused.pid)));
+	EXPECT_EQ(0, holder_result(paused));
+	holder_quit(paused);
+	holder_quit(other);
+}
+
+static int steer(unsigned long request, pid_t pid)
+{
+	struct gpumem_ioc_pause pause = { .pid = (uint32_t)pid };
+
+	return ERRNO_OF(ioctl(file_open("sys/ctl", O_RDWR), request, &pause));
+}
+
+MOUNT_TEST(only_its_user_or_an_admin_pauses_a_process, "size=8M")
+{
+	const uid_t alice = 60001, bob = 60002;
+	struct holder holder;
+
+	need_root();
+	ASSERT_EQ(0, file_make("dev0/a", HELD_SIZE, HELD_SEED));
+	ASSERT_OK(chmod("dev0/a", 0666));
+	holder = holder_start(alice, LEASE, "dev0/a");
+	EXPECT_EQ(EPERM, AS_USER(bob, steer(GPUMEM_IOC_PAUSE, holder.pid)));
+	EXPECT_TRUE(is_shown(holder, "swapped"));
+	EXPECT_EQ(0, AS_USER(alice, steer(GPUMEM_IOC_PAUSE, holder.pid)));
+	EXPECT_EQ(EPERM, AS_USER(bob, steer(GPUMEM_IOC_RESUME, holder.pid)));
+	EXPECT_TRUE(is_shown(holder, "paused"));
+	EXPECT_EQ(0, steer(GPUMEM_IOC_RESUME, holder.pid));
+	EXPECT_EQ(0, holder_do(holder, CHECK));
+	holder_quit(holder);
+}
+
+MOUNT_TEST(pausing_names_a_process_that_does_not_answer, "size=8M,recall=0.05")
+{
+	struct holder holder = idle_lessee("dev0/a");
+
+	ASSERT_EQ(0, holder_do(holder, BEGIN));
+	EXPECT_SUBSTR("is paused, but 4M of it is still on the GPU: it has not answered",
+		      command(1, th_format("pause %d", holder.pid)));
+	ASSERT_EQ(0, holder_do(holder, END));
+	EXPECT_TRUE(EVENTUALLY(!mount_stat(0, "used_bytes")));
+	holder_quit(holder);
 }
 
 static void expect_recalled(struct holder holder)

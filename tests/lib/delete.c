@@ -377,23 +377,91 @@ static void unlink_in_own_directory(void)
 	gpumem_close(client);
 }
 
-static void outdate(void)
+static void derive(void)
 {
 	ASSERT_EQ(0, file_make("dev0/source", 1000, 1));
 	ASSERT_EQ(0, attr_set("dev0/m/a", "sources", attr_get("dev0/source", "handle")));
+}
+
+static void outdate(void)
+{
+	derive();
 	ASSERT_OK(unlink("dev0/source"));
+}
+
+static void unlink_a_copy(void)
+{
+	derive();
+	ASSERT_OK(unlink("dev0/m/a"));
+}
+
+static void unlink_an_outdated_copy(void)
+{
+	derive();
+	ASSERT_EQ(0, file_make("dev0/source", 1000, 2));
+	unlink("dev0/m/a"); /* unless the daemon was quicker */
 }
 
 MOUNT_TEST(replacing_is_not_deleting, KILL)
 {
-	void (*const ways[])(void) = { rename_over, publish_over, load_over,
-				       unlink_in_own_directory, outdate };
+	void (*const ways[])(void) = {
+		rename_over,   publish_over,	       load_over, unlink_in_own_directory, outdate,
+		unlink_a_copy, unlink_an_outdated_copy
+	};
 
 	ASSERT_OK(mkdir("dev0/m", 0755));
 	for (size_t i = 0; i < ARRAY_SIZE(ways); i++) {
 		ASSERT_EQ(0, file_make("dev0/m/a", HELD_SIZE, HELD_SEED));
 		expect_replacing_spares("dev0/m/a", ways[i]);
 	}
+}
+
+MOUNT_TEST(a_copy_is_deleted_together_with_its_source, KILL)
+{
+	static const char *const names[] = { "dev0/m/a", "dev0/source" };
+
+	ASSERT_OK(mkdir("dev0/m", 0755));
+	for (int first = 0; first < 2; first++) {
+		struct holder firm = holder_new(ATTACH, "dev0/m/a");
+		struct holder lessee = holder_start(getuid(), LEASE, "dev0/m/a");
+
+		derive();
+		ASSERT_OK(unlink(names[first]));
+		ASSERT_OK(unlink(names[!first]));
+		expect_ended(firm, SIGTERM);
+		EXPECT_EQ(ESTALE, holder_do(lessee, BEGIN));
+		EXPECT_TRUE(EVENTUALLY(!mount_stat(0, "files")));
+		holder_quit(lessee);
+	}
+}
+
+MOUNT_TEST(the_reaper_ends_nobody, KILL)
+{
+	struct holder opener, sleeper, firm;
+	uint64_t handles[2];
+	const char *paths[2];
+	char own[PATH_MAX];
+
+	ASSERT_DONE(gpumem_open(".", &client));
+	ASSERT_OK(gpumem_temp_dir(client, 0, own, sizeof(own)));
+	for (int i = 0; i < 2; i++) {
+		ASSERT_DONE(gpumem_temp_new(client, 0, 1, HELD_SIZE, 0, &handles[i]));
+		paths[i] = th_format("%s/%016llx", own, (unsigned long long)handles[i]);
+		ASSERT_EQ(0, file_make(paths[i], HELD_SIZE, HELD_SEED));
+	}
+	opener = holder_start(getuid(), OPEN, paths[0]);
+	sleeper = holder_start(getuid(), ATTACH, paths[0]);
+	ASSERT_EQ(0, holder_do(sleeper, RELEASE));
+	firm = holder_start(getuid(), ATTACH, paths[1]);
+	for (int i = 0; i < 2; i++)
+		ASSERT_DONE(gpumem_temp_finalize(client, handles[i], 0));
+	EXPECT_EQ(1, gpumem_sweep(client, 0));
+	EXPECT_ERRNO(ENOENT, access(paths[0], F_OK));
+	EXPECT_EQ(ESTALE, holder_do(sleeper, ACQUIRE));
+	holder_quit(sleeper);
+	holder_quit(opener);
+	expect_spared(firm);
+	gpumem_close(client);
 }
 
 MOUNT_TEST(a_dead_makers_temporary_stays_with_those_who_hold_it, KILL)

@@ -5,11 +5,16 @@
 #include <glob.h>
 #include <sys/wait.h>
 
+#include "include/gpumem_ioctl.h"
+#include "include/program.h"
+
 static struct gpumem_buffer *buffer;
 
 static int allocate(void)
 {
-	int err = gpumem_alloc(client, 0, HELD_SIZE, 0, &buffer);
+	struct gpumem_ioc_program program = { .flags = GPUMEM_IOC_SWAPPABLE };
+	int err = gpumem_private_control(client, 0, GPUMEM_IOC_PROGRAM, &program) ?:
+			  gpumem_alloc(client, 0, HELD_SIZE, 0, &buffer);
 
 	if (err)
 		return err;

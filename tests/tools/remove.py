@@ -7,7 +7,9 @@ from __future__ import annotations
 import os
 
 import tap
-from tools.rig import HOSTILE, MIB, Case
+from tools.rig import GPUMEM, HOSTILE, MIB, Case
+
+NOBODY = 65534
 
 
 class Rm(Case):
@@ -45,6 +47,26 @@ class Rm(Case):
             self.assertIn(why, self.err("rm", *words, last))
             self.assertEqual((True, True, False), (kept.exists(), outside.exists(), last.exists()))
         self.assertIn("name a file", self.err("rm", status=2))
+
+    def test_another_users_file(self) -> None:
+        if os.geteuid():
+            self.skipTest("acting as another user takes root")
+        self.mount()
+        self.fs.scratch.chmod(0o755)
+        file = self.make("d/a")
+        pid = self.holder(file)
+        with open(GPUMEM, "rb") as program:  # the build may be where only root can go
+            fd = program.fileno()
+            nobody = {"executable": f"/proc/self/fd/{fd}", "pass_fds": [fd], "cwd": "/"}
+            nobody |= {"user": NOBODY, "group": NOBODY, "extra_groups": []}
+            for mode, why in (0o755, "Permission denied"), (0o1777, "not permitted"):
+                file.parent.chmod(mode)
+                self.assertIn(why, self.run_gpumem("rm", "--kill", file, status=1, **nobody)[1])
+                self.assertTrue(file.exists())
+            file.parent.chmod(0o777)
+            self.assertNotIn(str(pid), "".join(self.run_gpumem("rm", "--kill", file, **nobody)))
+        self.assertFalse(file.exists())
+        self.assertEqual(f"{pid}\n", self.out("who", "--pids"))
 
     def test_any_name(self) -> None:
         self.mount()

@@ -73,6 +73,22 @@ class Terminal(Case):
         os.write(self.master, b"q")
         self.finish()
 
+    def test_holds_are_shown_on_a_terminal(self) -> None:
+        self.mount()
+        pid = self.holder(self.make("a"))
+        self.start("top", "-d", "1h")
+        self.press(b"", b"quit")
+        self.assertRegex(self.seen, rb"(?s)HOLD\b.*HOLDERS.*open.*%d" % pid)
+        self.assertNotIn(b"SLEEPERS", self.seen)
+        self.resize(24, 160)
+        self.process.send_signal(signal.SIGWINCH)
+        self.press(b" ", b"SLEEPERS")
+        os.write(self.master, b"q")
+        self.finish()
+        for command in "ls", "who":
+            self.start(command)
+            self.assertRegex(self.finish(), rb"(?s)HOLD\b.*NAME.* open ")
+
     def test_top_with_any_name_and_size(self) -> None:
         self.mount()
         for name in HOSTILE:

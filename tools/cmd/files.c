@@ -70,6 +70,10 @@ static void take_member(struct gm_file_row *row, const char *key, const char *va
 	GM_RECORD_NUMBER(row, leases, key, value);
 	GM_RECORD_NUMBER(row, temporary, key, value);
 	GM_RECORD_NUMBER(row, uid, key, value);
+	GM_RECORD_NUMBER(row, program, key, value);
+	GM_RECORD_NUMBER(row, swappable, key, value);
+	GM_RECORD_NUMBER(row, address, key, value);
+	GM_RECORD_NUMBER(row, sequence, key, value);
 	if (!strcmp(key, "handle"))
 		memcpy(row->handle, value, strnlen(value, sizeof(row->handle) - 1));
 	if (!strcmp(key, "state"))
@@ -80,7 +84,7 @@ static void take_member(struct gm_file_row *row, const char *key, const char *va
 static void take_line(char *line, void *context)
 {
 	struct reader *reader = context;
-	const char *key, *path = NULL, *holders = "";
+	const char *key, *path = NULL, *holders = "", *allocator = "", *reason = "";
 	struct gm_file_row row = { 0 };
 	char *value, *holds = NULL;
 
@@ -91,6 +95,10 @@ static void take_line(char *line, void *context)
 			holders = value;
 		else if (!strcmp(key, "holds"))
 			holds = value;
+		else if (!strcmp(key, "allocator"))
+			allocator = value;
+		else if (!strcmp(key, "reason"))
+			reason = value;
 		else
 			take_member(&row, key, value);
 	}
@@ -100,6 +108,9 @@ static void take_line(char *line, void *context)
 	} else if (!path || !gm_target_covers(reader->target, reader->device, path)) {
 		return;
 	}
+	row.allocator = *allocator ? gm_format("%s", allocator) : NULL;
+	row.reason = *reason ? gm_format("%s", reason) : NULL;
+	row.address_text = row.address ? gm_format("0x%" PRIx64, row.address) : NULL;
 	row.holds = gm_holds_parse(holds, holders, row.attaches ? GM_HELD_ATTACHED : GM_HELD_OPEN);
 	add(reader, &row, path);
 }
@@ -222,6 +233,9 @@ const struct gm_file_row *gm_files_find(const struct gm_files *files, const char
 void gm_file_row_free(struct gm_file_row *row)
 {
 	free(row->path);
+	free(row->allocator);
+	free(row->reason);
+	free(row->address_text);
 	gm_holds_free(row->holds);
 }
 
@@ -302,6 +316,12 @@ static struct gm_cell own_cell(const struct gm_file_row *row, unsigned int colum
 		return (struct gm_cell){ .number = row->uid };
 	case GM_FILE_LEASES:
 		return (struct gm_cell){ .number = row->leases };
+	case GM_FILE_ADDRESS:
+		return (struct gm_cell){ .text = row->address_text, .number = row->address };
+	case GM_FILE_SEQUENCE:
+		return (struct gm_cell){ .number = row->sequence, .absent = !row->sequence };
+	case GM_FILE_ALLOCATOR:
+		return (struct gm_cell){ .text = row->allocator };
 	case GM_FILE_HOLD:
 		return (struct gm_cell){ .text = row->holds ? row->holds->states : "" };
 	case GM_FILE_SLEEPERS:
@@ -368,9 +388,14 @@ static const struct gm_column columns[GM_FILE_COLUMNS + 1] = {
 			       "the processes that have released it, and may want it back" },
 	[GM_FILE_LEASES] = { "LEASES", "leases", GM_CELL_NUMBER,
 			     "how many swappable buffers it has, mapped or not" },
+	[GM_FILE_ADDRESS] = { "ADDRESS", "address", GM_CELL_ADDRESS,
+			      "where its program under gpumem run has it mapped" },
+	[GM_FILE_SEQUENCE] = { "SEQUENCE", "sequence", GM_CELL_NUMBER,
+			       "1 for that program's first file, and so on" },
+	[GM_FILE_ALLOCATOR] = { "ALLOCATOR", "allocator", GM_CELL_TEXT,
+				"the call that made it, or shared for small allocations" },
 };
 
-const struct gm_table gm_file_table = {
-	"files", columns, "SIZE,RES%,STATE,PIN,GENERATION,OWNER,IDLE,SLEEPERS,HOLD,HOLDERS,NAME",
-	file_cell
-};
+const struct gm_table gm_file_table = { "files", columns,
+					"SIZE,RES%,STATE,PIN,GENERATION,OWNER,IDLE,HOLDERS,NAME",
+					file_cell };

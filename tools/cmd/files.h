@@ -18,14 +18,19 @@
  * @name: the same from "devN" on
  * @label: what a table shows: @name, which is marked if the file is deleted
  * @holds: NULL if there are none
+ * @program: the process under `gpumem run` that allocated it, or 0
+ * @allocator: NULL if it is not known, as is @reason
+ * @swappable: it is the memory of a swappable program
  */
 struct gm_file_row {
 	char *path;
 	const char *name, *label;
 	struct gm_holds *holds;
-	uint64_t size, resident_bytes, generation, idle_ms;
+	uint64_t size, resident_bytes, generation, idle_ms, address, sequence;
+	char *allocator, *reason, *address_text;
+	pid_t program;
 	char handle[17];
-	bool pin, deleted, temporary, directory;
+	bool pin, deleted, temporary, swappable, directory;
 	unsigned int device, state, pins, attaches, leases, depth;
 	uid_t uid;
 };
@@ -56,6 +61,9 @@ enum gm_file_column {
 	GM_FILE_HOLD,
 	GM_FILE_SLEEPERS,
 	GM_FILE_LEASES,
+	GM_FILE_ADDRESS,
+	GM_FILE_SEQUENCE,
+	GM_FILE_ALLOCATOR,
 	GM_FILE_COLUMNS
 };
 

@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0
 /* gpumem ls and gpumem stat. */
+#include <errno.h>
+#include <inttypes.h>
 #include <string.h>
 #include <sys/param.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "tools/cmd/commands.h"
 #include "tools/cmd/files.h"
@@ -18,16 +21,28 @@ static const char ls_help[] =
 	"  gpumem ls --summary               the models and programs\n"
 	"  gpumem ls --tree                  with sums for each directory\n"
 	"  gpumem ls -no PATH,IDLE -s idle   the longest unused first\n"
+	"  gpumem ls -o +ADDRESS,ALLOCATOR -s sequence dev0/python-1234\n"
 	"\n"
 	"      --summary         a row for each model or program; --summary --help lists its columns\n"
 	"  -t, --tree            show the directories too\n"
 	"  -u, --user USER       only the files that this user owns\n";
 
-static const char stat_help[] = "Usage: gpumem stat [OPTION]... FILE...\n"
-				"Show the size, state and users of files.\n"
-				"\n"
-				"  gpumem stat /gpumem/dev0/model.safetensors\n"
-				"  gpumem stat -no STATE dev0/model.safetensors\n";
+static const char stat_help[] =
+	"Usage: gpumem stat [OPTION]... FILE...\n"
+	"       gpumem stat [OPTION]... --address PID:POINTER [PATH]...\n"
+	"Show the size, state and users of files.\n"
+	"\n"
+	"  gpumem stat /gpumem/dev0/model.safetensors\n"
+	"  gpumem stat -no STATE dev0/model.safetensors\n"
+	"  gpumem stat --address 1234:0x7f3a40200000\n"
+	"\n"
+	"      --address PID:POINTER\n"
+	"                        the file that a program under gpumem run has at this device pointer\n";
+
+#define LS_WITH_HOLDS "SIZE,RES%,STATE,PIN,GENERATION,OWNER,IDLE,HOLDERS,SLEEPERS,HOLD,NAME"
+#define STAT_COLUMNS                                                            \
+	"PATH,DEVICE,SIZE,RESIDENT,STATE,PIN,PINS,ATTACHES,DELETED,GENERATION," \
+	"HANDLE,OWNER,IDLE,HOLDERS,HOLD,SLEEPERS,LEASES"
 
 struct node {
 	struct gm_file_row row; /* first, so that a node can be sorted and printed as one */
@@ -153,6 +168,15 @@ static void keep_owner(struct gm_files *files, uid_t owner)
 	files->count = kept;
 }
 
+/* A script gets the columns that it was written for, unless there is a lease to tell of. */
+static bool shows_holds(const struct gm_files *files)
+{
+	for (size_t i = 0; i < files->count; i++)
+		if (files->rows[i].leases)
+			return true;
+	return isatty(STDOUT_FILENO);
+}
+
 int gm_command_ls(int argc, char **argv)
 {
 	static const struct option options[] = { { "tree", no_argument, NULL, 't' },
@@ -164,7 +188,8 @@ int gm_command_ls(int argc, char **argv)
 				    .options = options,
 				    .help = ls_help,
 				    .table = &gm_file_table };
-	struct gm_listing listing = { .table = &gm_file_table };
+	struct gm_table table = gm_file_table;
+	struct gm_listing listing = { .table = &table };
 	struct gm_files files = { 0 };
 	uid_t owner = GM_ANY_USER;
 	bool good, summary;
@@ -187,6 +212,8 @@ int gm_command_ls(int argc, char **argv)
 	good = gm_targets_visit(argv + optind, gm_files_read, &files);
 	keep_owner(&files, owner);
 	gm_files_sort(&files);
+	if (shows_holds(&files))
+		table.defaults = LS_WITH_HOLDS;
 	if (summary && (good || files.count))
 		gm_summary_print(&listing, &files);
 	else if (listing.depth && (good || files.count))
@@ -206,26 +233,94 @@ static bool read_file(struct gm_target *target, void *files)
 	return gm_files_read(target, files);
 }
 
+static bool read_with_pids(struct gm_target *target, void *files)
+{
+	return gm_target_shares_pids(target) && gm_files_read(target, files);
+}
+
+struct pointer {
+	pid_t pid;
+	uint64_t address;
+};
+
+static struct pointer parse_pointer(const char *text)
+{
+	const size_t digits = strspn(text, "0123456789");
+	const char *hex = strncasecmp(text + digits, ":0x", 3) ? "" : text + digits + 3;
+	unsigned long long pid, address;
+
+	errno = 0;
+	pid = strtoull(text, NULL, 10);
+	address = strtoull(hex, NULL, 16);
+	if (errno || !pid || pid > INT_MAX || !*hex || hex[strspn(hex, "0123456789abcdefABCDEF")])
+		gm_usage_error(
+			"--address '%s': expected a process and a pointer, as in 1234:0x7f3a40200000",
+			text);
+	return (struct pointer){ (pid_t)pid, address };
+}
+
+/* A dead program of the same number may have left files there, which nobody holds. */
+static bool is_likelier(const struct gm_file_row *row, const struct gm_file_row *than)
+{
+	if (!than || !row->holds != !than->holds)
+		return !than || row->holds;
+	return row->sequence > than->sequence;
+}
+
+static bool print_pointer(struct gm_listing *listing, const struct gm_files *files,
+			  struct pointer pointer)
+{
+	const struct gm_file_row *found = NULL;
+
+	for (size_t i = 0; i < files->count; i++) {
+		const struct gm_file_row *row = &files->rows[i];
+
+		if (row->program == pointer.pid && row->address &&
+		    pointer.address >= row->address && pointer.address - row->address < row->size &&
+		    is_likelier(row, found))
+			found = row;
+	}
+	if (!found)
+		return gm_warn("process %d has no file at 0x%" PRIx64
+			       " that you may see; only memory under 'gpumem run' is found",
+			       pointer.pid, pointer.address);
+	gm_listing_print(listing, (const void *[]){ found }, 1);
+	return true;
+}
+
 int gm_command_stat(int argc, char **argv)
 {
-	static const struct option options[] = { GM_LISTING_OPTIONS, GM_LAST_OPTIONS };
+	static const struct option options[] = { { "address", required_argument, NULL,
+						   GM_OPTION_OWN },
+						 GM_LISTING_OPTIONS,
+						 GM_LAST_OPTIONS };
 	struct gm_syntax syntax = { .letters = GM_LISTING_LETTERS,
 				    .options = options,
 				    .help = stat_help,
 				    .table = &gm_file_table };
 	struct gm_table table = gm_file_table;
 	struct gm_listing listing = { .table = &table, .vertical = true };
+	struct pointer pointer = { 0 };
 	struct gm_files files = { 0 };
 	bool good;
 
-	table.defaults = "PATH,DEVICE,SIZE,RESIDENT,STATE,PIN,PINS,ATTACHES,DELETED,GENERATION,"
-			 "HANDLE,OWNER,IDLE,HOLDERS,HOLD,SLEEPERS,LEASES";
-	for (int option; (option = gm_next_option(argc, argv, &syntax));)
+	for (int option; (option = gm_next_option(argc, argv, &syntax));) {
+		if (option == GM_OPTION_OWN && pointer.pid)
+			gm_usage_error("give one --address");
+		if (option == GM_OPTION_OWN)
+			pointer = parse_pointer(optarg);
 		gm_listing_option(&listing, option);
-	if (optind == argc)
+	}
+	if (optind == argc && !pointer.pid)
 		gm_usage_error("name a file");
-	good = gm_targets_visit(argv + optind, read_file, &files);
-	if (files.count)
+	good = gm_targets_visit(argv + optind, pointer.pid ? read_with_pids : read_file, &files);
+	table.defaults = STAT_COLUMNS;
+	for (size_t i = 0; i < files.count; i++)
+		if (files.rows[i].program)
+			table.defaults = STAT_COLUMNS ",ADDRESS,SEQUENCE,ALLOCATOR";
+	if (pointer.pid)
+		good = good && print_pointer(&listing, &files, pointer);
+	else if (files.count)
 		gm_listing_print_array(&listing, files.rows, files.count, sizeof(*files.rows));
 	gm_files_free(&files);
 	return gm_exit_status(good);

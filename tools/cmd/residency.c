@@ -45,7 +45,7 @@ static const char evict_help[] =
 	"Usage: gpumem evict [OPTION]... PATH...\n"
 	"       gpumem evict --free SIZE [OPTION]... [DEVICE]...\n"
 	"Swap files out to the host, recalling their leases. For a device, swap out all that is\n"
-	"not pinned or firmly attached.\n"
+	"not pinned or firmly attached. A program's directory needs no -r.\n"
 	"\n"
 	"  gpumem evict -r dev0/old-model\n"
 	"  gpumem evict --free 16G --hold 2m dev0 && python train.py\n"
@@ -142,7 +142,8 @@ static bool treat_file(struct job *job, const char *path, bool found)
 	int err;
 
 	if (job->call == gpumem_evict) {
-		good = evict_file(job, path, found && !job->recursive, &err);
+		good = evict_file(job, path, !job->recursive && found && !*job->target->within,
+				  &err);
 	} else {
 		err = job->call(path);
 		if (!err && job->request.verbose)
@@ -278,7 +279,7 @@ static bool treat(struct gm_target *target, void *context)
 	gm_progress_start(target);
 	if (!S_ISDIR(st.st_mode))
 		good = treat_file(job, target->path, false);
-	else if (job->recursive)
+	else if (job->recursive || (job->call == gpumem_evict && gm_target_is_program(target)))
 		good = treat_tree(job, target);
 	else if (job->call == gpumem_evict && gm_target_is_device(target))
 		good = evict_device(job, target);

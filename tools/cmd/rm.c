@@ -109,7 +109,7 @@ static const char *fate(const struct removal *removal, const struct gm_file_row 
 	case GM_HELD_ATTACHED:
 		return removal->kills ? ending_of(removal, hold->pid) : "would keep it";
 	default:
-		if (file->temporary)
+		if (file->swappable)
 			return removal->kills ? ending_of(removal, hold->pid) :
 						"would go on, swapped out and behind all others";
 		return removal->kills ? "would lose it, and be ended only if it does not answer" :
@@ -157,8 +157,10 @@ static bool remove_entry(struct removal *removal, const FTSENT *entry)
 		fputs("would delete ", stdout);
 		gm_text_put(path, stdout);
 		putchar('\n');
-	} else if (remove(path)) {
-		return (errno == ENOENT && entry->fts_level) || gm_target_fail(path);
+	} else if (remove(path) &&
+		   (errno != ENOENT || (!entry->fts_level && entry->fts_info != FTS_DP))) {
+		/* A program that we have ended takes the rest of its directory with it. */
+		return gm_target_fail(path);
 	}
 	if (file && ++removal->deleted[file - removal->before.rows] == entry->fts_statp->st_nlink &&
 	    removal->request.dry_run)
@@ -212,7 +214,8 @@ static bool is_being_taken(const struct gm_file_row *file)
 /* Whether all that holds it is a program that goes on, and has given it up for now. */
 static bool is_given_up(const struct gm_file_row *file)
 {
-	return file->temporary && file->holds && !strcmp(file->holds->states, "swapped");
+	return file->swappable && file->holds &&
+	       (!strcmp(file->holds->states, "swapped") || !strcmp(file->holds->states, "paused"));
 }
 
 /* Read the files that we have deleted and that still exist. */
@@ -254,7 +257,7 @@ static uint64_t patience_ns(const struct gm_files *left, bool *busy)
 
 static const char *remedy(const struct removal *removal, const struct gm_file_row *file)
 {
-	if (!file->attaches && !file->temporary)
+	if (!file->attaches && !file->swappable)
 		return "";
 	return removal->kills ? "; only a process that you may signal is ended" :
 				"; ending that frees it, as --kill would have";

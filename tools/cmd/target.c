@@ -201,6 +201,28 @@ int gm_target_ioctl(const struct gm_target *target, unsigned long request, void 
 	return err;
 }
 
+bool gm_target_is_program(const struct gm_target *target)
+{
+	struct gpumem_ioc_pause request = { GPUMEM_IOC_DRY_RUN, .device = target->first };
+	int err;
+
+	if (strchr(target->within, '/'))
+		return false;
+	snprintf(request.directory, sizeof(request.directory), "%s", target->within);
+	err = gm_target_ioctl(target, GPUMEM_IOC_RESUME, &request);
+	return !err || err == -ESRCH || err == -EPERM;
+}
+
+bool gm_target_shares_pids(const struct gm_target *target)
+{
+	struct gpumem_ioc_info info = { 0 };
+
+	gm_target_ioctl(target, GPUMEM_IOC_INFO, &info);
+	return !gm_is_foreign_namespace(info.pid_namespace) ||
+	       gm_warn("%s: its process IDs are of another PID namespace; run this where the daemon runs",
+		       target->path);
+}
+
 bool gm_is_foreign_namespace(uint64_t pid_namespace)
 {
 	struct stat ours;

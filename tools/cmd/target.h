@@ -61,6 +61,12 @@ bool gm_target_read(const struct gm_target *target, unsigned int device, const c
 /** gm_target_ioctl() - one call on a control descriptor of its own. Return: 0 or -errno. */
 int gm_target_ioctl(const struct gm_target *target, unsigned long request, void *argument);
 
+/** gm_target_is_program() - whether it is a process's directory. It reports nothing. */
+bool gm_target_is_program(const struct gm_target *target);
+
+/** gm_target_shares_pids() - whether its daemon numbers processes as we do. */
+bool gm_target_shares_pids(const struct gm_target *target);
+
 /** gm_is_foreign_namespace() - whether gpumem_ioc_info.pid_namespace is known not to be ours. */
 bool gm_is_foreign_namespace(uint64_t pid_namespace);
 

@@ -3,6 +3,7 @@
 #include <glob.h>
 #include <limits.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "cuda/driver.h"
 #include "cuda/nvml.h"
@@ -62,6 +63,7 @@ enum {
 	PATH,
 	HOLD,
 	POD,
+	REASON,
 	COLUMNS
 };
 
@@ -81,7 +83,14 @@ static const struct gm_column columns[COLUMNS + 1] = {
 	[HOLD] = { "HOLD", "hold", GM_CELL_TEXT,
 		   "how it holds the file: open, attached, in-use, idle, swapped and so on" },
 	[POD] = { "POD", "pod", GM_CELL_TEXT, "its Kubernetes pod, as NAMESPACE/NAME" },
+	[REASON] = { "REASON", "reason", GM_CELL_TEXT,
+		     "why a swappable program holds the file firmly" },
 };
+
+static const char *reason_of(const struct holding *row)
+{
+	return row->file && row->state == GM_HELD_ATTACHED ? row->file->reason : NULL;
+}
 
 static struct gm_cell holding_cell(const void *context, unsigned int column)
 {
@@ -102,16 +111,14 @@ static struct gm_cell holding_cell(const void *context, unsigned int column)
 		[PATH] = { .text = file ? file->path : NULL },
 		[HOLD] = { .text = file ? gm_hold_name(row->state) : NULL },
 		[POD] = { .text = row->pod },
+		[REASON] = { .text = reason_of(row) },
 	};
 
 	return cells[column];
 }
 
-static const struct gm_table table = { "holders", columns, "PID,USER,COMMAND,CGROUP,HOLD,SIZE,NAME",
+static const struct gm_table table = { "holders", columns, "PID,USER,COMMAND,CGROUP,SIZE,NAME",
 				       holding_cell };
-static const struct gm_table table_of_pods = { "holders", columns,
-					       "PID,USER,COMMAND,POD,HOLD,SIZE,NAME",
-					       holding_cell };
 
 /* Return: the text of /proc/@pid/@name less its last newline, for the caller to free; or NULL. */
 static char *read_proc(pid_t pid, const char *name)
@@ -335,8 +342,27 @@ static void keep_user(struct holdings *holdings)
 	holdings->count = kept;
 }
 
-static void print(struct gm_listing *listing, struct holdings *holdings)
+/* A script gets the columns that it was written for, unless a row makes no sense without more. */
+static char *choose_columns(const struct holdings *holdings)
 {
+	bool pod = false, hold = isatty(STDOUT_FILENO), reason = false;
+
+	for (size_t i = 0; i < holdings->count; i++) {
+		const struct holding *row = &holdings->rows[i];
+
+		pod |= !!row->pod;
+		hold |= row->file && (row->file->leases || row->state == GM_HELD_SLEEPING);
+		reason |= !!reason_of(row);
+	}
+	return gm_format("PID,USER,COMMAND,%s,SIZE,%s%sNAME", pod ? "POD" : "CGROUP",
+			 hold || reason ? "HOLD," : "", reason ? "REASON," : "");
+}
+
+static void print(struct gm_listing listing, struct holdings *holdings)
+{
+	struct gm_table chosen = table;
+	char *defaults;
+
 	for (size_t i = 0; i < holdings->count; i++) {
 		struct holding *row = &holdings->rows[i];
 
@@ -350,10 +376,11 @@ static void print(struct gm_listing *listing, struct holdings *holdings)
 			row->cgroup = row[-1].cgroup;
 			row->pod = row[-1].pod;
 		}
-		if (row->pod)
-			listing->table = &table_of_pods;
 	}
-	gm_listing_print_array(listing, holdings->rows, holdings->count, sizeof(*holdings->rows));
+	chosen.defaults = defaults = choose_columns(holdings);
+	listing.table = &chosen;
+	gm_listing_print_array(&listing, holdings->rows, holdings->count, sizeof(*holdings->rows));
+	free(defaults);
 	for (size_t i = 0; i < holdings->count; i++) {
 		if (is_next_process(holdings, i)) {
 			free(holdings->rows[i].command);
@@ -391,7 +418,7 @@ int gm_command_who(int argc, char **argv)
 		if (is_next_process(&holdings, i))
 			printf("%d\n", holdings.rows[i].pid);
 	if (!holdings.pids_only && (good || holdings.count))
-		print(&listing, &holdings);
+		print(listing, &holdings);
 	free(holdings.rows);
 	gm_files_free(&holdings.files);
 	return gm_exit_status(good);

@@ -105,6 +105,8 @@ static int compare_cells(const struct gm_table *table, unsigned int column, cons
 {
 	struct gm_cell a = table->cell(left, column), b = table->cell(right, column);
 
+	if (table->columns[column].type == GM_CELL_ADDRESS)
+		return (a.number > b.number) - (a.number < b.number);
 	if (table->columns[column].type >= GM_CELL_FLAG)
 		return (a.number < b.number) - (a.number > b.number);
 	return strverscmp(a.text ?: "", b.text ?: "");
@@ -165,7 +167,7 @@ static void put_json_cell(const struct gm_column *column, struct gm_cell cell)
 	fputs_unlocked("\": ", stdout);
 	if (is_absent(column, cell))
 		fputs_unlocked("null", stdout);
-	else if (column->type == GM_CELL_TEXT)
+	else if (column->type == GM_CELL_TEXT || column->type == GM_CELL_ADDRESS)
 		gm_json_text(stdout, column->key, cell.exact ?: cell.text, " ");
 	else if (column->type == GM_CELL_NUMBERS)
 		printf("[%s]", cell.text);

@@ -12,6 +12,7 @@
 
 enum gm_cell_type {
 	GM_CELL_TEXT,
+	GM_CELL_ADDRESS, /* text, which is sorted by its number from low to high */
 	GM_CELL_NUMBERS, /* text: numbers with commas between */
 	GM_CELL_FLAG,
 	GM_CELL_NUMBER,
