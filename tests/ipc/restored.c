@@ -539,4 +539,29 @@ TEST(deleting_ends_the_holder_wherever_the_daemon_dies)
 	mount_stop(&mount);
 }
 
+TEST(a_programs_charge_is_exact_wherever_the_daemon_dies)
+{
+	static struct mount mount = { .daemon = "tests/fs/gpumemfs-crashing" };
+	uint64_t point = 0;
+
+	mount_start(&mount, OPTIONS ",supervise,max_crashes=1000");
+	do {
+		struct gpumem_ioc_program program = { .group = ++point, .limit = MIB(2) };
+		struct gpumem_ioc_alloc alloc = { .count = 1, .size = MIB(2) }, more = alloc;
+		int control = file_open("sys/ctl", O_RDWR);
+
+		th_crash_at_write(mount.emu, point);
+		ASSERT_OK(ioctl(control, GPUMEM_IOC_PROGRAM, &program));
+		ASSERT_OK(ioctl(control, GPUMEM_IOC_ALLOC, &alloc));
+		th_crash_at_write(mount.emu, 0);
+		EXPECT_ERRNO(EDQUOT, ioctl(control, GPUMEM_IOC_ALLOC, &more));
+		ASSERT_OK(ioctl(control, GPUMEM_IOC_PROGRAM, &program));
+		EXPECT_EQ(MIB(2), program.used);
+		close(control);
+		ASSERT_TRUE(EVENTUALLY(!mount_stat(0, "files")));
+	} while (mount.emu->injected == point);
+	EXPECT_LT(10, point);
+	mount_stop(&mount);
+}
+
 TEST_HARNESS_MAIN
