@@ -54,30 +54,6 @@ int gm_recall_for_restart(struct gm_op *op, struct gm_device *device)
 	return recall_and_wait(op, device, NULL, true);
 }
 
-/* For the idle thread: swap out the expelled files that have been unmapped. */
-void gm_expel_idle(struct gm_op *op, struct gm_device *device)
-{
-	struct gm_leased *file = gm_leased_next(device, NULL), *next;
-	bool any = false;
-
-	for (; file; file = next) {
-		struct gm_alloc *alloc = file->alloc;
-
-		file->users++;
-		if (file->expelled && !file->recalled && !alloc->gate) {
-			alloc->gate = true;
-			any |= !gm_alloc_swap_out(op, alloc);
-			file->expelled = false;
-			gm_gate_leave(device->core, &alloc->gate);
-			gm_queue_nudge(device->core);
-		}
-		next = gm_leased_next(device, file);
-		gm_leased_put(file);
-	}
-	if (any)
-		gm_device_give_back(op, device, false);
-}
-
 static void expel(struct gm_lease *lease)
 {
 	if (!lease->file)

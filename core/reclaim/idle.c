@@ -62,12 +62,36 @@ static void close_if_unused_unlocks(struct gm_device *device)
 		gm_device_close_unlocks(device);
 }
 
+/* Swap out the expelled files that have been unmapped. */
+static void swap_out_expelled(struct gm_op *op, struct gm_device *device)
+{
+	struct gm_leased *file = gm_leased_next(device, NULL), *next;
+	bool any = false;
+
+	for (; file; file = next) {
+		struct gm_alloc *alloc = file->alloc;
+
+		file->users++;
+		if (file->expelled && !file->recalled && !alloc->gate) {
+			alloc->gate = true;
+			any |= !gm_alloc_swap_out(op, alloc);
+			file->expelled = false;
+			gm_gate_leave(device->core, &alloc->gate);
+			gm_queue_nudge(device->core);
+		}
+		next = gm_leased_next(device, file);
+		gm_leased_put(file);
+	}
+	if (any)
+		gm_device_give_back(op, device, false);
+}
+
 static void idle_work_unlocks(struct gm_device *device, uint64_t idle_by, uint64_t old_copies)
 {
 	struct gm_op op = { 0 };
 
 	gm_leases_refresh(device);
-	gm_expel_idle(&op, device);
+	swap_out_expelled(&op, device);
 	finish_copies(&op, device, old_copies);
 	gm_readaheads_drop(device->core, NULL, idle_by);
 	gm_device_release_unused(&op, device, idle_by);

@@ -110,6 +110,5 @@ bool gm_claim_deadlocked(struct gm_claim *claim);
 /* expel.c */
 int gm_recall_all(struct gm_op *op, struct gm_device *device, struct gm_leased *only);
 int gm_recall_for_restart(struct gm_op *op, struct gm_device *device);
-void gm_expel_idle(struct gm_op *op, struct gm_device *device);
 
 #endif
