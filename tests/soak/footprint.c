@@ -1,11 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0
-/* What the daemon holds once every file has gone; or if it is supervised, what the supervisor does.
- */
+/* What the daemon, or its supervisor if it has one, holds once every file has gone. */
 #include <inttypes.h>
 
 #include "tests/soak/soak.h"
 
-/* The free top of each of malloc()'s arenas, and the stacks of spare threads. */
+/* What glibc keeps: threads' caches, free parts of the arenas, and stacks of ended threads. */
 #define HEAP_SLACK MIB(2)
 #define EVENT_RING MIB(1)
 #define WORKER_BUFFER MIB(2)

@@ -19,6 +19,8 @@
 #define OVERTIME_SECONDS 30 /* in which a short run may still get round to every kind of action */
 #define STALL_SECONDS 60
 #define PROGRESS_SECONDS 60
+#define TRIM_SECONDS \
+	5 /* within which the daemon gives back its free heap once the files have gone */
 
 enum role {
 	CLIENT,
@@ -364,6 +366,9 @@ static void soak(bool supervised)
 
 	play_for((double)seconds);
 	report();
+	/* Or a long run would print the first reading that is within the bound, not the last. */
+	if (seconds > DEFAULT_SECONDS)
+		sleep(TRIM_SECONDS);
 	footprint_expect(&mount, before);
 	EXPECT_EQ(0, clients->violations);
 	/* The core and the emulator both audit themselves as the daemon exits. */
