@@ -136,6 +136,28 @@ def copy_again(
     ]
 
 
+def shifted_copy(mount: Mount, shard: Shard, address: int, timeout: float | None) -> str | None:
+    """The path of a whole copy that can be mapped at ``address``, or None if the shard itself can.
+
+    A file has one offset within its granule, which cannot change while anybody has it attached.
+    """
+    if (start := address % _GRANULE) == _start(shard) % _GRANULE:
+        return None
+
+    def make(path: str) -> None:
+        _room.create(path, shard.stat.st_size, name=shard.path)
+        with open(path, "r+b", buffering=0) as file:
+            _derived.copy_range(shard.fd, 0, file.fileno(), 0, shard.stat.st_size)
+
+    folder, name = os.path.split(_derived.real_path(shard.fd))
+    name = _derived.name_for(name, f".at-{start}.aligned")
+    derived = _derived.Derived(mount, [shard.fd], folder, name, f"shifted 1 {start}")
+    if derived.stats[0].st_mtime_ns != shard.stat.st_mtime_ns:
+        raise _derived.changed(shard.path)
+    with _room.waiting(timeout):
+        return derived.get(make)
+
+
 def _with_copy(mount: Mount, shard: Shard, entries: list[Entry], terms: Terms) -> Placement:
     offsets, size = _lay_out(entries)
     path, derived = _shared_copy(mount, shard, entries, _start(shard), terms.timeout)

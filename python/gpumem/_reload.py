@@ -288,8 +288,22 @@ class Origin:
         change.steps.append(functools.partial(self._note, new, held, notes, self.reloads + 1))
         if new.now() != new.stamps:
             raise _derived.changed(self.path)
-        change.apply(self.group.timeout)
+        try:
+            change.apply(self.group.timeout)
+        except OSError as error:
+            if error.errno != errno.EBUSY or self.writable:
+                raise
+            self._use_shifted_copies(change, attached, folder)
+            change.apply(self.group.timeout)
         return True
+
+    def _use_shifted_copies(self, change: Change, attached: Checkpoint, folder: Folder) -> None:
+        """For files that a process whose first version had another header has attached first."""
+        shards = {shard.fd: shard for shard in attached.shards}
+        for number, (mapping, shift, fd) in enumerate(change.files):
+            where = mapping.ptr + shift, self.group.timeout
+            if fd in shards and (path := _align.shifted_copy(mapping.mount, shards[fd], *where)):
+                change.files[number] = mapping, shift, folder.open(path)
 
     def _note(self, version: Version, held: list[Held], notes: dict[str, str], count: int) -> None:
         self._version, self._seen, self.held, self.reloads = version, version.stamps, held, count

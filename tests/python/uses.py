@@ -227,6 +227,19 @@ class Reloading(UseCase):
         for waiter in waiters:
             waiter.result()
 
+    def test_workers_that_began_with_other_headers_all_take_each_version(self):
+        for swappable in True, False:
+            for sizes in (("a", MIB // 2), ("b", MIB // 2 + 4096)), (("a", 4096), ("b", 4096)):
+                workers = []
+                for fill, padding in (1, 0), (3, 5000), (5, 20000), (7, 0):
+                    path = self.publish("w", fill, sizes, padding)
+                    workers.insert(0, self.load(path, swappable=swappable))
+                    for weights in workers:
+                        weights.reload()
+                        self.assertEqual([fill, fill + 1], self.fills(weights))
+                self.assertEqual(workers[0].buffers[0].handle, workers[3].buffers[0].handle)
+                del workers, weights
+
     def test_private_arrays_change_with_the_file(self):
         self.need_host_memory()
         sizes = ("a", 4100), ("b", 8)
