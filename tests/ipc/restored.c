@@ -150,7 +150,7 @@ SUPERVISED_TEST(orphans_stay_until_they_are_let_go, OPTIONS)
 	EXPECT_TRUE(EVENTUALLY(free_names() == names && !mount_stat(0, "files")));
 }
 
-SUPERVISED_TEST(merges_and_derived_files, OPTIONS)
+SUPERVISED_TEST(merges_and_derived_files, door_options(OPTIONS))
 {
 	int ctl = door_open(), old;
 	const char *staged = th_format("%s/new", temp_dir(ctl));
@@ -179,7 +179,7 @@ SUPERVISED_TEST(merges_and_derived_files, OPTIONS)
 /* Its subdirectories get a new parent, of which the kernel is not told. */
 static void merge_into(const char *path)
 {
-	const char *staged = th_format("%s/new", temp_dir(door_open()));
+	const char *staged = th_format("%s/new", temp_dir(file_open("sys/ctl", O_RDWR)));
 
 	ASSERT_OK(mkdir(staged, 0755));
 	ASSERT_EQ(0, attr_set(staged, "merge", "keep"));
@@ -288,7 +288,7 @@ static const char *read_rest(int fd)
 	return th_format("%s", text);
 }
 
-SUPERVISED_TEST(readers_of_sys_go_on, OPTIONS)
+SUPERVISED_TEST(readers_of_sys_go_on, door_options(OPTIONS))
 {
 	int ctl = door_open(), stats = file_open("sys/dev0/stats", O_RDONLY), listing;
 	const char *snapshot = text_read("sys/dev0/stats"), *events;
@@ -320,7 +320,7 @@ SUPERVISED_TEST(readers_of_sys_go_on, OPTIONS)
 	EXPECT_SUBSTR("\"seq\":5,", read_rest(ctl));
 }
 
-SUPERVISED_TEST(a_control_descriptor_keeps_what_it_owns, OPTIONS)
+SUPERVISED_TEST(a_control_descriptor_keeps_what_it_owns, door_options(OPTIONS))
 {
 	int ctl = door_open(), keeper = door_open();
 	uint64_t temporary = temp_new(ctl, KIB(4)), file = handle_make("dev0/a", KIB(4), 1);
@@ -388,7 +388,7 @@ SUPERVISED_TEST(a_mapping_undoes_no_write, OPTIONS)
 	EXPECT_STREQ("NW", seen);
 }
 
-SUPERVISED_TEST(tickets_and_attachments, OPTIONS)
+SUPERVISED_TEST(tickets_and_attachments, door_options(OPTIONS))
 {
 	uint64_t a = handle_make("dev0/a", MIB(3), 1), held, idle, version;
 	int ctl = door_open(), wire = wire_open(), gone = wire_open();
@@ -462,7 +462,7 @@ static struct gm_wire_recall next_recall(int recalls)
 	return recall;
 }
 
-SUPERVISED_TEST(leases_and_their_recalls, OPTIONS ",recall=1000")
+SUPERVISED_TEST(leases_and_their_recalls, door_options(OPTIONS ",recall=1000"))
 {
 	uint64_t handle = handle_make("dev0/a", MIB(3), 1), id;
 	int ctl = door_open(), wire = wire_open(), fds[GM_WIRE_MAX_FDS];
@@ -492,19 +492,24 @@ SUPERVISED_TEST(leases_and_their_recalls, OPTIONS ",recall=1000")
 	EXPECT_EQ(0, WIRE(wire, FORGET, .id = id).error);
 }
 
-static int hold_for_ever(void)
+static int hold_for_ever(int ready)
 {
 	wire_attach(wire_open(), "dev0/a", false);
+	ASSERT_OK(write(ready, "", 1));
 	return pause();
 }
 
 static pid_t start_holder(void)
 {
 	pid_t holder;
+	int ready[2];
 
 	ASSERT_EQ(0, file_make("dev0/a", 1, 1));
-	holder = IN_CHILD(hold_for_ever());
-	ASSERT_TRUE(EVENTUALLY(attr_number("dev0/a", "pins")));
+	ASSERT_OK(pipe(ready));
+	holder = IN_CHILD(hold_for_ever(ready[1]));
+	close(ready[1]);
+	ASSERT_EQ(1, read(ready[0], &(char){ 0 }, 1));
+	close(ready[0]);
 	return holder;
 }
 
