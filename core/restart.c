@@ -1,9 +1,23 @@
 // SPDX-License-Identifier: Apache-2.0
 /* Handing a core over: pausing the old one, and giving the new one its owners and holds. */
+#include <string.h>
 #include <unistd.h>
 
+#include "core/mem/records.h"
 #include "core/reclaim/leased.h"
 #include "core/restore.h"
+
+bool gm_core_had_gpu(const struct gm_journal *journal, const char *name)
+{
+	struct gm_record_device record;
+
+	for (size_t i = 0; i < gm_journal_count(journal, GM_RECORD_DEVICE); i++) {
+		gm_journal_read(journal, GM_RECORD_DEVICE, i, &record, sizeof(record));
+		if (!strncmp(record.gpu, name, sizeof(record.gpu)))
+			return true;
+	}
+	return false;
+}
 
 struct gm_alloc *gm_alloc_claim(struct gm_core *core, uint64_t handle, void *owner)
 {

@@ -55,6 +55,9 @@ struct gm_lasting {
 	const char *why;
 };
 
+/** gm_core_had_gpu() - whether the core of @journal had a device on the GPU of this name. */
+bool gm_core_had_gpu(const struct gm_journal *journal, const char *name);
+
 /** gm_alloc_claim() - give a restored allocation its @owner. Return: a reference to it, or NULL. */
 struct gm_alloc *gm_alloc_claim(struct gm_core *core, uint64_t handle, void *owner);
 

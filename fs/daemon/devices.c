@@ -8,6 +8,7 @@
 #include <sys/param.h>
 
 #include "common/size.h"
+#include "core/restart.h"
 #include "fs/daemon/log.h"
 
 #define MIB (1ull << 20)
@@ -222,11 +223,31 @@ static int add_all_usable(struct gm_fs *fs, const char **split)
 	return err;
 }
 
+/* Compute modes may have changed since the mount began, but the files are where they were. */
+static int add_all_as_before(struct gm_fs *fs, const char **split)
+{
+	int err = 0;
+
+	for (unsigned int i = 0; !err && i < gpu_count(fs); i++) {
+		const struct gm_gpu_info *gpu = describe(fs, i);
+
+		if (!gpu->unusable && gm_core_had_gpu(fs->supervision.journal, gpu->uuid))
+			err = add_gpu(fs, gpu, split);
+	}
+	if (!err && !fs->device_count)
+		return gm_fail(-ENODEV, "none of the mount's GPUs can be used");
+	return err;
+}
+
 int gm_devices_choose(struct gm_fs *fs)
 {
 	const char *split = fs->options->split;
-	int err = fs->options->devices ? add_all_named(fs, &split) : add_all_usable(fs, &split);
+	int err;
 
+	if (fs->options->devices)
+		err = add_all_named(fs, &split);
+	else
+		err = fs->restored ? add_all_as_before(fs, &split) : add_all_usable(fs, &split);
 	if (!err && split)
 		return gm_fail(-EINVAL, "split=%s: it lists more GPUs than are in use",
 			       fs->options->split);

@@ -142,6 +142,12 @@ int gm_swap_configure(struct gm_fs *fs, const char *mountpoint)
 
 	fs->swap_limit = off_by_default(fs) ? 0 : host_memory() / 2;
 	err = gm_swap_sizes(fs->options, &fs->swap_limit, &fs->swap_warm);
+	/* Our cgroup's limit has fallen. After a crash a refusal would end the mount. */
+	if (err && fs->restored && !fs->supervision.planned) {
+		gm_log(LOG_WARNING, "going on with swap_warm=0");
+		fs->swap_warm = 0;
+		err = 0;
+	}
 	if (err || !dir)
 		return err;
 	if (lies_under(dir, mountpoint))

@@ -116,7 +116,8 @@ class Case(rig.Case):
     def undisturbed(self):
         before = self.facts()
         yield
-        self.assertEqual(before, self.facts())
+        grows = {"journal_bytes": None}
+        self.assertEqual(before | grows, self.facts() | grows)
         self.assertEqual(DATA, self.file.read_bytes())
         self.file.write_bytes(DATA)
 
@@ -249,6 +250,22 @@ class Restart(Case):
         self.file.write_bytes(DATA * 3)
         self.out("evict", self.file)
         self.assertEqual(DATA * 3, self.file.read_bytes())
+
+    def test_a_crash_after_the_memory_limit_fell_below_swap_warm(self):
+        self.need_namespaces()
+        script = 'mount -t tmpfs none /sys/fs/cgroup && mkdir /sys/fs/cgroup/memory && exec "$@"'
+        inside = ["unshare", "--mount", "sh", "-c", script, "sh"]
+        supervisor = self.spawn(f"{self.options},supervise,swap_warm=4M", inside)
+        view = Path(f"/proc/{supervisor.pid}/root")
+        self.root = view / self.root.relative_to("/")
+        self.file = self.root / "dev0/a"
+        self.until(lambda: os.path.exists(self.root / "sys/daemon"))
+        self.file.write_bytes(DATA)
+        for name in ("memory.max", "memory/memory.limit_in_bytes"):
+            (view / "sys/fs/cgroup" / name).write_text(str(2 * rig.MIB))
+        self.crash()
+        self.assertEqual("0", self.facts("options")["swap_warm"])
+        self.assertIn("swap_warm=4M: that is more", self.said())
 
     def test_a_signal_to_the_daemon_alone_restarts_it(self):
         self.start()
@@ -391,6 +408,17 @@ class Takeover(Case):
         script = f"exec 3<{self.file}; cat {self.root}/sys/dev0/allocations"
         enter = ["nsenter", "--pid", "--target", inside.strip(), "sh", "-c", script]
         self.assertEqual([], json.loads(subprocess.check_output(enter))["holders"])
+
+    def test_it_keeps_the_gpus_though_their_compute_modes_have_changed(self):
+        if tap.ON_GPU:
+            self.skipTest("only for the emulator")
+        self.start("supervise,emu_devices=2", env=os.environ | {"GPUMEM_EMU_COMPUTE_MODE": "0,3"})
+        uuid = self.facts("dev0/info")["uuid"]
+        self.spawn("takeover", env=os.environ | {"GPUMEM_EMU_COMPUTE_MODE": "3,0"})
+        self.await_restarts(1)
+        self.crash()
+        self.assertEqual(uuid, self.facts("dev0/info")["uuid"])
+        self.assertFalse((self.root / "dev1").exists())
 
     def test_one_that_fails_leaves_the_mount_as_it_was(self):
         self.start()
