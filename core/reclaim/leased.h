@@ -81,7 +81,28 @@ int64_t gm_device_overdue_bytes(struct gm_device *device);
 void gm_leases_refresh(struct gm_device *device);
 void gm_leases_blame(struct gm_op *op, struct gm_device *device, const struct gm_alloc *only);
 
-/* recall.c */
+/* candidates.c */
+
+/* The first is taken first. */
+enum gm_rung {
+	GM_RUNG_IDLE, /* among the files that nobody holds, in the policy's order */
+	GM_RUNG_RESERVE, /* idle, but after those, since the request has made its choice before */
+	GM_RUNG_RECALLED, /* in use, and on its way out anyway */
+	GM_RUNG_TURN, /* in use: by priority, and then by when its turn ends */
+	GM_RUNG_OUTER, /* its client waits for room inside a use of it */
+	GM_RUNG_DOUBTFUL, /* its client has left another recall unanswered */
+	GM_RUNG_SUPERIOR, /* in use at a higher priority, so it may never come free */
+};
+
+struct gm_candidate {
+	struct gm_leased *file;
+	enum gm_rung rung;
+	int priority;
+	int64_t rank, bytes;
+	uint64_t idle_at, ready_at; /* when it will be idle, and when it may be recalled */
+	uint64_t overdue_at; /* if it has been recalled */
+	bool doubtful;
+};
 
 /** struct gm_recall_plan - the leased files that a dry run may take, in order. */
 struct gm_recall_plan {
@@ -97,12 +118,15 @@ enum gm_urge {
 	GM_URGE_SHED, /* any: the device is over its cap */
 };
 
-typedef bool gm_fits_fn(struct gm_dry_run *dry_run, const void *need);
-
-int gm_recall_for(struct gm_claim *claim, enum gm_urge urge, gm_fits_fn *fits, const void *need);
 int gm_recall_plan_begin(struct gm_recall_plan *plan, const struct gm_claim *claim,
 			 enum gm_urge urge);
 const struct gm_piece *gm_recall_plan_next(struct gm_recall_plan *plan, struct gm_victims *victims);
+const struct gm_piece *gm_recall_plan_rest(struct gm_recall_plan *plan);
+
+/* recall.c */
+typedef bool gm_fits_fn(struct gm_dry_run *dry_run, const void *need);
+
+int gm_recall_for(struct gm_claim *claim, enum gm_urge urge, gm_fits_fn *fits, const void *need);
 
 /* nested.c */
 bool gm_claim_deadlocked(struct gm_claim *claim);
