@@ -256,13 +256,26 @@ struct gm_piece *gm_victim_fit(struct gm_device *device, int64_t missing)
 	return best ?: gm_victim_pick(device);
 }
 
+/*
+ * A cycle takes a round to show, and in that round LRU swaps in a whole extent of every file. So a
+ * first use splits too if nothing else is swapped out, or each file would swap that extent again.
+ */
+static bool may_be_in_cycle(const struct gm_alloc *alloc, int64_t lacking)
+{
+	const struct gm_device *device = alloc->device;
+
+	return gm_victim_order(device) == GM_ORDER_CYCLE ||
+	       (device->core->policy != GM_POLICY_LRU && !alloc->first.uses &&
+		device->tally.swapped <= lacking);
+}
+
 /* A piece to split, or NULL, for a swap-in of @lacking bytes that finds @excess free. */
 struct gm_piece *gm_victim_to_split(struct gm_alloc *alloc, int64_t excess, int64_t lacking)
 {
 	struct gm_piece *piece;
 
-	if (gm_victim_order(alloc->device) != GM_ORDER_CYCLE || alloc->count >= SPLIT_BELOW ||
-	    excess >= lacking || excess * EXCESS_SHARE < lacking)
+	if (!may_be_in_cycle(alloc, lacking) || alloc->count >= SPLIT_BELOW || excess >= lacking ||
+	    excess * EXCESS_SHARE < lacking)
 		return NULL;
 	gm_for_each_piece(piece, alloc)
 		if (!gm_piece_resident(piece) && !piece->small && piece->size > excess)

@@ -198,6 +198,15 @@ TEST_F(policy, a_cycle_splits_large_extents_once)
 		EXPECT_EQ(2, self->files[i]->alloc->count);
 }
 
+/* A cycle shows only after a round of misses, which need not be made a second time to split. */
+TEST_F(policy, a_first_use_splits_large_extents)
+{
+	add_large(self, 0, 3 * G);
+	cycle(self, 0, 1, 1, attach);
+	ASSERT_EQ(GM_ORDER_LRU, self->rig.device->policy.leader);
+	EXPECT_EQ(2, self->files[0]->alloc->count);
+}
+
 TEST_F(policy, lru_splits_nothing)
 {
 	gm_core_set_policy(self->rig.core, GM_POLICY_LRU);
