@@ -2,6 +2,7 @@
 #include "fs/fuse/alias.h"
 
 #include "common/clock.h"
+#include "fs/fuse/invalidate.h"
 
 #define MOVED 0x8000u
 #define RESTART_SECONDS                                                          \
@@ -27,7 +28,17 @@ void gm_alias_place(struct gm_node *node, uint64_t parent)
 	node->dir->retry_ns = 0;
 }
 
-bool gm_alias_look_up(struct gm_node *node, uint64_t parent)
+static void renumber(struct gm_tree *tree, struct gm_node *node)
+{
+	/* Only under its first number has the kernel cached anything. */
+	struct gm_entry *entry = node->dir->alias ? NULL : gm_dir_seek(node, UINT64_MAX);
+
+	for (; entry; entry = gm_dir_next(entry))
+		gm_invalidate_name(tree, entry);
+	node->dir->alias = node->dir->alias % UINT8_MAX + 1;
+}
+
+bool gm_alias_look_up(struct gm_tree *tree, struct gm_node *node, uint64_t parent)
 {
 	struct gm_dir *dir;
 
@@ -42,15 +53,15 @@ bool gm_alias_look_up(struct gm_node *node, uint64_t parent)
 		return true;
 	}
 	if (dir->seen_under != parent || gm_now_ns() < dir->retry_ns)
-		dir->alias = dir->alias % UINT8_MAX + 1;
+		renumber(tree, node);
 	gm_alias_place(node, parent);
 	return false;
 }
 
-void gm_alias_list(struct gm_node *node, uint64_t parent)
+void gm_alias_list(struct gm_tree *tree, struct gm_node *node, uint64_t parent)
 {
 	if (parent >> GM_ALIAS_SHIFT)
-		gm_alias_look_up(node, parent);
+		gm_alias_look_up(tree, node, parent);
 	else if (S_ISDIR(node->type) && gm_alias_is_shared(node->names->parent))
 		gm_alias_place(node, 0);
 }

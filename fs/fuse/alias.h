@@ -30,10 +30,10 @@ static inline uint64_t gm_alias_id(const struct gm_node *node)
 void gm_alias_place(struct gm_node *node, uint64_t parent);
 
 /** gm_alias_look_up() - Return: whether the reply has to be cached for GM_ALIAS_RETRY_SECONDS. */
-bool gm_alias_look_up(struct gm_node *node, uint64_t parent);
+bool gm_alias_look_up(struct gm_tree *tree, struct gm_node *node, uint64_t parent);
 
 /** gm_alias_list() - note a listing with attributes, which may move the entry or cut its time. */
-void gm_alias_list(struct gm_node *node, uint64_t parent);
+void gm_alias_list(struct gm_tree *tree, struct gm_node *node, uint64_t parent);
 
 /* These two keep a directory's state across a restart. Whoever changes it saves the node. */
 struct gm_dir_record gm_alias_save(const struct gm_dir *dir);

@@ -3,6 +3,7 @@
 
 #include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "fs/fuse/cache.h"
@@ -27,6 +28,8 @@ int gm_unlink_and_invalidate(struct gm_tree *tree, struct gm_entry *entry)
 	struct gm_node *node = entry->node;
 	int err;
 
+	if (node->nlink > 1)
+		gm_invalidate_name(tree, entry);
 	node->refs++;
 	err = gm_dir_unlink(tree, entry);
 	if (!err && !node->nlink && (node->lookups || node->refs > 1))
@@ -35,8 +38,36 @@ int gm_unlink_and_invalidate(struct gm_tree *tree, struct gm_entry *entry)
 	return err;
 }
 
-/* This drops the tree's lock while it waits for the kernel. */
-static void invalidate_name_relock(struct gm_fs *fs, struct gm_entry *entry)
+void gm_invalidate_name(struct gm_tree *tree, const struct gm_entry *entry)
+{
+	size_t size = strlen(entry->name) + 1;
+	struct gm_stale_name *stale;
+
+	/* The kernel moves a directory's entry itself, under a lock that this would hold. */
+	if (!entry->node->lookups || S_ISDIR(entry->node->type))
+		return;
+	stale = malloc(sizeof(*stale) + size);
+	if (!stale)
+		return;
+	stale->dir = gm_node_id(entry->parent);
+	memcpy(stale->name, entry->name, size);
+	SLIST_INSERT_HEAD(&tree->stale_names, stale, link);
+	gm_task_schedule(&tree->invalidator);
+}
+
+/* These two drop the tree's lock while they wait for the kernel. */
+static void invalidate_name_relock(struct gm_fs *fs)
+{
+	struct gm_stale_name *stale = SLIST_FIRST(&fs->tree.stale_names);
+
+	SLIST_REMOVE_HEAD(&fs->tree.stale_names, link);
+	gm_tree_unlock(&fs->tree);
+	fuse_lowlevel_notify_inval_entry(fs->session, stale->dir, stale->name, strlen(stale->name));
+	free(stale);
+	gm_tree_lock(&fs->tree);
+}
+
+static void invalidate_orphan_relock(struct gm_fs *fs, struct gm_entry *entry)
 {
 	struct gm_node *dir = entry->parent;
 	struct gm_tree *tree = &fs->tree;
@@ -62,8 +93,11 @@ static void invalidate_names(void *context)
 	struct gm_fs *fs = context;
 
 	gm_tree_lock(&fs->tree);
-	while (!LIST_EMPTY(&fs->tree.still_cached))
-		invalidate_name_relock(fs, LIST_FIRST(&fs->tree.still_cached));
+	while (!SLIST_EMPTY(&fs->tree.stale_names) || !LIST_EMPTY(&fs->tree.still_cached))
+		if (SLIST_EMPTY(&fs->tree.stale_names))
+			invalidate_orphan_relock(fs, LIST_FIRST(&fs->tree.still_cached));
+		else
+			invalidate_name_relock(fs);
 	gm_tree_unlock(&fs->tree);
 	gm_caches_refresh(&fs->caches);
 }

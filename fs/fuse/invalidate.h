@@ -25,4 +25,14 @@ int gm_unlink_and_invalidate(struct gm_tree *tree, struct gm_entry *entry);
  */
 void gm_invalidate_orphan(struct gm_tree *tree, struct gm_node *node);
 
+/**
+ * gm_invalidate_name() - have the kernel drop a name of a file that lives on. The name is about to
+ * go, or changes to it will come through another version or number of its directory. It needs the
+ * tree's lock.
+ *
+ * The kernel keeps the entry of an open file even when it drops the directory's. Whoever has that
+ * directory open would go on reaching the file by that name, after it has been replaced.
+ */
+void gm_invalidate_name(struct gm_tree *tree, const struct gm_entry *entry);
+
 #endif

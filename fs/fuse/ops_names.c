@@ -48,7 +48,7 @@ static void op_lookup(fuse_req_t req, fuse_ino_t parent, const char *name)
 	gm_tree_lock(tree);
 	err = find(gm_req_node(req, parent), name, &entry);
 	if (!err) {
-		const bool moves = gm_alias_look_up(entry->node, parent);
+		const bool moves = gm_alias_look_up(tree, entry->node, parent);
 
 		gm_node_look_up(tree, entry->node);
 		/* Not a temporary: the kernel might never forget it, and its data would stay. */
@@ -197,7 +197,7 @@ static bool list(struct listing *listing, const char *name, struct gm_node *node
 	char *end = listing->data + listing->used;
 
 	if (listing->plus && cookie >= GM_FIRST_COOKIE) {
-		gm_alias_list(node, listing->id);
+		gm_alias_list(gm_req_tree(listing->req), node, listing->id);
 		gm_ops_describe(node, &entry);
 	}
 	if (listing->plus)

@@ -110,15 +110,16 @@ static void entry_hide(struct gm_entry *entry)
 	dir->count--;
 }
 
-/* Make @entry a name of @node, with all that follows for link counts and times. */
-static void entry_bind(struct gm_tree *tree, struct gm_entry *entry, struct gm_node *node)
+/* Make @entry a name of @node, at @link in its list, with all that follows for counts and times. */
+static void entry_bind_at(struct gm_tree *tree, struct gm_entry *entry, struct gm_node *node,
+			  struct gm_entry **link)
 {
 	struct gm_node *up = entry->parent;
 
 	gm_assert_rank_held(GM_RANK_PATHS);
 	entry->node = node;
-	entry->next = node->names;
-	node->names = entry;
+	entry->next = *link;
+	*link = entry;
 	gm_save_name(tree, entry);
 	gm_node_touch(tree, node, GM_CHANGED);
 	gm_node_touch(tree, up, GM_MODIFIED);
@@ -132,6 +133,11 @@ static void entry_bind(struct gm_tree *tree, struct gm_entry *entry, struct gm_n
 	up->nlink++;
 	for (; up && up->dir->height <= node->dir->height; node = up, up = gm_dir_parent(up))
 		GM_NODE_SET(tree, up, dir->height, node->dir->height + 1);
+}
+
+static void entry_bind(struct gm_tree *tree, struct gm_entry *entry, struct gm_node *node)
+{
+	entry_bind_at(tree, entry, node, &node->names);
 }
 
 /* The reverse, except that a directory keeps its own link count, since it may only be moving. */
@@ -246,6 +252,8 @@ int gm_dir_unlink(struct gm_tree *tree, struct gm_entry *entry)
 
 void gm_dir_transfer(struct gm_tree *tree, struct gm_entry *entry, struct gm_node *dir)
 {
+	const bool oldest = !entry->next;
+	struct gm_entry **link;
 	struct gm_node *node;
 
 	gm_assert_held(&tree->lock);
@@ -254,7 +262,10 @@ void gm_dir_transfer(struct gm_tree *tree, struct gm_entry *entry, struct gm_nod
 	node = entry_unbind(tree, entry);
 	entry->parent = dir;
 	entry->cookie = ++tree->last.cookie;
-	entry_bind(tree, entry, node);
+	/* The oldest name stays so, since it is the one that an outdated derived file loses. */
+	for (link = &node->names; oldest && *link;)
+		link = &(*link)->next;
+	entry_bind_at(tree, entry, node, link);
 	gm_mutex_unlock(&tree->paths);
 	entry_show(entry);
 }
@@ -464,6 +475,8 @@ void gm_tree_destroy(struct gm_tree *tree)
 		LIST_REMOVE(entry, orphans);
 		LIST_INSERT_HEAD(&tree->orphans, entry, orphans);
 	}
+	for (struct gm_stale_name *stale; (stale = SLIST_FIRST(&tree->stale_names)); free(stale))
+		SLIST_REMOVE_HEAD(&tree->stale_names, link);
 	/* A free event includes the file's path, so allocations go before any directory does. */
 	LIST_FOREACH(entry, &tree->orphans, orphans)
 		if (gm_node_is_file(entry->node) && !entry->node->freed)

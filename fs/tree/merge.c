@@ -179,6 +179,12 @@ static bool sweep(const struct merge *merge, struct gm_entry *entry, struct plac
 	return goes && may_remove(merge, entry) && !gm_unlink_and_invalidate(merge->tree, entry);
 }
 
+static void transfer(const struct merge *merge, struct gm_entry *entry, struct gm_node *dir)
+{
+	gm_invalidate_name(merge->tree, entry);
+	gm_dir_transfer(merge->tree, entry, dir);
+}
+
 /* This leaves @old empty. */
 static void merge_dir(const struct merge *merge, struct gm_node *new, struct gm_node *old,
 		      struct place place)
@@ -190,7 +196,7 @@ static void merge_dir(const struct merge *merge, struct gm_node *new, struct gm_
 			continue;
 		if (S_ISLNK(entry->node->type)) {
 			gm_unlink_and_invalidate(merge->tree, entry);
-			gm_dir_transfer(merge->tree, former, new);
+			transfer(merge, former, new);
 			continue;
 		}
 		if (is_dir(entry) && is_dir(former))
@@ -202,7 +208,7 @@ static void merge_dir(const struct merge *merge, struct gm_node *new, struct gm_
 		if (merge->delete_all)
 			remove_tree(merge, entry);
 		else if (!sweep(merge, entry, below(place, entry)))
-			gm_dir_transfer(merge->tree, entry, new);
+			transfer(merge, entry, new);
 }
 
 int gm_merge(struct gm_tree *tree, const struct gm_caller *caller, struct gm_entry *staged,

@@ -120,7 +120,7 @@ void gm_save_name(struct gm_tree *tree, const struct gm_entry *entry)
 	const struct gm_name_record record = { gm_node_id(entry->parent),
 					       gm_node_id(entry->node),
 					       entry->cookie,
-					       ++tree->last.order,
+					       entry->next ? ++tree->last.order : 0,
 					       entry->payer,
 					       0 };
 

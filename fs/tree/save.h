@@ -24,7 +24,7 @@ int gm_save_prepare_name(struct gm_tree *tree, struct gm_entry *entry);
 void gm_save_node(struct gm_tree *tree, const struct gm_node *node);
 void gm_save_drop_node(struct gm_tree *tree, const struct gm_node *node);
 
-/** gm_save_name() - @entry has just become its node's newest name. */
+/** gm_save_name() - @entry has just become its node's newest name, or its oldest. */
 void gm_save_name(struct gm_tree *tree, const struct gm_entry *entry);
 void gm_save_drop_name(struct gm_tree *tree, const struct gm_entry *entry);
 

@@ -146,6 +146,13 @@ struct gm_dir {
 	uint8_t alias;
 };
 
+/** struct gm_stale_name - a name that the kernel may have under the directory numbered @dir. */
+struct gm_stale_name {
+	SLIST_ENTRY(gm_stale_name) link;
+	uint64_t dir;
+	char name[];
+};
+
 struct gm_tree {
 	struct gm_mutex lock;
 	/*
@@ -158,6 +165,7 @@ struct gm_tree {
 	RB_HEAD(gm_holders, gm_holder) holders;
 	struct gm_node *root;
 	LIST_HEAD(, gm_entry) orphans, still_cached; /* each orphan is on one; see invalidate.h */
+	SLIST_HEAD(, gm_stale_name) stale_names;
 	struct gm_task invalidator;
 	struct gm_watches watches;
 	struct gm_table nodes;

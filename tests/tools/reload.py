@@ -97,6 +97,19 @@ class Reload(Case):
 
 
 class OtherPrograms(Reload):
+    @contextlib.contextmanager
+    def renaming(self):
+        """A program keeps moving a file between two folders, elsewhere on the mount."""
+        write(self.dev, {"busy/f": b"", "busy/in/g": b""})
+        script = "import os\nwhile True: os.rename('f', 'in/f'); os.rename('in/f', 'f')"
+        with subprocess.Popen([sys.executable, "-c", script], cwd=self.dev / "busy") as renamer:
+            try:
+                before = (self.dev / "busy").stat().st_mtime_ns
+                self.assertTrue(eventually(lambda: (self.dev / "busy").stat().st_mtime_ns > before))
+                yield
+            finally:
+                renamer.kill()
+
     def test_writes_by_any_route_succeed_and_stay(self):
         self.load(files={"a": b"0", "sub/b": b"0"})
         (self.target / "out").mkdir()
@@ -125,21 +138,14 @@ class OtherPrograms(Reload):
     def test_their_folders_can_be_reached_while_others_rename(self):
         self.load(files={"a": b"0"})
         write(self.target, {"out/deep/first": b""})
-        write(self.dev, {"busy/f": b"", "busy/in/g": b""})
         held = os.open(self.target / "out/deep", os.O_RDONLY)
         self.addCleanup(os.close, held)
-        script = "import os\nwhile True: os.rename('f', 'in/f'); os.rename('in/f', 'f')"
-        with subprocess.Popen([sys.executable, "-c", script], cwd=self.dev / "busy") as renamer:
-            try:
-                before = (self.dev / "busy").stat().st_mtime_ns
-                self.assertTrue(eventually(lambda: (self.dev / "busy").stat().st_mtime_ns > before))
-                for version in "123456":
-                    self.load(files={"a": version.encode()})
-                    (self.target / "out/deep" / version).write_bytes(b"new")
-                    os.rename(version, "last", src_dir_fd=held, dst_dir_fd=held)
-                    self.assertFalse((self.target / "out/deep" / version).exists())
-            finally:
-                renamer.kill()
+        with self.renaming():
+            for version in "123456":
+                self.load(files={"a": version.encode()})
+                (self.target / "out/deep" / version).write_bytes(b"new")
+                os.rename(version, "last", src_dir_fd=held, dst_dir_fd=held)
+                self.assertFalse((self.target / "out/deep" / version).exists())
         self.assertEqual({"first": b"", "last": b"new"}, read(self.target / "out/deep"))
 
     def test_an_open_folder_of_theirs_keeps_its_path(self):
@@ -152,6 +158,20 @@ class OtherPrograms(Reload):
         for _ in range(3):
             self.assertEqual({"a": b"1"}, read(self.target))
         self.assertEqual(str(self.target / "out"), os.readlink(f"/proc/self/fd/{held}"))
+
+    def test_a_file_that_was_open_does_not_keep_its_name_from_its_successor(self):
+        self.load(files={"a": b"0", "sub/b": b"0"})
+        (self.target / "out").mkdir()
+        held = {name: os.open(self.target / name, os.O_RDONLY) for name in (".", "sub", "out")}
+        for fd in held.values():
+            self.addCleanup(os.close, fd)
+            self.addCleanup(os.close, os.open("log", os.O_CREAT, dir_fd=fd))
+        with self.renaming():  # so that the kernel may fail to move "out"
+            self.load(files={"a": b"1", "sub/b": b"1"})
+        for name, fd in held.items():
+            write(self.target / name, {"next": b"next"})
+            new = (self.target / name / "next").rename(self.target / name / "log").stat().st_ino
+            self.assertTrue(eventually(lambda: os.stat("log", dir_fd=fd).st_ino == new), name)  # noqa: B023
 
     def test_a_working_directory_follows_the_folder(self):
         self.load(files={"a": b"0"})
