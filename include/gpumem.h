@@ -226,10 +226,15 @@ struct gpumem_stat {
 	uint32_t attaches;
 	uint32_t writers; /* how many of @attaches are writable */
 	uint32_t shared; /* 1 if readers may attach */
-	uint64_t reserved[6];
+	uint64_t version; /* rises whenever the contents may have changed */
+	uint64_t deleted; /* 1 if it has no name left */
+	uint64_t reserved[4];
 };
 
 int gpumem_stat(const char *path, struct gpumem_stat *stat);
+
+/** gpumem_stat_fd() - gpumem_stat() for an open file, in one request */
+int gpumem_stat_fd(int fd, struct gpumem_stat *stat);
 
 /** gpumem_pin() - swap a file in and keep it resident, or fail with -ENOSPC and change nothing */
 int gpumem_pin(const char *path);

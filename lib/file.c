@@ -113,6 +113,8 @@ void gm_stat_convert(struct gpumem_stat *to, const struct gpumem_ioc_stat *from)
 		.attaches = from->attaches,
 		.writers = from->writers,
 		.shared = !!(from->status & GPUMEM_IOC_STATUS_SHARED),
+		.version = from->version,
+		.deleted = !!(from->status & GPUMEM_IOC_STATUS_DELETED),
 	};
 }
 
@@ -121,6 +123,19 @@ int gpumem_stat(const char *path, struct gpumem_stat *stat)
 	struct gpumem_ioc_stat answer = { 0 };
 	int err = ask(path, GPUMEM_IOC_STAT, &answer);
 
+	if (!err)
+		gm_stat_convert(stat, &answer);
+	return err;
+}
+
+int gpumem_stat_fd(int fd, struct gpumem_stat *stat)
+{
+	struct gpumem_ioc_stat answer = { 0 };
+	char name[32];
+	int err;
+
+	snprintf(name, sizeof(name), "descriptor %d", fd);
+	err = gm_file_ioctl(fd, name, GPUMEM_IOC_STAT, &answer);
 	if (!err)
 		gm_stat_convert(stat, &answer);
 	return err;

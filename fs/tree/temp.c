@@ -113,6 +113,7 @@ static void move_end(struct gm_tree *tree, const struct mover *mover, int err)
 int gm_temp_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *dir,
 		   const char *name, unsigned int flags)
 {
+	const bool elsewhere = from->parent != dir;
 	struct mover movers[2] = { 0 };
 	struct gm_entry *other;
 	struct gm_node *old = gm_dir_find(dir, name, &other) ? NULL : other->node;
@@ -136,6 +137,10 @@ int gm_temp_rename(struct gm_tree *tree, struct gm_entry *from, struct gm_node *
 		/* A copy's maker builds it as a temporary, and then gives it its name. */
 		if (!movers[i].was_temporary)
 			gm_derived_keep(tree, movers[i].node);
+		/* Copies would stay behind, where nobody finds them and more people may read them.
+		 */
+		if (elsewhere)
+			gm_watch_access_changed(&tree->watches, movers[i].node);
 	}
 	return err;
 }

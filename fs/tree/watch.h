@@ -48,7 +48,7 @@ int gm_watch_count(struct gm_watches *watches, struct gm_node *file);
 struct gm_node *gm_watch_next_copy(struct gm_watches *watches, struct gm_node *source,
 				   struct gm_node *copy);
 
-/** gm_watch_access_changed() - @node's mode, owner or sharing has changed: outdate its copies. */
+/** gm_watch_access_changed() - outdate @node's copies, for a new mode, owner, sharing or folder. */
 void gm_watch_access_changed(struct gm_watches *watches, struct gm_node *node);
 
 /**

@@ -13,14 +13,16 @@ import errno
 import hashlib
 import os
 from collections.abc import Iterable
-from typing import NamedTuple
+from contextlib import ExitStack
+from typing import Callable, NamedTuple
 
-from . import _derived, _files, _room
+from . import _derived, _room
 from ._buffer import Mapping
-from ._checkpoint import Shard
+from ._checkpoint import Replaced, Shard
 from ._format import DATA_ALIGNMENT, Entry, read_bytes
 from ._mount import Mount
 from ._native import call, lib
+from ._status import Status, status_of
 from ._use import Terms
 
 KERNEL_ALIGNMENT = 16
@@ -53,10 +55,11 @@ def attach_file(mount: Mount, shard: Shard, writable: bool, terms: Terms) -> Map
 def _lay_out(entries: Iterable[Entry]) -> tuple[dict[str, int], int]:
     """Aligned offsets, and the size of it all. Small tensors get less padding."""
     offsets, size = {}, 0
-    for entry in entries:
-        step = DATA_ALIGNMENT if entry.size >= 8192 else 64 if entry.size >= 2048 else 16
-        offsets[entry.name] = size + -size % step
-        size = offsets[entry.name] + entry.size
+    for begin, end, name, _, _ in entries:
+        length = end - begin
+        size += -size % (DATA_ALIGNMENT if length >= 8192 else 64 if length >= 2048 else 16)
+        offsets[name] = size
+        size += length
     return offsets, size
 
 
@@ -81,67 +84,105 @@ def private_copy(
     return target, offsets
 
 
-def _start(shard: Shard) -> int:
-    return int(os.getxattr(shard.fd, "user.gpumem.start"))
-
-
 def _misaligned(shard: Shard, start: int) -> list[Entry]:
     entries = shard.header.entries
     return [e for e in entries if (start + e.begin) % KERNEL_ALIGNMENT and e.end > e.begin]
 
 
-def _to_share(shard: Shard, off: list[Entry]) -> list[Entry]:
-    partial = sum(entry.size for entry in off) + _GRANULE <= shard.stat.st_size * 0.03
+def _to_share(shard: Shard, off: list[Entry], size: int) -> list[Entry]:
+    """``size`` is that of the misaligned tensors, ``off``."""
+    partial = size + _GRANULE <= shard.stat.st_size * 0.03
     return off if partial else shard.header.entries
 
 
-def _shared_copy(
-    mount: Mount, shard: Shard, entries: list[Entry], start: int, timeout: float | None
-) -> tuple[str, _derived.Derived]:
-    """Find or make a copy of these tensors, and return its path."""
-    offsets, size = _lay_out(entries)
-    whole = len(entries) == len(shard.header.entries)
-
-    def make(path: str) -> None:
-        if whole:
-            _derived.swap_out(shard.fd)  # so that other files need not make room for the copy
-        _room.create(path, size, name=shard.path)
-        with open(path, "r+b", buffering=0) as file:
-            for entry in entries:
-                offset = offsets[entry.name]
-                _derived.copy_range(shard.fd, entry.begin, file.fileno(), offset, entry.size)
-
-    folder, name = os.path.split(_derived.real_path(shard.fd))
-    recipe, suffix = f"aligned 1 {start % KERNEL_ALIGNMENT}", ".aligned"
-    if entries != _to_share(shard, _misaligned(shard, start)):  # as an older version needed
-        recipe = f"aligned 1 {offsets!r}"
-        suffix = f".{hashlib.sha256(recipe.encode()).hexdigest()[:8]}.aligned"
-    derived = _derived.Derived(mount, [shard.fd], folder, _derived.name_for(name, suffix), recipe)
+def _derive(
+    mount: Mount, shard: Shard, status: Status, suffix: str, recipe: str
+) -> _derived.Derived:
+    if not os.path.lexists(real := _derived.real_path(shard.fd)):
+        raise Replaced(shard.path)
+    folder, name = os.path.split(real)
+    name = _derived.name_for(name, suffix)
+    derived = _derived.Derived(mount, [shard.fd], folder, name, recipe, [status])
     if derived.stats[0].st_mtime_ns != shard.stat.st_mtime_ns:
         raise _derived.changed(shard.path)
+    return derived
+
+
+def _open(
+    derived: _derived.Derived, make: Callable[[str], None], closer: ExitStack, timeout: float | None
+) -> tuple[str, int]:
+    """Find or make a copy. Returns its path, and a descriptor that ``closer`` closes."""
     with _room.waiting(timeout):
         path = derived.get(make)
-    if whole:
-        _derived.swap_out(shard.fd)
-    return path, derived
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except FileNotFoundError:
+        raise Replaced(path) from None
+    closer.callback(os.close, fd)
+    derived.check_copy(fd)
+    return path, fd
+
+
+class _Copy:
+    """The copy of some of a shard's tensors that all processes share."""
+
+    def __init__(
+        self, mount: Mount, shard: Shard, status: Status, entries: list[Entry], start: int | None
+    ) -> None:
+        """``start`` is the file's for which these are the usual tensors, if there is one."""
+        self.shard, self.entries = shard, entries
+        self.whole = len(entries) == len(shard.header.entries)
+        self.offsets, self.size = _lay_out(entries)
+        if start is None:  # as an older version needed
+            recipe = f"aligned 1 {self.offsets!r}"
+            suffix = f".{hashlib.sha256(recipe.encode()).hexdigest()[:8]}.aligned"
+        else:
+            recipe, suffix = f"aligned 1 {start % KERNEL_ALIGNMENT}", ".aligned"
+        self.derived = _derive(mount, shard, status, suffix, recipe)
+
+    def _make(self, path: str) -> None:
+        shard = self.shard
+        if self.whole:
+            _derived.swap_out(shard.fd)  # so that other files need not make room for the copy
+        _room.create(path, self.size, name=shard.path)
+        with open(path, "r+b", buffering=0) as file:
+            for entry in self.entries:
+                offset = self.offsets[entry.name]
+                _derived.copy_range(shard.fd, entry.begin, file.fileno(), offset, entry.size)
+
+    def open(self, closer: ExitStack, timeout: float | None) -> tuple[str, int]:
+        path, fd = _open(self.derived, self._make, closer, timeout)
+        if self.whole and self.derived.statuses[0].resident_bytes:
+            _derived.swap_out(self.shard.fd)
+        return path, fd
 
 
 def copy_again(
-    mount: Mount, shard: Shard, offsets: dict[str, int], start: int | None, timeout: float | None
-) -> str:
-    """The path of a copy like an older version's. ``start`` is where the file will be attached."""
+    mount: Mount,
+    shard: Shard,
+    offsets: dict[str, int],
+    start: int | None,
+    closer: ExitStack,
+    timeout: float | None,
+) -> int:
+    """Open a copy like an older version's. ``start`` is where the file will be attached."""
     entries = [entry for entry in shard.header.entries if entry.name in offsets]
-    return _shared_copy(mount, shard, entries, _start(shard) if start is None else start, timeout)[
-        0
-    ]
+    status = status_of(shard.fd, shard.path)
+    start = status.start if start is None else start
+    off = _misaligned(shard, start)
+    usual = entries == _to_share(shard, off, sum(entry.size for entry in off))
+    return _Copy(mount, shard, status, entries, start if usual else None).open(closer, timeout)[1]
 
 
-def shifted_copy(mount: Mount, shard: Shard, address: int, timeout: float | None) -> str | None:
-    """The path of a whole copy that can be mapped at ``address``, or None if the shard itself can.
+def shifted_copy(
+    mount: Mount, shard: Shard, address: int, closer: ExitStack, timeout: float | None
+) -> int | None:
+    """Open a whole copy that can be mapped at ``address``, unless the shard itself can be.
 
     A file has one offset within its granule, which cannot change while anybody has it attached.
     """
-    if (start := address % _GRANULE) == _start(shard) % _GRANULE:
+    status = status_of(shard.fd, shard.path)
+    if (start := address % _GRANULE) == status.start % _GRANULE:
         return None
 
     def make(path: str) -> None:
@@ -149,36 +190,36 @@ def shifted_copy(mount: Mount, shard: Shard, address: int, timeout: float | None
         with open(path, "r+b", buffering=0) as file:
             _derived.copy_range(shard.fd, 0, file.fileno(), 0, shard.stat.st_size)
 
-    folder, name = os.path.split(_derived.real_path(shard.fd))
-    name = _derived.name_for(name, f".at-{start}.aligned")
-    derived = _derived.Derived(mount, [shard.fd], folder, name, f"shifted 1 {start}")
-    if derived.stats[0].st_mtime_ns != shard.stat.st_mtime_ns:
-        raise _derived.changed(shard.path)
-    with _room.waiting(timeout):
-        return derived.get(make)
+    derived = _derive(mount, shard, status, f".at-{start}.aligned", f"shifted 1 {start}")
+    return _open(derived, make, closer, timeout)[1]
 
 
-def _with_copy(mount: Mount, shard: Shard, entries: list[Entry], terms: Terms) -> Placement:
-    offsets, size = _lay_out(entries)
-    path, derived = _shared_copy(mount, shard, entries, _start(shard), terms.timeout)
-    copy = Mapping.attach(mount, path, False, terms)
-    if copy.size != size or not derived.is_current():
-        raise _derived.changed(shard.path)
+def _with_copy(
+    mount: Mount, shard: Shard, status: Status, entries: list[Entry], terms: Terms
+) -> Placement:
+    shared = _Copy(mount, shard, status, entries, status.start)
+    with ExitStack() as closer:
+        path, fd = shared.open(closer, terms.timeout)
+        copy = Mapping.attach(mount, path, False, terms, fd)
     file = None if entries is shard.header.entries else attach_file(mount, shard, False, terms)
-    return Placement(shard.header.data_start, file, copy, offsets, [])
+    shared.derived.check_sources()
+    if copy.size != shared.size:
+        raise _derived.changed(shard.path)
+    return Placement(shard.header.data_start, file, copy, shared.offsets, [])
 
 
 def place(mount: Mount, shard: Shard, writable: bool, terms: Terms) -> Placement:
     """Attach a shard, its aligned copy, or both."""
-    off, obstacle = _misaligned(shard, _start(shard)), ""
+    status = status_of(shard.fd, shard.path)
+    off, obstacle = _misaligned(shard, status.start), ""
     if writable:
         obstacle = "Writes to them do not reach the file."
-    elif not is_few(sum(entry.size for entry in off), shard.stat.st_size):
-        if _files.stat(f"/proc/self/fd/{shard.fd}").writers:
+    elif not is_few(size := sum([e.end - e.begin for e in off]), shard.stat.st_size):
+        if status.writers:
             obstacle = "They cannot be shared while the file is attached for writing."
         else:
             try:
-                return _with_copy(mount, shard, _to_share(shard, off), terms)
+                return _with_copy(mount, shard, status, _to_share(shard, off, size), terms)
             except OSError as error:
                 if error.errno not in _derived.CANNOT_MAKE:
                     raise

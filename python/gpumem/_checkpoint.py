@@ -15,8 +15,19 @@ from ._format import INDEX, WEIGHTS, Header, malformed, no_safetensors, read_hea
 _USUAL_INDEX = "model.safetensors.index.json"
 _LOAD_IT = "check the path, or copy it there with 'gpumem load'"
 _CHECK_IT = "check the path and its permissions"
+_TRIES = 4  # a writer that replaces a file again and again may always be faster than we are
 
 T = TypeVar("T")
+
+
+class Replaced(OSError):
+    """A file was deleted or lost its name during a load, which can begin again."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(errno.ESTALE, "it was replaced while it was being read; try again", path)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Replaced, (self.filename,)
 
 
 class Shard(NamedTuple):
@@ -150,12 +161,15 @@ def split(path: str) -> tuple[str, str]:
 
 
 def in_one_version(path: str, writable: bool, use: Callable[[Folder], T]) -> T:
-    """Call ``use`` on a folder, and again if it failed because the folder was being replaced."""
+    """Call ``use`` on a folder, and again if it failed because that or a file was replaced."""
+    tries = _TRIES
     while True:
         with Folder(path, writable) as folder:
             try:
                 return use(folder)
-            except OSError:
+            except OSError as error:
                 # "gpumem load" swaps in a new folder, and then empties the one that we hold.
                 if not folder.was_replaced():
-                    raise
+                    tries -= 1
+                    if not tries or not isinstance(error, Replaced):
+                        raise

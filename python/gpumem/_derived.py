@@ -13,15 +13,19 @@ import contextlib
 import ctypes
 import errno
 import hashlib
+import itertools
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Callable
 
 from . import _place
+from ._checkpoint import Replaced
 from ._mount import Mount
 from ._native import encode, lib, refusal
 from ._place import SHARE, Trust, attribute
+from ._status import Status, status_of
 
 MARK = "user.gpumem-derived"
 _SOURCES = "user.gpumem.sources"
@@ -61,6 +65,17 @@ def is_derived(path: str) -> bool:
     return not files or any(map(is_derived, files))
 
 
+def _is_expendable(path: str) -> bool:
+    """Whether this is a copy with nothing in it that someone has written, kept or added."""
+    if not os.path.isdir(path):
+        return is_derived(path)
+    return attribute(path, MARK) is not None and all(
+        (is_derived(file) and not os.path.islink(file))
+        or not os.path.lexists(file)  # the daemon may be removing it
+        for file in _files(path)
+    )
+
+
 def is_copy_beside(path: str) -> bool:
     """Whether this is a copy that lies among a model's files, and is no part of the model.
 
@@ -92,42 +107,66 @@ def swap_out(fd: int) -> bool:
     return bool(lib.gpumem_evict(encode(f"/proc/self/fd/{fd}")) == 0)
 
 
+def _version(status: Status, found: os.stat_result) -> tuple[int, ...]:
+    contents = status.handle, status.generation, found.st_size, found.st_mtime_ns
+    return *contents, status.shared, found.st_mode, found.st_uid, found.st_gid
+
+
 class Derived:
     """The copy called ``name`` of some open files, which belongs in ``folder``."""
 
     def __init__(
-        self, mount: Mount, sources: Sequence[int], folder: str, name: str, recipe: str
+        self,
+        mount: Mount,
+        sources: Sequence[int],
+        folder: str,
+        name: str,
+        recipe: str,
+        statuses: Sequence[Status] = (),
     ) -> None:
+        """``statuses`` are those of the sources, if the caller has them."""
         if len(sources) > MAX_SOURCES:
             problem = f"a model of more than {MAX_SOURCES} files cannot be converted"
             raise OSError(errno.E2BIG, problem, folder)
         self.mount = mount
         self.sources = sources
-        self.recipe = recipe
         self.beside = os.path.join(folder, name)
-        self.device = mount.device_of(self.beside)
+        self.statuses = statuses or [status_of(fd, folder) for fd in sources]
         self.stats = [os.fstat(fd) for fd in sources]
-        self.handles = [os.getxattr(fd, "user.gpumem.handle") for fd in sources]
+        for fd, status in zip(sources, self.statuses):
+            if status.deleted:
+                raise Replaced(real_path(fd))
+            if status.writers:
+                raise OSError(errno.EBUSY, "the file is attached for writing", real_path(fd))
+        self.device = mount.device_of(self.beside)
         owners = {found.st_uid for found in self.stats}
         self.owner = owners.pop() if len(owners) == 1 else None
         self.trust = Trust(mount, self.device, *([] if self.owner is None else [self.owner]))
-        self.mark = self._version()
+        self.versions = list(map(_version, self.statuses, self.stats))
+        # Only the daemon's version shows that a swappable writer has had the memory again.
+        facts = recipe, self.versions, [status.version for status in self.statuses]
+        self.mark = hashlib.sha256(repr(facts).encode()).hexdigest().encode()
 
-    def _version(self) -> bytes:
-        facts: list[object] = [self.recipe]
-        for fd in self.sources:
-            found = os.fstat(fd)
-            facts += found.st_size, found.st_mtime_ns, found.st_mode, found.st_uid, found.st_gid
-            facts += os.getxattr(fd, "user.gpumem.generation"), os.getxattr(fd, SHARE)
-        return hashlib.sha256(repr([self.handles, facts]).encode()).hexdigest().encode()
+    def check_sources(self) -> None:
+        """Raise unless the sources are still as they were when this object was made."""
+        for fd, before, version in zip(self.sources, self.statuses, self.versions):
+            if (status := status_of(fd, self.beside)).deleted:
+                raise Replaced(real_path(fd))
+            # A write may keep the time. A reload that moves the start raises the version too.
+            written = status.version > before.version + (status.start != before.start)
+            if written or _version(status, os.fstat(fd)) != version:
+                raise changed(real_path(fd))
 
-    def is_current(self) -> bool:
-        """Whether the sources are still as they were when this object was made."""
-        return self._version() == self.mark
+    def check_copy(self, fd: int) -> None:
+        """Raise unless an open file is of this copy. Its path may be another copy's by now."""
+        if not self.trust.allows(os.fstat(fd)) or attribute(fd, MARK) != self.mark:
+            raise Replaced(real_path(fd))
 
-    def _own_path(self, create: bool) -> str:
-        name = f"{self.handles[0].decode()}-{os.path.basename(self.beside)}"
-        return os.path.join(self.trust.own_folder("derived", create), name)
+    def _own_paths(self, create: bool) -> Iterator[str]:
+        """The names for the caller's own copy. A later one serves where they kept the earlier."""
+        stem = f"{self.trust.own_folder('derived', create)}/{self.statuses[0].handle:016x}"
+        for number in itertools.count():
+            yield f"{stem}{f'.{number}' if number else ''}-{os.path.basename(self.beside)}"
 
     def _is_good(self, path: str) -> bool:
         try:
@@ -135,6 +174,8 @@ class Derived:
             if not self.trust.allows(found) or not self.trust.allows_folder(os.path.dirname(path)):
                 return False
             if stat.S_ISDIR(found.st_mode):
+                if found.st_mode & 0o022:  # even if sticky: an adapter put there would be applied
+                    return False
                 # A folder's mark ends with the number of its entries, in case some are removed.
                 paths = (os.path.join(path, name) for name in os.listdir(path))
                 ours = [p for p in paths if (attribute(p, MARK) or b"").startswith(self.mark)]
@@ -152,8 +193,17 @@ class Derived:
         """The path of a current copy that the caller can trust and use, if there is one."""
         if self._is_good(self.beside):
             return self.beside
-        own = self._own_path(create=False)
-        return own if self._is_good(own) else None
+        existing = itertools.takewhile(os.path.lexists, self._own_paths(create=False))
+        return next(filter(self._is_good, existing), None)
+
+    def _may_replace(self, path: str, owner: int | None = None) -> bool:
+        """Only a copy may be replaced, never someone's own data of that name."""
+        try:
+            old = os.lstat(path)
+        except FileNotFoundError:
+            return True
+        ours = self.trust.allows(old) and owner in (None, old.st_uid)
+        return (ours and _is_expendable(path)) or not os.path.lexists(path)
 
     def _may_go_beside(self) -> bool:
         folder = os.path.dirname(self.beside)
@@ -163,34 +213,47 @@ class Derived:
             folder, os.W_OK, effective_ids=True
         ):
             return False
-        try:
-            old = os.lstat(self.beside)
-        except FileNotFoundError:
-            return True
-        # Only an outdated copy may be replaced, never someone's own file of that name.
-        return self.trust.allows(old) and old.st_uid == self.owner and is_derived(self.beside)
+        if self.owner is None:
+            return not os.path.lexists(self.beside)
+        return self._may_replace(self.beside, self.owner)
 
-    def _adopt(self, path: str) -> None:
-        """Mark a finished file or folder, and let only those read it who can read all sources."""
-        mode = 0o644
+    def _target(self) -> str:
+        if self._may_go_beside():
+            return self.beside
+        return next(filter(self._may_replace, self._own_paths(create=True)))
+
+    def _mode(self) -> int:
+        """Only those may read the copy who can reach and read all sources."""
+        mode, group = 0o644, self.stats[0].st_gid
         for found in self.stats:
             mode &= found.st_mode | 0o600
-            if found.st_gid != self.stats[0].st_gid:
+            if found.st_gid != group:
                 mode &= 0o600 | (0o044 if found.st_mode & 0o004 else 0)
+        # Subfolders and links lead through folders that do not guard the copy.
+        folders = {folder for fd in self.sources for folder in Path(real_path(fd)).parents}
+        for found in map(os.stat, folders.difference(Path(self.beside).parents)):
+            for_group = found.st_mode & (stat.S_IXGRP if found.st_gid == group else stat.S_IXOTH)
+            mode &= 0o600 | (0o040 if for_group else 0) | (0o004 if found.st_mode & 0o001 else 0)
+        return mode
+
+    def _adopt(self, path: str, mode: int) -> None:
+        """Mark a finished file or folder, and give it its owner and mode."""
         if os.path.isdir(path):
             names = os.listdir(path)
             for name in names:
-                self._adopt(os.path.join(path, name))
+                self._adopt(os.path.join(path, name), mode)
             _place.set_attribute(path, MARK, self.mark + b" %d" % len(names))
             mode |= (mode & 0o444) >> 2
         else:
-            shared = all(os.getxattr(fd, SHARE) == b"readers" for fd in self.sources)
+            shared = all(status.shared for status in self.statuses)
+            handles = b" ".join(b"%016x" % status.handle for status in self.statuses)
             _place.set_attribute(path, MARK, self.mark)
             _place.set_attribute(path, SHARE, b"readers" if shared else b"writers")
             try:
-                _place.set_attribute(path, _SOURCES, b" ".join(self.handles))
+                _place.set_attribute(path, _SOURCES, handles)
             except OSError as error:
                 if error.errno != errno.EINVAL:  # from a daemon that is older than the attribute
+                    self.check_sources()
                     raise
         if self.owner is None or not _place.copy_owner(path, self.stats[0]):
             mode &= 0o777 if mode & 0o004 else 0o700
@@ -200,30 +263,20 @@ class Derived:
         """The copy's path. If there is none, ``make`` is called with a path at which to put it."""
         if found := self.find():
             return found
-        beside = self._may_go_beside()
-        target = self.beside if beside else self._own_path(create=True)
-        with _place.making(target):
+        with _place.making(self._target()):
             if found := self.find():
                 return found
             with _place.scratch(self.mount, self.device) as scratch:
                 new = os.path.join(scratch, "new")
                 make(new)
-                self._adopt(new)
-                if not self.is_current():
-                    raise changed(real_path(self.sources[0]))
+                self._adopt(new, self._mode())
+                self.check_sources()
                 if found := self.find():  # another user's process was faster
                     return found
+                target = self._target()  # which someone may have taken meanwhile
                 if os.path.isdir(target):
-                    _remove_outdated(target, scratch)
+                    # Deleting it here would take it from its users. In scratch that is replacing.
+                    with contextlib.suppress(OSError):
+                        os.rename(target, os.path.join(scratch, "old"))
                 os.rename(new, target)
         return target
-
-
-def _remove_outdated(folder: str, scratch: str) -> None:
-    for path in _files(folder):
-        if not is_derived(path) and os.path.lexists(path):  # the daemon may be removing it too
-            problem = "it is in an outdated converted copy, which has to go; move it elsewhere"
-            raise FileExistsError(errno.EEXIST, problem, path)
-    # Deleting it here would take it from those who use it. In the scratch folder that is replacing.
-    with contextlib.suppress(OSError):
-        os.rename(folder, os.path.join(scratch, "old"))

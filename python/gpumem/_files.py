@@ -15,22 +15,9 @@ from typing import Callable, Literal
 
 from ._mount import mount_of
 from ._native import MOUNT_WAIT, Deadline, Owner, StrPath, call, encode, lib
+from ._status import Status
 
 _STATES: tuple[Literal["resident", "partial", "swapped"], ...] = ("resident", "partial", "swapped")
-
-
-class _RawStat(ctypes.Structure):
-    _fields_ = (
-        *(
-            (name, ctypes.c_uint64)
-            for name in ("handle", "generation", "size", "granted", "resident_bytes", "idle_ms")
-        ),
-        *(
-            (name, ctypes.c_uint32)
-            for name in ("device", "start", "state", "pin", "pins", "attaches", "writers", "shared")
-        ),
-        ("reserved", ctypes.c_uint64 * 6),
-    )
 
 
 @dataclass(frozen=True)
@@ -53,7 +40,7 @@ class Stat:
 
 def stat(path: StrPath) -> Stat:
     """A file's status. Asking does not count as using it."""
-    raw = _RawStat()
+    raw = Status()
     call(lib.gpumem_stat, encode(path), ctypes.byref(raw), path=path)
     return Stat(
         handle=raw.handle,

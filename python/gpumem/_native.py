@@ -43,6 +43,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "gpumem_device_of_ordinal": (c_int, c_void_p, c_int),
     "gpumem_device_ordinal": (c_int, c_void_p, c_uint),
     "gpumem_stat": (c_int, c_char_p, c_void_p),
+    "gpumem_stat_fd": (c_int, c_int, c_void_p),
     "gpumem_pin": (c_int, c_char_p),
     "gpumem_unpin": (c_int, c_char_p),
     "gpumem_prefetch": (c_int, c_char_p),

@@ -27,7 +27,6 @@ from ._native import Deadline, call, lib
 from ._use import Group
 from ._warn import warn
 
-CONVERTED_FILE = "model.safetensors"
 _RETRY = 1  # seconds before following tries again after a failure that may pass
 
 Stamp = tuple[int, int, int, int]
@@ -55,7 +54,7 @@ class Held(NamedTuple):
 class Converted(NamedTuple):
     """What transformers made of a checkpoint."""
 
-    folder: str | None  # the converted copy, if there is one
+    open: Callable[[Folder], Checkpoint] | None  # opens the converted copy, if there is one
     tensors: dict[str, Any]  # otherwise those that it changed, on the host
 
 
@@ -249,8 +248,8 @@ class Origin:
             change.files.append((old.file, shift, shard.fd))
         if old.copy:
             start = old.file.ptr + shift if old.file else None
-            path = _align.copy_again(old.copy.mount, shard, old.offsets, start, timeout)
-            change.files.append((old.copy, 0, folder.open(path)))
+            fd = _align.copy_again(old.copy.mount, shard, old.offsets, start, folder, timeout)
+            change.files.append((old.copy, 0, fd))
         for entry in shard.header.entries:
             if entry.name in held.private:
                 write = functools.partial(self.framework.overwrite, held.private[entry.name])
@@ -278,8 +277,8 @@ class Origin:
         self._compare(old.layout, new.layout)
         self._check_unwritten()
         converted = self.convert() if self.convert else Converted(None, {})
-        if converted.folder:
-            attached = folder.enter_context(Folder(converted.folder)).checkpoint(CONVERTED_FILE)
+        if converted.open:
+            attached = converted.open(folder)
             self._compare(self.layout, _layout(attached))
         change = Change(self.group)
         held = [self._plan_shard(change, *p, folder) for p in zip(self.held, attached.shards)]
@@ -301,9 +300,10 @@ class Origin:
         """For files that a process whose first version had another header has attached first."""
         shards = {shard.fd: shard for shard in attached.shards}
         for number, (mapping, shift, fd) in enumerate(change.files):
-            where = mapping.ptr + shift, self.group.timeout
-            if fd in shards and (path := _align.shifted_copy(mapping.mount, shards[fd], *where)):
-                change.files[number] = mapping, shift, folder.open(path)
+            if fd in shards:
+                where = mapping.ptr + shift, folder, self.group.timeout
+                if (copy := _align.shifted_copy(mapping.mount, shards[fd], *where)) is not None:
+                    change.files[number] = mapping, shift, copy
 
     def _note(self, version: Version, held: list[Held], notes: dict[str, str], count: int) -> None:
         self._version, self._seen, self.held, self.reloads = version, version.stamps, held, count

@@ -20,10 +20,10 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Callable
 
-from . import _convert, _derived, _files, _room, _select
+from . import _convert, _derived, _room, _select
 from ._align import is_few
 from ._buffer import Mapping
-from ._checkpoint import Checkpoint, Folder, Shard
+from ._checkpoint import Checkpoint, Folder, Replaced, Shard
 from ._convert import Piece
 from ._format import Entry
 from ._frameworks import torch_dtype, torch_shape
@@ -31,9 +31,10 @@ from ._load import Mode, Weights, attach_checkpoint, check_dtypes
 from ._modules import Slot, install, install_stored, slots_of, tied_groups
 from ._mount import Mount
 from ._place import attribute
-from ._reload import CONVERTED_FILE, Converted, Origin
+from ._reload import Converted, Origin
 from ._use import Terms, Use
 
+_CONVERTED_FILE = "model.safetensors"
 _CONVERTED = "gpumem.converted"  # in the metadata of a file whose tensors are as the model has them
 _NO_RELOAD = "transformers works on these weights as it loads them, so load it anew instead"
 
@@ -107,6 +108,15 @@ def _numbers(config: dict[str, Any]) -> list[object]:
         for key, value in sorted(config.items(), key=repr)
         if (type(value) is int and not str(key).endswith("_id")) or str(key).endswith("_config")
     ]
+
+
+def _open_converted(derived: _derived.Derived, path: str, closer: Folder) -> Checkpoint:
+    try:
+        checkpoint = closer.enter_context(Folder(path)).checkpoint(_CONVERTED_FILE)
+    except FileNotFoundError:
+        raise Replaced(path) from None
+    derived.check_copy(checkpoint.shards[0].fd)
+    return checkpoint
 
 
 class Rehearsed(BaseException):
@@ -285,7 +295,7 @@ class _Filling:
         os.mkdir(path)
         tied = {slot.name: group[0].name for group in self.groups for slot in group[1:]}
         _convert.write_safetensors(
-            os.path.join(path, CONVERTED_FILE), pieces, {_CONVERTED: "1"}, tied
+            os.path.join(path, _CONVERTED_FILE), pieces, {_CONVERTED: "1"}, tied
         )
         for name, fd in settings_files.items():
             target = os.path.join(path, name)
@@ -301,8 +311,6 @@ class _Filling:
 
     def _attach_converted(self) -> tuple[Weights, Checkpoint]:
         supply, shards = self.supply, self.supply.checkpoint.shards
-        if any(_files.stat(f"/proc/self/fd/{shard.fd}").writers for shard in shards):
-            raise OSError(errno.EBUSY, "the file is attached for writing")
         base = os.path.dirname(shards[0].path)
         top = os.path.realpath(base)
         is_device = os.path.dirname(top) == str(supply.mount.root)
@@ -320,14 +328,14 @@ class _Filling:
                 raise _derived.changed(shard.path)
         with _room.waiting(supply.terms.timeout):
             path = derived.get(lambda new: self._write(new, others))
-        for shard in shards:
-            _derived.swap_out(shard.fd)
+        for shard, status in zip(shards, derived.statuses):
+            if status.resident_bytes:
+                _derived.swap_out(shard.fd)
         if supply.rehearsal:
-            raise Rehearsed(Converted(path, {}))
-        checkpoint = supply.folder.enter_context(Folder(path)).checkpoint(CONVERTED_FILE)
+            raise Rehearsed(Converted(functools.partial(_open_converted, derived, path), {}))
+        checkpoint = _open_converted(derived, path, supply.folder)
         weights = supply._attach(path, checkpoint)
-        if not derived.is_current():
-            raise _derived.changed(shards[0].path)
+        derived.check_sources()
         return weights, checkpoint
 
     def run(self) -> None:

@@ -79,6 +79,25 @@ CLIENT_TEST(devices_are_told_apart, "emu_devices=2,split=8M:16M/32M")
 	EXPECT_EQ(0, client_emulator()->calls[GM_EMU_ANY].count);
 }
 
+CLIENT_TEST(an_open_file_has_a_status_even_when_deleted, "size=8M")
+{
+	struct gpumem_stat before, after;
+	int fd;
+
+	ASSERT_EQ(0, file_make("dev0/a", 100, 1));
+	fd = file_open("dev0/a", O_RDWR);
+	EXPECT_DONE(gpumem_stat_fd(fd, &before));
+	EXPECT_EQ(stat_of("dev0/a").handle, before.handle);
+	ASSERT_EQ(1, pwrite(fd, "x", 1, 0));
+	ASSERT_EQ(0, unlink("dev0/a"));
+	EXPECT_DONE(gpumem_stat_fd(fd, &after));
+	EXPECT_EQ(before.generation, after.generation);
+	EXPECT_LT(before.version, after.version);
+	EXPECT_TRUE(!before.deleted && after.deleted);
+	close(fd);
+	EXPECT_EQ(-EBADF, gpumem_stat_fd(fd, &after));
+}
+
 CLIENT_TEST(files_are_pinned_and_evicted_by_path, "size=8M")
 {
 	struct gpumem_stat stat;

@@ -2,9 +2,11 @@
 """Aligned copies: that they are shared, whose are trusted, and that they go with their source."""
 
 import errno
+import mmap
 import os
 import random
 import shutil
+import unittest.mock
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -34,9 +36,23 @@ def checkpoint(*sizes, seed=0):
 
 
 SHIFTED, TENSORS = checkpoint(8, 40000, 30000)
+OTHER, OTHER_TENSORS = checkpoint(8, 40000, 30000, seed=1)
 
 
-class Aligning(Case):
+def once_after(target, action):
+    """A patch that calls ``action`` when the first call of a method of Derived has returned."""
+    real, left = getattr(gpumem._derived.Derived, target), [action]
+
+    def method(*args):
+        result = real(*args)
+        if left:
+            left.pop()()
+        return result
+
+    return unittest.mock.patch.object(gpumem._derived.Derived, target, method)
+
+
+class Copies(Case):
     options = "size=256M"
 
     def assert_holds(self, tensors, weights):
@@ -46,6 +62,8 @@ class Aligning(Case):
                 self.assertEqual(0, weights[name].ptr % 16)
                 self.assertTrue(data == contents(weights, name), name)
 
+
+class Aligning(Copies):
     def test_any_layout_is_aligned_and_leaves_the_file_alone(self):
         rng = random.Random(3)
         for seed in range(25):
@@ -136,6 +154,151 @@ class Aligning(Case):
         warns = self.assertWarnsRegex(gpumem.CopyWarning, "70000 bytes.*attached for writing")
         with gpumem.attach(path, writable=True), warns:
             self.assert_holds(TENSORS, load(path))
+
+    def test_a_store_through_a_mapping_of_the_source_is_seen(self):
+        path = self.put("m", SHIFTED)
+        with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+            for byte in b"!?":
+                load(path)
+                memory[-1] = byte
+                self.assertEqual(byte, contents(load(path), "t2")[-1])
+
+    def test_a_swappable_writer_leaves_no_stale_copy(self):
+        path = self.put("m", SHIFTED)
+        with gpumem.attach(path, writable=True, swappable=True) as buffer:
+            for byte in b"!", b"?":
+                with gpumem.use(buffer):
+                    buffer.write(byte, len(SHIFTED) - 1)
+                gpumem.evict(path)
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", gpumem.CopyWarning)
+                    self.assertEqual(byte, contents(load(path), "t2")[-1:])
+
+    def test_a_shard_that_links_out_of_the_mount_is_named(self):
+        (self.mount.scratch / "m").write_bytes(SHIFTED)
+        (self.dev / "model").mkdir()
+        (self.dev / "model/m.safetensors").symlink_to(self.mount.scratch / "m")
+        with self.fails(errno.ENODEV, "m.safetensors", "not a file on a device"):
+            load(self.dev / "model")
+
+    def test_a_swappable_user_keeps_a_copy_that_has_gone(self):
+        path = self.put("m", SHIFTED)
+        weights = load(path, swappable=True)
+        path.write_bytes(OTHER)
+        self.eventually(lambda: tree(self.dev) == ["m"])
+        with gpumem.use(weights):
+            self.assert_holds(TENSORS, weights)
+        self.assertTrue(weights.reload())
+        with gpumem.use(weights):
+            self.assert_holds(OTHER_TENSORS, weights)
+
+    def test_a_copy_is_not_left_behind_by_a_source_that_moves_to_another_folder(self):
+        path = self.put("public/m", SHIFTED)
+        weights = load(path)
+        (self.dev / "private").mkdir(0o700)
+        path.rename(self.dev / "private/m")
+        self.eventually(lambda: tree(self.dev) == ["private/m"])
+        self.assert_holds(TENSORS, weights)
+
+    def test_a_link_to_a_copy_outlives_a_reload_of_its_folder(self):
+        disk = self.mount.scratch / "model"
+        disk.mkdir()
+        (disk / "m.safetensors").write_bytes(checkpoint(40008, 40000)[0])  # no start aligns it
+        folder = gpumem.load(disk, self.dev)
+        load(folder)
+        os.link(folder / "m.safetensors.aligned", self.dev / "kept")
+        (disk / "m.safetensors").write_bytes(OTHER)
+        gpumem.load(disk, self.dev)
+        self.eventually(lambda: len(tree(self.dev)) == 2)
+        self.assertEqual(["kept", "model/m.safetensors"], tree(self.dev))
+
+    def test_the_name_of_a_copy_that_has_gone_does_not_lead_to_its_link(self):
+        path, copy = self.put("m", SHIFTED), self.dev / "m.aligned"
+        load(path)
+        os.link(copy, self.dev / "kept")
+        kept = copy.read_bytes()
+        path.unlink()
+        self.eventually(lambda: not copy.exists())
+        copy.write_bytes(b"new")
+        self.assertEqual(kept, (self.dev / "kept").read_bytes())
+
+    def test_no_copy_that_was_written_is_replaced(self):
+        path, written = self.put("m", SHIFTED), []
+        for _ in range(4):
+            written.append(load(path).buffers[0].path)
+            written[-1].write_bytes(b"mine")
+        self.assertEqual(4, len(set(written)))
+        first, again = (load(path).buffers[0] for _ in range(2))
+        self.assertEqual(first.handle, again.handle)
+        written[1].unlink()
+        self.assert_holds(TENSORS, load(path))
+        self.assertEqual([b"mine"] * 2, [copy.read_bytes() for copy in written[2:]])
+
+
+class Meanwhile(Copies):
+    """Another program acts between two steps of a load."""
+
+    def test_a_file_that_takes_the_name_is_left_alone(self):
+        path = self.put("m", SHIFTED)
+        with once_after("_adopt", lambda: self.put("m.aligned", b"mine")):
+            self.assert_holds(TENSORS, load(path))
+        self.assertEqual(b"mine", (self.dev / "m.aligned").read_bytes())
+
+    def swap_copies(self):
+        """The source m stays as it is, and m.aligned becomes another file's copy."""
+        os.rename(self.dev / "m", self.dev / "aside")
+        load(self.put("m", OTHER))
+        os.rename(self.dev / "aside", self.dev / "m")
+
+    def test_another_files_copy_is_not_attached(self):
+        for swappable in False, True:
+            path = self.put("m", SHIFTED)
+            with once_after("get", self.swap_copies):
+                weights = load(path, swappable=swappable)
+            with gpumem.use(weights):
+                self.assert_holds(TENSORS, weights)
+
+    def test_another_files_copy_is_not_reloaded(self):
+        weights = load(self.put("m", checkpoint(8, 40000, 30000, seed=2)[0]))
+        self.put("new", SHIFTED).rename(self.dev / "m")
+        with once_after("get", self.swap_copies):
+            self.assertTrue(weights.reload())
+        self.assert_holds(TENSORS, weights)
+
+    def test_a_source_that_is_replaced_is_opened_again(self):
+        for step in "__init__", "_adopt":
+            path = self.put(step, SHIFTED)
+            with once_after(step, lambda path=path: self.put("new", OTHER).rename(path)):
+                self.assert_holds(OTHER_TENSORS, load(path))
+
+    def test_a_source_that_lives_on_under_another_name_is_opened_again(self):
+        path, real = self.put("m", SHIFTED), gpumem._align.status_of
+        os.link(path, self.dev / "backup")
+        pending = [self.put("new", OTHER)]
+
+        def replace_and_ask(*args):
+            if pending:
+                pending.pop().rename(path)
+            return real(*args)
+
+        with unittest.mock.patch("gpumem._align.status_of", replace_and_ask):
+            self.assert_holds(OTHER_TENSORS, load(path))
+        self.assertEqual(["backup", "m", "m.aligned"], tree(self.dev))
+
+    def test_a_write_that_keeps_the_time_is_noticed(self):
+        path = self.put("m", SHIFTED)
+        before, real = path.stat(), gpumem._derived.Derived._adopt
+
+        def write_and_adopt(*args):
+            with path.open("r+b") as file:
+                file.write(OTHER)
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+            real(*args)
+
+        patch = unittest.mock.patch.object(gpumem._derived.Derived, "_adopt", write_and_adopt)
+        with patch, self.fails(errno.ESTALE, "changed while"):
+            load(path)
+        self.assert_holds(OTHER_TENSORS, load(path))
 
 
 class Users(Case):

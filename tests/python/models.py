@@ -287,6 +287,57 @@ class Converting(ModelCase):
         self.assertNotEqual(converted, gpumem.load(source, dtype="float16"))
         self.assertTrue((converted / "mine").is_symlink())
 
+    def test_a_converted_folder_that_was_edited_stays_and_stops_no_load(self):
+        self.tiny().save_pretrained(self.disk)
+        source, edited = self.copy_in(), []
+        for _ in range(3):
+            edited.append(gpumem.load(source, dtype="float16"))
+            self.assertEqual(tree(self.disk), tree(edited[-1]))
+            (edited[-1] / "config.json").write_text("mine")
+        for folder in edited:
+            self.assertEqual(tree(self.disk), tree(folder))
+            self.assertEqual("mine", (folder / "config.json").read_text())
+
+    def test_a_converted_folder_to_which_others_can_add_files_is_not_used(self):
+        self.tiny().save_pretrained(self.disk)
+        source = self.copy_in()
+        gpumem.load(source, dtype="float16").chmod(0o1777)
+        self.assertEqual(0, gpumem.load(source, dtype="float16").stat().st_mode & 0o022)
+
+    def test_a_converted_folder_shows_nothing_that_a_private_folder_hides(self):
+        self.tiny().save_pretrained(self.disk)
+        for mode, expected in (0o700, 0o700), (0o750, 0o750), (0o711, 0o755):
+            hidden, links = self.copy_in(f"hidden{mode:o}"), self.dev / f"links{mode:o}"
+            hidden.chmod(mode)
+            links.mkdir()
+            for file in hidden.iterdir():
+                file.chmod(0o644)
+                (links / file.name).symlink_to(file)
+            self.assertEqual(expected, gpumem.load(links, dtype="float16").stat().st_mode & 0o777)
+
+    def test_nothing_is_converted_or_reused_beside_a_writer(self):
+        self.tiny().save_pretrained(self.disk)
+        source = self.copy_in()
+        writer = gpumem.attach(source / "model.safetensors", writable=True)
+        with writer, self.fails(errno.EBUSY, "model.safetensors", "attached for writing"):
+            gpumem.load(source, dtype="float16")
+
+    def test_another_models_converted_copy_is_not_attached(self):
+        self.tiny().save_pretrained(self.disk)
+        usual, source = self.auto.from_pretrained(self.disk, dtype="float16"), self.copy_in()
+        self.tiny(1).save_pretrained(self.disk)
+        other = gpumem.from_pretrained(self.auto, self.copy_in("other"), dtype="float16")
+        theirs, get = [gpumem.weights_of(other).buffers[0].path], gpumem._derived.Derived.get
+
+        def get_and_swap(*args):
+            path = get(*args)
+            if theirs:
+                theirs.pop().rename(f"{path}/model.safetensors")
+            return path
+
+        with unittest.mock.patch("gpumem._derived.Derived.get", get_and_swap):
+            self.assert_same(usual, gpumem.from_pretrained(self.auto, source, dtype="float16"))
+
     def test_converting_again_ends_no_holder_of_the_outdated_copy(self):
         self.tiny().save_pretrained(self.disk)
         source = self.copy_in()
