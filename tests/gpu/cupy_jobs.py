@@ -19,3 +19,7 @@ def keep(size, byte):
     """Fill an array that lasts as long as the process."""
     _kept.append(cupy.full(size, byte, "uint8"))
     assert int(_kept[-1][-1]) == byte
+
+
+def kept_range():
+    return [int(_kept[-1].min()), int(_kept[-1].max())]

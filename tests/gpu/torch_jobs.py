@@ -112,6 +112,26 @@ def compiled(weights, dtype):
     return digest(function(dict(weights), batch(0, dtype)))
 
 
+def convolve():
+    """Forward and backward through cuDNN."""
+    side = WIDTH // 32
+    image = noise(1, "float32", 8, 32, side, side).requires_grad_()
+    kernel = noise(2, "float32", 32, 32, 3, 3).requires_grad_()
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True):
+        assert not tap.ON_GPU or torch.backends.cudnn.is_acceptable(image)
+        result = torch.nn.functional.conv2d(image, kernel, padding=1)
+        result.square().mean().backward()
+    return [digest(tensor) for tensor in (result, image.grad, kernel.grad)]
+
+
+def with_triton():
+    x = batch(0, "float32")
+    wanted = x * 2
+    doubled = tap.need("triton_kernel").double(x) if tap.ON_GPU else x + x
+    assert doubled.equal(wanted)
+    return digest(doubled)
+
+
 def on_new_weights(work, *dtypes):
     return [globals()[work](new_weights(dtype), dtype) for dtype in dtypes]
 
@@ -123,3 +143,7 @@ def keep(size, byte):
     """Fill a tensor that lasts as long as the process."""
     _kept.append(torch.full((size,), byte, dtype=torch.uint8, device=DEVICE))
     assert _kept[-1][-1].item() == byte
+
+
+def kept_range():
+    return [_kept[-1].min().item(), _kept[-1].max().item()]
