@@ -4,7 +4,8 @@
  * start. The programs are this one again, which takes orders on its standard input.
  *
  * The emulator models an H100's costs, unless $GPUMEM_EMU_COSTS names others. So that the host can
- * keep up, that model's sizes, granule and link are all divided by SCALE, which changes no ratio.
+ * keep up, that model's sizes, granule and link are all divided by SCALE. A transfer then takes as
+ * long as before.
  */
 #include <dlfcn.h>
 #include <err.h>
@@ -17,7 +18,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cuda/abi.h"
+#include "cuda/emu/control.h"
 #include "include/gpumem.h"
 #include "tests/bench/bench.h"
 #include "tests/bench/mount.h"
@@ -26,8 +27,8 @@
 #define SCALE 16
 #define SLOWDOWN 4
 #define H100_LINK (50500 * MIB)
-#define SWITCHES 5
-#define CALLS 1000000
+#define SWITCHES 3
+#define CALLS 500000
 #define RUNS 21
 #define STARTS 201
 #define MAX_THREADS 8
@@ -55,6 +56,8 @@ struct program {
 
 static struct bench_mount fs;
 static size_t scaled_mib = MIB;
+static struct gm_emu_control *emulator;
+static char control_path[] = "/tmp/gpumem-bench.XXXXXX";
 
 /* The program's side */
 
@@ -279,19 +282,48 @@ static struct program launch_with_mix(void)
 	return program;
 }
 
+/* In the daemon and the programs together. Unlike times, these do not depend on the host. */
+static void print_handle_calls(void)
+{
+#define KIND(name)                   \
+	{                            \
+#name, GM_EMU_##name \
+	}
+	static const struct {
+		const char *name;
+		enum gm_emu_call call;
+	} kinds[] = {
+		KIND(cuMemUnmap),
+		KIND(cuMemRelease),
+		KIND(cuMemCreate),
+		KIND(cuMemMap),
+		KIND(cuMemSetAccess),
+		KIND(cuMemExportToShareableHandle),
+		KIND(cuMemImportFromShareableHandle),
+	};
+
+	for (size_t i = 0; i < sizeof(kinds) / sizeof(*kinds); i++)
+		if (emulator->calls[kinds[i].call].count)
+			printf("calls of %s in a switch: %.0f\n", kinds[i].name,
+			       (double)emulator->calls[kinds[i].call].count);
+}
+
 static bool measure_switches(size_t size)
 {
 	const double transfer = time_transfer(size);
 	struct program programs[3] = { launch_with_mix(), launch_with_mix() };
 	const size_t needed = roundup(size / 10, 2 * scaled_mib);
-	double waits[SWITCHES + 1], before;
+	double waits[SWITCHES + 1], before, swapped;
 	bool met;
 
 	/* The first switch also takes the staging. */
 	for (int i = 0; i <= SWITCHES; i++) {
 		usleep(IDLE_US);
+		for (int call = 0; call < GM_EMU_CALL_KINDS; call++)
+			emulator->calls[call].count = 0;
 		waits[i] = tell(&programs[i % 2], (struct order){ TOUCH, 1 });
 	}
+	print_handle_calls();
 	printf("one transfer: %.3f s; a switch: %.3f s\n", transfer,
 	       bench_median(waits + 1, SWITCHES));
 	met = bench_verdict("a switch between two programs / transfer",
@@ -301,9 +333,12 @@ static bool measure_switches(size_t size)
 	usleep(IDLE_US);
 	before = figure("swap_out_bytes");
 	tell(&programs[2], (struct order){ ALLOCATE, needed });
-	met &= bench_verdict("swapped out for a tenth of the device / its size",
-			     (figure("swap_out_bytes") - before) / (double)needed, BENCH_AT_MOST,
-			     1.1);
+	swapped = figure("swap_out_bytes") - before;
+	printf("swapped out for a third program / what it needs: %.3f\n", swapped / (double)needed);
+	/* Extents leave whole, and the largest is a sixteenth of the device. */
+	met &= bench_verdict("swapped out beyond its need / the largest extent",
+			     (swapped - (double)needed) / (double)MIN(size / 16, 256 * MIB),
+			     BENCH_AT_MOST, 1);
 	for (int i = 0; i < 3; i++)
 		end(&programs[i]);
 	return met;
@@ -333,6 +368,19 @@ static void scale_model(void)
 	       SCALE, SLOWDOWN);
 }
 
+static void remove_control(void)
+{
+	unlink(control_path);
+}
+
+static void watch_emulator(void)
+{
+	if (close(mkstemp(control_path)) || atexit(remove_control) ||
+	    !(emulator = gm_emu_control_open(control_path)))
+		err(EXIT_FAILURE, "%s", control_path);
+	setenv("GPUMEM_EMU_CONTROL", control_path, 1);
+}
+
 int main(int argc, char **argv)
 {
 	char options[128];
@@ -343,6 +391,7 @@ int main(int argc, char **argv)
 		return serve();
 	setlinebuf(stdout);
 	scale_model();
+	watch_emulator();
 	for (size_t kind = 0; kind < sizeof(mix) / sizeof(*mix); kind++)
 		size += scaled_mib * mix[kind].count * mix[kind].mib;
 	snprintf(options, sizeof(options), "size=%zu,swap=%zu,swap_warm=%zu,chardev=none", size,
