@@ -27,7 +27,7 @@ struct search {
 static unsigned long long loads, unloads;
 static void *searched;
 
-static atomic_bool has_memory;
+atomic_bool gm_has_memory;
 
 static int compare(const void *a, const void *b)
 {
@@ -119,7 +119,7 @@ void gm_imports_check(void)
 
 	if (!gm_run.swappable)
 		return;
-	has_memory = true;
+	gm_has_memory = true;
 	dl_iterate_phdr(search_object, &search);
 	while (search.suspects) {
 		struct suspect *suspect = search.suspects;
@@ -132,10 +132,4 @@ void gm_imports_check(void)
 		search.suspects = suspect->next;
 		free(suspect);
 	}
-}
-
-void gm_imports_recheck(void)
-{
-	if (has_memory)
-		gm_imports_check();
 }

@@ -27,6 +27,9 @@
 #define JUMP
 #endif
 
+/* A sanitizer calls dlsym() while it starts, and cannot yet run instrumented code. */
+#define EARLY __attribute__((no_sanitize("address", "thread", "undefined")))
+
 #define DECLARE(name, ...) extern const char hook_##name[] __asm__(#name);
 GM_OURS(DECLARE)
 GM_CAPTURING(DECLARE)
@@ -70,7 +73,7 @@ typedef void *(*dlsym_function)(void *library, const char *name);
 /*
  * Looked up on first use, because other libraries' constructors may call dlsym() before ours run.
  */
-static dlsym_function next_dlsym(void)
+static EARLY dlsym_function next_dlsym(void)
 {
 	static const char *const versions[] = { "GLIBC_2.34", "GLIBC_2.17", "GLIBC_2.2.5" };
 	static dlsym_function _Atomic next;
@@ -217,7 +220,8 @@ static __attribute__((noinline)) bool find(void *library, const char *name, void
 	struct foreign *foreign;
 	void *found;
 
-	gm_imports_recheck();
+	if (gm_has_memory)
+		gm_imports_check();
 	/* A caller that passes RTLD_NEXT is another interposer, and must not get our hook back. */
 	if (library == RTLD_NEXT)
 		return false;
@@ -235,12 +239,19 @@ static __attribute__((noinline)) bool find(void *library, const char *name, void
 	return true;
 }
 
-GM_EXPORT OPTIMIZED void *dlsym(void *restrict library, const char *restrict name)
+/* All the names that find() knows begin with cu, ib, nc or nv. */
+static EARLY bool may_be_hooked(const char *name)
+{
+	return (name[0] == 'c' && name[1] == 'u') || (name[0] == 'i' && name[1] == 'b') ||
+	       (name[0] == 'n' && (name[1] == 'c' || name[1] == 'v'));
+}
+
+GM_EXPORT EARLY OPTIMIZED void *dlsym(void *restrict library, const char *restrict name)
 {
 	/* Not on the stack, where it would rule out the tail call. */
 	static __thread void *result __attribute__((tls_model("initial-exec")));
 
-	if (find(library, name, &result))
+	if ((gm_has_memory || may_be_hooked(name)) && find(library, name, &result))
 		return result;
 	JUMP return next_dlsym()(library, name);
 }

@@ -316,8 +316,8 @@ CUresult gm_file_report(int err, const char *effect);
  */
 void gm_imports_check(void);
 
-/** gm_imports_recheck() - the same, if the program has memory. It costs nothing otherwise. */
-void gm_imports_recheck(void);
+/* The first check has been made, which is when a swappable program first allocates. */
+extern atomic_bool gm_has_memory;
 
 /* context.c */
 

@@ -166,6 +166,18 @@ class Gate(Case):
             program.answer()
             self.assertEqual([2, 1], program("seen"))
 
+    def test_a_recall_on_one_gpu_waits_for_a_peers_work_and_keeps_its_access(self):
+        self.start("size=16M,turn=0.05")
+        first, second = self.program(), self.program()
+        first("a = alloc(12 * MIB); values(a, 1); own = use(0); use(1); b = alloc(12 * MIB, 1)")
+        first("ok('cuCtxEnablePeerAccess', own, 0); go = stall(); fill(a, MIB, 5)")
+        second.send("values(alloc(16 * MIB, 6), MIB)")
+        self.assertFalse(second.has_answered(0.3))
+        first("go()")
+        self.assertEqual([6], second.answer())
+        self.assertEqual([5, 7], first("values(fill(a, 1, 7), MIB)"))
+        self.assertEqual(0, self.mount.stat("swap_out_bytes", 1))
+
     def test_many_files(self):
         self.start("size=256M")
         program = self.program()
@@ -291,6 +303,17 @@ class Allocators(Case):
         program("ok('cuMemUnmap', a, 4 * MIB); ok('cuMemMap', a, 2 * MIB, 0, hs[1], 0)")
         program("grant(a, 2 * MIB)")
         self.assertEqual([2], program("values(a, 2 * MIB)"))
+
+    def test_a_handle_that_is_not_mapped_has_no_address_and_outlives_its_name(self):
+        self.start()
+        program = self.program()
+        address = program("fill(a := mapped(h := create(4 * MIB), 4 * MIB), 4 * MIB, 6)")
+        (file,) = program.files()
+        self.assertEqual(address, int(os.getxattr(file, "user.gpumem.address"), 0))
+        program("ok('cuCtxSynchronize'); ok('cuMemUnmap', a, 4 * MIB)")
+        self.assertRaises(OSError, os.getxattr, file, "user.gpumem.address")
+        file.unlink()
+        self.assertEqual([6], program("values(mapped(h, 4 * MIB), 4 * MIB)"))
 
     def test_a_reset_leaves_the_program_swappable(self):
         self.start()
@@ -463,6 +486,14 @@ class Figures(Case):
         parent("ok('cuMemFree_v2', a)")
         self.assertTrue(mount.eventually(lambda: parent("info()[0]") == 10 * MIB))
 
+    def test_other_users_of_the_gpu_are_not_counted_as_free(self):
+        self.start("emu_memory=64M,headroom=4M")
+        program, other = self.program(), self.program("--min-size=1G")
+        other("alloc(20 * MIB)")
+        self.assertEqual([40 * MIB] * 2, program("[info()[0], nvml_info()[0]]"))
+        self.assertEqual(OUT_OF_MEMORY, program("fails('cuMemAlloc_v2', 42 * MIB)"))
+        self.assertEqual([1], program("values(alloc(40 * MIB, 1), MIB)"))
+
     def test_a_priority_is_that_of_the_files(self):
         self.start()
         for priority in (-7, 3):
@@ -513,6 +544,16 @@ class Stopping(Case):
         self.assertEqual([1], program("values(a, MIB)"))
         time.sleep(0.2)
         self.assertFalse(program.is_stopped())
+
+    def test_a_second_ctrl_z_while_the_first_waits_stops_it_once(self):
+        self.start()
+        program = self.program()
+        program("a = alloc(2 * MIB, 1); go = stall()")
+        program.send("os.kill(os.getpid(), 20); os.kill(os.getpid(), 20); go()")
+        self.assertTrue(mount.eventually(program.is_stopped))
+        program.process.send_signal(signal.SIGCONT)
+        program.answer()
+        self.assertEqual([1], program("values(a, MIB)"))
 
     def test_a_programs_own_handler_stays(self):
         self.start()

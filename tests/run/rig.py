@@ -18,6 +18,11 @@ MIB = 1 << 20
 GPUMEM = tap.BUILDDIR / "tools/gpumem"
 AGENT = [sys.executable, "-S", Path(__file__).with_name("agent.py")]
 OUT_OF_MEMORY, INVALID_VALUE, UNAVAILABLE = 2, 1, 46
+# `gpumem run` loads its library before the sanitizer's.
+ENVIRONMENT = {
+    **os.environ,
+    "ASAN_OPTIONS": f"{os.environ.get('ASAN_OPTIONS', '')}:verify_asan_link_order=0",
+}
 
 
 class Program:
@@ -34,6 +39,7 @@ class Program:
             text=True,
             pass_fds=fds,
             process_group=0,
+            env=ENVIRONMENT,
         )
         case.addCleanup(self.errors.close)
         case.addCleanup(self.end)
@@ -93,9 +99,9 @@ class Program:
 
 
 class Case(unittest.TestCase):
-    def start(self, options="size=32M"):
-        if tap.SANITIZER:
-            self.skipTest("a sanitizer must be the first library loaded")
+    def start(self, options="size=32M", sanitized=False):
+        if tap.SANITIZER and not sanitized:
+            self.skipTest("only the cases of four workloads run under a sanitizer")
         self.mount = mount.start(self, f"emu_devices=2,{options}")
 
     def program(self, *flags, **keywords):

@@ -4,6 +4,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import tap
@@ -61,7 +62,7 @@ class Workloads(Case):
 
 class Together(Workloads):
     def four(self, styles, ways):
-        self.start(SMALL_GPU)
+        self.start(SMALL_GPU, sanitized=True)
         programs = [self.workload(style, way) for style, way in zip(styles, ways, strict=True)]
         self.await_ready(programs)
         self.assertEqual(DEVICE * MIB, self.mount.stat("limit_bytes"))
@@ -124,6 +125,36 @@ class Together(Workloads):
             os.setxattr(cold, "user.gpumem.state", state)
         asker.send("0")
         self.assertEqual({DEVICE * MIB}, asker.answer())
+
+    def test_a_busy_program_that_is_stopped_leaves_the_gpu_to_the_other(self):
+        self.start(SMALL_GPU)
+        programs = [self.workload("comfyui", "link"), self.workload("llama", "per-thread")]
+        self.await_ready(programs)
+        for program in programs * 2:
+            program.process.send_signal(signal.SIGTSTP)
+            self.assertTrue(mount.eventually(program.is_stopped))
+            self.assertEqual({"swapped"}, program.states())
+            program.process.send_signal(signal.SIGCONT)
+            self.await_swapping(programs, SHARE)
+        self.finish(programs)
+
+    def test_signals_make_no_call_fail(self):
+        self.start(SMALL_GPU)
+        programs = [self.workload(style, "link") for style in ("pytorch", "llama")]
+        self.await_ready(programs)
+        sizes = [program.sizes() for program in programs]
+        wanted = self.mount.stat("swap_in_bytes") + 4 * SHARE * MIB
+
+        def interrupt():
+            for program in programs * 20:
+                program.process.send_signal(signal.SIGUSR1)
+                time.sleep(0.0002)
+            return self.mount.stat("swap_in_bytes") >= wanted or any(p.said() for p in programs)
+
+        self.assertTrue(mount.eventually(interrupt))
+        for program, before in zip(programs, sizes, strict=True):
+            self.assertLessEqual(sum(program.sizes()), sum(before) + SCRATCH * MIB)
+        self.finish(programs)
 
     def two_of(self, module, script):
         tap.need(module)

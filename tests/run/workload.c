@@ -6,13 +6,16 @@
  * Usage: workload STYLE HOW MIB ROUNDS SEED
  *
  * It prints "ready" once it has allocated, computes until it has done ROUNDS and its input has
- * ended, and prints "right". Its kernels are the emulator's.
+ * ended, and prints "right". SIGUSR1 interrupts one of its threads, and does no more. Its kernels
+ * are the emulator's.
  */
 #include <dlfcn.h>
 #include <err.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
+#include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -348,7 +351,7 @@ static void lend(struct block *block)
 	posix_spawn_file_actions_adddup2(&actions, ends[0], STDIN_FILENO);
 	CHECK(!posix_spawn(&pid, "/proc/self/exe", &actions, NULL, argv, environ));
 	posix_spawn_file_actions_destroy(&actions);
-	CHECK(waitpid(pid, &status, 0) == pid && !status);
+	CHECK(TEMP_FAILURE_RETRY(waitpid(pid, &status, 0)) == pid && !status);
 	block->word = mix(block->word, 1);
 }
 
@@ -435,7 +438,7 @@ static void fork_helper(bool execute)
 		execlp("true", "true", NULL);
 	if (!pid)
 		_exit(execute);
-	CHECK(waitpid(pid, &status, 0) == pid && !status);
+	CHECK(TEMP_FAILURE_RETRY(waitpid(pid, &status, 0)) == pid && !status);
 }
 
 static bool input_has_ended(void)
@@ -479,11 +482,17 @@ static void *compute(void *data)
 	return NULL;
 }
 
+static void ignore(int number)
+{
+	(void)number;
+}
+
 int main(int argc, char **argv)
 {
 	pthread_t threads[THREADS];
+	sigset_t interruption;
 
-	CHECK(argc > 2);
+	CHECK(argc > 2 && !sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = ignore }, NULL));
 	how = argv[2];
 	start_cuda();
 	if (!strcmp(argv[1], "peer"))
@@ -498,6 +507,9 @@ int main(int argc, char **argv)
 	CHECK(block_count >= THREADS && puts("ready") > 0 && !fflush(stdout));
 	for (size_t i = 0; i < THREADS; i++)
 		CHECK(!pthread_create(&threads[i], NULL, compute, &blocks[i]));
+	sigemptyset(&interruption);
+	sigaddset(&interruption, SIGUSR1);
+	pthread_sigmask(SIG_BLOCK, &interruption, NULL);
 	for (size_t i = 0; i < THREADS; i++)
 		pthread_join(threads[i], NULL);
 	puts("right");
