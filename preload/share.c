@@ -80,8 +80,12 @@ static CUresult import(CUdeviceptr *address, const struct ipc_handle *wanted, CU
 	struct gpumem_stat stat;
 	struct gm_file *file;
 	CUresult code;
-	int err = gpumem_lookup(gm_session_mount(), wanted->handle, wanted->generation, &stat);
+	uint64_t used;
+	int err;
 
+	/* Only a program can find a file that has been deleted under another. */
+	gm_room_announce(GPUMEM_IOC_HANDLE_DEVICE(wanted->handle), &used);
+	err = gpumem_lookup(gm_session_mount(), wanted->handle, wanted->generation, &stat);
 	if (err || !wanted->size || wanted->offset > stat.size ||
 	    wanted->size > stat.size - wanted->offset)
 		return CUDA_ERROR_INVALID_VALUE;

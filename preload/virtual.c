@@ -350,11 +350,31 @@ CUmemAllocationHandleType gm_virtual_handle_types(const struct gm_range *view)
 
 /* Sharing */
 
+/* Somebody may have put another file under its name. Return: -1 unless it is still there. */
+static int open_by_name(const struct gm_file *file)
+{
+	static atomic_flag said = ATOMIC_FLAG_INIT;
+	struct gpumem_ioc_stat stat = { .handle = file->handle };
+	char path[PATH_MAX];
+	int fd;
+
+	if (gpumem_temp_path(gm_session_mount(), file->handle, path, sizeof(path)))
+		return -1;
+	fd = open(path, O_RDWR | O_CLOEXEC | O_NOFOLLOW);
+	if (fd >= 0 && !ioctl(fd, GPUMEM_IOC_STAT, &stat))
+		return fd;
+	if (fd >= 0 || errno == ENOENT)
+		gm_warn_once(&said, "the file of that memory has been moved or deleted",
+			     "it cannot be exported");
+	if (fd >= 0)
+		close(fd);
+	return -1;
+}
+
 /* A file of several extents has no descriptor of the driver's, so the file itself is handed out. */
 static int descriptor_of(const struct memory *memory)
 {
 	static atomic_flag said = ATOMIC_FLAG_INIT;
-	char path[PATH_MAX];
 	int fd;
 
 	if (!memory->file)
@@ -364,8 +384,7 @@ static int descriptor_of(const struct memory *memory)
 		return fd;
 	gm_warn_once(&said, "the program exports memory that lies in several extents",
 		     "only programs under gpumem run can import it");
-	return gpumem_temp_path(gm_session_mount(), memory->file->handle, path, sizeof(path)) ?:
-		       open(path, O_RDWR | O_CLOEXEC);
+	return open_by_name(memory->file);
 }
 
 static CUresult export(struct memory *memory, int *result)
