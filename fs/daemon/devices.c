@@ -276,7 +276,8 @@ void gm_devices_announce(const struct gm_fs *fs)
 		gm_log(LOG_INFO, "dev%u: %s (GPU %u, %s), limit %s", i, device->gpu->name,
 		       device->gpu->ordinal, gm_size_format(device->gpu->memory).text,
 		       gm_size_format(device->config.limit).text);
-		if (gm_devices_first(fs, device->gpu->ordinal) == i)
+		/* After a restart, it may be our own files that fill it. */
+		if (!fs->restored && gm_devices_first(fs, device->gpu->ordinal) == i)
 			warn_if_full(device, i);
 	}
 }

@@ -15,6 +15,7 @@
  * @payer: whose GM_QUOTA_PEERS the descriptor counts against
  * @kill_requests: its control descriptors that have used GPUMEM_IOC_DELETE_KILLS
  * @endings: how many of its holds it is being ended for, or will be unless it answers a recall
+ * @postponed: the ending whose SIGTERM waits for its remover, or NULL
  * @subscribers: its connections that can have leases, all of which are @paused or not
  * @terminated: it has been sent SIGTERM, and SIGKILL follows
  * @listed: it is in gm_fs.peers, which it leaves once it is found to be dead
@@ -24,6 +25,7 @@ struct gm_peer {
 	int pidfd;
 	uid_t payer;
 	unsigned int refs, kill_requests, endings;
+	struct gm_ending *postponed;
 	LIST_HEAD(, gm_connection) subscribers;
 	bool terminated, listed, paused;
 	UT_hash_handle hh;

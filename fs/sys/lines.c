@@ -8,6 +8,7 @@
 #include "fs/daemon/process.h"
 #include "fs/sys/sys.h"
 #include "fs/tree/control.h"
+#include "fs/tree/derived.h"
 #include "fs/tree/label.h"
 #include "fs/tree/temp.h"
 
@@ -16,12 +17,30 @@
 struct row {
 	struct gm_alloc_stat stat;
 	const char *path;
-	size_t holders;
-	bool temporary, labelled, swappable;
+	size_t holders, source_count;
+	bool temporary, labelled, swappable, derived;
+	uint64_t sources[GM_MAX_SOURCES];
 	struct gm_label label;
 	struct gm_holder_view views[MAX_HOLDERS];
 	char buffer[PATH_MAX];
 };
+
+static void describe_sources(struct gm_watches *watches, struct gm_node *node, struct row *row)
+{
+	const int count = gm_watch_count(watches, node);
+
+	row->derived = count && gm_watch_is_replaceable(watches, node);
+	row->source_count = 0;
+	for (int i = 0; i < count && i < GM_MAX_SOURCES; i++) {
+		const struct gm_node *source = gm_watch_source(watches, node, i);
+		struct gm_alloc_stat stat;
+
+		if (!source || !gm_node_is_file(source))
+			continue;
+		gm_alloc_stat(source->alloc, &stat);
+		row->sources[row->source_count++] = stat.handle;
+	}
+}
 
 /* Return: whether the reader may see it. */
 static bool describe(struct gm_fs *fs, const struct gm_file *file, struct gm_alloc *alloc,
@@ -37,6 +56,7 @@ static bool describe(struct gm_fs *fs, const struct gm_file *file, struct gm_all
 	row->temporary = gm_temp_is_or_was(node);
 	row->labelled = gm_label_get(node, &row->label);
 	row->swappable = gm_label_is_swappable(&fs->tree, node);
+	describe_sources(&fs->tree.watches, node, row);
 	return true;
 }
 
@@ -90,6 +110,14 @@ static void print_label(const struct row *row, FILE *out)
 	gm_json_text(out, "reason", label->reason, "");
 }
 
+static void print_sources(const struct row *row, FILE *out)
+{
+	fputs_unlocked(",\"sources\":\"", out);
+	for (size_t i = 0; i < row->source_count; i++)
+		fprintf(out, "%s%016" PRIx64, i ? " " : "", row->sources[i]);
+	fputc_unlocked('"', out);
+}
+
 /* A descriptor can outlive the process that opened it. */
 static void drop_dead(struct row *row)
 {
@@ -125,6 +153,8 @@ static void print_row(struct row *row, FILE *out)
 	print_figures(row, out);
 	if (row->labelled)
 		print_label(row, out);
+	if (row->derived)
+		print_sources(row, out);
 	print_holds(row, out);
 	fputs_unlocked(row->stat.deleted ? ",\"deleted\":true" : ",\"deleted\":false", out);
 	fputs_unlocked(",\"holders\":[", out);

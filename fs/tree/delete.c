@@ -3,12 +3,17 @@
 
 #include <limits.h>
 
+#include "common/clock.h"
 #include "fs/attach/lease.h"
 #include "fs/daemon/process.h"
 #include "fs/daemon/settings.h"
 #include "fs/tree/ender.h"
 #include "fs/tree/holder.h"
 #include "fs/tree/label.h"
+#include "fs/tree/temp.h"
+
+/* The longest that a recursive removal is expected to take from one unlink to the next. */
+#define WALK_STEP_NS GM_NS_PER_SECOND
 
 /** struct deletion - @endings: one for each process, whose permission is still to be checked. */
 struct deletion {
@@ -28,12 +33,29 @@ static bool is_in_own_directory(const struct gm_entry *entry, pid_t remover)
 	return dir && dir->dir->maker == remover;
 }
 
-static bool kills(const struct deletion *deletion)
+static bool asked_to_kill(const struct deletion *deletion)
 {
 	const struct gm_peer *remover = gm_peer_find(deletion->fs, deletion->remover);
 
-	return (remover && remover->kill_requests) ||
+	return remover && remover->kill_requests;
+}
+
+static bool kills(const struct deletion *deletion)
+{
+	return asked_to_kill(deletion) ||
 	       gm_settings_get(deletion->fs).delete_mode == GM_DELETE_KILL;
+}
+
+/*
+ * A process takes its temporaries with it, and `rm -r` fails on names that vanish under it. A
+ * remover that has asked to kill expects that.
+ */
+static bool would_spoil_walk(const struct deletion *deletion, const struct gm_node *node,
+			     const struct gm_peer *peer)
+{
+	const struct gm_node *root = gm_temp_root(node);
+
+	return root && root->dir->maker == peer->pid && !asked_to_kill(deletion);
 }
 
 static int add_ending(struct deletion *deletion, struct gm_node *node, struct gm_peer *peer)
@@ -72,8 +94,11 @@ static int find_endings(struct deletion *deletion, struct gm_node *node)
 		if (holder->peer != last && add_ending(deletion, node, holder->peer))
 			return -ENOMEM;
 		last = holder->peer;
-		if (holder->kind != GM_HOLD_LEASE || of_program)
-			deletion->endings->unless_answered = false;
+		if (holder->kind == GM_HOLD_LEASE && !of_program)
+			continue;
+		deletion->endings->unless_answered = false;
+		if (would_spoil_walk(deletion, node, holder->peer))
+			deletion->endings->walk_ends_ns = gm_now_ns() + WALK_STEP_NS;
 	}
 	return 0;
 }

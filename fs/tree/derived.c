@@ -11,15 +11,14 @@
 #include "fs/tree/priority.h"
 #include "fs/tree/xattr.h"
 
-#define MAX_SOURCES 1024
 #define HANDLE_DIGITS 16
-#define MAX_TEXT (MAX_SOURCES * (HANDLE_DIGITS + 1))
+#define MAX_TEXT (GM_MAX_SOURCES * (HANDLE_DIGITS + 1))
 #define FOLDER_MARK "user.gpumem-derived" /* on a folder that goes with its last derived file */
 
 /* "rm -r" of a model lists a source and its copy together, and fails if either vanishes. */
 #define DELAY_NS 1000000000ull
 
-static int parse(const char *value, size_t size, uint64_t handles[MAX_SOURCES])
+static int parse(const char *value, size_t size, uint64_t handles[GM_MAX_SOURCES])
 {
 	char text[MAX_TEXT + 1];
 	int count = 0;
@@ -46,8 +45,8 @@ static bool may_watch(const struct gm_fs *fs, uid_t caller, const struct gm_node
 int gm_derived_set(struct gm_fs *fs, struct gm_node *file, uid_t caller, const char *value,
 		   size_t size)
 {
-	struct gm_node *sources[MAX_SOURCES];
-	uint64_t handles[MAX_SOURCES];
+	struct gm_node *sources[GM_MAX_SOURCES];
+	uint64_t handles[GM_MAX_SOURCES];
 	int count = parse(value, size, handles), err = 0;
 
 	if (count < 0)

@@ -8,6 +8,8 @@
 
 #include "fs/daemon/fs.h"
 
+#define GM_MAX_SOURCES 1024
+
 /**
  * gm_derived_set() - take the value of user.gpumem.sources: handles, with a space between.
  * Call it without the tree's lock.

@@ -57,6 +57,8 @@ static void finish(struct gm_fs *fs, struct gm_ending *ending)
 {
 	gm_tree_lock(&fs->tree);
 	ending->peer->endings--;
+	if (ending->peer->postponed == ending)
+		ending->peer->postponed = NULL;
 	if (ending->signal)
 		ending->peer->terminated = false;
 	gm_ending_free(fs, ending);
@@ -119,6 +121,16 @@ static bool has_answered(struct gm_fs *fs, const struct gm_ending *ending)
 	return answered;
 }
 
+static bool awaits_remover(struct gm_fs *fs, const struct gm_ending *ending)
+{
+	uint64_t until_ns;
+
+	gm_tree_lock(&fs->tree);
+	until_ns = ending->walk_ends_ns;
+	gm_tree_unlock(&fs->tree);
+	return gm_now_ns() < until_ns && gm_process_exists(ending->remover);
+}
+
 /* Return: whether there is more to do. After SIGKILL it only shows as ending for a while. */
 static bool advance(struct gm_fs *fs, struct gm_ending *ending)
 {
@@ -129,7 +141,7 @@ static bool advance(struct gm_fs *fs, struct gm_ending *ending)
 	if (gm_now_ns() < ending->due_ns)
 		return true;
 	if (!ending->signal)
-		return terminate(fs, ending);
+		return awaits_remover(fs, ending) || terminate(fs, ending);
 	return ending->signal == SIGTERM && send_signal(fs, ending, SIGKILL);
 }
 
@@ -146,6 +158,20 @@ static void advance_or_finish(struct gm_fs *fs, struct gm_ending *ending)
 	gm_task_schedule(&fs->ender);
 }
 
+/* Return: whether an earlier ending of the process stands for this one, and now waits longer. */
+static bool join_postponed(struct gm_ending *ending)
+{
+	struct gm_ending *first = ending->peer->postponed;
+
+	if (!ending->walk_ends_ns)
+		return false;
+	if (!first)
+		ending->peer->postponed = ending;
+	else if (first->remover == ending->remover)
+		first->walk_ends_ns = ending->walk_ends_ns;
+	return first && first->remover == ending->remover;
+}
+
 void gm_ender_add(struct gm_fs *fs, struct gm_ending *ending)
 {
 	uint64_t recall_ms = gm_settings_get(fs).recall_ms;
@@ -159,6 +185,7 @@ void gm_ender_add(struct gm_fs *fs, struct gm_ending *ending)
 			ending->unless_answered ? gm_now_ns() + recall_ms * GM_NS_PER_MS : 0;
 	ending->allowed = allowed;
 	gm_tree_lock(&fs->tree);
+	allowed = allowed && !join_postponed(ending);
 	if (allowed) {
 		ending->peer->endings++;
 		gm_ending_save(fs, ending);

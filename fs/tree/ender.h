@@ -14,11 +14,13 @@
  * @allowed: the remover was found to have the right
  * @record: the file's figures, for the event
  * @unless_answered: a lessee, which is spared if it acknowledges the recall in time
+ * @walk_ends_ns: if not 0, SIGTERM waits until then for the remover to exit. It needs the tree's
+ *	lock, and a restart forgets it.
  */
 struct gm_ending {
 	struct gm_ending *next;
 	struct gm_peer *peer;
-	uint64_t ino, due_ns, grace_ns;
+	uint64_t ino, due_ns, grace_ns, walk_ends_ns;
 	pid_t remover, remover_thread;
 	gm_slot slot;
 	uid_t remover_uid;

@@ -194,6 +194,11 @@ int gm_watch_count(struct gm_watches *watches, struct gm_node *file)
 	return derived->outdated_ns ? -1 : (int)derived->count;
 }
 
+struct gm_node *gm_watch_source(struct gm_watches *watches, struct gm_node *file, int index)
+{
+	return find(watches, file, false)->sources[index].node;
+}
+
 struct gm_node *gm_watch_next_copy(struct gm_watches *watches, struct gm_node *source,
 				   struct gm_node *copy)
 {

@@ -44,6 +44,9 @@ void gm_watch_forget(struct gm_watches *watches, struct gm_node *file);
 /** gm_watch_count() - how many sources @file has: 0 if it is not derived, -1 if it is outdated. */
 int gm_watch_count(struct gm_watches *watches, struct gm_node *file);
 
+/** gm_watch_source() - one of the gm_watch_count() sources, or NULL if it was given twice. */
+struct gm_node *gm_watch_source(struct gm_watches *watches, struct gm_node *file, int index);
+
 /** gm_watch_next_copy() - the current copy of @source after @copy, or the first for NULL. */
 struct gm_node *gm_watch_next_copy(struct gm_watches *watches, struct gm_node *source,
 				   struct gm_node *copy);

@@ -435,6 +435,33 @@ MOUNT_TEST(a_copy_is_deleted_together_with_its_source, KILL)
 	}
 }
 
+MOUNT_TEST(a_dry_run_knows_that_a_copy_goes_only_with_its_source, KILL)
+{
+	struct holder firm, lessee;
+	const char *said, *ended;
+
+	ASSERT_OK(mkdir("dev0/m", 0755));
+	firm = holder_new(ATTACH, "dev0/m/a");
+	lessee = holder_start(getuid(), LEASE, "dev0/m/a");
+	ended = th_format("%s would be ended\n", named(firm, "attached"));
+	derive();
+	said = command(0, "rm -n dev0/m/a");
+	EXPECT_SUBSTR(th_format("%s would keep it", named(firm, "attached")), said);
+	EXPECT_NULL(strstr(said, "would lose"));
+	EXPECT_NULL(strstr(command(0, "rm -n dev0/source"), "process"));
+	EXPECT_SUBSTR(ended, command(0, "rm -n dev0/source dev0/m/a"));
+	said = command(0, "rm -n dev0/m/a dev0/source");
+	EXPECT_SUBSTR(ended, said);
+	EXPECT_SUBSTR("would lose", said);
+
+	EXPECT_SUBSTR("when a source is deleted too", command(1, "rm dev0/m/a"));
+	EXPECT_SUBSTR(ended, command(0, "rm -n dev0/source"));
+	EXPECT_EQ(0, holder_do(firm, CHECK));
+	command(0, "rm dev0/source");
+	expect_ended(firm, SIGTERM);
+	holder_quit(lessee);
+}
+
 MOUNT_TEST(the_reaper_ends_nobody, KILL)
 {
 	struct holder opener, sleeper, firm;

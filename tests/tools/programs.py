@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import signal
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -172,6 +173,44 @@ class Steering(Case):
         self.assertEqual(0, self.fs.stat("used_bytes"))
         self.assertEqual([7], kept("values(a, 4 * MIB)"))
 
+    def test_a_program_is_not_ended_under_a_recursive_removal(self):
+        self.start("size=32M,delete=kill")
+        for flag in "--swappable", "--all":
+            program = self.program(flag)
+            program("[alloc(2 * MIB) for _ in range(14)]")
+            folder = program.files()[0].parent
+            subprocess.run(["rm", "-r", folder], check=True)
+            self.assertEqual(-signal.SIGTERM, program.process.wait(rig.PATIENCE))
+        self.assertEqual(2, self.fs.log.read_text().count("sent SIGTERM"))
+        program = self.program()
+        program("alloc(2 * MIB), alloc(2 * MIB)")
+        program.files()[0].unlink()  # by a remover that does not exit
+        self.assertEqual(-signal.SIGTERM, program.process.wait(rig.PATIENCE))
+
+    def test_evicting_a_device_is_no_failure_when_programs_come_back(self):
+        self.start("size=16M,turn=0.01")
+        for program in self.program(), self.program():
+            program("a = [alloc(2 * MIB) for _ in range(6)]")
+            program.send("{values(a[0], 1)[0] for _ in iter(is_told, True)}")
+        for _ in range(12):
+            self.assertEqual("", self.out("evict", "dev0"))
+
+    def test_deleted_memory_can_be_shared(self):
+        self.start()
+        owner, user = self.program(), self.program()
+        owner("a = alloc(4 * MIB, 7); values(a, 1)")
+        owner.files()[0].unlink()
+        self.assertEqual([7], user(f"values(ipc_open({owner('ipc_get(a)')}), 4 * MIB)"))
+
+    def test_another_file_is_never_exported_in_place_of_the_memory(self):
+        self.start()
+        owner = self.program()
+        owner("h = create(12 * MIB, 1); values(fill(mapped(h, 12 * MIB), 12 * MIB, 7), 1)")
+        owner.swap_out()
+        self.make("other", 12 * MIB).rename(owner.files()[0])
+        self.assertNotEqual(0, owner("fails('cuMemExportToShareableHandle', h, 1, 0)"))
+        self.assertRegex(owner.said()[-1], "moved or deleted")
+
     def test_a_deleted_handle_can_be_mapped_again(self):
         self.start()
         program = self.program()
@@ -216,6 +255,12 @@ class Restart(Case):
         self.assertEqual(OUT_OF_MEMORY, program("fails('cuMemAlloc_v2', 6 * MIB)"))
         program("ok('cuMemFree_v2', b); alloc(6 * MIB)")
         self.assertEqual(["-4"] * 2, [self.attr(file, "priority") for file in program.files()])
+
+    def test_its_own_files_are_not_taken_for_other_programs(self):
+        self.supervise("emu_memory=12M,headroom=4M")
+        self.program()("values(alloc(8 * MIB), 1)")
+        self.crash()
+        self.assertNotIn("GPU is full", self.fs.log.read_text())
 
     def test_demotion_outlasts_the_deleted_file(self):
         self.supervise("size=8M,turn=60")

@@ -86,7 +86,7 @@ static void take_line(char *line, void *context)
 	struct reader *reader = context;
 	const char *key, *path = NULL, *holders = "", *allocator = "", *reason = "";
 	struct gm_file_row row = { 0 };
-	char *value, *holds = NULL;
+	char *value, *holds = NULL, *sources = NULL;
 
 	while (gm_record_next(&line, &key, &value)) {
 		if (!strcmp(key, "path"))
@@ -99,6 +99,8 @@ static void take_line(char *line, void *context)
 			allocator = value;
 		else if (!strcmp(key, "reason"))
 			reason = value;
+		else if (!strcmp(key, "sources"))
+			sources = value;
 		else
 			take_member(&row, key, value);
 	}
@@ -110,6 +112,7 @@ static void take_line(char *line, void *context)
 	}
 	row.allocator = *allocator ? gm_format("%s", allocator) : NULL;
 	row.reason = *reason ? gm_format("%s", reason) : NULL;
+	row.sources = sources ? gm_format("%s", sources) : NULL;
 	row.address_text = row.address ? gm_format("0x%" PRIx64, row.address) : NULL;
 	row.holds = gm_holds_parse(holds, holders, row.attaches ? GM_HELD_ATTACHED : GM_HELD_OPEN);
 	add(reader, &row, path);
@@ -235,6 +238,7 @@ void gm_file_row_free(struct gm_file_row *row)
 	free(row->path);
 	free(row->allocator);
 	free(row->reason);
+	free(row->sources);
 	free(row->address_text);
 	gm_holds_free(row->holds);
 }

@@ -20,6 +20,7 @@
  * @holds: NULL if there are none
  * @program: the process under `gpumem run` that allocated it, or 0
  * @allocator: NULL if it is not known, as is @reason
+ * @sources: NULL unless it is a derived file, whose unlink alone is no deletion; else their handles
  * @swappable: it is the memory of a swappable program
  */
 struct gm_file_row {
@@ -27,7 +28,7 @@ struct gm_file_row {
 	const char *name, *label;
 	struct gm_holds *holds;
 	uint64_t size, resident_bytes, generation, idle_ms, address, sequence;
-	char *allocator, *reason, *address_text;
+	char *allocator, *reason, *address_text, *sources;
 	pid_t program;
 	char handle[17];
 	bool pin, deleted, temporary, swappable, directory;

@@ -10,6 +10,7 @@
 
 #include "common/size.h"
 #include "tools/cmd/commands.h"
+#include "tools/cmd/files.h"
 #include "tools/cmd/overdue.h"
 #include "tools/cmd/room.h"
 #include "tools/ui/progress.h"
@@ -239,6 +240,24 @@ static bool treat_tree(struct job *job, const struct gm_target *target)
 	return good;
 }
 
+/* A leased file that staging had room for is on its way back to a program that uses it. */
+static bool has_stuck_file(const struct gm_target *target, const struct gm_usage *usage)
+{
+	struct gm_target device = *target;
+	struct gm_files files = { 0 };
+	bool stuck = !gm_files_read(&device, &files);
+
+	for (size_t i = 0; i < files.count; i++) {
+		const struct gm_file_row *file = &files.rows[i];
+
+		if (file->resident_bytes && !file->pins)
+			stuck |= !file->leases || usage->swapped_bytes + file->resident_bytes >
+							  usage->swap_limit_bytes;
+	}
+	gm_files_free(&files);
+	return stuck;
+}
+
 /* The daemon reaches deleted files too, which a walk cannot. */
 static bool evict_device(struct job *job, const struct gm_target *target)
 {
@@ -258,7 +277,7 @@ static bool evict_device(struct job *job, const struct gm_target *target)
 		return false;
 	/* What is leased now has been brought back by a program that is using it. */
 	usage.held_bytes += usage.leased_bytes;
-	if (usage.used_bytes <= usage.held_bytes)
+	if (usage.used_bytes <= usage.held_bytes || !has_stuck_file(target, &usage))
 		return true;
 	return gm_warn(
 		"%s: %s is still resident; it is being written, or staging is full (swap=%s)",

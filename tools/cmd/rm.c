@@ -42,6 +42,12 @@ struct request {
 	bool recursive, kill, dry_run;
 };
 
+/** struct victim - a name that a dry run would delete. @file: its row, if this is its last name. */
+struct victim {
+	char *path;
+	const struct gm_file_row *file;
+};
+
 /**
  * struct removal - the work on one device, which is @target.
  * @kills: --kill, or the mount has delete=kill
@@ -58,6 +64,8 @@ struct removal {
 	int control;
 	struct gm_files before;
 	nlink_t *deleted;
+	struct victim *victims;
+	size_t victim_count;
 };
 
 static bool refuse_kill(const struct gm_target *target)
@@ -117,13 +125,47 @@ static const char *fate(const struct removal *removal, const struct gm_file_row 
 	}
 }
 
-static void foretell(const struct removal *removal, const struct gm_file_row *file)
+/* Unless it does, unlinking a derived file leaves its holders alone. */
+static bool loses_a_source(const struct removal *removals, const struct gm_file_row *file)
 {
-	for (size_t i = 0; file->holds && i < file->holds->count; i++) {
-		const struct gm_hold *hold = &file->holds->list[i];
+	for (const struct removal *each = removals; each; each = each->next)
+		for (size_t i = 0; i < each->victim_count; i++)
+			if (each->victims[i].file &&
+			    strstr(file->sources, each->victims[i].file->handle))
+				return true;
+	return false;
+}
+
+static void foretell_file(const struct removal *removals, const struct removal *removal,
+			  const char *path, const struct gm_file_row *file)
+{
+	const struct gm_holds *holds = file ? file->holds : NULL;
+	const bool spared = holds && file->sources && !loses_a_source(removals, file);
+
+	fputs("would delete ", stdout);
+	gm_text_put(path, stdout);
+	puts(file && file->deleted ? GM_DELETED_MARK : "");
+	for (size_t i = 0; holds && i < holds->count; i++) {
+		const struct gm_hold *hold = &holds->list[i];
 
 		printf("  process %d (%s) %s\n", hold->pid, gm_hold_name(hold->state),
-		       fate(removal, file, hold));
+		       spared && hold->state != GM_HELD_SLEEPING ?
+			       "would keep it, as its sources stay" :
+			       fate(removal, file, hold));
+	}
+}
+
+/* A derived file that was unlinked earlier goes with its source. */
+static void foretell(const struct removal *removals, const struct removal *removal)
+{
+	for (size_t i = 0; i < removal->victim_count; i++)
+		foretell_file(removals, removal, removal->victims[i].path,
+			      removal->victims[i].file);
+	for (size_t i = 0; i < removal->before.count; i++) {
+		const struct gm_file_row *file = &removal->before.rows[i];
+
+		if (file->deleted && file->sources && loses_a_source(removals, file))
+			foretell_file(removals, removal, file->path, file);
 	}
 }
 
@@ -153,19 +195,20 @@ static bool remove_entry(struct removal *removal, const FTSENT *entry)
 		if (!file && entry->fts_statp->st_nlink == 1)
 			gpumem_stat(path, &unlisted);
 	}
-	if (removal->request.dry_run) {
-		fputs("would delete ", stdout);
-		gm_text_put(path, stdout);
-		putchar('\n');
-	} else if (remove(path) &&
-		   (errno != ENOENT || (!entry->fts_level && entry->fts_info != FTS_DP))) {
-		/* A program that we have ended takes the rest of its directory with it. */
+	/* A program that we have ended takes the rest of its directory with it. */
+	if (!removal->request.dry_run && remove(path) &&
+	    (errno != ENOENT || (!entry->fts_level && entry->fts_info != FTS_DP)))
 		return gm_target_fail(path);
+	if (file && ++removal->deleted[file - removal->before.rows] != entry->fts_statp->st_nlink)
+		file = NULL;
+	if (removal->request.dry_run) {
+		removal->victims =
+			gm_grow(removal->victims, removal->victim_count, sizeof(struct victim));
+		removal->victims[removal->victim_count++] =
+			(struct victim){ gm_format("%s", path), file };
+		return true;
 	}
-	if (file && ++removal->deleted[file - removal->before.rows] == entry->fts_statp->st_nlink &&
-	    removal->request.dry_run)
-		foretell(removal, file);
-	return !unlisted.attaches || removal->request.dry_run ||
+	return !unlisted.attaches ||
 	       gm_warn("%s: deleted, but it was attached, and only its owner can see who has it",
 		       path);
 }
@@ -257,6 +300,8 @@ static uint64_t patience_ns(const struct gm_files *left, bool *busy)
 
 static const char *remedy(const struct removal *removal, const struct gm_file_row *file)
 {
+	if (file->sources)
+		return "; a derived file is taken from its holders only when a source is deleted too";
 	if (!file->attaches && !file->swappable)
 		return "";
 	return removal->kills ? "; only a process that you may signal is ended" :
@@ -330,6 +375,9 @@ static void removal_free(struct removal *removal)
 		close(removal->control);
 	gm_files_free(&removal->before);
 	gm_target_close(&removal->target);
+	for (size_t i = 0; i < removal->victim_count; i++)
+		free(removal->victims[i].path);
+	free(removal->victims);
 	free(removal->deleted);
 	free(removal);
 }
@@ -407,6 +455,9 @@ int gm_command_rm(int argc, char **argv)
 		gm_usage_error("name a file");
 	for (int i = optind; i < argc; i++)
 		good &= remove_argument(&removals, request, argv[i]);
+	for (struct removal *removal = removals; request.dry_run && removal;
+	     removal = removal->next)
+		foretell(removals, removal);
 	for (struct removal *removal = removals, *next; removal; removal = next) {
 		next = removal->next;
 		if (removal->deleted && !request.dry_run)
