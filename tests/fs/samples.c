@@ -16,14 +16,19 @@
 #include "fs/daemon/records.h"
 #include "fs/daemon/restore.h"
 #include "fs/daemon/settings.h"
+#include "fs/ioctl/ioctl.h"
 #include "fs/supervise/keeper.h"
 #include "fs/tree/dir.h"
 #include "fs/tree/file.h"
+#include "fs/tree/label.h"
+#include "fs/tree/priority.h"
 #include "fs/tree/xattr.h"
 #include "tests/harness.h"
 
 #define GRANULE 65536
 #define OWNER 4000000001u
+#define GROUP 0x1122334455667788u
+#define ADDRESS 0x7f0012300000u
 #define OP (&(struct gm_op){ 0 })
 #define WRAP(name) __asm__("__wrap_" #name)
 
@@ -170,6 +175,51 @@ static void populate(void)
 	gm_device_set_limit(OP, fs.devices[0].core, 12 * GRANULE);
 }
 
+static struct gm_node *find(struct gm_node *dir, const char *name)
+{
+	struct gm_entry *entry;
+
+	gm_tree_lock(&fs.tree);
+	ASSERT_EQ(0, gm_dir_find(dir, name, &entry)) TH_LOG("%s", name);
+	gm_tree_unlock(&fs.tree);
+	return entry->node;
+}
+
+static int control(struct gm_file *file, unsigned int command, void *argument)
+{
+	struct gm_ioctl_call call = { .op = OP,
+				      .fs = &fs,
+				      .file = file,
+				      .client = file->client,
+				      .size = _IOC_SIZE(command),
+				      .arg = argument };
+
+	return gm_ioctl(&call, command);
+}
+
+/* A program under `gpumem run`, which has half of its limit in one file. */
+static void add_program(void)
+{
+	struct gpumem_ioc_program program = {
+		.flags = GPUMEM_IOC_SWAPPABLE, .priority = -3, .group = GROUP, .limit = 2 * GRANULE
+	};
+	struct gpumem_ioc_label label = {
+		.address = ADDRESS, .sequence = 9, .allocator = "cuMemAlloc", .reason = "shared"
+	};
+	struct gpumem_ioc_alloc alloc = { .count = 1, .size = 100 };
+	struct gm_file *file;
+
+	ASSERT_EQ(0, gm_fs_open(&fs, find(find(fs.tree.root, "sys"), "ctl"),
+				&(struct gm_caller){ 0 }, O_RDWR, &file));
+	gm_tree_lock(&fs.tree);
+	gm_file_save(&fs, file);
+	gm_tree_unlock(&fs.tree);
+	ASSERT_EQ(0, control(file, GPUMEM_IOC_PROGRAM, &program));
+	ASSERT_EQ(0, control(file, GPUMEM_IOC_ALLOC, &alloc));
+	label.handle = alloc.handle;
+	ASSERT_EQ(0, control(file, GPUMEM_IOC_LABEL, &label));
+}
+
 static void write_entry(FILE *out, uint64_t key, int fd, uint64_t used)
 {
 	struct entry entry = { key, key && fcntl(fd, F_GET_SEALS) & F_SEAL_GROW,
@@ -196,6 +246,7 @@ static void write_sample(const char *path)
 	journal_fd = gm_journal_create(4 << 20);
 	ASSERT_EQ(0, start());
 	populate();
+	add_program();
 	ASSERT_EQ(0, gm_core_pause(OP, fs.core));
 	write_entry(out, 0, journal_fd, gm_journal_bytes(fs.supervision.journal));
 	for (size_t i = 0; i < kept_count; i++)
@@ -245,16 +296,6 @@ static void read_sample(const char *path)
 	fclose(in);
 }
 
-static struct gm_node *find(struct gm_node *dir, const char *name)
-{
-	struct gm_entry *entry;
-
-	gm_tree_lock(&fs.tree);
-	ASSERT_EQ(0, gm_dir_find(dir, name, &entry)) TH_LOG("%s", name);
-	gm_tree_unlock(&fs.tree);
-	return entry->node;
-}
-
 static void check_file(struct gm_node *node, size_t i)
 {
 	static char expected[3 * GRANULE];
@@ -272,6 +313,32 @@ static void check_file(struct gm_node *node, size_t i)
 	gm_view_release(&view);
 	/* Its records can be written again, in the slots that the earlier release gave them. */
 	EXPECT_EQ(0, gm_file_truncate(OP, &fs, node, files[i].size + 10));
+}
+
+static void check_program(void)
+{
+	struct gpumem_ioc_alloc alloc = { .count = 1, .size = 100 };
+	struct gm_label label;
+	struct gm_node *node;
+	struct gm_file *file;
+
+	LIST_FOREACH(file, &fs.files, link)
+		if (file->client)
+			break;
+	ASSERT_NE(NULL, file);
+	EXPECT_TRUE(file->client->program.swappable && file->client->program.priority == -3);
+	gm_tree_lock(&fs.tree);
+	node = gm_dir_seek(file->client->roots[0], UINT64_MAX)->node;
+	EXPECT_TRUE(gm_label_get(node, &label));
+	EXPECT_EQ(-3, gm_node_priority(node));
+	gm_tree_unlock(&fs.tree);
+	EXPECT_TRUE(label.group.id == GROUP && label.charged == GRANULE && label.swappable);
+	EXPECT_TRUE(label.address == ADDRESS && label.sequence == 9);
+	EXPECT_STREQ("cuMemAlloc", label.allocator);
+	EXPECT_STREQ("shared", label.reason);
+	EXPECT_EQ(0, control(file, GPUMEM_IOC_ALLOC, &alloc));
+	alloc = (struct gpumem_ioc_alloc){ .count = 1, .size = 100 };
+	EXPECT_EQ(-EDQUOT, control(file, GPUMEM_IOC_ALLOC, &alloc));
 }
 
 static void check_sample(const char *path)
@@ -303,6 +370,7 @@ static void check_sample(const char *path)
 	EXPECT_TRUE(st.st_mtim.tv_sec == 1234567890 && st.st_mtim.tv_nsec == 42);
 	for (size_t i = 0; i < FILES; i++)
 		check_file(find(dir, files[i].name), i);
+	check_program();
 	EXPECT_EQ(7000, gm_settings_get(&fs).wait_ms);
 	gm_device_user(fs.devices[0].core, OWNER, &user);
 	EXPECT_EQ(123456, user.limits[GM_USER_HOLD]);
