@@ -25,7 +25,7 @@
 
 #define MIB (1ul << 20)
 #define SCALE 16
-#define SLOWDOWN 4
+#define SLOWDOWN "4"
 #define H100_LINK (50500 * MIB)
 #define SWITCHES 3
 #define CALLS 500000
@@ -355,6 +355,8 @@ static void set_number(const char *name, size_t number)
 static void scale_model(void)
 {
 	const char *kind = bench_setting("GPUMEM_TEST_DRIVER") ?: "emu";
+	const char *factor = bench_setting("GPUMEM_EMU_SLOWDOWN") ?: SLOWDOWN;
+	const size_t slowdown = MAX(1, strtoul(factor, NULL, 10));
 
 	setenv("GPUMEM_EMU_COSTS", bench_setting("GPUMEM_EMU_COSTS") ?: "h100", 1);
 	set_number("GPUMEM_EMU_MEMORY", 16384 * MIB);
@@ -362,10 +364,10 @@ static void scale_model(void)
 		return;
 	scaled_mib = MIB / SCALE;
 	set_number("GPUMEM_EMU_GRANULARITY", 2 * scaled_mib);
-	set_number("GPUMEM_EMU_SLOWDOWN", SLOWDOWN);
-	set_number("GPUMEM_EMU_BANDWIDTH", H100_LINK / SCALE / SLOWDOWN);
-	printf("modelled: sizes and the link are divided by %d, and all is slowed %d times\n",
-	       SCALE, SLOWDOWN);
+	set_number("GPUMEM_EMU_SLOWDOWN", slowdown);
+	set_number("GPUMEM_EMU_BANDWIDTH", H100_LINK / SCALE / slowdown);
+	printf("modelled: sizes and the link are divided by %d, and all is slowed %zu times\n",
+	       SCALE, slowdown);
 }
 
 static void remove_control(void)
