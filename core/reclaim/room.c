@@ -9,6 +9,7 @@
 #include "core/reclaim/leased.h"
 
 #define ROUNDS_MOST 8
+#define POLL_MS 5
 #define STRIDE (1024 * (int64_t)GM_MIB) /* evicted between two checks for an interrupt */
 
 /** struct share - one device's part. Its dry run's room is what it could give to the driver. */
@@ -255,8 +256,35 @@ static int measure(struct gm_op *op, struct gm_device *device, struct gm_room *r
 	return err;
 }
 
+/* A file on its way to a lessee is neither a victim nor recallable, but is about to be. */
+static bool has_lease_arriving(const struct plan *plan)
+{
+	struct gm_leased *file;
+
+	for (unsigned int i = 0; i < plan->count; i++)
+		gm_for_each_leased(file, plan->shares[i].device) if (file->alloc->loading ||
+								     (file->preparing &&
+								      !file->mapped)) return true;
+	return false;
+}
+
+/* Return: whether a plan that fell short is worth making again. */
+static bool await_arrivals(struct gm_op *op, const struct plan *plan, uint64_t until)
+{
+	struct gm_core *core = plan->shares[0].device->core;
+	bool waited = false;
+
+	while (has_lease_arriving(plan) && gm_now_ms() < until && !op->cancelled &&
+	       !op->cannot_wait && !core->stopping) {
+		gm_wait_ms_unlocks(core, &core->changed, POLL_MS);
+		waited = true;
+	}
+	return waited;
+}
+
 static int make_room(struct gm_op *op, struct plan *plan)
 {
+	const uint64_t patience_ms = plan->shares[0].device->core->config.recall_ms;
 	struct gm_room *room = plan->room;
 
 	for (int round = 0;; round++) {
@@ -266,6 +294,9 @@ static int make_room(struct gm_op *op, struct plan *plan)
 		if (err || room->free_bytes >= room->bytes)
 			return err;
 		err = round < ROUNDS_MOST ? plan_make(plan) : -ENOSPC;
+		if (err == -ENOSPC && round < ROUNDS_MOST &&
+		    await_arrivals(op, plan, gm_now_ms() + patience_ms))
+			continue;
 		if (err || room->dry_run)
 			return err;
 		err = plan_follow(op, plan);

@@ -195,6 +195,16 @@ class Steering(Case):
         for _ in range(12):
             self.assertEqual("", self.out("evict", "dev0"))
 
+    def test_memory_is_freed_while_programs_take_turns(self):
+        self.start("emu_memory=20M,headroom=4M,turn=0.01")
+        for program in self.program(), self.program():
+            program("a = [alloc(2 * MIB) for _ in range(6)]")
+            program.send("{values(a[0], 1)[0] for _ in iter(is_told, True)}")
+        for _ in range(8):
+            swapped_in = self.fs.stat("swap_in_bytes")
+            self.until(lambda before=swapped_in: self.fs.stat("swap_in_bytes") > before)
+            self.out("evict", "--free", "16M", "dev0")
+
     def test_deleted_memory_can_be_shared(self):
         self.start()
         owner, user = self.program(), self.program()
