@@ -18,9 +18,11 @@ CHART = tap.SRCDIR / "system/helm/gpumemfs"
 ROOT = Path("/mnt/gpu/gpumem")
 MODEL = "dev0/models/ones"
 USERS = {"red": 2001, "blue": 2002}
+TIMEOUT = f"--timeout={rig.PATIENCE}s"
 VALUES = {
     "image": rig.IMAGE,
-    "options": {"driver": "emu", "size": "64M", "swap": "256M"},
+    "options": {"driver": "emu", "size": "64M", "swap": "256M", "threads": 5},
+    "handoverSeconds": rig.PATIENCE,
     "namespaces": [{"name": name, "userId": uid, "folder": True} for name, uid in USERS.items()],
     "models": [{"source": "/models/ones", "name": MODEL}],
     "volumes": [{"name": "models", "hostPath": {"path": "/mnt/models"}}],
@@ -84,6 +86,10 @@ def daemon_pods():
     return json.loads(run("kubectl", "get", "pods", "-nkube-system", "-ojson"))["items"]
 
 
+def daemon_logs():
+    return run("kubectl", "logs", "-nkube-system", "-lapp.kubernetes.io/name=gpumemfs", "-cdaemon")
+
+
 def inside(namespace, name, *command, **settings):
     return run("kubectl", "exec", "-n", namespace, name, "--", *command, **settings)
 
@@ -99,6 +105,7 @@ class Chart(unittest.TestCase):
             ("options.socket=/x", "socket"),
             ('namespaces=[{"name":"a"}]', "needs its userId"),
             ('namespaces=[{"name":"a","userId":5},{"name":"b","userId":5}]', "has its userId"),
+            ('namespaces=[{"name":"a","userId":5},{"name":"a","userId":6}]', "listed twice"),
         ]:
             how = "--set-json" if "[" in setting else "--set"
             self.assertIn(clue, helm("template", how, setting, check=False).stderr)
@@ -106,7 +113,8 @@ class Chart(unittest.TestCase):
     def test_options_reach_the_daemon_whole(self):
         options = '{"swap_dir":"/a,b","nr_inodes":3000000,"noatime":true,"sync_copies":false}'
         text = helm("template", "--set-json", f"options={options}")
-        self.assertIn(r"noatime,nr_inodes=3000000,size=50%,swap=16G,swap_dir=/a\\,b", text)
+        for word in "noatime", "nr_inodes=3000000", "size=50%", r"swap_dir=/a\\\\,b":
+            self.assertIn(rf":\"{word}\"", text)
         self.assertNotIn("sync_copies", text)
 
 
@@ -119,7 +127,8 @@ class Cluster(unittest.TestCase):
         for name in USERS:
             run("kubectl", "create", "namespace", name)
             run("kubectl", "label", "ns", name, "pod-security.kubernetes.io/enforce=restricted")
-        helm("install", "--wait", f"--timeout={rig.PATIENCE}s")
+        helm("install", "--wait", TIMEOUT)
+        (ROOT / "dev0/kept").write_text("whole")
         for name in USERS:
             serve(name, "server")
 
@@ -127,6 +136,12 @@ class Cluster(unittest.TestCase):
         before = len(until(lambda: lines(namespace, name)))
         until(lambda: len(lines(namespace, name)) > before)
         self.assertEqual({str(programs.MODEL_BYTES)}, set(lines(namespace, name)))
+
+    def assert_nothing_lost(self):
+        until(lambda: len(daemon_pods()) == 1)
+        self.assertEqual("whole", (ROOT / "dev0/kept").read_text())
+        for name in USERS:
+            self.assert_serving(name)
 
     def test_1_two_users_compute_on_one_copy(self):
         for name in USERS:
@@ -156,6 +171,8 @@ class Cluster(unittest.TestCase):
             pod("blue", "thief", "true", runAsGroup=USERS["red"]),
         ):
             self.assertIn("runAsGroup 2002, and no other", create(thief, check=False).stderr)
+        unlisted = create(pod("default", "thief", "true", uid=USERS["red"]), check=False)
+        self.assertIn("cannot use a claim named gpumem", unlisted.stderr)
         extra = json.loads(pod("blue", "x", "true", runAsUser=USERS["red"]))["spec"]["containers"]
         patch = json.dumps({"spec": {"ephemeralContainers": [{**extra[0], "name": "thief"}]}})
         command = [
@@ -182,7 +199,7 @@ class Cluster(unittest.TestCase):
         for name in USERS:
             self.assertIn(f"{name}/worker", listing)
             finished = "--for=jsonpath={.status.phase}=Succeeded"
-            run("kubectl", "wait", finished, "-n", name, "pod/worker", f"--timeout={rig.PATIENCE}s")
+            run("kubectl", "wait", finished, "-n", name, "pod/worker", TIMEOUT)
             self.assertEqual({"right"}, set(lines(name, "worker")))
 
     def test_5_metrics_can_be_scraped(self):
@@ -193,20 +210,52 @@ class Cluster(unittest.TestCase):
 
     def test_6_pods_do_not_notice_an_upgrade_or_a_kill(self):
         (old,) = daemon_pods()
-        (ROOT / "dev0/kept").write_text("whole")
-        helm("upgrade", "--set", "options.size=80M", "--wait", f"--timeout={rig.PATIENCE}s")
+        helm("upgrade", "--set", "options.size=80M", "--wait", TIMEOUT)
         until(lambda: old["metadata"]["name"] not in str(daemon_pods()))
         self.assertEqual((1, 80 << 20), (fact(ROOT, "restarts"), count(ROOT, "limit_bytes")))
         self.assert_serving("red")
         os.kill(fact(ROOT, "pid"), signal.SIGKILL)
         until(lambda: fact(ROOT, "restarts") == 2)
-        for name in USERS:
-            self.assert_serving(name)
-        self.assertEqual("whole", (ROOT / "dev0/kept").read_text())
+        self.assert_nothing_lost()
         statuses = daemon_pods()[0]["status"]["containerStatuses"]
         self.assertEqual([0, 0], [status["restartCount"] for status in statuses])
 
-    def test_7_uninstalling_leaves_no_mount(self):
+    def test_7_a_rollback_takes_the_mount_back_from_a_pod_that_is_not_ready(self):
+        options = (ROOT / "sys/options").read_text()
+        inside("blue", "server", "mkdir", ROOT / "dev0/blues")
+        models = [
+            {"source": "/models/missing", "name": "dev0/missing"},
+            {"source": "/models/ones", "name": "dev0/blues/ones"},
+            {"source": "/models/ones", "name": MODEL, "pin": True},
+        ]
+        changes = r"options.delete=kill,options.user_size\.2001=200M"
+        helm("upgrade", "--set", changes, "--set-json", f"models={json.dumps(models)}")
+        until(lambda: os.getxattr(ROOT / MODEL / "model.safetensors", "user.gpumem.pin") == b"1")
+        until(lambda: "dev0/blues is a link, or is not root's" in daemon_logs())
+        self.assertEqual([], os.listdir(ROOT / "dev0/blues"))
+        self.assertIn("\nuser_size.2001 ", (ROOT / "sys/options").read_text())
+        run("helm", "rollback", "gpumemfs", "-nkube-system")
+        self.assert_nothing_lost()
+        self.assertEqual(options, (ROOT / "sys/options").read_text())
+
+    def test_8_a_deleted_pod_hands_over_to_its_replacement(self):
+        run("kubectl", "delete", "pods", "--all", "-nkube-system")
+        run("kubectl", "wait", "--for=condition=Ready", "pods", "--all", "-nkube-system", TIMEOUT)
+        self.assert_nothing_lost()
+
+    def test_9_changes_that_need_a_new_mount_are_refused(self):
+        supervisor = fact(ROOT, "supervisor")
+        for setting, clue in [
+            ("options.threads=false", "only a new mount can do without threads"),
+            ("hostPath=/mnt/other", "hostPath cannot change"),
+        ]:
+            helm("upgrade", "--set", setting, check=False)
+            until(lambda clue=clue: clue in daemon_logs())
+        self.assertEqual(supervisor, fact(ROOT, "supervisor"))
+        helm("upgrade", "--set", "handoverSeconds=1", "--wait", TIMEOUT)  # for the next case
+        self.assert_nothing_lost()
+
+    def test_last_uninstalling_leaves_no_mount(self):
         self.assertIn(f" {ROOT} ", Path("/proc/self/mounts").read_text())
         for name in USERS:
             run("kubectl", "delete", "pods", "--all", "-n", name, "--wait=false")

@@ -1,11 +1,17 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Runs beside the daemon. Once that has the mount, it makes the folders and loads the models."""
+"""Makes the folders and loads the models, once this pod has the mount. The pod is then ready.
+
+Any user can make a name in devN, so a name that is there already is checked before root uses it.
+"""
 
 import contextlib
+import functools
 import json
 import os
+import stat
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(os.environ["GPUMEM_ROOT"])
@@ -13,48 +19,66 @@ READY = Path("/tmp/ready")
 RETRY_SECONDS = 30
 
 
-def is_served_from_here() -> bool:
-    with contextlib.suppress(OSError):
-        facts = dict(line.split(" ", 1) for line in (ROOT / "sys/daemon").read_text().splitlines())
-        return os.path.samefile(f"/proc/{facts['pid']}/ns/mnt", "/proc/self/ns/mnt")
-    return False
-
-
 def make_folder(path: Path, owner: int) -> None:
-    """Anyone can make a name in devN, so one that is there already has to be the owner's."""
     with contextlib.suppress(FileExistsError):
         path.mkdir(0o700)
     folder = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
-        if os.fstat(folder).st_uid not in (0, owner):
-            raise FileExistsError(f"{path} belongs to another user; move it away")
+        uid = os.fstat(folder).st_uid
+        if uid != owner and (uid or os.listdir(folder)):
+            raise FileExistsError(f"{path} belongs to user {uid}; chown it or move it away")
+        os.fchmod(folder, 0o700)
         os.fchown(folder, owner, owner)
     finally:
         os.close(folder)
 
 
-def prepare() -> None:
-    for namespace in json.loads(os.environ["NAMESPACES"]):
-        for device in ROOT.glob("dev*") if namespace.get("folder") else ():
-            make_folder(device / namespace["name"], namespace["userId"])
-    for model in json.loads(os.environ["MODELS"]):
-        target = ROOT / model["name"]
-        target.parent.mkdir(parents=True, exist_ok=True)
-        pin = ["--pin"] if model.get("pin") else []
-        load = ["gpumem", "load", "--share", *pin, "-T", "--", model["source"], str(target)]
-        subprocess.run(load, check=True)
+def check_is_roots(path: Path) -> None:
+    """Its owner could replace the model that other namespaces run."""
+    with contextlib.suppress(FileNotFoundError):
+        found = path.lstat()
+        if found.st_uid or stat.S_ISLNK(found.st_mode):
+            raise FileExistsError(f"{path} is a link, or is not root's; move it away")
+
+
+def load_model(source: str, name: str, pin: bool | None = None) -> None:
+    device, *folders, last = Path(name).parts
+    path = ROOT / device
+    for folder in folders:
+        path /= folder
+        with contextlib.suppress(FileExistsError):
+            path.mkdir(0o755)
+        check_is_roots(path)
+    path /= last
+    check_is_roots(path)
+    flags = ["--pin"] if pin else []
+    subprocess.run(["gpumem", "load", "--share", *flags, "-T", "--", source, path], check=True)
+    if pin is False:
+        subprocess.run(["gpumem", "unpin", "-r", path], check=True)
+
+
+def fails(step: Callable[[], None]) -> bool:
+    try:
+        step()
+        return False
+    except OSError as error:
+        print(f"not ready: {error}", flush=True)
+    except subprocess.CalledProcessError as error:
+        print(f"not ready: cannot {error.cmd[1]} {error.cmd[-1]}", flush=True)
+    return True
 
 
 def main() -> None:
-    while not is_served_from_here():
-        time.sleep(0.1)
-    while not READY.exists():
-        try:
-            prepare()
-            READY.touch()
-        except (OSError, subprocess.CalledProcessError) as error:
-            print(f"not ready: {error}", flush=True)
-            time.sleep(RETRY_SECONDS)
+    steps = [
+        functools.partial(make_folder, device / namespace["name"], namespace["userId"])
+        for namespace in json.loads(os.environ["NAMESPACES"])
+        if namespace.get("folder")
+        for device in ROOT.glob("dev*")
+    ]
+    steps += [functools.partial(load_model, **model) for model in json.loads(os.environ["MODELS"])]
+    while steps := [step for step in steps if fails(step)]:
+        time.sleep(RETRY_SECONDS)
+    READY.touch()
 
 
 main()

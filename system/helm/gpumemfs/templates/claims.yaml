@@ -1,6 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 # Pod Security refuses a pod's own hostPath volume, but allows a claim on one that an admin has made.
+{{- $seen := dict }}
 {{- range .Values.namespaces }}
+{{- if hasKey $seen .name }}
+{{- fail (printf "namespace %s: it is listed twice" .name) }}
+{{- end }}
+{{- $_ := set $seen .name true }}
 {{- if and .folder (not .userId) }}
 {{- fail (printf "namespace %s: a folder needs a userId to own it" .name) }}
 {{- end }}

@@ -1,12 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 {{- $root := printf "%s/gpumem" .Values.hostPath }}
-{{- $options := list "supervise" "takeover" (printf "socket=%s/run/attach.socket" .Values.hostPath) }}
+{{- $options := dict "takeover" "takeover" "socket" (printf "socket=%s/run/attach.socket" .Values.hostPath) }}
 {{- range $name, $value := .Values.options }}
 {{- if not (kindIs "bool" $value) }}
 {{- $text := kindIs "string" $value | ternary $value (toJson $value) }}
-{{- $options = append $options (printf "%s=%s" $name ($text | replace "\\" "\\\\" | replace "," "\\,")) }}
+{{- $_ := set $options $name (printf "%s=%s" $name (regexReplaceAll "[\\\\,\"]" $text "\\$0")) }}
 {{- else if $value }}
-{{- $options = append $options $name }}
+{{- $_ := set $options $name $name }}
 {{- end }}
 {{- end }}
 apiVersion: apps/v1
@@ -36,20 +36,19 @@ spec:
       {{- end }}
       {{- end }}
       automountServiceAccountToken: false
+      terminationGracePeriodSeconds: {{ add .Values.handoverSeconds 30 }}
       # The kernel names a caller only if the daemon's PID namespace contains it.
       hostPID: true
       containers:
         - name: daemon
           image: {{ .Values.image | quote }}
           imagePullPolicy: {{ .Values.imagePullPolicy }}
-          command:
-            - sh
-            - -c
-            # mkdir fails on the mount of a daemon that has died, which the next one removes.
-            - mkdir -p "$GPUMEM_ROOT"; (python3 -c "$PREPARE" &); exec gpumemfs -f "$GPUMEM_ROOT" -o "$OPTIONS"
+          command: [python3, -c, {{ .Files.Get "files/hold.py" | quote }}]
           env:
             - { name: GPUMEM_ROOT, value: {{ $root }} }
-            - { name: OPTIONS, value: {{ join "," $options | quote }} }
+            - { name: OPTIONS, value: {{ toJson $options | quote }} }
+            - { name: RELEASE, value: {{ .Release.Namespace }}.{{ .Release.Name }} }
+            - { name: HANDOVER_SECONDS, value: {{ int .Values.handoverSeconds | quote }} }
             - { name: NAMESPACES, value: {{ toJson .Values.namespaces | quote }} }
             - { name: MODELS, value: {{ toJson .Values.models | quote }} }
             - { name: PREPARE, value: {{ .Files.Get "files/prepare.py" | quote }} }

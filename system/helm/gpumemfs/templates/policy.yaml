@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 # The mount tells pods apart only by their user and group IDs, which a pod could otherwise choose.
-{{- if and .Values.fixUserIds .Values.namespaces }}
+{{- if .Values.fixUserIds }}
 {{- $ids := dict }}
 {{- range .Values.namespaces }}
 {{- if not .userId }}
@@ -26,7 +26,7 @@ spec:
         object.spec.?volumes.orValue([]).exists(v, v.?persistentVolumeClaim.claimName.orValue("") == "gpumem")
   variables:
     - name: id
-      expression: {{ printf "%s[request.namespace]" (toJson $ids) | quote }}
+      expression: {{ printf "%s[?request.namespace].orValue(0)" (toJson $ids) | quote }}
     - name: pod
       expression: object.spec.securityContext
     - name: containers
@@ -34,6 +34,9 @@ spec:
         object.spec.containers + object.spec.?initContainers.orValue([]) +
         object.spec.?ephemeralContainers.orValue([])
   validations:
+    # A namespace that has left the list keeps its claim while any pod uses it.
+    - expression: variables.id != 0
+      message: this namespace is not among those of gpumemfs, so it cannot use a claim named gpumem
     # At a lower level a pod could change its ID after it has started.
     - expression: >-
         namespaceObject.metadata.?labels["pod-security.kubernetes.io/enforce"].orValue("") == "restricted"
@@ -57,8 +60,4 @@ metadata:
 spec:
   policyName: {{ .Release.Name }}-user-ids
   validationActions: [Deny]
-  matchResources:
-    namespaceSelector:
-      matchExpressions:
-        - { key: kubernetes.io/metadata.name, operator: In, values: {{ keys $ids | sortAlpha | toJson }} }
 {{- end }}
