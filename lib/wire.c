@@ -18,6 +18,7 @@
 #include "lib/internal.h"
 
 #define GREETING_MS 10000
+#define DIALS 4 /* a daemon that dies as it accepts us hangs up, and its successor may answer */
 
 /*
  * It sleeps on a semaphore, because a signal does not interrupt a condition variable. The other
@@ -45,11 +46,15 @@ static int await_greeting(int fd, uint64_t instance)
 	struct pollfd ready = { .fd = fd, .events = POLLIN };
 	uint64_t deadline = gm_deadline(GREETING_MS);
 	struct gm_wire_reply greeting;
+	ssize_t size;
 
 	if (TEMP_FAILURE_RETRY(poll(&ready, 1, gm_deadline_left(deadline, GREETING_MS))) <= 0)
 		return -ETIMEDOUT;
-	if (recv(fd, &greeting, sizeof(greeting), 0) != sizeof(greeting) ||
-	    greeting.wire_version != GM_WIRE_VERSION || greeting.error > 0)
+	size = recv(fd, &greeting, sizeof(greeting), 0);
+	if (size <= 0)
+		return -ECONNRESET;
+	if (size != sizeof(greeting) || greeting.wire_version != GM_WIRE_VERSION ||
+	    greeting.error > 0)
 		return -EPROTO;
 	return greeting.error ?: greeting.instance == instance ? 0 : -EXDEV;
 }
@@ -59,13 +64,16 @@ int gm_wire_connect(struct gpumem *mount, struct gm_session *session)
 	struct sockaddr_un address;
 	struct gm_fd fd = GM_FD_CLOSED;
 	char text[128];
-	int err;
+	int err = -ECONNRESET;
 
 	if (gm_session_has(&session->socket))
 		return 0;
-	err = gm_wire_address(session->info.socket, &address) ?: dial(&fd, &address);
-	if (!err)
-		err = await_greeting(fd.number, session->info.instance);
+	for (int i = 0; i < DIALS && err == -ECONNRESET; i++) {
+		gm_fd_close(&fd);
+		err = gm_wire_address(session->info.socket, &address) ?: dial(&fd, &address);
+		if (!err)
+			err = await_greeting(fd.number, session->info.instance);
+	}
 	if (!err)
 		gm_session_keep(&session->socket, &fd);
 	gm_fd_close(&fd);

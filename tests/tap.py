@@ -125,6 +125,7 @@ def main(timeout: int = 120) -> NoReturn:
     with os.fdopen(os.dup(1), "w") as out:
         os.dup2(2, 1)  # nothing that a case prints is TAP
         signal.signal(signal.SIGALRM, _on_timeout)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         print("TAP version 13", file=out, flush=True)
         result = _Result(out, timeout * TIME_SCALE, cases)
         unittest.TestSuite(cases).run(result)

@@ -318,6 +318,7 @@ struct gm_connection *gm_connection_new(struct gm_connections *connections, int 
 		return NULL;
 	*connection = (struct gm_connection){ connections, connections->fs, .fd = fd };
 	connection->subscriber.fs = connections->fs;
+	connection->subscriber.demote = gm_subscriber_demote;
 	TAILQ_INIT(&connection->backlog);
 	return connection;
 }

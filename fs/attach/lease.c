@@ -15,7 +15,6 @@
 
 #include "core/restart.h"
 #include "fs/attach/recall.h"
-#include "fs/attach/pause.h"
 #include "fs/daemon/hash.h"
 #include "fs/fuse/cache.h"
 #include "fs/fuse/invalidate.h"
@@ -193,7 +192,7 @@ void gm_leased_expel(struct gm_fs *fs, const struct gm_node *node)
 		if (!leased)
 			continue;
 		gm_attach_save(fs, leased->attachment, GM_ATTACHMENT_EXPELLED, 0);
-		gm_subscriber_demote(leased->subscriber);
+		leased->subscriber->demote(leased->subscriber);
 		gm_lease_expel(leased->core);
 	}
 }

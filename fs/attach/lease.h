@@ -12,10 +12,11 @@
 #include "fs/attach/attach.h"
 
 /**
- * struct gm_subscriber - all that one connection has for its leases. Zero it, and set @fs.
+ * struct gm_subscriber - all that one connection has for its leases. Zero it; set @fs, @demote.
  * @key: the connection's, under which its descriptors are kept
  * @recalls: NULL until it subscribes
  * @leases: by id, under the tree's lock
+ * @demote: gm_subscriber_demote()
  */
 struct gm_subscriber {
 	struct gm_fs *fs;
@@ -23,6 +24,7 @@ struct gm_subscriber {
 	struct gm_lessee *lessee;
 	struct gm_recalls *recalls;
 	struct gm_leased *leases;
+	void (*demote)(struct gm_subscriber *subscriber);
 };
 
 /** gm_subscriber_open() - serve SUBSCRIBE, while the connection has no lease. */

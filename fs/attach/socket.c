@@ -94,6 +94,11 @@ static bool accept_one(struct gm_socket *socket)
 
 	if (socket->spare < 0)
 		socket->spare = fcntl(socket->listener.fd, F_DUPFD_CLOEXEC, 0);
+	/* With no descriptor free, accept4() says so even if there is no client. */
+	if (poll(&(struct pollfd){ socket->listener.fd, POLLIN, 0 }, 1, 0) <= 0) {
+		errno = EAGAIN;
+		return false;
+	}
 	fd = accept4(socket->listener.fd, NULL, NULL, SOCK_CLOEXEC);
 	if (fd >= 0)
 		gm_connections_add(&socket->connections, fd);

@@ -98,7 +98,7 @@ static void try_tma(CUdeviceptr read_only)
 	CUdeviceptr out = map(create(SIZE), SIZE);
 	void *module, *kernel;
 
-	if (!cuTensorMapEncodeTiled || cuModuleLoadData(&module, tma_kernel)) {
+	if (!cuTensorMapEncodeTiled || !cuModuleLoadData || cuModuleLoadData(&module, tma_kernel)) {
 		say("TMA on a read-only mapping: not tried, since this device has no TMA");
 		return;
 	}

@@ -14,9 +14,9 @@ start() {
 	mount_start emu_memory=64M,headroom=0
 }
 
-# None of its allocations is large enough to become a file.
+# It gets the mount's emulated GPU, but not the library that would make room for it.
 program() {
-	"$GPUMEM" run --min-size 1G "$BUILDDIR/tests/run/program" link "$@"
+	"$GPUMEM" run -- env -u LD_PRELOAD "$BUILDDIR/tests/run/program" link "$@"
 }
 
 test_eviction_makes_room_that_a_program_can_use() {

@@ -8,6 +8,7 @@ import errno
 import os
 import re
 import resource
+import socket
 import subprocess
 from pathlib import Path
 
@@ -238,6 +239,23 @@ class Errors(Admin):
             self.assertIn(f"out of file descriptors: its limit is {limit};", done.stderr)
         resource.prlimit(pid, resource.RLIMIT_NOFILE, usual)
         subprocess.run([COUNTER, path], capture_output=True, check=True, timeout=PATIENCE)
+
+    def test_a_client_that_is_cut_off_before_its_greeting_connects_again(self) -> None:
+        self.mount()
+        address = self.scratch / "socket"
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as dying:
+            dying.bind(str(address))
+            dying.listen()
+            dying.settimeout(PATIENCE)
+            client = subprocess.Popen(
+                [COUNTER, self.make("a", 4 * MIB)],
+                env={**os.environ, "GPUMEM_SOCKET": str(address)},
+                stdout=subprocess.DEVNULL,
+            )
+            with dying.accept()[0]:
+                address.unlink()
+                address.symlink_to(f"{self.fs.root}.socket")
+        self.assertEqual(0, client.wait(PATIENCE))
 
     def test_nothing_to_validate(self) -> None:
         for text in b"", b"\n", b"\xef\xbb\xbf ,,\r\n":
