@@ -195,7 +195,7 @@ static const char *audit_leased(const struct gm_leased *file)
 	CHECK(mapped == file->mapped && recalled == file->recalled && overdue == file->overdue);
 	CHECK(alloc->leased && alloc->mapped == (mapped > 0) && !LIST_EMPTY(&file->leases));
 	CHECK(alloc->writers >= writers && alloc->writers - writers <= alloc->attaches);
-	CHECK(!file->users && !file->bars && !file->preparing);
+	CHECK(!file->users && !file->bars && !file->preparing && !file->offered && !file->taken);
 	return NULL;
 }
 

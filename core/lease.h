@@ -7,7 +7,7 @@
  * unless it is overdue: still mapped recall_ms after it was recalled.
  *
  * A lease's serial starts at 1 if it is made from an attach and at 0 if not, and rises by 1 with
- * each gm_lease_acquire() that succeeds.
+ * each gm_lease_acquire() or gm_lease_take() that succeeds.
  */
 #ifndef GM_CORE_LEASE_H
 #define GM_CORE_LEASE_H
@@ -28,15 +28,17 @@ struct gm_usage {
 };
 
 /**
- * struct gm_lessee_ops - how the core reaches a client. Both are called under the core's lock, from
- * any thread, so they must neither sleep nor call the core. Neither is called for a lease once
+ * struct gm_lessee_ops - how the core reaches a client. All are called under the core's lock, from
+ * any thread, so they must neither sleep nor call the core. None is called for a lease once
  * gm_lease_free() or gm_lease_make_firm() has returned.
  * @recall: ask the client to unmap the lease. It is called once, and stands until the release.
  * @usage: read the client's figures for a mapped lease
+ * @offer: tell the client that gm_lease_take() would succeed
  */
 struct gm_lessee_ops {
 	void (*recall)(void *cookie, uint64_t serial, uint32_t patience_ms);
 	void (*usage)(void *cookie, struct gm_usage *usage);
+	void (*offer)(void *cookie);
 };
 
 /** gm_core_set_lease_times() - change recall_ms, and the length of a turn or GM_TURN_AUTO. */
@@ -103,6 +105,7 @@ void gm_lease_make_firm(struct gm_lease *lease);
  * @outer: attached allocations that the client keeps mapped until this returns. The caller has a
  *	reference to each. They count towards whether the request could ever fit.
  * @nested: one of them is leased, so the request is never held back
+ * @offers: offer each lease as its file arrives, while the others are being swapped in
  * @failed: out: after -ESTALE, the index of the lease that was revoked
  */
 struct gm_lease_request {
@@ -110,7 +113,7 @@ struct gm_lease_request {
 	size_t count;
 	struct gm_alloc *const *outer;
 	size_t outer_count;
-	bool nested;
+	bool nested, offers;
 	size_t failed;
 };
 
@@ -122,6 +125,14 @@ struct gm_lease_request {
  * -ESHUTDOWN; -EIO or -ENOMEM. @op->refusal explains -ENOSPC, -EDEADLK and -EDQUOT.
  */
 int gm_lease_acquire(struct gm_op *op, struct gm_lease_request *request);
+
+/**
+ * gm_lease_take() - map a lease that was offered, without waiting. That counts as a
+ * gm_lease_acquire() of its own, whatever becomes of the one that made the offer.
+ *
+ * Return: 0, or -EAGAIN if no offer stands.
+ */
+int gm_lease_take(struct gm_lease *lease);
 
 /**
  * gm_lease_release() - the client has unmapped it, recalled or not.

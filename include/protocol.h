@@ -88,6 +88,8 @@ enum gm_wire_op {
 
 #define GM_WIRE_TIMEOUT 1u /* ACQUIRE: wait for memory for @timeout_ms, not the mount's wait= */
 #define GM_WIRE_START 2u /* LEASE */
+#define GM_WIRE_OFFERS 4u /* ACQUIRE of leases: offer each one as its file arrives */
+#define GM_WIRE_TAKE 8u /* ACQUIRE of one lease: accept its offer */
 
 /** struct gm_wire_request - unused fields are zero. @tag: any value; the reply repeats it. */
 struct gm_wire_request {
@@ -165,6 +167,12 @@ struct gm_wire_reply {
  * same message back at once, to show that it is alive. It does so even for a lease that it has
  * released since. The recall then stands, through any further ACQUIRE, until the lease is released.
  *
+ * Offers let a client map some files while the rest are being swapped in. Once an ACQUIRE with
+ * GM_WIRE_OFFERS is sure of its room, the daemon may send a struct gm_wire_recall with the serial 0
+ * for a lease whose file has arrived. The client sends that back too. It may then ACQUIRE that
+ * lease alone with GM_WIRE_TAKE, which never waits for room, and fails with -EAGAIN if the offer
+ * has lapsed. The lease is then acquired like any other, even if the first request goes on to fail.
+ *
  * RELEASE of a lease has the low 32 bits of the client's serial in @first. If the daemon's serial
  * differs, the reply to an ACQUIRE has crossed the request. It then fails with -EAGAIN, the lease
  * stays acquired, and the client releases it after that use. A RELEASE needs no recall.
@@ -175,7 +183,7 @@ struct gm_wire_reply {
 /**
  * struct gm_wire_recall - the only message on the recall socket, in both directions.
  * @id: the lease
- * @serial: its serial when the daemon sent this
+ * @serial: its serial when the daemon sent this, or 0 for an offer
  * @patience_ms: the mount's recall= option
  */
 struct gm_wire_recall {

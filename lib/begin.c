@@ -182,6 +182,9 @@ static int ask_daemon(const struct attempt *attempt)
 	free(items);
 	gm_process_lock();
 	for (size_t i = 0; i < use->wanted; i++) {
+		/* Nothing may become mapped after the call has returned. */
+		while (err && use->buffers[i]->lease->taking)
+			gm_process_wait();
 		use->buffers[i]->askers--;
 		use->buffers[i]->lease->serial += !err;
 	}

@@ -5,6 +5,9 @@
 
 #include "lib/lease.h"
 
+/* For fewer leases than this, the extra requests that offers take are not worth while. */
+#define OFFERS_FROM 8
+
 static struct gm_wire_record *take_record(struct gm_subscription *subscription)
 {
 	for (size_t word = 0; word < GM_WIRE_MAX_LEASES / 64; word++) {
@@ -62,6 +65,7 @@ static void unlist(struct gm_lease *lease)
 	if (!lease || !lease->listed)
 		return;
 	gm_gate_recall(lease, 0);
+	gm_recall_drop_offer(lease);
 	LIST_REMOVE(lease, bucket);
 	lease->listed = false;
 }
@@ -183,11 +187,11 @@ static int explain(int err, const struct gpumem_buffer *buffer, struct gm_wire_r
 static int ask(struct gm_session *session, struct gm_call *call, int timeout_ms, uint64_t deadline)
 {
 	call->request.op = GM_WIRE_ACQUIRE;
-	call->request.flags = timeout_ms == GPUMEM_MOUNT_WAIT ? 0 : GM_WIRE_TIMEOUT;
+	call->request.flags |= timeout_ms == GPUMEM_MOUNT_WAIT ? 0 : GM_WIRE_TIMEOUT;
 	for (;;) {
 		int err, left = gm_deadline_left(deadline, timeout_ms < 0 ? INT_MAX : timeout_ms);
 
-		if (call->request.flags)
+		if (call->request.flags & GM_WIRE_TIMEOUT)
 			call->request.timeout_ms = timeout_ms < 0 ? UINT32_MAX : (uint64_t)left;
 		err = gm_wire_call(session, call);
 		if (err != -EAGAIN || !left)
@@ -205,6 +209,8 @@ int gm_lease_acquire(struct gpumem_buffer *const *buffers, size_t wanted,
 
 	for (size_t i = 0; i < wanted; i++)
 		items[i] = (struct gm_wire_wish){ .id = buffers[i]->id };
+	if (wanted >= OFFERS_FROM)
+		call.request.flags = GM_WIRE_OFFERS;
 	err = ask(buffers[0]->session, &call, timeout_ms, deadline);
 	return explain(err, buffers[call.reply.failed < wanted ? call.reply.failed : 0],
 		       &call.reply);

@@ -4,7 +4,7 @@
  *
  *   use.c     the table of uses, and what it says about a thread or a GPU
  *   gate.c    which recalls are pending, and which new uses they hold back
- *   recall.c  the two threads that answer recalls
+ *   recall.c  the two threads that answer recalls and offers
  *   lease.c   a lease's requests to the daemon
  *   begin.c   beginning a use, which may have to bring buffers in
  *   rebind.c  putting another file at a buffer's addresses
@@ -45,6 +45,8 @@ enum gm_work {
  * @recalled_ns: when that came
  * @retry_ns: after a failure to answer it, when to try again
  * @bypassed: nested uses have begun in spite of it, so their outer uses have to be held back
+ * @offered: it is among its subscription's @offers
+ * @taking: the drainer is accepting its offer, and mapping it
  */
 struct gm_lease {
 	struct gpumem_buffer *buffer;
@@ -53,9 +55,9 @@ struct gm_lease {
 	uint64_t id, serial, released;
 	uint64_t recall, recalled_ns, patience_ns, retry_ns;
 	enum gm_work work;
-	bool bypassed, listed;
+	bool bypassed, listed, offered, taking;
 	LIST_ENTRY(gm_lease) bucket;
-	TAILQ_ENTRY(gm_lease) pending;
+	TAILQ_ENTRY(gm_lease) pending, offer;
 };
 
 /** struct gm_drain - a wait for the @gpus that is under way. No use begins before @until_ns. */
@@ -73,6 +75,7 @@ struct gm_subscription {
 	pthread_t listener, drainer;
 	bool stopping;
 	struct gm_drain drain;
+	TAILQ_HEAD(, gm_lease) offers;
 	uint64_t taken[GM_WIRE_MAX_LEASES / 64]; /* a bit for each record */
 	LIST_HEAD(, gm_lease) leases[GM_LEASE_BUCKETS]; /* by id */
 };
@@ -171,6 +174,9 @@ int gm_recall_subscribe(const struct gpumem_buffer *buffer, struct gm_subscripti
 
 /** gm_recall_release() - unmap a claimed lease that the GPU is done with, and release it. */
 int gm_recall_release(struct gm_lease *lease, uint64_t serial);
+
+/** gm_recall_drop_offer() - locked: forget that the lease was offered, if it was. */
+void gm_recall_drop_offer(struct gm_lease *lease);
 
 /* lease.c */
 

@@ -2,7 +2,8 @@
 /*
  * Answering recalls. A session with leases has two threads, because waiting for the GPU can take
  * any time and an acknowledgement must not. The listener acknowledges each recall and marks its
- * lease. The drainer waits for the GPU, unmaps and releases.
+ * lease. The drainer waits for the GPU, unmaps and releases. With no recall to answer, it maps the
+ * leases that the daemon offers while a request of this process is being swapped in.
  */
 #include <fcntl.h>
 #include <stdlib.h>
@@ -23,12 +24,25 @@
 
 /* How many drainers of the process with this epoch are in a step, and may be in the driver. */
 static unsigned int working, working_epoch;
+static bool exiting;
+
+void gm_recall_drop_offer(struct gm_lease *lease)
+{
+	if (lease->offered)
+		TAILQ_REMOVE(&lease->subscription->offers, lease, offer);
+	lease->offered = false;
+}
 
 static void note(struct gm_subscription *subscription, const struct gm_wire_recall *recall)
 {
 	struct gm_lease *lease;
 
 	LIST_FOREACH(lease, &subscription->leases[recall->id % GM_LEASE_BUCKETS], bucket) {
+		if (lease->id == recall->id && !recall->serial && !lease->offered) {
+			TAILQ_INSERT_TAIL(&subscription->offers, lease, offer);
+			lease->offered = true;
+			gm_process_wake();
+		}
 		if (lease->id != recall->id || recall->serial <= lease->released)
 			continue;
 		lease->patience_ns = MAX(recall->patience_ms * GM_NS_PER_MS, MIN_PATIENCE_NS);
@@ -80,7 +94,8 @@ int gm_recall_release(struct gm_lease *lease, uint64_t serial)
 	return err == -EAGAIN ? 0 : gm_error(err, buffer->name);
 }
 
-/* This and drain() drop the lock. If the daemon has gone, the mapping is the only copy. */
+/* This, take_offer() and drain() drop the lock. If the daemon has gone, the mapping is the only
+ * copy. */
 static void give_back(struct gm_lease *lease)
 {
 	struct gpumem_buffer *buffer = lease->buffer;
@@ -98,6 +113,30 @@ static void give_back(struct gm_lease *lease)
 	if (err)
 		lease->retry_ns = gm_now_ns() + lease->patience_ns;
 	buffer->claimed = false;
+}
+
+/* After any failure, the thread that asked for the lease maps it, or reports why it cannot. */
+static void take_offer(struct gm_lease *lease)
+{
+	struct gpumem_buffer *buffer = lease->buffer;
+	struct gm_wire_wish item = { .id = lease->id };
+	struct gm_call call = {
+		.request = { .op = GM_WIRE_ACQUIRE, .flags = GM_WIRE_TAKE, .count = 1 },
+		.items = &item,
+	};
+	int err;
+
+	gm_recall_drop_offer(lease);
+	if (exiting || !buffer->askers || buffer->claimed)
+		return;
+	buffer->claimed = lease->taking = true;
+	gm_process_unlock();
+	err = gm_wire_call(buffer->session, &call);
+	if (!err)
+		gm_lease_map(buffer);
+	gm_process_lock();
+	lease->serial += !err;
+	buffer->claimed = lease->taking = false;
 }
 
 /* A context with a sticky error skips its queued work, so that counts as drained. */
@@ -175,7 +214,7 @@ static void *answer_recalls(void *data)
 		bool any = false;
 		struct gm_lease *lease = choose(subscription, &any);
 
-		if (!lease) {
+		if (!lease && TAILQ_EMPTY(&subscription->offers)) {
 			gm_process_sleep(any ? gm_now_ns() + GM_TICK_NS : GM_NEVER);
 			continue;
 		}
@@ -183,7 +222,9 @@ static void *answer_recalls(void *data)
 			working = 0;
 		working_epoch = gm_process_epoch();
 		working++;
-		if (lease->work == GM_WORK_NONE)
+		if (!lease)
+			take_offer(TAILQ_FIRST(&subscription->offers));
+		else if (lease->work == GM_WORK_NONE)
 			give_back(lease);
 		else
 			drain(subscription, lease->buffer->gpus, lease->patience_ns);
@@ -200,6 +241,7 @@ static void at_exit(void)
 	const uint64_t deadline = gm_now_ns() + EXIT_WAIT_NS;
 
 	gm_process_lock();
+	exiting = true;
 	gm_gate_abandon();
 	while (working && working_epoch == gm_process_epoch() && gm_now_ns() < deadline)
 		gm_process_sleep(deadline);
@@ -303,6 +345,7 @@ static int subscribe(const struct gpumem_buffer *buffer, struct gm_subscription 
 	subscription->session = buffer->session;
 	subscription->cuda = buffer->mount->cuda;
 	subscription->socket = GM_FD_CLOSED;
+	TAILQ_INIT(&subscription->offers);
 	err = ask(subscription) ?: start_threads(subscription);
 	if (err)
 		free_subscription(subscription);

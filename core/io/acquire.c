@@ -2,15 +2,21 @@
 /*
  * Mapping leases. However many there are, they are one request in the queue, hold nothing while
  * they wait, and then share one turn.
+ *
+ * With hundreds of files, the driver's calls for each take half as long as the copies. Two things
+ * hide them behind the copies: small files are swapped in between large ones, and each file is
+ * offered to the client as it arrives, so that the client can map it meanwhile.
  */
 #include "core/io/io.h"
 #include "core/reclaim/leased.h"
 
-/** struct acquire - @set and @outer are by handle, each allocation once, and have none in common.
+/**
+ * struct acquire - @set and @outer are by handle, each allocation once, and have none in common.
+ * @order: NULL, or as in struct gm_claim
  */
 struct acquire {
 	struct gm_lease_request *request;
-	struct gm_alloc **set, **outer;
+	struct gm_alloc **set, **outer, **order;
 	size_t count, outer_count;
 };
 
@@ -82,17 +88,6 @@ static int check_free_to_map(struct gm_claim *claim)
 	return 0;
 }
 
-static int load(struct gm_claim *claim)
-{
-	int err = 0;
-
-	for (size_t i = 0; i < claim->count && !err; i++) {
-		claim->device = claim->set[i]->device;
-		err = gm_alloc_leave_region(claim, claim->set[i]);
-	}
-	return err ?: gm_set_load_all(claim, true);
-}
-
 static int prepare(struct gm_op *op, struct gm_leased *file)
 {
 	int err = gm_alloc_trim(op, file->alloc);
@@ -107,6 +102,52 @@ static int prepare(struct gm_op *op, struct gm_leased *file)
 }
 
 /*
+ * A file with a tail is left for later, since trimming it would take room from the claim. So is one
+ * that cannot be prepared: the request tries again, and reports the error.
+ */
+static void offer(struct gm_claim *claim, struct gm_alloc *alloc)
+{
+	struct gm_leased *file = gm_leased_find(alloc);
+	struct gm_lease *lease;
+
+	if (file->mapped || !alloc->count || gm_piece_last(alloc)->has_tail ||
+	    prepare(claim->op, file))
+		return;
+	LIST_FOREACH(lease, &file->leases, of_file)
+		if (lease->lessee == claim->lessee && lease->requests)
+			file->offered = lease;
+	if (file->offered)
+		claim->lessee->ops->offer(file->offered->cookie);
+}
+
+/* A file is marked as loading once its device's dry run has passed. The last needs no offer. */
+static void offer_arrivals(struct gm_claim *claim)
+{
+	while (claim->offered + 1 < claim->count && claim->order[claim->offered]->loading &&
+	       gm_alloc_resident(claim->order[claim->offered]))
+		offer(claim, claim->order[claim->offered++]);
+}
+
+static int load(struct gm_claim *claim)
+{
+	int err = 0;
+
+	for (size_t i = 0; i < claim->count && !err; i++) {
+		claim->device = claim->set[i]->device;
+		err = gm_alloc_leave_region(claim, claim->set[i]);
+	}
+	if (err)
+		return err;
+	claim->offered = 0;
+	claim->progress = claim->order ? offer_arrivals : NULL;
+	err = gm_set_load_all(claim, true);
+	claim->progress = NULL;
+	for (size_t i = 0; i < claim->offered; i++)
+		gm_leased_find(claim->order[i])->offered = NULL;
+	return err;
+}
+
+/*
  * The files of one request share a turn, so that a program that has lost a few of them cannot lose
  * the rest as soon as it is back. One that only adds a file while others wait gets no new turn.
  */
@@ -118,9 +159,10 @@ static void begin_turn(const struct gm_claim *claim)
 
 	for (size_t i = 0; i < claim->count; i++) {
 		const struct gm_leased *file = gm_leased_find(claim->set[i]);
+		const bool was_in = file->mapped && !file->taken;
 
-		comes_in |= !file->mapped;
-		if (file->mapped && (!newest || file->turn_from > newest->turn_from))
+		comes_in |= !was_in;
+		if (was_in && (!newest || file->turn_from > newest->turn_from))
 			newest = file;
 	}
 	if (!comes_in)
@@ -137,17 +179,39 @@ static void begin_turn(const struct gm_claim *claim)
 	}
 }
 
+static void map(struct gm_lease *lease)
+{
+	if (lease->writable && !lease->mapped)
+		gm_alloc_count_writer(lease->file->alloc);
+	lease->serial++;
+	gm_lease_set_mapped(lease, true);
+}
+
+/* The request that made the offer has the file's gate, and is done with the file for now. */
+int gm_lease_take(struct gm_lease *lease)
+{
+	struct gm_core *core = lease->lessee->core;
+	bool stands;
+
+	gm_lock(core);
+	stands = !lease->revoked && !lease->lessee->paused && lease->file->offered == lease;
+	if (stands) {
+		lease->file->offered = NULL;
+		lease->file->taken = true;
+		map(lease);
+	}
+	gm_unlock(core);
+	return stands ? 0 : -EAGAIN;
+}
+
 static void grant(const struct gm_claim *claim, const struct gm_lease_request *request)
 {
 	begin_turn(claim);
 	for (size_t i = 0; i < request->count; i++) {
 		struct gm_lease *lease = request->leases[i];
 
-		if (lease->writable && !lease->mapped)
-			gm_alloc_count_writer(lease->file->alloc);
-		lease->serial++;
 		lease->priority = claim->op->priority;
-		gm_lease_set_mapped(lease, true);
+		map(lease);
 		/* It was paused meanwhile, or this is a nested use. */
 		lease->file->expelled |= claim->lessee->paused;
 		if (claim->lessee->paused || (lease->file->recalled && !lease->file->overdue))
@@ -166,6 +230,7 @@ static ssize_t try_acquire(struct gm_claim *claim, struct gm_alloc *first, const
 	claim->outer = acquire->outer;
 	claim->outer_count = acquire->outer_count;
 	claim->nested = request->nested;
+	claim->order = acquire->order;
 	claim->wait.lessee_changes = claim->lessee->changes;
 	for (size_t i = 0; i < claim->count; i++)
 		if (!i || claim->set[i]->device != claim->set[i - 1]->device)
@@ -184,7 +249,7 @@ static ssize_t try_acquire(struct gm_claim *claim, struct gm_alloc *first, const
 	for (size_t i = 0; i < claim->count; i++) {
 		struct gm_leased *file = gm_leased_find(claim->set[i]);
 
-		file->preparing = false;
+		file->preparing = file->taken = false;
 		gm_leased_update(file);
 	}
 	if (err)
@@ -194,6 +259,47 @@ static ssize_t try_acquire(struct gm_claim *claim, struct gm_alloc *first, const
 		return -EDEADLK;
 	}
 	return err;
+}
+
+static int by_device_and_size(const void *left, const void *right)
+{
+	const struct gm_alloc *a = *(struct gm_alloc *const *)left;
+	const struct gm_alloc *b = *(struct gm_alloc *const *)right;
+
+	if (a->device != b->device)
+		return a->device->index > b->device->index ? 1 : -1;
+	if (a->size != b->size)
+		return a->size > b->size ? 1 : -1;
+	return (a->handle > b->handle) - (a->handle < b->handle);
+}
+
+/* Take from either end of the @sorted files, so that any stretch of @order has the mean size. */
+static void mix(struct gm_alloc *const *sorted, size_t count, struct gm_alloc **order)
+{
+	size_t small = 0, large = count;
+	int64_t mean = 0, ahead = 0;
+
+	for (size_t i = 0; i < count; i++)
+		mean += (int64_t)(sorted[i]->size / count);
+	for (size_t i = 0; i < count; i++) {
+		order[i] = ahead < 0 ? sorted[--large] : sorted[small++];
+		ahead += (int64_t)order[i]->size - mean;
+	}
+}
+
+/* @space has room for the set twice. */
+static void choose_order(struct acquire *acquire, struct gm_alloc **space)
+{
+	struct gm_alloc **sorted = space + acquire->count;
+
+	memcpy(sorted, acquire->set, acquire->count * sizeof(struct gm_alloc *));
+	qsort(sorted, acquire->count, sizeof(struct gm_alloc *), by_device_and_size);
+	for (size_t i = 0, end; i < acquire->count; i = end) {
+		for (end = i + 1; end < acquire->count && sorted[end]->device == sorted[i]->device;)
+			end++;
+		mix(sorted + i, end - i, space + i);
+	}
+	acquire->order = space;
 }
 
 /* List the allocations, and keep them even if their leases are revoked. */
@@ -235,7 +341,7 @@ int gm_lease_acquire(struct gm_op *op, struct gm_lease_request *request)
 
 	if (!request->count)
 		return 0;
-	acquire.set = calloc(request->count + request->outer_count, sizeof(struct gm_alloc *));
+	acquire.set = calloc(3 * request->count + request->outer_count, sizeof(struct gm_alloc *));
 	if (!acquire.set)
 		return -ENOMEM;
 	core = request->leases[0]->lessee->core;
@@ -243,6 +349,8 @@ int gm_lease_acquire(struct gm_op *op, struct gm_lease_request *request)
 	err = check_revoked(request);
 	if (!err) {
 		acquire_begin(&acquire);
+		if (request->offers)
+			choose_order(&acquire, acquire.outer + request->outer_count);
 		err = (int)gm_claim_run(op, acquire.set, acquire.count, try_acquire, &acquire);
 		acquire_end(&acquire);
 	}

@@ -118,6 +118,8 @@ static void leave_file(struct gm_lease *lease)
 
 	if (!file)
 		return;
+	if (file->offered == lease)
+		file->offered = NULL;
 	file->users++;
 	LIST_REMOVE(lease, of_file);
 	lease->file = NULL;

@@ -51,7 +51,8 @@ int gm_device_give_back(struct gm_op *op, struct gm_device *device, bool blocks)
 	return MIN(step, 0);
 }
 
-/* After a failed attempt, with the set's gates: swap out again what it had brought in. */
+/* After a failed attempt, with the set's gates: swap out again what it had brought in, unless a
+ * client has mapped that. */
 void gm_set_unload(struct gm_op *op, struct gm_alloc *const *set, size_t count)
 {
 	bool any = false, blocks = false;
@@ -61,7 +62,7 @@ void gm_set_unload(struct gm_op *op, struct gm_alloc *const *set, size_t count)
 		struct gm_piece *piece;
 
 		gm_for_each_piece(piece, alloc) {
-			if (!piece->fetched || alloc->device->lost)
+			if (!piece->fetched || alloc->mapped || alloc->device->lost)
 				continue;
 			any = true;
 			blocks |= piece->small;

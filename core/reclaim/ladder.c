@@ -502,6 +502,17 @@ int gm_claim_drain(struct gm_claim *claim)
 	return out ? out : in;
 }
 
+/* Finish the claim's swap-ins one by one, up to the first error, and report each. */
+static int report_arrivals(struct gm_claim *claim)
+{
+	int step;
+
+	while ((step = gm_moves_step(claim->op, &claim->in, true)) > 0)
+		if (!claim->op->cancelled)
+			claim->progress(claim);
+	return step;
+}
+
 /* End the claim, open or not. Return @err, or else the first error of its moves. */
 int gm_claim_close(struct gm_claim *claim, int err)
 {
@@ -522,6 +533,8 @@ int gm_claim_close(struct gm_claim *claim, int err)
 		gm_queue_placed(claim);
 
 	device->draining += draining;
+	if (!err && claim->progress)
+		err = report_arrivals(claim);
 	late = gm_claim_drain(claim);
 	device->draining -= draining;
 	device->drained += draining;

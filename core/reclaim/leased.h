@@ -44,7 +44,9 @@ struct gm_leased {
 	uint64_t turn_from; /* when its turn began */
 	uint64_t turn_arrival; /* of the request that began it. Earlier ones owe it no turn. */
 	uint64_t mark; /* from gm_core.marks, for a walk that has to recognize it */
+	struct gm_lease *offered; /* may be mapped ahead of the request that is preparing it */
 	bool preparing; /* a request is about to map it */
+	bool taken; /* it was mapped ahead of that request */
 	bool expelled; /* it is to be swapped out as soon as it is not mapped */
 };
 

@@ -62,6 +62,9 @@ struct gm_claim {
 	struct gm_alloc *const *outer;
 	size_t outer_count;
 	bool nested;
+	struct gm_alloc *const *order; /* NULL, or @set in the order of swap-in */
+	void (*progress)(struct gm_claim *claim); /* NULL, or called as swap-ins end */
+	size_t offered; /* how far in @order that has got */
 	int64_t bytes; /* set aside, and not yet turned into extents */
 	int64_t creating; /* of @bytes: being asked of the driver */
 	uint64_t asked; /* what to report if there is no room */

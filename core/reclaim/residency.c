@@ -68,6 +68,8 @@ static int load_piece(struct gm_claim *claim, struct gm_piece *piece, uint64_t *
 
 	if (claim->op->cancelled)
 		return -EINTR;
+	if (claim->progress)
+		claim->progress(claim);
 	piece->fetched = true;
 	if (piece->small) {
 		gm_claim_set(claim, (int64_t)(*extent_bytes + claim->device->granule));
@@ -203,7 +205,7 @@ static int set_check(struct gm_claim *claim, struct gm_alloc *const *set, size_t
 	int err = set_admit(claim, set, count, to_pin);
 
 	/* The first device is loaded first, so its own dry run comes in time. */
-	if (err || !lacking || set[0] == claim->set[0])
+	if (err || !lacking || claim->device == claim->set[0]->device)
 		return err;
 	claim->asked = lacking;
 	err = set_claim(claim, set, count, lacking);
@@ -246,7 +248,7 @@ static int each_device(struct gm_claim *claim, bool to_pin,
 		for (end = i + 1; end < claim->count && claim->set[end]->device == device;)
 			end++;
 		claim->device = device;
-		err = act(claim, claim->set + i, end - i, to_pin);
+		err = act(claim, (claim->order ?: claim->set) + i, end - i, to_pin);
 	}
 	return err;
 }

@@ -48,6 +48,7 @@ struct gm_leased_request {
 	struct gm_lease **leases;
 	struct gm_alloc **outer;
 	int priority;
+	bool take;
 	struct wanted {
 		struct gm_leased *leased;
 		uint32_t item;
@@ -78,6 +79,15 @@ static void send_recall(void *cookie, uint64_t serial, uint32_t patience_ms)
 		       (struct gm_wire_recall){ leased->id, serial, patience_ms, 0 });
 }
 
+/* The lease is not mapped, so any recall that this replaces in the queue is void. */
+static void send_offer(void *cookie)
+{
+	struct gm_leased *leased = cookie;
+
+	gm_recall_send(leased->subscriber->recalls, &leased->recall,
+		       (struct gm_wire_recall){ .id = leased->id });
+}
+
 static void read_usage(void *cookie, struct gm_usage *usage)
 {
 	const struct gm_wire_record *record = ((struct gm_leased *)cookie)->record;
@@ -94,7 +104,7 @@ static void hear_answer(void *context, const struct gm_wire_recall *answer)
 
 	gm_tree_lock(&subscriber->fs->tree);
 	HASH_FIND(hh, subscriber->leases, &answer->id, sizeof(answer->id), leased);
-	if (leased && leased->recalled == answer->serial) {
+	if (leased && answer->serial && leased->recalled == answer->serial) {
 		if (leased->attachment->leased)
 			gm_lease_acknowledge(leased->core);
 		else
@@ -103,7 +113,9 @@ static void hear_answer(void *context, const struct gm_wire_recall *answer)
 	gm_tree_unlock(&subscriber->fs->tree);
 }
 
-static const struct gm_lessee_ops ops = { .recall = send_recall, .usage = read_usage };
+static const struct gm_lessee_ops ops = { .recall = send_recall,
+					  .usage = read_usage,
+					  .offer = send_offer };
 
 int gm_subscriber_open(struct gm_subscriber *subscriber, uid_t uid, pid_t pid, int fds[2])
 {
@@ -390,7 +402,7 @@ static void add_wanted(struct gm_leased_request *request, struct gm_leased *leas
 }
 
 int gm_leased_ask(struct gm_fs *fs, struct gm_attachment *const *set,
-		  const struct gm_wire_wish *items, uint32_t count,
+		  const struct gm_wire_wish *items, uint32_t count, uint32_t flags,
 		  struct gm_leased_request **result, uint32_t *failed)
 {
 	struct gm_leased_request *request =
@@ -401,6 +413,8 @@ int gm_leased_ask(struct gm_fs *fs, struct gm_attachment *const *set,
 		return -ENOMEM;
 	request->core.leases = request->leases = calloc(count, sizeof(struct gm_lease *));
 	request->core.outer = request->outer = calloc(count, sizeof(struct gm_alloc *));
+	request->core.offers = flags & GM_WIRE_OFFERS;
+	request->take = flags & GM_WIRE_TAKE;
 	request->priority = GM_PRIORITY_MOST;
 	if (!request->leases || !request->outer)
 		err = -ENOMEM;
@@ -474,7 +488,8 @@ int gm_leased_acquire(struct gm_op *op, struct gm_fs *fs, struct gm_leased_reque
 	}
 	op->priority = request->priority;
 	if (!err)
-		err = gm_lease_acquire(op, &request->core);
+		err = request->take ? gm_lease_take(request->leases[0]) :
+				      gm_lease_acquire(op, &request->core);
 	if (!err)
 		save_granted(op, fs, request, granted);
 	if (err == -ESTALE && request->core.failed < request->core.count)

@@ -64,10 +64,11 @@ struct gm_leased_request;
 /**
  * gm_leased_ask() - check an ACQUIRE's items, and keep its leases from being ended.
  * @set: for each item, its attachment; NULL for an outer one that is neither acquired nor a lease
+ * @flags: the ACQUIRE's
  * @request: receives what to pass to gm_leased_acquire(), which must follow
  */
 int gm_leased_ask(struct gm_fs *fs, struct gm_attachment *const *set,
-		  const struct gm_wire_wish *items, uint32_t count,
+		  const struct gm_wire_wish *items, uint32_t count, uint32_t flags,
 		  struct gm_leased_request **request, uint32_t *failed);
 
 /**

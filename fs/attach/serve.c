@@ -122,8 +122,9 @@ static int acquire(struct server *server)
 		server->op.wait_ms -=
 			MIN(server->op.wait_ms,
 			    (gm_now_ns() - server->pending->record.began_ns) / GM_NS_PER_MS);
-	return gm_server_wants_leases(server) ? gm_serve_acquire_leases(server) :
-						acquire_firm(server);
+	if (gm_server_wants_leases(server))
+		return gm_serve_acquire_leases(server);
+	return request->flags & ~GM_WIRE_TIMEOUT ? -EINVAL : acquire_firm(server);
 }
 
 static bool is_mapped(struct slot *slot)
@@ -170,7 +171,9 @@ static int release(struct server *server, bool forget)
 
 static uint32_t flags_of(uint16_t op)
 {
-	return op == GM_WIRE_ACQUIRE ? GM_WIRE_TIMEOUT : op == GM_WIRE_LEASE ? GM_WIRE_START : 0;
+	if (op == GM_WIRE_ACQUIRE)
+		return GM_WIRE_TIMEOUT | GM_WIRE_OFFERS | GM_WIRE_TAKE;
+	return op == GM_WIRE_LEASE ? GM_WIRE_START : 0;
 }
 
 int gm_serve(struct server *server)

@@ -174,10 +174,12 @@ int gm_serve_acquire_leases(struct server *server)
 {
 	struct gm_connection *connection = server->connection;
 	struct gm_attachment *set[GM_WIRE_MAX_ACQUIRE];
-	const uint32_t count = server->in.request.count;
+	const uint32_t count = server->in.request.count, flags = server->in.request.flags;
 	struct gm_leased_request *request;
 	int err;
 
+	if (flags & GM_WIRE_TAKE && (count != 1 || flags != GM_WIRE_TAKE))
+		return -EINVAL;
 	connection->acquires++;
 	for (uint32_t i = 0; i < count; i++) {
 		err = check_item(server, &server->in.items[i], &set[i]);
@@ -186,16 +188,17 @@ int gm_serve_acquire_leases(struct server *server)
 			return err;
 		}
 	}
-	err = gm_leased_ask(connection->fs, set, server->in.items, count, &request,
+	err = gm_leased_ask(connection->fs, set, server->in.items, count, flags, &request,
 			    &server->reply.failed);
 	if (err)
 		return err;
-	gm_server_make_way(server);
+	if (!(flags & GM_WIRE_TAKE))
+		gm_server_make_way(server);
 	if (server->op.wait_ms >= UINT32_MAX)
 		server->op.wait_ms = UINT64_MAX;
 	err = gm_leased_acquire(&server->op, connection->fs, request, settle_granted,
 				&server->reply.failed);
-	if (err)
+	if (err && !(flags & GM_WIRE_TAKE))
 		explain(server, err);
 	return err;
 }

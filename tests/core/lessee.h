@@ -27,7 +27,7 @@ static inline void loan_usage(void *cookie, struct gm_usage *usage)
 	*usage = (struct gm_usage){ loan->uses, loan->ended, UINT64_MAX };
 }
 
-static const struct gm_lessee_ops loan_ops = { loan_recall, loan_usage };
+static const struct gm_lessee_ops loan_ops = { .recall = loan_recall, .usage = loan_usage };
 
 static inline void loan_open(struct loan *loan, struct gm_lessee *lessee, struct file *file,
 			     bool writable)

@@ -135,7 +135,12 @@ static void check_acquire(struct session *session, const struct message *message
 	bool leases = false, plain = false, outer = false;
 	int err = reply->error;
 
-	REQUIRE(!err || err == -EINVAL || err == -EBADF || err == -ESTALE || err == -ENOSPC);
+	/* No other request is under way, so no offer stands. */
+	if (message->request.flags & GM_WIRE_TAKE)
+		REQUIRE(err == -EAGAIN || err == -EINVAL || err == -EBADF || err == -ESTALE);
+	else
+		REQUIRE(!err || err == -EINVAL || err == -EBADF || err == -ESTALE ||
+			err == -ENOSPC);
 	REQUIRE(reply->failed == GM_WIRE_NOBODY || (err && reply->failed < message->request.count));
 	for (uint32_t i = 0; !err && i < message->request.count; i++) {
 		const struct gm_wire_wish *item = &message->items[i];
@@ -253,7 +258,7 @@ static void acknowledge_recalls(struct session *session)
 	ssize_t size;
 
 	while ((size = recv(fd, &recall, sizeof(recall), MSG_DONTWAIT | MSG_TRUNC)) > 0) {
-		REQUIRE(size == sizeof(recall) && recall.serial && !recall.reserved);
+		REQUIRE(size == sizeof(recall) && !recall.reserved);
 		REQUIRE(slot_of(session, recall.id)->was_leased);
 		REQUIRE(send(fd, &recall, sizeof(recall), MSG_NOSIGNAL) == size);
 	}
@@ -261,7 +266,9 @@ static void acknowledge_recalls(struct session *session)
 
 static uint32_t flags_of(uint16_t op)
 {
-	return (op == GM_WIRE_ACQUIRE) * GM_WIRE_TIMEOUT | (op == GM_WIRE_LEASE) * GM_WIRE_START;
+	if (op == GM_WIRE_ACQUIRE)
+		return GM_WIRE_TIMEOUT | GM_WIRE_OFFERS | GM_WIRE_TAKE;
+	return (op == GM_WIRE_LEASE) * GM_WIRE_START;
 }
 
 /* @file: that of a REDEEM's ticket, or FILES if it has none. */

@@ -251,6 +251,30 @@ static int acquire_two(struct lessee lessee, struct gm_wire_wish one, struct gm_
 	return -wire_reply(lessee.wire, NULL).error;
 }
 
+static int acquire_with(struct lessee lessee, uint32_t flags, uint32_t count, uint64_t id)
+{
+	wire_send(lessee.wire,
+		  (struct gm_wire_request){ .op = GM_WIRE_ACQUIRE, .flags = flags, .count = count },
+		  (struct gm_wire_wish[]){ { .id = id }, { .id = 99, .flags = GM_WIRE_OUTER } });
+	return -wire_reply(lessee.wire, NULL).error;
+}
+
+MOUNT_TEST(only_a_standing_offer_can_be_taken, ROOM)
+{
+	struct lessee lessee = subscribe();
+	const uint64_t id = lease_new(lessee, "dev0/a", 100, false);
+	const uint64_t plain = wire_claim(lessee.wire, "dev0/a", false);
+
+	EXPECT_EQ(EAGAIN, acquire_with(lessee, GM_WIRE_TAKE, 1, id));
+	EXPECT_EQ(-EBADF, WIRE(lessee.wire, EXPORT, .id = id, .count = 1).error);
+	EXPECT_EQ(EINVAL, acquire_with(lessee, GM_WIRE_TAKE, 2, id));
+	EXPECT_EQ(EINVAL, acquire_with(lessee, GM_WIRE_TAKE | GM_WIRE_TIMEOUT, 1, id));
+	EXPECT_EQ(EINVAL, acquire_with(lessee, GM_WIRE_TAKE, 1, plain));
+	EXPECT_EQ(EINVAL, acquire_with(lessee, GM_WIRE_OFFERS, 1, plain));
+	EXPECT_EQ(0, acquire_with(lessee, GM_WIRE_OFFERS, 1, id));
+	EXPECT_EQ(EAGAIN, acquire_with(lessee, GM_WIRE_TAKE, 1, id));
+}
+
 MOUNT_TEST(bad_requests_are_answered, ROOM)
 {
 	struct lessee lessee = subscribe();
