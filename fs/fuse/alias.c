@@ -4,11 +4,6 @@
 #include "common/clock.h"
 #include "fs/fuse/invalidate.h"
 
-#define MOVED 0x8000u
-#define RESTART_SECONDS                                                          \
-	30 /* after a move that is older, the kernel is taken not to be retrying \
-	    */
-
 /* While the kernel has an entry under a parent, that parent's index is not given to another. */
 static uint64_t place_of(uint64_t parent)
 {
@@ -64,31 +59,6 @@ void gm_alias_list(struct gm_tree *tree, struct gm_node *node, uint64_t parent)
 		gm_alias_look_up(tree, node, parent);
 	else if (S_ISDIR(node->type) && gm_alias_is_shared(node->names->parent))
 		gm_alias_place(node, 0);
-}
-
-/* Restarts */
-
-static uint16_t second_of(uint64_t ns)
-{
-	return (uint16_t)(ns / GM_NS_PER_SECOND | MOVED);
-}
-
-struct gm_dir_record gm_alias_save(const struct gm_dir *dir)
-{
-	return (struct gm_dir_record){
-		.parent = (uint32_t)dir->seen_under,
-		.parent_alias = (uint16_t)(dir->seen_under >> GM_ALIAS_SHIFT),
-		.moved = dir->retry_ns ? second_of(dir->retry_ns -
-						   GM_ALIAS_RETRY_SECONDS * GM_NS_PER_SECOND) :
-					 0,
-	};
-}
-
-void gm_alias_restore(struct gm_dir *dir, struct gm_dir_record saved)
-{
-	dir->seen_under = saved.parent | (uint64_t)saved.parent_alias << GM_ALIAS_SHIFT;
-	dir->retry_ns = saved.moved &&
-			(uint16_t)(second_of(gm_now_ns()) - saved.moved) % MOVED < RESTART_SECONDS;
 }
 
 void gm_alias_resume(struct gm_node *node)

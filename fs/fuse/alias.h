@@ -17,8 +17,6 @@
 
 #include "fs/tree/dir.h"
 
-#define GM_ALIAS_RETRY_SECONDS 1
-
 /** gm_alias_id() - the number that the kernel is given for @node from now on. */
 static inline uint64_t gm_alias_id(const struct gm_node *node)
 {
@@ -34,10 +32,6 @@ bool gm_alias_look_up(struct gm_tree *tree, struct gm_node *node, uint64_t paren
 
 /** gm_alias_list() - note a listing with attributes, which may move the entry or cut its time. */
 void gm_alias_list(struct gm_tree *tree, struct gm_node *node, uint64_t parent);
-
-/* These two keep a directory's state across a restart. Whoever changes it saves the node. */
-struct gm_dir_record gm_alias_save(const struct gm_dir *dir);
-void gm_alias_restore(struct gm_dir *dir, struct gm_dir_record saved);
 
 /** gm_alias_resume() - as a successor begins to serve: a second walk may have been waiting for it.
  */

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/json.h"
+#include "fs/sys/holders.h"
 #include "fs/daemon/process.h"
 #include "fs/sys/sys.h"
 #include "fs/tree/control.h"

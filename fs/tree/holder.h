@@ -6,7 +6,6 @@
 #ifndef GM_FS_TREE_HOLDER_H
 #define GM_FS_TREE_HOLDER_H
 
-#include "common/hold.h"
 #include "fs/tree/node.h"
 
 enum gm_hold {
@@ -48,16 +47,5 @@ struct gm_holder *gm_holder_next(struct gm_holder *holder);
 
 /** gm_holder_list() - up to @room of the processes that keep @node alive. Return: how many. */
 size_t gm_holder_list(struct gm_tree *tree, struct gm_node *node, pid_t *pids, size_t room);
-
-/** struct gm_holder_view - all of one process's holds on a file. @ending: see gm_peer.endings. */
-struct gm_holder_view {
-	pid_t pid;
-	enum gm_hold_state state;
-	bool recalled, ending;
-};
-
-/** gm_holder_view() - as gm_holder_list(), with the sleeping ones, and how each holds it. */
-size_t gm_holder_view(struct gm_tree *tree, const struct gm_node *node,
-		      struct gm_holder_view *views, size_t room);
 
 #endif

@@ -32,25 +32,6 @@ uint64_t gm_group_used(struct gm_tree *tree, const struct gm_group *group)
 	return tally ? tally->used : 0;
 }
 
-static int charge(struct gm_tree *tree, const struct gm_label *label)
-{
-	struct gm_group_tally *tally = find(tree, &label->group);
-
-	if (!tally && label->charged) {
-		tally = calloc(1, sizeof(*tally));
-		if (!tally)
-			return -ENOMEM;
-		tally->group = label->group;
-		if (!GM_HASH_ADD(tree->groups, group, tally)) {
-			free(tally);
-			return -ENOMEM;
-		}
-	}
-	if (tally)
-		tally->used += label->charged;
-	return 0;
-}
-
 static void refund(struct gm_tree *tree, const struct gm_label *label)
 {
 	struct gm_group_tally *tally = label->charged ? find(tree, &label->group) : NULL;
@@ -76,6 +57,35 @@ bool gm_label_get(struct gm_node *node, struct gm_label *label)
 	return found;
 }
 
+/* The file's memory is being freed, so its label counts no longer. */
+static void refund_node(struct gm_tree *tree, struct gm_node *node)
+{
+	struct gm_label label;
+
+	if (node->xattrs && gm_label_get(node, &label))
+		refund(tree, &label);
+}
+
+static int charge(struct gm_tree *tree, const struct gm_label *label)
+{
+	struct gm_group_tally *tally = find(tree, &label->group);
+
+	if (!tally && label->charged) {
+		tally = calloc(1, sizeof(*tally));
+		if (!tally)
+			return -ENOMEM;
+		tally->group = label->group;
+		tree->refund = refund_node;
+		if (!GM_HASH_ADD(tree->groups, group, tally)) {
+			free(tally);
+			return -ENOMEM;
+		}
+	}
+	if (tally)
+		tally->used += label->charged;
+	return 0;
+}
+
 int gm_label_set(struct gm_tree *tree, struct gm_node *node, const struct gm_label *label)
 {
 	struct gm_label old;
@@ -88,14 +98,6 @@ int gm_label_set(struct gm_tree *tree, struct gm_node *node, const struct gm_lab
 			   node->uid);
 	refund(tree, err ? label : &old);
 	return err;
-}
-
-void gm_label_refund(struct gm_tree *tree, struct gm_node *node)
-{
-	struct gm_label label;
-
-	if (node->xattrs && gm_label_get(node, &label))
-		refund(tree, &label);
 }
 
 bool gm_label_is_plain(const char *text, size_t room)

@@ -17,9 +17,6 @@ bool gm_label_get(struct gm_node *node, struct gm_label *label);
 /** gm_label_set() - for an open file, whose group stays the same. It fails as gm_xattr_set(). */
 int gm_label_set(struct gm_tree *tree, struct gm_node *node, const struct gm_label *label);
 
-/** gm_label_refund() - the file's memory is being freed, so its label counts no longer. */
-void gm_label_refund(struct gm_tree *tree, struct gm_node *node);
-
 /** gm_labels_restore() - count the labels of a loaded tree. Return: 0, -EUCLEAN or -ENOMEM. */
 int gm_labels_restore(struct gm_tree *tree);
 

@@ -77,7 +77,7 @@ static int load_dir(struct load *load, struct gm_node *node, const struct gm_nod
 				      .maker = (pid_t)saved->maker,
 				      .alias = (uint8_t)saved->alias };
 	record.data = gm_record_tail(record, sizeof(*saved), &record.size);
-	gm_alias_restore(node->dir, GM_RECORD_HEAD(gm_dir_record, record));
+	gm_restore_seen(node->dir, GM_RECORD_HEAD(gm_dir_record, record));
 	if (!versions)
 		return 0;
 	versions->count++;

@@ -8,7 +8,6 @@
 #include <sys/param.h>
 #include <time.h>
 
-#include "fs/tree/label.h"
 #include "fs/tree/save.h"
 
 #define DIRENT_SIZE 20 /* what each name adds to a directory's size, as in tmpfs */
@@ -179,7 +178,8 @@ void gm_node_free_data(struct gm_tree *tree, struct gm_node *node)
 
 	if (node->names)
 		gm_node_record_event(tree, GM_ACT_FREE, node, 0);
-	gm_label_refund(tree, node);
+	if (tree->groups)
+		tree->refund(tree, node);
 	node->last_size = gm_alloc_size(alloc);
 	node->freed = true;
 	/* Others may still refer to the allocation, and must not find the node through it. */

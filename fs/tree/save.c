@@ -1,7 +1,34 @@
 // SPDX-License-Identifier: Apache-2.0
 #include "fs/tree/save.h"
 
-#include "fs/fuse/alias.h"
+#include "common/clock.h"
+
+#define MOVED 0x8000u
+/* After a move that is older than this, the kernel is taken not to be retrying. */
+#define RESTART_SECONDS 30
+
+static uint16_t second_of(uint64_t ns)
+{
+	return (uint16_t)(ns / GM_NS_PER_SECOND | MOVED);
+}
+
+static struct gm_dir_record save_seen(const struct gm_dir *dir)
+{
+	return (struct gm_dir_record){
+		.parent = (uint32_t)dir->seen_under,
+		.parent_alias = (uint16_t)(dir->seen_under >> GM_ALIAS_SHIFT),
+		.moved = dir->retry_ns ? second_of(dir->retry_ns -
+						   GM_ALIAS_RETRY_SECONDS * GM_NS_PER_SECOND) :
+					 0,
+	};
+}
+
+void gm_restore_seen(struct gm_dir *dir, struct gm_dir_record saved)
+{
+	dir->seen_under = saved.parent | (uint64_t)saved.parent_alias << GM_ALIAS_SHIFT;
+	dir->retry_ns = saved.moved &&
+			(uint16_t)(second_of(gm_now_ns()) - saved.moved) % MOVED < RESTART_SECONDS;
+}
 
 static size_t tail_size(const struct gm_node *node)
 {
@@ -83,7 +110,7 @@ void gm_save_node(struct gm_tree *tree, const struct gm_node *node)
 	if (S_ISLNK(node->type))
 		memcpy(tail, node->symlink->target, tail_size(node));
 	if (S_ISDIR(node->type)) {
-		const struct gm_dir_record dir = gm_alias_save(node->dir);
+		const struct gm_dir_record dir = save_seen(node->dir);
 
 		memcpy(tail, &dir, sizeof(dir));
 	}

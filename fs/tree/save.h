@@ -24,6 +24,9 @@ int gm_save_prepare_name(struct gm_tree *tree, struct gm_entry *entry);
 void gm_save_node(struct gm_tree *tree, const struct gm_node *node);
 void gm_save_drop_node(struct gm_tree *tree, const struct gm_node *node);
 
+/** gm_restore_seen() - where the kernel last saw a directory; see fs/fuse/alias.h. */
+void gm_restore_seen(struct gm_dir *dir, struct gm_dir_record saved);
+
 /** gm_save_name() - @entry has just become its node's newest name, or its oldest. */
 void gm_save_name(struct gm_tree *tree, const struct gm_entry *entry);
 void gm_save_drop_name(struct gm_tree *tree, const struct gm_entry *entry);

@@ -15,8 +15,9 @@
 #include "fs/daemon/task.h"
 #include "fs/tree/watch.h"
 
-#define GM_ALIAS_SHIFT \
-	56 /* the kernel's number for a node has gm_dir.alias in the bits from here up */
+#define GM_ALIAS_RETRY_SECONDS 1
+/* The kernel's number for a node has gm_dir.alias in the bits from here up. */
+#define GM_ALIAS_SHIFT 56
 #define GM_ID_MASK (((uint64_t)1 << GM_ALIAS_SHIFT) - 1)
 #define GM_NO_DEVICE 0x7fff
 #define GM_MAX_DEPTH 4096u /* of directories below the root */
@@ -175,6 +176,8 @@ struct gm_tree {
 	struct gm_node **changed;
 	size_t changed_count, changed_room;
 	struct gm_group_tally *groups; /* see label.h */
+	void (*refund)(struct gm_tree *tree,
+		       struct gm_node *node); /* once a label has charged one */
 	uint64_t entries, max_entries;
 	uint64_t peak_entries; /* since the heap was last trimmed */
 	size_t text_bytes;

@@ -29,7 +29,12 @@ static int keep(void *first, uint64_t key, int fd)
 
 static void drop(void *first, uint64_t key)
 {
-	(void)first, (void)key;
+	for (size_t i = 0; first && i < kept_count; i++) {
+		if (kept[i].key == key) {
+			close(kept[i].fd);
+			kept[i] = kept[--kept_count];
+		}
+	}
 }
 
 static struct gm_core *new_core(struct gm_journal *journal, void *first)

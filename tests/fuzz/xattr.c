@@ -179,7 +179,8 @@ static void run(struct request *request)
 	} else if (*request->name == '.') {
 		request->name++;
 		check_control(request);
-	} else {
+	} else if (!strncmp(request->name, "user.", strlen("user."))) {
+		/* The request's handler lets no other name through. */
 		gm_tree_lock(&daemon_fs()->tree);
 		check_stored(request);
 		gm_tree_unlock(&daemon_fs()->tree);

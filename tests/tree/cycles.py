@@ -11,7 +11,7 @@ from tree import product
 from tree.product import files, includes, symbols
 
 # These declare types that a whole folder shares, so including one is no use of its .c file.
-SHARED_HEADERS = {"fs/daemon/fs.h", "fs/ioctl/ioctl.h", "fs/sys/sys.h"}
+SHARED_HEADERS = {"fs/daemon/fs.h", "fs/ioctl/ioctl.h", "fs/supervise/supervisor.h", "fs/sys/sys.h"}
 
 
 def find_cycle(graph):
