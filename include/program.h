@@ -46,4 +46,10 @@ int gpumem_private_await_recall(struct gpumem *mount, int timeout_ms);
 /** gpumem_private_recall() - act as if the daemon had recalled @buffer, if it is a mapped lease. */
 void gpumem_private_recall(struct gpumem_buffer *buffer, int patience_ms);
 
+/**
+ * gpumem_private_cancel_if() - from now on a signal cancels this thread's requests for room only
+ * while *@wanted is set, so that they keep their place in the queue. NULL lets every signal cancel.
+ */
+void gpumem_private_cancel_if(const _Atomic bool *wanted);
+
 #endif

@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #include "include/address.h"
+#include "include/program.h"
 #include "lib/internal.h"
 
 #define GREETING_MS 10000
@@ -244,13 +245,21 @@ static void cancel(struct gm_session *session, const struct gm_call *call)
 	gm_process_lock();
 }
 
+static __thread const _Atomic bool *cancel_wanted;
+
+void gpumem_private_cancel_if(const _Atomic bool *wanted)
+{
+	cancel_wanted = wanted;
+}
+
 static int await_reply(struct gm_session *session, struct gm_call *call)
 {
 	while (!call->waiter->done && !session->broken) {
 		bool interrupted =
 			session->reading ? sleep_until_woken(call->waiter) : read_for_all(session);
 
-		if (interrupted && !call->waiter->done && call->request.op == GM_WIRE_ACQUIRE)
+		if (interrupted && !call->waiter->done && call->request.op == GM_WIRE_ACQUIRE &&
+		    (!cancel_wanted || *cancel_wanted))
 			cancel(session, call);
 	}
 	return call->waiter->done ? call->reply.error : -ENOTCONN;

@@ -36,9 +36,10 @@
 	X(cuCtxCreate_v4, 12050) X(cuCtxDestroy, 2000) X(cuCtxDestroy_v2, 4000) \
 	X(cuCtxEnablePeerAccess, 4000) X(cuDevicePrimaryCtxRetain, 7000) \
 	X(cuDevicePrimaryCtxReset, 7000) X(cuDevicePrimaryCtxReset_v2, 11000) \
-	X(cuStreamEndCapture, 10000) X(cuStreamEndCapture_ptsz, 10000)
+	X(cuStreamEndCapture, 10000) X(cuStreamEndCapture_ptsz, 10000) \
+	X(cuStreamDestroy, 2000) X(cuStreamDestroy_v2, 4000)
 
-/* These begin a graph capture, which is one use until cuStreamEndCapture(). */
+/* These begin a graph capture, which is one use until it ends. See capture.c. */
 #define GM_CAPTURING(X) \
 	X(cuStreamBeginCapture, 10000) X(cuStreamBeginCapture_ptsz, 10000) \
 	X(cuStreamBeginCapture_v2, 10010) X(cuStreamBeginCapture_v2_ptsz, 10010) \
@@ -254,7 +255,7 @@
 	X(cuProfilerStop) X(cuSignalExternalSemaphoresAsync) \
 	X(cuSignalExternalSemaphoresAsync_ptsz) X(cuStreamAddCallback) \
 	X(cuStreamAddCallback_ptsz) X(cuStreamCopyAttributes) X(cuStreamCopyAttributes_ptsz) \
-	X(cuStreamCreate) X(cuStreamCreateWithPriority) X(cuStreamDestroy) X(cuStreamDestroy_v2) \
+	X(cuStreamCreate) X(cuStreamCreateWithPriority) \
 	X(cuStreamEndCaptureToCig) X(cuStreamEndCaptureToCig_ptsz) X(cuStreamGetAttribute) \
 	X(cuStreamGetAttribute_ptsz) X(cuStreamGetCaptureInfo) X(cuStreamGetCaptureInfo_ptsz) \
 	X(cuStreamGetCaptureInfo_v2) X(cuStreamGetCaptureInfo_v2_ptsz) \

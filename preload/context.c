@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-/* The calls that make and end contexts, and that end captures. wait.c must know of both. */
+/* The calls that make and end contexts, which wait.c must know of. */
 #include "preload/heap.h"
 
 static CUresult created(CUresult code, CUcontext *context, CUdevice device)
@@ -77,9 +77,11 @@ static CUresult destroy(CUresult (*real)(CUcontext context), CUcontext context)
 		return real(context);
 	empty(context);
 	bar_waits();
+	gm_capture_doom(context);
 	code = real(context);
 	if (!code)
 		gm_wait_remove(context);
+	gm_capture_settle(!code);
 	return unbar_waits(code);
 }
 
@@ -95,11 +97,18 @@ CUresult cuCtxDestroy_v2(CUcontext context)
 
 static CUresult reset(CUresult (*real)(CUdevice device), CUdevice device)
 {
+	CUcontext context;
+	CUresult code;
+
 	if (!real)
 		return CUDA_ERROR_NOT_INITIALIZED;
-	empty(gm_primary_context(device));
+	context = gm_primary_context(device);
+	empty(context);
 	bar_waits();
-	return unbar_waits(real(device));
+	gm_capture_doom(context);
+	code = real(device);
+	gm_capture_settle(!code);
+	return unbar_waits(code);
 }
 
 CUresult cuDevicePrimaryCtxReset(CUdevice device)
@@ -110,35 +119,4 @@ CUresult cuDevicePrimaryCtxReset(CUdevice device)
 CUresult cuDevicePrimaryCtxReset_v2(CUdevice device)
 {
 	return reset(gm_real()->cuDevicePrimaryCtxReset_v2, device);
-}
-
-void gm_capture_end(void)
-{
-	gm_gate_end_capture();
-	gm_free_postponed();
-}
-
-static bool is_capturing(CUstream stream)
-{
-	CUstreamCaptureStatus status;
-
-	return !GM_REAL(cuStreamIsCapturing, stream, &status) &&
-	       status != CU_STREAM_CAPTURE_STATUS_NONE;
-}
-
-/* Only some of this call's errors end the capture, so ask the stream whether it has ended. */
-CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph)
-{
-	bool was = is_capturing(stream);
-	CUresult code = GM_REAL(cuStreamEndCapture, stream, graph);
-
-	if (!code || (was && !is_capturing(stream)))
-		gm_capture_end();
-	return code;
-}
-
-CUresult cuStreamEndCapture_ptsz(CUstream stream, CUgraph *graph)
-{
-	/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-	return cuStreamEndCapture(stream ?: CU_STREAM_PER_THREAD, graph);
 }

@@ -34,6 +34,7 @@ typedef enum {
 	X(cuCtxCreate_v3, (CUcontext *context, CUexecAffinityParam *affinities, int count, \
 			   unsigned int flags, CUdevice device)) \
 	X(cuCtxDestroy, (CUcontext context)) \
+	X(cuStreamDestroy, (CUstream stream)) \
 	X(cuIpcOpenMemHandle, (CUdeviceptr *address, CUipcMemHandle handle, unsigned int flags)) \
 	X(cuPointerSetAttribute, (const void *value, CUpointer_attribute attribute, \
 				  CUdeviceptr address)) \

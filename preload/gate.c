@@ -31,7 +31,6 @@ struct caller {
 };
 
 static __thread struct caller *self __attribute__((tls_model("initial-exec")));
-static __thread unsigned int own_captures;
 static _Alignas(128) atomic_bool is_open;
 
 static struct {
@@ -192,7 +191,6 @@ CUresult gm_gate_begin_capture(void)
 		gm_unlock();
 	}
 	gm_program.captures++;
-	own_captures++;
 	gm_wait_bar(gm_now_ns() + CAPTURE_WAIT_NS);
 	gm_wake();
 	gm_unlock();
@@ -207,13 +205,7 @@ void gm_gate_end_capture(void)
 		gm_wait_unbar();
 		gm_wake();
 	}
-	own_captures -= !!own_captures;
 	gm_unlock();
-}
-
-bool gm_gate_is_capturing(void)
-{
-	return own_captures;
 }
 
 /* The watcher. All of this is locked. */

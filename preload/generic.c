@@ -36,17 +36,13 @@ static __attribute__((noinline)) worded find(_Atomic worded *real, const char *n
 		})
 GM_GATED(GATED)
 
-static CUresult begun(CUresult code)
-{
-	gm_gate_leave();
-	if (code)
-		gm_capture_end();
-	return code;
-}
-
-#define CAPTURING(name, since) \
-	HOOK(name, code = gm_gate_begin_capture() ?: begun(real(GM_PASS_WORDS)))
+/* The first argument of each is the stream. */
+/* NOLINTBEGIN(performance-no-int-to-ptr) */
+#define CAPTURING(name, since)                       \
+	HOOK(name, code = gm_gate_begin_capture() ?: \
+				  gm_capture_begun(real(GM_PASS_WORDS), (CUstream)a0))
 GM_CAPTURING(CAPTURING)
+/* NOLINTEND(performance-no-int-to-ptr) */
 
 #define FIRMING(name, since) \
 	HOOK(name, code = gm_file_hold_all("the program calls " #name) ?: real(GM_PASS_WORDS))

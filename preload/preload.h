@@ -13,8 +13,9 @@
  *   heap.c     what each address is, and placing allocations in files
  *   free.c     freeing once the GPU has finished
  *
- * The hooks are in alloc.c, context.c, foreign.c, generic.c, info.c, pointer.c, pools.c, share.c
- * and virtual.c. lookup.c hands them out, and imports.c finds the calls that go around them.
+ * The hooks are in alloc.c, capture.c, context.c, foreign.c, generic.c, info.c, pointer.c, pools.c,
+ * share.c and virtual.c. lookup.c hands them out, and imports.c finds the calls that go around
+ * them.
  *
  * One lock guards all state. It is never held across a driver call or a request to the daemon. A
  * function marked "locked" is called with it held, and may drop it to wait.
@@ -197,9 +198,6 @@ int gm_gate_start(void);
 CUresult gm_gate_begin_capture(void);
 void gm_gate_end_capture(void);
 
-/** gm_gate_is_capturing() - whether this thread has begun a capture, and not ended it. */
-bool gm_gate_is_capturing(void);
-
 /* Call the driver's function through the gate. */
 #define GM_REAL_GATED(name, ...)                               \
 	({                                                     \
@@ -319,10 +317,17 @@ void gm_imports_check(void);
 /* The first check has been made, which is when a swappable program first allocates. */
 extern atomic_bool gm_has_memory;
 
-/* context.c */
+/* capture.c */
 
-/** gm_capture_end() - a capture is over, or did not begin after all. */
-void gm_capture_end(void);
+/** gm_capture_begun() - follow gm_gate_begin_capture() with the driver's @code, and return it. */
+CUresult gm_capture_begun(CUresult code, CUstream stream);
+
+/** gm_capture_is_own() - locked: whether a capture that this thread began is under way. */
+bool gm_capture_is_own(void);
+
+/** gm_capture_doom() - before destroying @context. gm_capture_settle() then ends its captures. */
+void gm_capture_doom(CUcontext context);
+void gm_capture_settle(bool destroyed);
 
 /* generic.c */
 

@@ -31,12 +31,15 @@ struct gm_program gm_program;
 
 static struct parts standing;
 static pthread_t changer;
-static bool seizing;
+static _Atomic bool seizing;
 
 static void take(void)
 {
 	gm_program.changing = true;
 	changer = pthread_self();
+	/* Or else each tick of a program's timer would restart its wait and its swap-in. */
+	if (gm_run.swappable)
+		gpumem_private_cancel_if(&seizing);
 }
 
 void gm_change_begin(void)
@@ -48,6 +51,7 @@ void gm_change_begin(void)
 
 void gm_change_end(void)
 {
+	gpumem_private_cancel_if(NULL);
 	gm_program.changing = false;
 	gm_wake();
 }
@@ -170,7 +174,7 @@ static int begin(struct gm_file *fresh, struct gpumem_buffer **leases, int timeo
 /* Another thread's capture keeps this program in the way of one that is in ours. */
 static bool outlast_captures(uint64_t until_ns)
 {
-	if (gm_program.held || gm_gate_is_capturing() || gm_now_ns() >= until_ns)
+	if (gm_program.held || gm_capture_is_own() || gm_now_ns() >= until_ns)
 		return false;
 	gm_change_end();
 	while (gm_program.captures && gm_sleep(until_ns))

@@ -127,6 +127,25 @@ class Gate(Case):
         self.assertEqual([8], first("values(b, MIB)"))
         self.assertEqual([4 * MIB, 20 * MIB], first.sizes())
 
+    def test_a_capture_ends_with_its_stream_or_context(self):
+        self.start("size=32M,turn=0.1")
+        program = self.program()
+        program("a = alloc(20 * MIB, 1); values(a, 1); stream = lambda: get('cuStreamCreate', 1)")
+        for begin, end in [
+            ("s = stream()", "ok('cuStreamDestroy_v2', s)"),
+            ("own = get('cuCtxCreate_v2', 0, 0); s = stream()", "ok('cuCtxDestroy_v2', own)"),
+            ("use(1); s = stream()", "ok('cuDevicePrimaryCtxReset_v2', 1)"),
+        ]:
+            other = self.program()
+            program(f"{begin}; ok('cuStreamBeginCapture_v2', s, 2)")
+            program("ok('cuStreamDestroy_v2', stream())")
+            other.send("alloc(24 * MIB) > 0")
+            self.assertFalse(other.has_answered(0.3))
+            program(f"{end}; use(0)")
+            self.assertTrue(other.answer())
+            other.end()
+            self.assertEqual([1], program("values(a, MIB)"))
+
     def two_that_capture(self):
         """The first waits for room inside its capture."""
         self.start("size=30M,turn=0.05")
@@ -535,6 +554,25 @@ class Stopping(Case):
         self.assertEqual([2], busy("go() or values(fill(b, MIB, 2), MIB)"))
         waiter.process.send_signal(signal.SIGCONT)
         self.assertEqual([1], waiter.answer())
+
+    def test_a_timer_does_not_cost_a_program_its_place_in_the_queue(self):
+        self.start("size=32M,turn=0")
+        first, second, busy = self.program(), self.program(), self.program()
+        first("a = alloc(24 * MIB, 1)")
+        second("a = alloc(24 * MIB, 2)")
+        busy("b = alloc(24 * MIB); go = stall()")
+        first("import signal; signal.signal(signal.SIGALRM, lambda *_: None) and None")
+        first("signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02) and None")
+        for count, program in enumerate((first, second), 1):
+            program.send(f"go = stall(); fill(a, 1, {count})")
+            self.assertTrue(mount.eventually(lambda n=count: self.mount.stat("waiters") == n))
+        self.assertFalse(first.has_answered(0.2))
+        busy("go()")
+        first.answer()
+        self.assertFalse(second.has_answered(0))
+        self.assertEqual([1], first("go() or values(a, MIB)"))
+        second.answer()
+        self.assertEqual([2], second("go() or values(a, MIB)"))
 
     def test_continuing_cancels_a_stop_that_has_not_happened_yet(self):
         self.start()
