@@ -115,12 +115,15 @@ static bool end_mount(struct gm_supervisor *supervisor)
 	struct sockaddr_un private = stop_listening(supervisor, GM_KEY_PRIVATE_SOCKET);
 	struct sockaddr_un public = stop_listening(supervisor, GM_KEY_SOCKET);
 	struct gm_child *daemon = &supervisor->daemon;
+	/* Once a mount has gone, the kernel gives its number to the next, perhaps at this path. */
+	bool is_mounted = !is_unmounted(supervisor);
 	bool good = true;
 
 	gm_listener_clear_dead(&private);
 	let_go(supervisor, GM_KEY_FUSE);
 	let_go(supervisor, GM_KEY_CUSE);
-	gm_mount_remove(supervisor->mountpoint, supervisor->device);
+	if (is_mounted)
+		gm_mount_remove(supervisor->mountpoint, supervisor->device);
 	if (daemon->pid) {
 		gm_message_say(daemon->channel, GM_SV_STOP, NULL);
 		while (!daemon->dying)

@@ -461,6 +461,16 @@ class Ending(Case):
                         self.assertRaises(OSError, file.read)
                 self.assertFalse(is_running(daemon))
 
+    def test_it_leaves_alone_the_next_mount_at_its_path(self):
+        first = self.start()
+        first.send_signal(signal.SIGSTOP)
+        self.addCleanup(first.send_signal, signal.SIGCONT)
+        subprocess.run(["fusermount3", "-u", self.root], check=True)
+        self.start(f"socket={self.scratch}/next")
+        first.send_signal(signal.SIGCONT)
+        first.wait(rig.PATIENCE)
+        self.assertEqual(DATA, self.file.read_bytes())
+
     def test_by_a_signal_to_every_process(self):
         supervisor = self.start(start_new_session=True)
         os.killpg(supervisor.pid, signal.SIGINT)
