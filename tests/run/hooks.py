@@ -381,7 +381,7 @@ class Sharing(Case):
             user(f"fill(a, {size}, 6); ok('cuIpcCloseMemHandle', a)")
             self.assertEqual([6], owner(f"values(a, {size})"))
             owner.process.kill()
-            self.assertTrue(mount.eventually(lambda owner=owner: not owner.files()))
+            self.assertTrue(mount.eventually(lambda: not self.mount.stat("files")))
             opening = f"fails('cuIpcOpenMemHandle_v2', IpcHandle.from_buffer_copy({handle}), 1)"
             self.assertEqual(INVALID_VALUE, user(opening))
 
