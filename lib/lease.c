@@ -11,9 +11,9 @@
 static struct gm_wire_record *take_record(struct gm_subscription *subscription)
 {
 	for (size_t word = 0; word < GM_WIRE_MAX_LEASES / 64; word++) {
-		int bit = __builtin_ffsll((long long)~subscription->taken[word]) - 1;
+		if (~subscription->taken[word]) {
+			int bit = __builtin_ctzll(~subscription->taken[word]);
 
-		if (bit >= 0) {
 			subscription->taken[word] |= UINT64_C(1) << bit;
 			return &subscription->records[word * 64 + bit];
 		}

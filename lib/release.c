@@ -134,8 +134,8 @@ static int map_all(struct gpumem_buffer **wanted, size_t count)
 	return err;
 }
 
-/* Collect the claimed buffers that are released in @wanted. Return: how many, or an error. */
-static int gather(struct gpumem_buffer *first, struct gpumem_buffer **wanted)
+/* Collect the claimed buffers that are released in @wanted. */
+static int gather(struct gpumem_buffer *first, struct gpumem_buffer **wanted, size_t *found)
 {
 	struct gpumem_buffer *buffer;
 	unsigned int count = 0;
@@ -155,13 +155,15 @@ static int gather(struct gpumem_buffer *first, struct gpumem_buffer **wanted)
 					    "too many buffers; acquire at most %u at once", count);
 		wanted[count++] = buffer;
 	}
-	return (int)count;
+	*found = count;
+	return 0;
 }
 
 int gpumem_acquire(struct gpumem_buffer *const *buffers, size_t count, unsigned int flags,
 		   int timeout_ms)
 {
 	struct gpumem_buffer *first, **wanted;
+	size_t found = 0;
 	int result;
 
 	if (!count)
@@ -174,9 +176,9 @@ int gpumem_acquire(struct gpumem_buffer *const *buffers, size_t count, unsigned 
 		result = gm_attachment_claim(buffers, count, &first);
 	if (result)
 		goto free_wanted;
-	result = gather(first, wanted);
-	if (result > 0)
-		result = hold_all(wanted, result, flags, timeout_ms) ?: map_all(wanted, result);
+	result = gather(first, wanted, &found);
+	if (found)
+		result = hold_all(wanted, found, flags, timeout_ms) ?: map_all(wanted, found);
 	gm_attachment_unclaim(first);
 free_wanted:
 	free(wanted);

@@ -10,7 +10,10 @@ typedef CUresult (*unknown)(GM_ANY);
 
 static __attribute__((noinline)) worded find(_Atomic worded *real, const char *name)
 {
-	return *real = gm_real()->library ? (worded)gm_real_dlsym(gm_real()->library, name) : NULL;
+	worded found = gm_real()->library ? (worded)gm_real_dlsym(gm_real()->library, name) : NULL;
+
+	*real = found;
+	return found;
 }
 
 /* In C it has another name, since driver.h declares some of these with their real parameters. */

@@ -162,7 +162,10 @@ void *gm_lookup_foreign(const char *name, const void *caller)
 		real = gm_real_dlsym(RTLD_NEXT, name) ?: in_loaded(foreign->library, name);
 	if (!real && caller)
 		real = gm_lookup_beside(caller, name);
-	return foreign->real = real == foreign->function ? NULL : real;
+	if (real == foreign->function)
+		real = NULL;
+	foreign->real = real;
+	return real;
 }
 
 /* A new version of a function that we stand in for cannot be made safe by the gate alone. */

@@ -114,7 +114,7 @@ int gm_budget_read(unsigned int device, struct gm_budget *budget)
 	uint64_t used;
 	int err = gpumem_device_read(gm_session_open(), device, &stats);
 
-	if (err)
+	if (err < 0)
 		return err;
 	reckon(stats, reachable(device), count_own(device, &budget->own), budget);
 	gpumem_device_free(stats);

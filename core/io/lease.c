@@ -222,7 +222,7 @@ void gm_lease_stat(struct gm_lease *lease, struct gm_lease_stat *stat)
 		.idle_ms = lease->in_use ? 0 : (now_ns - lease->used_ns) / GM_NS_PER_MS,
 		.recalled_ms =
 			lease->recalled_ns ? (now_ns - lease->recalled_ns) / GM_NS_PER_MS : 0,
-		.extents = lease->mapped ? lease->file->alloc->count : 0,
+		.extents = lease->file && lease->mapped ? lease->file->alloc->count : 0,
 		.priority = lease->priority,
 		.mapped = lease->mapped,
 		.recalled = lease->recalled_ns,

@@ -210,12 +210,13 @@ CUresult cuCtxCreate_v4(CUcontext *context, CUctxCreateParams *parameters, unsig
 CUresult cuCtxDestroy_v2(CUcontext context)
 {
 	EMU_ENTER(cuCtxDestroy_v2);
+	const struct emu_stream *legacy = further(context);
 	struct emu_device *device;
 
-	if (!further(context))
+	if (!legacy)
 		return emu_refuse(CUDA_ERROR_INVALID_CONTEXT,
 				  "the context is not from cuCtxCreate");
-	device = device_of(context);
+	device = legacy->device;
 	close_streams(context);
 	emu_id_remove((uintptr_t)context);
 	emu_queue_drain(device, context);

@@ -253,7 +253,8 @@ int gm_pages_restore(struct gm_pages *pages, struct gm_record record)
 	const char *bytes = gm_record_tail(record, sizeof(saved), &size);
 	int err;
 
-	if (size != pages->pool->page_size || saved.offset % size || saved.offset > INT64_MAX)
+	if (!size || size != pages->pool->page_size || saved.offset % size ||
+	    saved.offset > INT64_MAX)
 		return -EUCLEAN;
 	err = gm_pages_stamp(pages, saved.offset, saved.offset + size, GM_STAMP_UNKNOWN);
 	group = group_at(pages, saved.offset);
