@@ -92,15 +92,28 @@ static struct gm_kept *find_kept(struct restore *restore, gm_slot slot)
 		       sizeof(*left->kept), by_key);
 }
 
+/* Each record is rewritten in its slot, whose number other records name, so it must fit there. */
+static int check_types(struct restore *restore)
+{
+	const struct gm_journal *journal = restore->journal;
+
+	for (unsigned int type = GM_RECORDS_CORE; type < GM_RECORDS_TREE; type++) {
+		for (size_t i = 0; i < gm_journal_count(journal, type); i++) {
+			if (type >= GM_CORE_RECORDS_END)
+				return damaged(restore, "a record is of an unknown type");
+			if (gm_journal_read(journal, type, i, NULL, 0).size < gm_save_size(type))
+				return damaged(restore, "a record is too short");
+		}
+	}
+	return 0;
+}
+
 static int read_core(struct restore *restore)
 {
 	struct gm_core *core = restore->core;
 	struct gm_record_core record;
 	gm_slot slot, found = 0;
 
-	for (unsigned int type = GM_CORE_RECORDS_END; type < GM_RECORDS_TREE; type++)
-		if (gm_journal_count(restore->journal, type))
-			return damaged(restore, "a record is of an unknown type");
 	for_each_record(restore, GM_RECORD_CORE, record, slot, i) {
 		if (i || record.generation > INT64_MAX)
 			return damaged(restore, "the core's record is wrong");
@@ -541,24 +554,47 @@ static int settle_alloc(struct restore *restore, struct gm_alloc *alloc)
 	return 0;
 }
 
+static void settle_users(struct restore *restore)
+{
+	struct gm_record_user record;
+	gm_slot slot;
+
+	for_each_record(restore, GM_RECORD_USER, record, slot, i) {
+		struct gm_account *account =
+			gm_account_find(gm_core_device(restore->core, record.device), record.uid);
+
+		if (account)
+			mark_if_changed(restore->core, &account->saved, GM_RECORD_USER);
+	}
+}
+
 /* Mark whatever now differs from its record. */
 static int settle_unlocks(struct restore *restore)
 {
 	struct gm_core *core = restore->core;
 	struct gm_record_extent record;
+	struct gm_reserve *reserve;
+	struct gm_device *device;
 	gm_slot slot;
 	int err = 0;
 
 	core->saving.reading = false;
 	gm_save_mark(core, &core->saved, GM_RECORD_CORE);
 	mark_if_changed(core, &core->slide.saved, GM_RECORD_SLIDE);
-	for (unsigned int i = 0; i < core->config.device_count; i++)
-		gm_save_mark(core, &core->devices[i].saved, GM_RECORD_DEVICE);
+	gm_for_each_device(device, core) {
+		gm_save_mark(core, &device->saved, GM_RECORD_DEVICE);
+		LIST_FOREACH(reserve, &device->reserves, link)
+			mark_if_changed(core, &reserve->saved, GM_RECORD_RESERVE);
+	}
+	settle_users(restore);
 	for (size_t i = 0; i < gm_journal_count(restore->journal, GM_RECORD_ALLOC) && !err; i++)
 		err = settle_alloc(restore, restore->allocs[i]);
-	for_each_record(restore, GM_RECORD_EXTENT, record, slot, i)
-		if (!err && !restore->sources[i].extent)
+	for_each_record(restore, GM_RECORD_EXTENT, record, slot, i) {
+		if (restore->sources[i].extent)
+			mark_if_changed(core, &restore->sources[i].extent->saved, GM_RECORD_EXTENT);
+		else if (!err)
 			err = discard(restore, slot);
+	}
 	core->mapped_most = MAX(core->mapped_most, core->mapped_bytes);
 	gm_staging_set_limit(&(struct gm_op){ 0 }, core, core->config.swap_limit);
 	return err;
@@ -584,8 +620,8 @@ static void tidy(struct restore *restore)
 static int rebuild_unlocks(struct restore *restore)
 {
 	static int (*const steps[])(struct restore *) = {
-		read_core,   read_devices, read_users, read_reserves,
-		read_allocs, read_chunks,  read_slide, read_pieces,
+		check_types, read_core,	  read_devices, read_users,  read_reserves,
+		read_allocs, read_chunks, read_slide,	read_pieces,
 	};
 	int err = 0;
 

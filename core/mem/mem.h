@@ -55,6 +55,7 @@ int gm_save_enter(struct gm_core *core, struct gm_saved *saved, enum gm_core_rec
 void gm_save_mark(struct gm_core *core, struct gm_saved *saved, enum gm_core_record type);
 void gm_save_leave(struct gm_core *core, struct gm_saved *saved);
 void gm_save_flush(struct gm_core *core);
+size_t gm_save_size(enum gm_core_record type);
 bool gm_save_is_current(const struct gm_core *core, const struct gm_saved *saved,
 			enum gm_core_record type);
 int gm_save_keep(struct gm_core *core, gm_slot slot, int fd);

@@ -169,6 +169,11 @@ static const struct {
 	KIND(GM_RECORD_SLIDE, slide),
 };
 
+size_t gm_save_size(enum gm_core_record type)
+{
+	return kinds[type].size;
+}
+
 /* Count an object that has the record in @slot, or with 0 none yet. Return 0 or -ENOMEM. */
 int gm_save_adopt(struct gm_core *core, struct gm_saved *saved, gm_slot slot)
 {

@@ -90,7 +90,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	REQUIRE(last == (supervisor.superseded ? GM_SV_COMMIT : GM_SV_FAILED));
 	REQUIRE(HASH_COUNT(supervisor.store.all) == 1 && !supervisor.daemon.pid);
 	gm_store_clear(&supervisor.store);
-	while (wait(NULL) > 0)
+	while (waitpid(-1, NULL, WNOHANG) > 0) /* the sanitizer's symbolizer is a child too */
 		;
 	REQUIRE(open_descriptors() == before);
 	return 0;
