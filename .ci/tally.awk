@@ -21,6 +21,8 @@
 	# A suite that is skipped as a whole has no case number.
 	if (!/no GPU|no history/)
 		idle[$3 ~ /^[0-9]+$/ ? $2 " " $4 : $2] = $0
+	else
+		ran[$2]
 }
 
 END {
