@@ -570,9 +570,10 @@ class Stopping(Case):
         busy("go()")
         first.answer()
         self.assertFalse(second.has_answered(0))
-        self.assertEqual([1], first("go() or values(a, MIB)"))
+        first("go()")
         second.answer()
         self.assertEqual([2], second("go() or values(a, MIB)"))
+        self.assertEqual([1], first("values(a, MIB)"))
 
     def test_continuing_cancels_a_stop_that_has_not_happened_yet(self):
         self.start()

@@ -466,7 +466,7 @@ class Ending(Case):
         first.send_signal(signal.SIGSTOP)
         self.addCleanup(first.send_signal, signal.SIGCONT)
         subprocess.run(["fusermount3", "-u", self.root], check=True)
-        self.start(f"socket={self.scratch}/next")
+        self.start(f"supervise,socket={self.public}2,private_socket={self.private}2")
         first.send_signal(signal.SIGCONT)
         first.wait(rig.PATIENCE)
         self.assertEqual(DATA, self.file.read_bytes())
