@@ -235,7 +235,9 @@ struct gm_alloc {
 	struct gm_piece first; /* pieces[0], which saves a small file a malloc() */
 	uint32_t count;
 	uint32_t start;
-	uint32_t refs;
+	uint32_t refs : 30;
+	bool leased : 1; /* it has a struct gm_leased, so its size is fixed */
+	bool mapped : 1; /* by a lease, which counts in none of @holds and @attaches */
 	uint32_t holds; /* working sets and attaches */
 	uint32_t attaches, writers;
 	uint32_t errors; /* uploads that failed after their write had returned */
@@ -250,8 +252,6 @@ struct gm_alloc {
 	bool exported : 1; /* a client has mapped it, so @start cannot change */
 	bool lost_writes : 1; /* uploads were unfinished when the previous daemon died */
 	bool displaced : 1; /* a restart may have left it swapped or lost, though it is held */
-	bool leased : 1; /* it has a struct gm_leased, so its size is fixed */
-	bool mapped : 1; /* by a lease, which counts in none of @holds and @attaches */
 };
 
 /** struct gm_tally - sums over pieces. Arrays are indexed by gm_piece.small. */

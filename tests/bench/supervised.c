@@ -79,16 +79,19 @@ static bool compare(const struct bench_mount *plain, const struct bench_mount *s
 		"swap-in, over unsupervised",
 		"creating small files, over unsupervised",
 	};
-	double ratios[WORKS][ROUNDS], seconds[2][WORKS];
+	double ratios[WORKS][ROUNDS];
 	bool met = true;
 
 	for (int round = 0; round < ROUNDS; round++) {
-		for (int turn = 0; turn < 2; turn++) {
-			int which = (round + turn) % 2;
+		double seconds[2][WORKS] = { 0 };
+
+		/* Both orders, since every second swap-out is a third slower on either mount. */
+		for (int turn = 0; turn < 4; turn++) {
+			int which = turn == 1 || turn == 2;
 			const struct bench_mount *fs = which ? supervised : plain;
 
 			for (enum work work = 0; work < WORKS; work++)
-				seconds[which][work] = time_work(fs, work);
+				seconds[which][work] += time_work(fs, work);
 			for (int i = -1; i < SMALL_FILES; i++)
 				unlink(path_of(fs, i));
 		}
