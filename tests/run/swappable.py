@@ -133,7 +133,10 @@ class Together(Workloads):
         for program in programs * 2:
             program.process.send_signal(signal.SIGTSTP)
             self.assertTrue(mount.eventually(program.is_stopped))
-            self.assertEqual({"swapped"}, program.states())
+            # A file that it was just allocating may be resident, but is not mapped.
+            states = [os.getxattr(file, "user.gpumem.state").strip() for file in program.files()]
+            self.assertGreaterEqual(states.count(b"swapped"), max(1, len(states) - 1))
+            program.swap_out()
             program.process.send_signal(signal.SIGCONT)
             self.await_swapping(programs, SHARE)
         self.finish(programs)

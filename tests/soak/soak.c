@@ -136,6 +136,28 @@ static void bury(struct player *player, int status)
 	close(player->lifeline);
 }
 
+/* A lease fixes its file's size too, but is_let_go() cannot see one. */
+static bool has_leases(const char *client)
+{
+	char *line = NULL, wanted[32], path[32];
+	bool found = false;
+	size_t room = 0;
+
+	snprintf(wanted, sizeof(wanted), "%s/", client);
+	for (int device = 0; device < DEVICES; device++) {
+		FILE *list;
+
+		snprintf(path, sizeof(path), "sys/dev%d/allocations", device);
+		list = fopen(path, "re");
+		ASSERT_TRUE(list);
+		while (getline(&line, &room, list) > 0)
+			found |= strstr(line, wanted) && !strstr(line, "\"leases\":0");
+		fclose(list);
+	}
+	free(line);
+	return found;
+}
+
 static void kill_a_client(void)
 {
 	struct player *player = &players[below(&supervisor, CLIENTS)];
@@ -143,6 +165,7 @@ static void kill_a_client(void)
 	kinds->tried++;
 	ASSERT_OK(kill(player->pid, SIGKILL));
 	bury(player, 128 + SIGKILL);
+	ASSERT_TRUE(EVENTUALLY(!has_leases(player->actor.name)));
 	start(player);
 	kinds->done++;
 }
