@@ -173,7 +173,7 @@ static bool needs_firm_hold(const char *name)
 {
 	const size_t length = strcspn(name, "_");
 
-	for (const struct hook *hook = hooks; hook->since; hook++)
+	for (const struct hook *hook = hooks; hook->name && hook->since; hook++)
 		if (is_spelling(hook->name, name, length))
 			return true;
 	for (size_t i = 0; i < sizeof(alarming) / sizeof(*alarming); i++)
