@@ -223,10 +223,10 @@ static int start_daemon(struct gm_supervisor *supervisor, const struct gm_option
 		gm_message_say(supervisor->predecessor, GM_SV_FAILED, supervisor->why);
 	if (!supervisor->device && supervisor->daemon.pid)
 		supervisor->device = gm_mount_device(supervisor->mountpoint);
-	if (err && (!is_takeover || supervisor->predecessor >= 0))
+	if (err && (supervisor->predecessor >= 0 || gm_supervisor_fd(supervisor, GM_KEY_SETUP) < 0))
 		return err;
 
-	/* After the commit the files are ours to keep, even if that daemon has died. */
+	/* It serves before it says so: after the commit there are files to keep, though it died. */
 	if (err && !supervisor->stopping && !revive(supervisor))
 		return err;
 	gm_daemon_ready(&supervisor->process, PACKAGE_VERSION);
