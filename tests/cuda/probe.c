@@ -77,7 +77,7 @@ pid_t start(void (*question)(void))
 	if (child)
 		return child;
 
-	alarm(QUESTION_SECONDS);
+	alarm(QUESTION_SECONDS * strtoul(getenv("GPUMEM_TEST_TIME_SCALE") ?: "1", NULL, 10));
 	if (gm_driver_open(&cu, library, why, sizeof(why)))
 		errx(EXIT_SKIP, "no GPU: %s", why);
 	if (cu.cuInit(0))
