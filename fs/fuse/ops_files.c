@@ -49,9 +49,12 @@ static void op_release(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *inf
 {
 	struct gm_file *file = gm_req_file(req, info);
 
-	/* A control descriptor may have any number of temporaries to delete. */
-	if (file->client)
+	if (file->client) {
+		/* An unlink that follows the close must end nobody. */
+		gm_client_stop_killing(gm_req_fs(req), file->client);
+		/* A control descriptor may have any number of temporaries to delete. */
 		gm_worker_park(file->uid);
+	}
 	file->released = true;
 	gm_fs_close(gm_req_fs(req), file);
 	gm_reply_status(req, 0);

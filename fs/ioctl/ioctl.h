@@ -108,6 +108,9 @@ static inline int gm_client_prepare(struct gm_fs *fs, struct gm_client *client)
 /** gm_client_save() - after it has changed. It needs its lock and the tree's. */
 void gm_client_save(struct gm_fs *fs, const struct gm_client *client);
 
+/** gm_client_stop_killing() - take back its GPUMEM_IOC_DELETE_KILLS, if any. */
+void gm_client_stop_killing(struct gm_fs *fs, struct gm_client *client);
+
 /** gm_client_free() - end its working sets and delete its temporaries. */
 void gm_client_free(struct gm_fs *fs, struct gm_client *client);
 

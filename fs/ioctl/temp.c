@@ -103,12 +103,19 @@ int gm_clients_restore(struct gm_fs *fs)
 		       gm_programs_restore(fs);
 }
 
-void gm_client_free(struct gm_fs *fs, struct gm_client *client)
+void gm_client_stop_killing(struct gm_fs *fs, struct gm_client *client)
 {
 	gm_tree_lock(&fs->tree);
 	if (client->remover)
 		gm_peer_drop(fs, client->slot);
 	set_remover(fs, client, NULL);
+	gm_tree_unlock(&fs->tree);
+}
+
+void gm_client_free(struct gm_fs *fs, struct gm_client *client)
+{
+	gm_client_stop_killing(fs, client);
+	gm_tree_lock(&fs->tree);
 	gm_batch_drop(&fs->tree.batch, client->program_slot);
 	gm_tree_unlock(&fs->tree);
 	gm_client_end_sets(fs, client);

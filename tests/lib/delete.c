@@ -165,6 +165,19 @@ MOUNT_TEST(a_user_ends_only_their_own_processes, KEEP)
 	expect_spared(root);
 }
 
+/* close() returns before the daemon hears of it. */
+MOUNT_TEST(closing_ends_the_request_to_kill_at_once, KEEP)
+{
+	for (int round = 0; round < 40; round++) {
+		struct holder holder = holder_of(getuid());
+		int control = file_open("sys/ctl", O_RDWR);
+
+		ASSERT_OK(ioctl(control, GPUMEM_IOC_DELETE_KILLS, &(struct gpumem_ioc_mode){ 0 }));
+		ASSERT_OK(close(control) || unlink("dev0/a"));
+		expect_spared(holder);
+	}
+}
+
 static int remove_without_cap_kill(void)
 {
 	struct __user_cap_header_struct header = { _LINUX_CAPABILITY_VERSION_3, 0 };
