@@ -217,27 +217,6 @@ MOUNT_TEST(a_daemon_that_is_stuck_in_the_kernel_is_replaced, FULL)
 	}
 }
 
-TEST(a_daemon_that_dies_before_it_says_that_it_serves_loses_nothing)
-{
-	static struct mount mount = { .daemon = "tests/fs/gpumemfs-crashing" };
-	const char *token = th_format("%s/silent", th_scratch());
-
-	setenv("GPUMEM_TEST_SILENT", token, 1);
-	close(file_open(token, O_WRONLY | O_CREAT));
-	mount_start(&mount, SUPERVISE ",size=8M");
-	/* The mount's first daemon, and then a successor. */
-	for (int round = 1; round <= 2; round++) {
-		ASSERT_TRUE(EVENTUALLY(!exists(token)));
-		ASSERT_EQ(0, file_make(th_format("dev0/%d", round), KIB(300), round));
-		if (round == 1)
-			close(file_open(token, O_WRONLY | O_CREAT));
-		mount_crash();
-	}
-	EXPECT_TRUE(file_holds("dev0/1", KIB(300), 1));
-	EXPECT_TRUE(file_holds("dev0/2", KIB(300), 2));
-	mount_stop(&mount);
-}
-
 MOUNT_TEST(the_death_of_the_supervisor_ends_the_mount, FULL)
 {
 	pid_t clients[2];

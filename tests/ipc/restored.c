@@ -569,4 +569,25 @@ TEST(a_programs_charge_is_exact_wherever_the_daemon_dies)
 	mount_stop(&mount);
 }
 
+TEST(a_daemon_that_dies_before_it_says_that_it_serves_loses_nothing)
+{
+	static struct mount mount = { .daemon = "tests/fs/gpumemfs-crashing" };
+	const char *token = th_format("%s/silent", th_scratch());
+
+	setenv("GPUMEM_TEST_SILENT", token, 1);
+	close(file_open(token, O_WRONLY | O_CREAT));
+	mount_start(&mount, OPTIONS ",supervise");
+	/* The mount's first daemon, and then a successor. */
+	for (int round = 1; round <= 2; round++) {
+		ASSERT_TRUE(EVENTUALLY(!exists(token)));
+		ASSERT_EQ(0, file_make(th_format("dev0/%d", round), KIB(300), round));
+		if (round == 1)
+			close(file_open(token, O_WRONLY | O_CREAT));
+		mount_crash();
+	}
+	EXPECT_TRUE(file_holds("dev0/1", KIB(300), 1));
+	EXPECT_TRUE(file_holds("dev0/2", KIB(300), 2));
+	mount_stop(&mount);
+}
+
 TEST_HARNESS_MAIN
