@@ -18,6 +18,8 @@
 /* Bytes for each thread. With fewer, pinning its buffers costs more time than the thread saves. */
 #define THREAD_SHARE (32u << 20)
 #define FUSE_CHUNK (1u << 20)
+/* On some CPUs the kernel copies to a buffer at half the speed if that starts just inside a page. */
+#define BUFFER_ALIGN 4096u
 /* A context that takes less than this to make is not worth avoiding. */
 #define QUICK_CONTEXT_US 50000
 /* write() moves about 3 GB/s, and starting the driver takes about as long again as the context. */
@@ -131,7 +133,8 @@ static bool write_chunk(struct transfer *transfer, char *data, uint64_t offset)
 static void write_chunks(void *context, unsigned int thread)
 {
 	struct transfer *transfer = context;
-	char *data = gm_need(malloc(MIN(FUSE_CHUNK, transfer->size + 1)));
+	const size_t room = roundup(MIN(FUSE_CHUNK, transfer->size + 1), BUFFER_ALIGN);
+	char *data = gm_need(aligned_alloc(BUFFER_ALIGN, room));
 
 	while (!gm_load_failed) {
 		uint64_t offset = atomic_fetch_add(&transfer->next, FUSE_CHUNK);
