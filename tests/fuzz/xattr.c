@@ -10,10 +10,12 @@
 #include "fs/tree/control.h"
 #include "common/size.h"
 #include "fs/sys/sys.h"
+#include "fs/tree/derived.h"
 #include "fs/tree/xattr.h"
 #include "tests/fuzz/daemon.h"
 
 #define MAX_LINES 32
+#define SOURCES_TEXT (GM_MAX_SOURCES * sizeof("0123456789abcdef") + 1)
 
 enum action {
 	SET,
@@ -33,31 +35,59 @@ struct request {
 	size_t size;
 };
 
-/* Everything under user.gpumem., as gpumemfs(8) has it. */
+#define HANDLE "[0-9a-fA-F]{16}"
+#define NOTHING "a^"
+
+/* Everything under user.gpumem., as gpumemfs(8) has it. No folder here is one that can merge. */
+static struct control {
+	const char *name, *values;
+	bool on_folders;
+	regex_t compiled;
+} controls[] = {
+	{ "pin", .values = "^[01]$", .on_folders = true },
+	{ "share", .values = "^(readers|writers)$", .on_folders = true },
+	{ "priority", .values = "^-?0*(100|[0-9]{1,2})$", .on_folders = true },
+	{ "merge", .values = NOTHING, .on_folders = true },
+	{ "state", .values = "^(resident|partial|swapped)$" },
+	{ "generation", .values = "^[0-9]+$" },
+	{ "sequence", .values = "^[0-9]+$" },
+	{ "handle", .values = "^" HANDLE "$" },
+	{ "sources", .values = "^" HANDLE "( " HANDLE ")*$" },
+	{ "address", .values = "^0x[0-9a-f]{1,16}$" },
+	{ "allocator", .values = "^" },
+	{ "pins", .values = NOTHING },
+	{ "start", .values = NOTHING },
+};
+
+static bool is_for(const struct request *request, const char *name)
+{
+	return !strcmp(request->name, name);
+}
+
+static struct control *control_of(const struct request *request)
+{
+	for (size_t i = 0; i < COUNT(controls); i++)
+		if (is_for(request, controls[i].name) &&
+		    (controls[i].on_folders || S_ISREG(request->node->type)))
+			return &controls[i];
+	return NULL;
+}
+
 static bool is_well_formed(const struct request *request, const char *text)
 {
-	static regex_t on_files, on_folders;
+	struct control *control = control_of(request);
 	static bool compiled;
-	char *both;
-	bool good;
 
-	if (!compiled) {
-		REQUIRE(!regcomp(&on_folders, "^(pin=[01]|share=(readers|writers))$",
-				 REG_EXTENDED));
-		REQUIRE(!regcomp(&on_files,
-				 "^(state=(resident|partial|swapped)|generation=[0-9]+|"
-				 "handle=[0-9a-fA-F]{16})$",
-				 REG_EXTENDED));
-		compiled = true;
-	}
-	REQUIRE(asprintf(&both, "%s=%s", request->name, text) > 0);
-	good = !regexec(&on_folders, both, 0, NULL, 0) ||
-	       (S_ISREG(request->node->type) && !regexec(&on_files, both, 0, NULL, 0));
-	free(both);
+	for (size_t i = 0; !compiled && i < COUNT(controls); i++)
+		REQUIRE(!regcomp(&controls[i].compiled, controls[i].values, REG_EXTENDED));
+	compiled = true;
+	if (!control || regexec(&control->compiled, text, 0, NULL, 0))
+		return false;
 	errno = 0;
-	if (good && !strcmp(request->name, "generation") && strtoull(text, NULL, 10) == UINT64_MAX)
+	if ((is_for(request, "generation") || is_for(request, "sequence")) &&
+	    strtoull(text, NULL, 10) == UINT64_MAX)
 		return !errno;
-	return good;
+	return true;
 }
 
 static int set(const struct request *request, uid_t uid, const char *value, size_t size)
@@ -66,35 +96,48 @@ static int set(const struct request *request, uid_t uid, const char *value, size
 			      value, size);
 }
 
+/* What a well-formed value gives. Handles are random, so no input names a file as a source. */
+static bool is_expected(const struct request *request, uid_t uid, const char *text, int err)
+{
+	if (is_for(request, "share"))
+		return err == (uid == DAEMON_OWNER ? 0 : -EPERM);
+	if (is_for(request, "priority"))
+		return err == (uid == DAEMON_OWNER && strtol(text, NULL, 10) <= 0 ? 0 : -EPERM);
+	if (is_for(request, "sources"))
+		return err == (uid == DAEMON_OWNER ? -ESTALE : -EPERM);
+	return !err || err == -ENOSPC || (is_for(request, "state") && err == -EBUSY);
+}
+
 static void check_control(const struct request *request)
 {
+	static char text[SOURCES_TEXT];
 	uid_t uid = request->action == SET_AS_STRANGER ? DAEMON_STRANGER : DAEMON_OWNER;
-	char before[GM_CONTROL_MAX] = "", after[GM_CONTROL_MAX] = "", text[GM_CONTROL_MAX];
+	size_t room = is_for(request, "sources") ? sizeof(text) : GM_CONTROL_MAX;
+	char before[GM_CONTROL_MAX] = "", after[GM_CONTROL_MAX] = "";
 	int err, length = gm_control_get(daemon_fs(), request->node, request->name, before);
-	bool is_state = !strcmp(request->name, "state"), is_share = !strcmp(request->name, "share");
 
 	if (request->action == REMOVE) {
 		err = gm_control_remove(daemon_fs(), request->node, uid, request->name);
-		REQUIRE(err == (length < 0 ? -EINVAL : 0));
+		REQUIRE(err == (control_of(request) ? 0 : -EINVAL));
 		return;
 	}
 	err = set(request, uid, request->value, request->size);
 	gm_control_get(daemon_fs(), request->node, request->name, after);
-	if (gm_value_to_text(text, sizeof(text), request->value, request->size) ||
+	if (gm_value_to_text(text, room, request->value, request->size) ||
 	    !is_well_formed(request, text))
-		REQUIRE(err == -EINVAL);
-	else if (is_share)
-		REQUIRE(err == (uid == DAEMON_OWNER ? 0 : -EPERM));
+		REQUIRE(err == -EINVAL || (err == -E2BIG && request->size >= sizeof(text)));
 	else
-		REQUIRE(!err || err == -ENOSPC || (is_state && err == -EBUSY));
+		REQUIRE(is_expected(request, uid, text, err));
 
-	/* Only these two are stored as they are given, and the state may change by itself. */
-	if (!err && (is_share || !strcmp(request->name, "pin")))
+	/* Only these three are stored, and the state may change by itself. */
+	if (!err && (is_for(request, "share") || is_for(request, "pin")))
 		REQUIRE(!strcmp(after, text));
-	else if (!is_state)
+	else if (!err && is_for(request, "priority"))
+		REQUIRE(strtol(after, NULL, 10) == strtol(text, NULL, 10));
+	else if (!is_for(request, "state"))
 		REQUIRE(!strcmp(after, before));
 	/* An archiver writes back what it has read. */
-	if (!err)
+	if (!err && length >= 0)
 		REQUIRE(set(request, uid, after, strlen(after)) != -EINVAL);
 }
 
