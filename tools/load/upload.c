@@ -18,7 +18,7 @@
 /* Bytes for each thread. With fewer, pinning its buffers costs more time than the thread saves. */
 #define THREAD_SHARE (32u << 20)
 #define FUSE_CHUNK (1u << 20)
-/* On some CPUs the kernel copies to a buffer at half the speed if that starts just inside a page. */
+/* Some CPUs copy at half the speed to a buffer that starts just inside a page. */
 #define BUFFER_ALIGN 4096u
 /* A context that takes less than this to make is not worth avoiding. */
 #define QUICK_CONTEXT_US 50000
