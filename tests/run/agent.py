@@ -2,6 +2,7 @@
 """A CUDA program that runs each line of its input as Python, and prints the result."""
 
 import ctypes as c
+import io
 import os
 import select
 import socket
@@ -181,7 +182,8 @@ def main():
     if sys.argv[1:] != ["bare"]:
         ok("cuInit", 0)
         use(0)
-    for line in sys.stdin:
+    # A buffer would hide the next line from is_told().
+    for line in io.FileIO(0):
         try:
             code = compile(line, "line", "eval")
         except SyntaxError:

@@ -36,7 +36,7 @@ class Program:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.errors,
-            text=True,
+            bufsize=0,  # a buffer would hide the next line from has_answered()
             pass_fds=fds,
             process_group=0,
             env=ENVIRONMENT,
@@ -49,7 +49,7 @@ class Program:
             self.process.kill()
 
     def send(self, line):
-        print(line, file=self.process.stdin, flush=True)
+        self.process.stdin.write(f"{line}\n".encode())
 
     def has_answered(self, seconds):
         return bool(select.select([self.process.stdout], [], [], seconds)[0])
@@ -57,7 +57,7 @@ class Program:
     def line(self):
         line = self.process.stdout.readline() if self.has_answered(15 * tap.TIME_SCALE) else ""
         assert line, f"no answer from {self.process.args[4:]}: {self.said()}"
-        return line.strip()
+        return line.decode().strip()
 
     def answer(self):
         return ast.literal_eval(self.line())

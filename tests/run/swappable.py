@@ -120,6 +120,7 @@ class Together(Workloads):
         self.start(SMALL_GPU)
         cold, asker = self.mount.root / "dev0/cold", self.program()
         cold.write_bytes(bytes(DEVICE * MIB))
+        asker("info()")
         asker.send("{ask()[0] for _ in iter(is_told, True) for ask in (info, nvml_info)}")
         for state in [b"swapped", b"resident"] * 4:
             os.setxattr(cold, "user.gpumem.state", state)
