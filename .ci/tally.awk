@@ -3,6 +3,11 @@
 # stages failed; strict makes it a failure for a case to have run nowhere, unless it needs a GPU, or
 # git history that a shallow clone lacks.
 
+# What a case says comes before its result. The end of it is shown again if the case failed.
+/^# / {
+	said[++lines] = substr($0, 1, 300)
+}
+
 /^(PASS|XFAIL): / {
 	passed++
 	ran[$2]
@@ -14,6 +19,12 @@
 	ran[$2]
 	ran[$2 " " $4]
 	print
+	for (i = lines > 20 ? lines - 19 : 1; i <= lines; i++)
+		print said[i]
+}
+
+/^(PASS|XFAIL|FAIL|XPASS|ERROR|SKIP): / {
+	lines = 0
 }
 
 /^SKIP: / {
