@@ -45,6 +45,11 @@ static int start_listening(struct gm_fs *fs, struct gm_listener *listener)
 	return gm_fail(err, "cannot keep the attach socket: %s", strerror(-err));
 }
 
+static void take_spare(struct gm_socket *socket)
+{
+	socket->spare = fcntl(socket->listener.fd, F_DUPFD_CLOEXEC, 0);
+}
+
 int gm_socket_open(struct gm_fs *fs, struct gm_socket **out)
 {
 	struct gm_socket *socket = calloc(1, sizeof(*socket));
@@ -68,6 +73,8 @@ int gm_socket_open(struct gm_fs *fs, struct gm_socket **out)
 			gm_socket_close(socket);
 		return err;
 	}
+	/* Before anything is served, which could use up the descriptors. */
+	take_spare(socket);
 	memcpy(fs->socket, socket->listener.address.sun_path, sizeof(fs->socket));
 	*out = socket;
 	return 0;
@@ -80,7 +87,7 @@ static void accept_to_refuse(struct gm_socket *socket)
 
 	close(socket->spare);
 	fd = accept4(socket->listener.fd, NULL, NULL, SOCK_CLOEXEC);
-	socket->spare = fcntl(socket->listener.fd, F_DUPFD_CLOEXEC, 0);
+	take_spare(socket);
 	if (fd >= 0 && socket->spare >= 0)
 		gm_connections_add(&socket->connections, fd);
 	else if (fd >= 0)
@@ -93,7 +100,7 @@ static bool accept_one(struct gm_socket *socket)
 	int fd;
 
 	if (socket->spare < 0)
-		socket->spare = fcntl(socket->listener.fd, F_DUPFD_CLOEXEC, 0);
+		take_spare(socket);
 	/* With no descriptor free, accept4() says so even if there is no client. */
 	if (poll(&(struct pollfd){ socket->listener.fd, POLLIN, 0 }, 1, 0) <= 0) {
 		errno = EAGAIN;
