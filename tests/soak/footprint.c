@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 /* What the daemon, or its supervisor if it has one, holds once every file has gone. */
+#include <glob.h>
 #include <inttypes.h>
+#include <limits.h>
 
 #include "tests/soak/soak.h"
 
@@ -93,10 +95,25 @@ void footprint_print(const char *when, struct footprint footprint)
 	       footprint.threads, footprint.free_names);
 }
 
+static void print_descriptors(pid_t daemon)
+{
+	glob_t found;
+
+	ASSERT_EQ(0, glob(th_format("/proc/%d/fd/*", daemon), 0, NULL, &found));
+	for (size_t i = 0; i < found.gl_pathc; i++) {
+		char target[PATH_MAX] = "";
+
+		if (readlink(found.gl_pathv[i], target, sizeof(target) - 1) > 0)
+			printf("# %s is %s\n", found.gl_pathv[i], target);
+	}
+	globfree(&found);
+}
+
 void footprint_expect(struct mount *mount, struct footprint before)
 {
 	at_rest(mount);
-	EXPECT_TRUE(EVENTUALLY(measure(mount).descriptors == before.descriptors));
+	EXPECT_TRUE(EVENTUALLY(measure(mount).descriptors == before.descriptors))
+	print_descriptors(mount->pid);
 	EXPECT_TRUE(EVENTUALLY(measure(mount).free_names == before.free_names));
 	/* Sanitizers keep what is freed, and look for leaks themselves. */
 	EXPECT_TRUE(*SANITIZER || EVENTUALLY(measure(mount).heap <= before.heap + HEAP_SLACK));
