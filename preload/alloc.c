@@ -10,13 +10,14 @@
 bool gm_alloc(struct gm_heap *heap, uint64_t size, const char *allocator, CUdeviceptr *address,
 	      CUresult *code)
 {
+	struct gm_retry retry = { .done = gm_frees.done };
 	int err;
 
 	if (!heap)
 		return false;
 	do
 		err = gm_heap_alloc(heap, size, allocator, address);
-	while ((err == -ENOSPC || err == -EDQUOT) && gm_free_flush());
+	while (gm_free_flush(err, &retry));
 	*code = err ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
 	return !err || gm_file_refuses(err);
 }

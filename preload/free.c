@@ -11,10 +11,20 @@
 #define POLL_NS (10 * GM_NS_PER_MS)
 /* How many of the latest frees an allocation looks through. */
 #define REUSE_DEPTH 64
+/* Other threads may free for ever, and an allocation that cannot fit must still fail. */
+#define MAX_RETRIES 8
+
+struct gm_frees gm_frees;
 
 static struct gm_ranges postponed = TAILQ_HEAD_INITIALIZER(postponed);
 static struct gm_ranges pending = TAILQ_HEAD_INITIALIZER(pending);
 static bool collecting, has_thread, untrimmed;
+
+void gm_free_end(void)
+{
+	if (!--gm_frees.running)
+		gm_wake();
+}
 
 /* Locked. */
 static struct gm_range *retire(CUdeviceptr address, enum gm_range_kind kind)
@@ -27,21 +37,25 @@ static struct gm_range *retire(CUdeviceptr address, enum gm_range_kind kind)
 	return range;
 }
 
+/* Locked. */
 static CUresult finish(struct gm_range *range)
 {
 	struct gm_heap *heap = range->heap;
 	const uint64_t gpus = heap ? gm_gpu_bit(heap->ordinal) | heap->peers : GM_ALL_GPUS;
-	const CUresult code = gm_wait(gpus);
+	CUresult code;
 
-	if (!gm_wait_is_done(code)) {
-		gm_lock();
-		TAILQ_INSERT_TAIL(&postponed, range, link);
-		gm_unlock();
-		return code == GM_WAIT_BARRED ? CUDA_SUCCESS : code;
+	gm_frees.running++;
+	gm_unlock();
+	code = gm_wait(gpus);
+	if (gm_wait_is_done(code)) {
+		gm_range_release(range);
+		gm_heap_trim_all(false);
 	}
-	gm_range_release(range);
-	gm_heap_trim_all(false);
-	return code;
+	gm_lock();
+	if (!gm_wait_is_done(code))
+		TAILQ_INSERT_TAIL(&postponed, range, link);
+	gm_free_end();
+	return code == GM_WAIT_BARRED ? CUDA_SUCCESS : code;
 }
 
 void gm_free_postponed(void)
@@ -52,11 +66,11 @@ void gm_free_postponed(void)
 	gm_lock();
 	if (!gm_wait_is_barred() && !gm_run.forked)
 		TAILQ_CONCAT(&due, &postponed, link);
-	gm_unlock();
 	while ((range = TAILQ_FIRST(&due))) {
 		TAILQ_REMOVE(&due, range, link);
 		finish(range);
 	}
+	gm_unlock();
 }
 
 CUresult gm_free_now(CUdeviceptr address, enum gm_range_kind kind)
@@ -66,10 +80,8 @@ CUresult gm_free_now(CUdeviceptr address, enum gm_range_kind kind)
 
 	gm_lock();
 	range = retire(address, kind);
+	code = range ? finish(range) : CUDA_ERROR_INVALID_VALUE;
 	gm_unlock();
-	if (!range)
-		return CUDA_ERROR_INVALID_VALUE;
-	code = finish(range);
 	/* The capture that put it off may have ended just before it was listed. */
 	gm_free_postponed();
 	return code;
@@ -96,7 +108,7 @@ static bool is_due(const struct gm_range *range, bool wait)
 	return due;
 }
 
-bool gm_free_collect(bool all)
+void gm_free_collect(bool all)
 {
 	struct gm_ranges polled = TAILQ_HEAD_INITIALIZER(polled);
 	struct gm_ranges later = TAILQ_HEAD_INITIALIZER(later);
@@ -104,9 +116,9 @@ bool gm_free_collect(bool all)
 	bool any = false;
 
 	if (gm_run.forked)
-		return false;
+		return;
 	gm_lock();
-	for (; collecting; any = true)
+	while (collecting)
 		gm_sleep(GM_NEVER);
 	collecting = true;
 	TAILQ_CONCAT(&polled, &pending, link);
@@ -129,14 +141,24 @@ bool gm_free_collect(bool all)
 	untrimmed |= any;
 	gm_wake();
 	gm_unlock();
-	return any;
 }
 
-bool gm_free_flush(void)
+bool gm_free_flush(int err, struct gm_retry *retry)
 {
-	const bool any = gm_free_collect(true);
+	const uint64_t before = retry->done;
 
-	return gm_heap_trim_all(true) || any;
+	if ((err != -ENOSPC && err != -EDQUOT) || gm_run.forked || retry->count++ == MAX_RETRIES)
+		return false;
+	gm_free_collect(true);
+	gm_heap_trim_all(true);
+	retry->until_ns = retry->until_ns ?: gm_now_ns() + GM_OTHER_THREAD_WAIT_NS;
+	gm_lock();
+	while ((gm_frees.running || (!TAILQ_EMPTY(&postponed) && !gm_capture_is_own())) &&
+	       gm_sleep(retry->until_ns))
+		;
+	retry->done = gm_frees.done;
+	gm_unlock();
+	return retry->done != before;
 }
 
 /* Files that have become empty stay for one more round, since a loop will want them again. */

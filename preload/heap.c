@@ -297,10 +297,13 @@ static void free_with_file(struct gm_range *range)
 	RB_REMOVE(addresses, &ranges, range);
 	if (range->heap)
 		range->heap->reserved -= range->file->granted;
+	gm_frees.running++;
 	gm_unlock();
 	gm_file_free(range->file);
 	free(range);
 	gm_lock();
+	gm_frees.done++;
+	gm_free_end();
 }
 
 void gm_range_release(struct gm_range *range)
@@ -310,6 +313,7 @@ void gm_range_release(struct gm_range *range)
 		absorb(range, RB_PREV(addresses, &ranges, range));
 		absorb(range, RB_NEXT(addresses, &ranges, range));
 	}
+	gm_frees.done++;
 	if (!range->heap || (is_whole(range) && !range->heap->pool))
 		free_with_file(range);
 	else
@@ -317,34 +321,27 @@ void gm_range_release(struct gm_range *range)
 	gm_unlock();
 }
 
-bool gm_heap_trim(struct gm_heap *heap, uint64_t keep)
+void gm_heap_trim(struct gm_heap *heap, uint64_t keep)
 {
-	bool any = false;
-
 	gm_lock();
 	while (heap->reserved > keep && !TAILQ_EMPTY(&heap->empty)) {
 		struct gm_range *range = TAILQ_FIRST(&heap->empty);
 
 		remove_hole(range);
 		free_with_file(range);
-		any = true;
 	}
 	gm_unlock();
-	return any;
 }
 
-bool gm_heap_trim_all(bool wholly)
+void gm_heap_trim_all(bool wholly)
 {
-	bool any = false;
-
 	gm_lock();
 	for (struct gm_heap *heap = gm_run.forked ? NULL : heaps; heap; heap = heap->next) {
 		const uint64_t keep = wholly ? 0 : heap->threshold;
 
 		gm_unlock();
-		any |= gm_heap_trim(heap, keep);
+		gm_heap_trim(heap, keep);
 		gm_lock();
 	}
 	gm_unlock();
-	return any;
 }

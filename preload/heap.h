@@ -105,14 +105,28 @@ bool gm_heap_reuse(struct gm_range *range, uint64_t size);
 /** gm_heap_retire() - locked: note that the program has freed a block or an import. */
 void gm_heap_retire(struct gm_range *range);
 
-/** gm_heap_trim() - free empty files until @heap has at most @keep bytes. Return: whether any. */
-bool gm_heap_trim(struct gm_heap *heap, uint64_t keep);
+/** gm_heap_trim() - free empty files until @heap has at most @keep bytes. */
+void gm_heap_trim(struct gm_heap *heap, uint64_t keep);
 
-/** gm_heap_trim_all() - trim each heap to its threshold, or @wholly. Return: whether any file went.
- */
-bool gm_heap_trim_all(bool wholly);
+/** gm_heap_trim_all() - trim each heap to its threshold, or @wholly. */
+void gm_heap_trim_all(bool wholly);
 
 /* free.c */
+
+/** struct gm_frees - how many threads are @running a free, and how many frees are @done. Locked. */
+extern struct gm_frees {
+	unsigned int running;
+	_Atomic uint64_t done;
+} gm_frees;
+
+/** struct gm_retry - an allocation's tries. @done is gm_frees.done from before the latest. */
+struct gm_retry {
+	uint64_t done, until_ns;
+	unsigned int count;
+};
+
+/** gm_free_end() - locked: take this thread out of gm_frees.running. */
+void gm_free_end(void);
 
 /** gm_free_now() - wait for the GPU and free the range of @kind at @address, or do so later. */
 CUresult gm_free_now(CUdeviceptr address, enum gm_range_kind kind);
@@ -123,11 +137,15 @@ CUresult gm_free_in_order(CUdeviceptr address, CUstream stream, CUcontext contex
 /** gm_free_reuse() - take a block of @heap that is being freed on @stream. Return: it, or 0. */
 CUdeviceptr gm_free_reuse(const struct gm_heap *heap, uint64_t size, CUstream stream);
 
-/** gm_free_collect() - finish the frees in stream order that are due, or @all. Return: any? */
-bool gm_free_collect(bool all);
+/** gm_free_collect() - finish the frees in stream order that are due, or @all. */
+void gm_free_collect(bool all);
 
-/** gm_free_flush() - give up all memory that the program no longer has. Return: whether any. */
-bool gm_free_flush(void);
+/**
+ * gm_free_flush() - if @err is a lack of room, give up all memory that the program no longer has.
+ *
+ * Return: whether to try again, since some has gone.
+ */
+bool gm_free_flush(int err, struct gm_retry *retry);
 
 /** gm_free_postponed() - do the frees that were put off, unless waiting is still barred. */
 void gm_free_postponed(void);

@@ -79,6 +79,8 @@ void gm_wake(void);
 bool gm_sleep(uint64_t until_ns);
 
 #define GM_NEVER UINT64_MAX
+/* How long an allocation waits for another thread, which may in turn be waiting for it. */
+#define GM_OTHER_THREAD_WAIT_NS (5 * GM_NS_PER_SECOND)
 
 /** gm_background_start() - start a thread that calls the driver, and lasts until the exit. */
 int gm_background_start(void *(*run)(void *unused));

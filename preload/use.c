@@ -20,7 +20,6 @@
 /* With more leases than this, first try for the new one alone, or growing takes quadratic time. */
 #define FEW 64
 #define OWN_RECALL_MS 1000
-#define CAPTURE_WAIT_NS (5 * GM_NS_PER_SECOND)
 
 struct parts {
 	int uses[MAX_PARTS];
@@ -198,7 +197,7 @@ int gm_use_begin(struct gm_file *fresh, int timeout_ms)
 		err = leases ? begin(fresh, leases, timeout_ms) : -ENOMEM;
 		free(leases);
 		if (err == -EDEADLK) {
-			until_ns = until_ns ?: gm_now_ns() + CAPTURE_WAIT_NS;
+			until_ns = until_ns ?: gm_now_ns() + GM_OTHER_THREAD_WAIT_NS;
 			if (outlast_captures(until_ns))
 				continue;
 		}

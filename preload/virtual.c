@@ -123,6 +123,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
 		     const CUmemAllocationProp *prop, unsigned long long flags)
 {
 	static atomic_flag said = ATOMIC_FLAG_INIT;
+	struct gm_retry retry = { .done = gm_frees.done };
 	struct gm_file *file;
 	int err;
 
@@ -134,7 +135,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
 	} else if (handle && !flags && can_be_file(prop, size)) {
 		do
 			err = gm_file_new(gpu_of(prop), size, "cuMemCreate", NULL, &file);
-		while ((err == -ENOSPC || err == -EDQUOT) && gm_free_flush());
+		while (gm_free_flush(err, &retry));
 		if (!err)
 			return new_handle(
 				handle,

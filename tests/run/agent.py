@@ -7,7 +7,7 @@ import os
 import select
 import socket
 import sys
-import threading  # noqa: F401 (for the lines)
+import threading
 
 MIB = 1 << 20
 U64 = c.c_uint64
@@ -171,6 +171,14 @@ def stall(stream=0):
     libc.sem_init(semaphore, 0, 0)
     ok("cuLaunchHostFunc", stream, libc.sem_wait, semaphore)
     return lambda: libc.sem_post(semaphore)
+
+
+def beside(work):
+    """Start work in another thread, and give it time to finish or block."""
+    thread = threading.Thread(target=lambda: use(0) and work())
+    thread.start()
+    thread.join(0.2)
+    return thread
 
 
 def is_told():

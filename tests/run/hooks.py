@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Each part of the preload library, with --all and --swappable, driven through agent.py."""
 
+import itertools
 import os
 import re
 import signal
@@ -166,12 +167,32 @@ class Gate(Case):
 
     def test_an_allocation_outlasts_another_threads_capture(self):
         first, second = self.two_that_capture()
-        second("seen = []; grow = lambda: seen.append(use(0) and fails('cuMemAlloc_v2', 12 * MIB))")
-        second("t = threading.Thread(target=grow); t.start(); t.join(0.2)")
+        second("seen = []; t = beside(lambda: seen.append(fails('cuMemAlloc_v2', 12 * MIB)))")
         second("ok('cuStreamEndCapture', s, c.byref(U64()))")
         self.assertEqual(0, first.answer())
         first("ok('cuStreamEndCapture', s, c.byref(U64()))")
         self.assertEqual([0], second("t.join() or seen"))
+
+    def test_an_allocation_waits_for_memory_that_is_still_being_freed(self):
+        self.start()
+        frees = [
+            (
+                "ok('cuStreamBeginCapture_v2', s, 2); ok('cuMemFree_v2', a)",
+                "ok('cuStreamEndCapture', s, c.byref(U64()))",
+            ),
+            ("go = stall(s); beside(lambda: ok('cuMemFree_v2', a))", "go()"),
+        ]
+        takes = ["get('cuMemAlloc_v2', n)", "get('cuMemAllocAsync', n, other)", "create(n)"]
+        for flag, (begin, end), take in itertools.product(["--all", "--swappable"], frees, takes):
+            with self.subTest(flag=flag, begin=begin, take=take):
+                program = self.program(flag, "--limit=4M")
+                program("n = 4 * MIB; a = alloc(n); values(a, 1)")
+                program("s, other = get('cuStreamCreate', 1), get('cuStreamCreate', 1)")
+                program(begin)
+                program(f"seen = []; t = beside(lambda: seen.append({take} > 0))")
+                program(end)
+                self.assertEqual(([True], []), (program("t.join() or seen"), program.said()))
+                program.end()
 
     def test_programs_on_two_gpus_in_opposite_orders(self):
         self.start("size=16M,turn=0.05")
