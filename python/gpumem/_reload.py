@@ -171,12 +171,15 @@ class Change:
     def _exchange(self, timeout: float | None) -> None:
         entries = [_Rebinding(m._as_parameter_, shift, fd) for m, shift, fd in self.files]
         arguments = (_Rebinding * len(entries))(*entries), len(entries)
-        try:
-            call(lib.gpumem_rebind, *arguments, Deadline(timeout, _native.MOUNT_WAIT))
-        except OSError as error:
-            if error.errno != errno.ENOSPC or not self._displaced():
-                raise
-            call(lib.gpumem_rebind, *arguments, 0)  # they are swappable now, so it needs no room
+        # Another request may take the room between the old file and the new. If it has gone
+        # again, a second try finds room. If not, the mappings are swappable now and need none.
+        for tries, wait in enumerate([Deadline(timeout, _native.MOUNT_WAIT), 0, 0]):
+            try:
+                call(lib.gpumem_rebind, *arguments, wait)
+                break
+            except OSError as error:
+                if error.errno != errno.ENOSPC or tries == 2 or (tries and not self._displaced()):
+                    raise
         self._exchanged = True
 
     def apply(self, timeout: float | None) -> None:

@@ -8,6 +8,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import tap
 from rig import MIB, Case, contents, entry, gpumem, pack
@@ -226,6 +227,20 @@ class Reloading(UseCase):
         weights.release()
         for waiter in waiters:
             waiter.result()
+
+    def test_firm_weights_are_reloaded_though_a_waiter_came_and_went_meanwhile(self):
+        weights = self.load(self.publish("w", 1), swappable=False)
+        self.publish("w", 3)
+        real, refusals = gpumem._reload.call, [OSError(errno.ENOSPC, "the waiter has the room")]
+
+        def call(function, *arguments):
+            if function is gpumem._native.lib.gpumem_rebind and refusals:
+                raise refusals.pop()
+            return real(function, *arguments)
+
+        with mock.patch.object(gpumem._reload, "call", call):
+            self.assertTrue(weights.reload())
+        self.assertEqual(([], 3), (refusals, self.fills(weights)[0]))
 
     def test_workers_that_began_with_other_headers_all_take_each_version(self):
         for swappable in True, False:
